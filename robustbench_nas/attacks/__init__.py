@@ -1,0 +1,1 @@
+"""Attacks propose images; the evaluator judges them."""

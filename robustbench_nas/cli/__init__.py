@@ -1,0 +1,1 @@
+"""The rbnas command. Commands import what they need when called, so help stays quick."""

@@ -1,0 +1,24 @@
+"""The errors that users see, and help with misspelt names."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class InputError(ValueError):
+    """Something that the user gave is wrong. The message says what, and how to cure it."""
+
+
+class PluginError(RuntimeError):
+    """A plugin broke its contract. The message names it."""
+
+
+class DivergedError(RuntimeError):
+    """Training reached a loss or weights that are not finite."""
+
+
+def suggest(wrong: str, valid: Iterable[str]) -> str:
+    """A sentence that offers the nearest valid name, or all of them if none is near."""
+    names = sorted(valid)
+    if nearest := get_close_matches(wrong.lower(), names, n=1):
+        return f"Did you mean {nearest[0]!r}?"
+    return f"Choose from: {', '.join(names)}." if names else "There are none to choose from."

@@ -1,0 +1,69 @@
+"""A run's manifest: which stage fills which cell of which table."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from robustbench_nas.core.threat import ThreatModel
+from robustbench_nas.core.values import Frozen
+
+# Both become file names.
+StageKey = Annotated[str, Field(pattern=r"^[a-z]+-[0-9a-f]{16}$")]
+TableName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]{0,63}$")]
+
+
+class PlannedStage(Frozen):
+    key: StageKey
+    label: str
+    parents: tuple[StageKey, ...] = ()
+
+
+class SeedRun(Frozen):
+    """The stages behind one seed of one row."""
+
+    seed: int
+    search: StageKey | None
+    model: StageKey
+    clean: StageKey
+    attacks: dict[str, StageKey]
+    """By column name. A column that the row lacks is absent."""
+
+
+class Row(Frozen):
+    network: str
+    defense: str
+    strategy: str | None
+    """None for a fixed network."""
+    dataset: str
+    test_set: str
+    """Equal for rows that are judged on the very same images."""
+    threat: ThreatModel
+    transfer_source: str | None = None
+    """Where the row's black-box columns come from: "copy" or a model's name."""
+    runs: tuple[SeedRun, ...]
+
+
+class Table(Frozen):
+    name: TableName
+    title: str
+    layout: Literal["attacks", "cross"] = "attacks"
+    """"attacks" has a column per attack; "cross" has networks down and defenses across."""
+    columns: tuple[str, ...]
+    show_cost: bool = True
+    """Whether to show parameters, search cost and search method."""
+    published: str | None = None
+    """The entry of published.toml to show below the measured rows."""
+    rows: tuple[Row, ...]
+
+
+class Manifest(Frozen):
+    format: Literal[1] = 1
+    grid: str
+    profile: str | None
+    grid_digest: str
+    command: str
+    reduced: str | None
+    """How the run falls short of the full settings. Every table repeats it."""
+    tables: tuple[Table, ...]
+    stages: tuple[PlannedStage, ...]
+    """Parents come before their children."""

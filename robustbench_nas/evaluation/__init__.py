@@ -1,0 +1,1 @@
+"""Running attacks and judging what they return."""

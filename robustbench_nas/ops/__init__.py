@@ -1,0 +1,1 @@
+"""The operations that a cell's edges choose from."""

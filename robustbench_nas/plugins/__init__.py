@@ -1,0 +1,1 @@
+"""Finding and configuring ops, strategies, defenses, attacks, models and datasets."""

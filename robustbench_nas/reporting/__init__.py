@@ -1,0 +1,1 @@
+"""Tables and the leaderboard, from stored records alone."""

@@ -1,0 +1,1 @@
+"""From a grid to a plan, and from a plan to finished stages."""

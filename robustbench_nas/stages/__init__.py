@@ -1,0 +1,1 @@
+"""Units of work: a spec, its key and how to compute it."""

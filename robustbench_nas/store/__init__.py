@@ -1,0 +1,1 @@
+"""Run folders: plain files that are safe on a shared disk."""

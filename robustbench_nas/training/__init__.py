@@ -1,0 +1,1 @@
+"""The trainer that search and final training share."""
