@@ -1,0 +1,223 @@
+"""ABanditNAS's three bandits (Chen et al. 2020, section 3.4). They differ in how they sample and prune.
+
+Every decision (an edge) is a bandit of its own, and all get the same reward. Arrays are decisions by
+options, padded where a decision has fewer options than the largest.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Annotated, Literal
+
+import numpy as np
+from pydantic import Field
+from scipy.special import softmax
+
+from robustbench_nas.core.values import Count, Positive, Share, derive_seed
+from robustbench_nas.strategies.protocol import Choice
+from robustbench_nas.strategies.schedule import abandit_trials
+
+Smoothing = Annotated[Share, Field(gt=0)]
+RewardScale = Annotated[Positive, Field(le=1e6)]
+Sampling = Literal["standardised", "softmax", "argmax"]
+
+
+class Bandit(ABC):
+    """Algorithm 1, but for the rule that samples."""
+
+    def __init__(
+        self,
+        choices: Sequence[int],
+        seed: int,
+        *,
+        trials: int,
+        smoothing: float,
+        reward_scale: float,
+        prune_repeats: int | None,
+        reset_counts: bool = False,
+    ) -> None:
+        self.trials = trials
+        self._smoothing = smoothing
+        self._reward_scale = reward_scale
+        self._prune_repeats = prune_repeats
+        self._reset_counts = reset_counts
+        self._rng = np.random.default_rng(derive_seed(seed, "bandit"))
+        self._most = max(choices)  # K
+        self._decisions = np.arange(len(choices))
+        self.alive = np.arange(self._most) < np.array(choices)[:, None]  # Ω
+        self._performance = np.zeros(self.alive.shape)  # m, as a fraction
+        self._pulls = np.zeros(self.alive.shape, dtype=int)  # n
+        self._samples = 0  # N
+        self._in_round = 0  # c
+        orders = [np.resize(self._rng.permutation(options), self._most) for options in choices]
+        self._first_trials = list(np.transpose(orders))
+        # Drawn once, so that asking for a recommendation never moves the generator.
+        self._tie_order = self._rng.random(self.alive.shape)
+
+    @abstractmethod
+    def probabilities(self) -> np.ndarray:
+        """The chance that each option is sampled next."""
+
+    def lower_bounds(self) -> np.ndarray:
+        """Eq. 3."""
+        return self._reward_scale * self._performance - self._bonus()
+
+    def upper_bounds(self) -> np.ndarray:
+        """Eq. 6."""
+        return self._reward_scale * self._performance + self._bonus()
+
+    def ask(self) -> Choice:
+        if self._first_trials:
+            return tuple(self._first_trials[0].tolist())
+        cumulative = self.probabilities().cumsum(axis=1)
+        draws = self._rng.random((len(cumulative), 1)) * cumulative[:, -1:]
+        return tuple((cumulative > draws).argmax(axis=1).tolist())
+
+    def tell(self, choice: Choice, reward: float) -> None:
+        pulled = (self._decisions, np.array(choice))
+        smoothed = (1 - self._smoothing) * self._performance[pulled] + self._smoothing * reward  # Eq. 5
+        self._performance[pulled] = np.where(self._pulls[pulled] > 0, smoothed, reward)
+        self._pulls[pulled] += 1
+        self._samples += 1
+        if self._first_trials:
+            del self._first_trials[0]
+            return
+        self._in_round += 1
+        if self._prune_repeats and self._in_round == self._most * self._prune_repeats:
+            self._prune()
+
+    def recommend(self) -> Choice:
+        tried = self.alive & (self._pulls > 0)
+        return tuple(_highest(self._performance, tried, self._tie_order).tolist())
+
+    def scores(self) -> list[float]:
+        return self._performance[self._decisions, np.array(self.recommend())].tolist()
+
+    def _bonus(self) -> np.ndarray:
+        # Only padding has no pulls once the first trials are done.
+        return np.sqrt(2 * np.log(self._samples) / np.maximum(self._pulls, 1))
+
+    def _softmax(self, logits: np.ndarray) -> np.ndarray:
+        return softmax(np.where(self.alive, logits, -np.inf), axis=1)
+
+    def _prune(self) -> None:
+        """Eq. 7. A decision with fewer than K options waits until K comes down to it."""
+        worst = _highest(-self.upper_bounds(), self.alive, self._rng.random(self.alive.shape))
+        due = self.alive.sum(axis=1) == self._most
+        self.alive[due, worst[due]] = False
+        self._most -= 1
+        self._in_round = 0
+        if self._reset_counts:
+            self._pulls = self.alive.astype(int)
+            self._samples = self._most
+
+
+class ABandit(Bandit):
+    """The paper's anti-bandit: samples by the lower confidence bound and prunes by the upper one."""
+
+    def __init__(
+        self,
+        choices: Sequence[int],
+        budget: int | None,
+        seed: int,
+        *,
+        repeats: Count = 3,
+        smoothing: Smoothing = 0.7,
+        reward_scale: RewardScale = 100,
+        reset_counts: bool = False,
+    ) -> None:
+        super().__init__(
+            choices,
+            seed,
+            trials=_until_pruned(choices, budget, repeats),
+            smoothing=smoothing,
+            reward_scale=reward_scale,
+            prune_repeats=repeats,
+            reset_counts=reset_counts,
+        )
+
+    def probabilities(self) -> np.ndarray:
+        """Eq. 4."""
+        return self._softmax(-self.lower_bounds())
+
+
+class _Optimist(Bandit):
+    """Samples by the upper confidence bound."""
+
+    _sampling: Sampling
+
+    def probabilities(self) -> np.ndarray:
+        bounds = self.upper_bounds()
+        if self._sampling == "argmax":
+            best = _maxima(bounds, self.alive)
+            return best / best.sum(axis=1, keepdims=True)
+        if self._sampling == "standardised":
+            spread = bounds.std(axis=1, where=self.alive, keepdims=True)
+            bounds = bounds / np.where(spread > 0, spread, 1)
+        return self._softmax(bounds)
+
+
+class UCBNAS(_Optimist):
+    """The conventional bandit: samples by the upper confidence bound and never prunes."""
+
+    def __init__(
+        self,
+        choices: Sequence[int],
+        budget: int | None,
+        seed: int,
+        *,
+        repeats: Count = 3,
+        smoothing: Smoothing = 0.7,
+        reward_scale: RewardScale = 100,
+        sampling: Sampling = "standardised",
+    ) -> None:
+        most = max(choices)
+        super().__init__(
+            choices,
+            seed,
+            # As many rounds as ABandit, but none gets shorter.
+            trials=budget or most + (most - 1) * most * repeats,
+            smoothing=smoothing,
+            reward_scale=reward_scale,
+            prune_repeats=None,
+        )
+        self._sampling = sampling
+
+
+class UCBNASPruning(_Optimist):
+    """Samples like UCBNAS and prunes like ABandit."""
+
+    def __init__(
+        self,
+        choices: Sequence[int],
+        budget: int | None,
+        seed: int,
+        *,
+        repeats: Count = 3,
+        smoothing: Smoothing = 0.7,
+        reward_scale: RewardScale = 100,
+        reset_counts: bool = False,
+        sampling: Sampling = "standardised",
+    ) -> None:
+        super().__init__(
+            choices,
+            seed,
+            trials=_until_pruned(choices, budget, repeats),
+            smoothing=smoothing,
+            reward_scale=reward_scale,
+            prune_repeats=repeats,
+            reset_counts=reset_counts,
+        )
+        self._sampling = sampling
+
+
+def _until_pruned(choices: Sequence[int], budget: int | None, repeats: int) -> int:
+    whole = abandit_trials(choices, repeats)
+    return min(whole, budget or whole)
+
+
+def _maxima(values: np.ndarray, among: np.ndarray) -> np.ndarray:
+    return among & (values == values.max(axis=1, where=among, initial=-np.inf, keepdims=True))
+
+
+def _highest(values: np.ndarray, among: np.ndarray, tie_order: np.ndarray) -> np.ndarray:
+    return np.where(_maxima(values, among), tie_order, -1).argmax(axis=1)
