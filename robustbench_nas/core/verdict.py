@@ -1,0 +1,75 @@
+"""What several attacks on one model say together."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import reduce
+from math import erfc, sqrt
+from operator import and_
+
+from robustbench_nas.core.records import AttackFamily, Caveat, Outcome
+
+SHORT_REACH = "short-reach"
+"""The code of the warning that an attack's steps cannot add up to eps."""
+GRADIENT_FREE_GAIN = 0.002
+"""The share of images that only a gradient-free attack may break before that is a warning."""
+_SIGNIFICANCE = 0.01
+
+
+@dataclass(frozen=True)
+class _Upset:
+    """A family that should not beat the iterative gradient attacks by more than `lead`."""
+
+    family: AttackFamily
+    lead: float
+    code: str
+    meaning: str
+
+
+_MASKED = "The model's gradients mislead attacks, so its true robustness may be lower than any figure here."
+_UPSETS = (
+    _Upset("gradient-free", GRADIENT_FREE_GAIN, "gradient-free-wins", f"It uses no gradients. {_MASKED}"),
+    _Upset("transfer", 0.01, "transfer-wins", f"Its images were made on another model. {_MASKED}"),
+    _Upset("one-step", 0.01, "one-step-wins", f"It takes a single step. {_MASKED}"),
+    _Upset(
+        "suite", 0.10, "pgd-gap", "Figures from PGD and its kin flatter this model; do not report them alone."
+    ),
+)
+
+
+def worst_case(outcomes: Sequence[Outcome]) -> int:
+    """A mask whose bit i is set if image i is correct in every outcome."""
+    if len({outcome.images for outcome in outcomes}) != 1:
+        raise ValueError("A worst case needs at least one outcome, and all on the same images.")
+    return reduce(and_, (outcome.mask for outcome in outcomes))
+
+
+def compare_outcomes(outcomes: Sequence[Outcome]) -> list[Caveat]:
+    """The warnings that only a comparison of one model's outcomes shows; not the outcomes' own."""
+    # An attack that cannot reach the edge of the ball is weak by design, and no yardstick.
+    yardsticks = [
+        outcome
+        for outcome in outcomes
+        if outcome.family == "iterative" and all(caveat.code != SHORT_REACH for caveat in outcome.warnings)
+    ]
+    if not yardsticks:
+        return []
+    survivors = worst_case(yardsticks)
+    caveats = []
+    for upset in _UPSETS:
+        family = [outcome for outcome in outcomes if outcome.family == upset.family]
+        best = min(family, key=lambda outcome: outcome.accuracy, default=None)
+        if best is not None and _clearly_fewer(best, survivors, upset.lead):
+            message = (
+                f"{best.attack} leaves {best.accuracy:.1%} correct, where the iterative gradient attacks "
+                f"together leave {survivors.bit_count() / best.images:.1%}. {upset.meaning}"
+            )
+            caveats.append(Caveat(code=upset.code, message=message))
+    return caveats
+
+
+def _clearly_fewer(outcome: Outcome, survivors: int, lead: float) -> bool:
+    """Whether `outcome` leaves fewer images than `survivors`, by `lead` and by a one-sided McNemar test."""
+    won, lost = (survivors & ~outcome.mask).bit_count(), (outcome.mask & ~survivors).bit_count()
+    if won - lost <= lead * outcome.images:
+        return False
+    return erfc((won - lost - 1) / sqrt(2 * (won + lost))) / 2 < _SIGNIFICANCE
