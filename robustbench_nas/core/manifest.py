@@ -9,7 +9,8 @@ from robustbench_nas.core.values import Frozen
 
 # Both become file names.
 StageKey = Annotated[str, Field(pattern=r"^[a-z]+-[0-9a-f]{16}$")]
-TableName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]{0,63}$")]
+TABLE_NAME = r"^[A-Za-z0-9][A-Za-z0-9_-]{0,63}$"
+TableName = Annotated[str, Field(pattern=TABLE_NAME)]
 
 
 class PlannedStage(Frozen):

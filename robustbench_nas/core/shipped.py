@@ -1,7 +1,8 @@
 """Data folders that ship with the package."""
 
+import tomllib
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 
@@ -10,3 +11,11 @@ def shipped(folder: Literal["benchmarks", "registry"]) -> Path:
     """The folder inside an installed wheel, or at the top of a checkout."""
     installed = _PACKAGE / "_data" / folder
     return installed if installed.is_dir() else _PACKAGE.parent / folder
+
+
+def built_in_grids() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(shipped("benchmarks").glob("*.toml")) if path.stem != "published"}
+
+
+def published_tables() -> dict[str, Any]:
+    return tomllib.loads((shipped("benchmarks") / "published.toml").read_text(encoding="utf-8"))

@@ -72,12 +72,20 @@ class ThreatModel(Frozen):
         return scaled / per_image(self.size(scaled).clamp_min(_TINY), scaled)
 
     def project(self, x_adv: Tensor, x: Tensor) -> Tensor:
-        """`x_adv` moved into the ball around `x`, then into the pixel range."""
+        """The image nearest to `x_adv` that is in both the ball around `x` and the pixel range."""
         if self.norm == "linf":
             return x_adv.clamp(x - self.eps, x + self.eps).clamp(0, 1)
         delta = x_adv - x
-        shrink = (self.eps / self.size(delta).clamp_min(1e-12)).clamp(max=1)
-        return (x + delta * per_image(shrink, x)).clamp(0, 1)
+        wanted, room = delta.flatten(1).square(), (x_adv.clamp(0, 1) - x).flatten(1).square()
+        # Pixels that stop at 0 or 1 leave budget to the others. Newton's method finds the squared
+        # shrink factor from below, so each round stays inside the ball.
+        factor = (self.eps**2 / wanted.sum(1, keepdim=True).clamp_min(1e-12)).clamp(max=1)
+        for _ in range(4):
+            stopped = factor * wanted >= room
+            spare = (self.eps**2 - (room * stopped).sum(1, keepdim=True)).clamp_min(0)
+            moving = (wanted * ~stopped).sum(1, keepdim=True).clamp_min(1e-12)
+            factor = (spare / moving).clamp(min=factor).clamp(max=1)
+        return (x + delta * per_image(factor.clamp_min(_TINY).sqrt(), x)).clamp(0, 1)
 
     def sample(self, x: Tensor, generator: ImageGenerator) -> Tensor:
         """A random allowed image near each `x`: uniform in L-infinity, of uniform radius in L2."""

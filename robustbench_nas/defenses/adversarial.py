@@ -1,0 +1,70 @@
+"""Cross-entropy on clean, FGSM or PGD examples."""
+
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+
+from robustbench_nas.attacks.descent import ascend
+from robustbench_nas.attacks.losses import cross_entropy
+from robustbench_nas.attacks.randomness import ImageGenerator
+from robustbench_nas.core.threat import ThreatModel
+from robustbench_nas.core.values import Count, Positive
+from robustbench_nas.defenses.protocol import eval_mode
+
+
+def pgd_examples(
+    model: nn.Module,
+    x: Tensor,
+    y: Tensor,
+    threat: ThreatModel,
+    generator: ImageGenerator,
+    *,
+    steps: int,
+    step: float | None = None,
+) -> Tensor:
+    """The last iterate of PGD from a random start, misclassified or not."""
+    return ascend(
+        lambda x_adv: cross_entropy(model(x_adv), y),
+        x,
+        threat.sample(x, generator),
+        threat,
+        steps=steps,
+        step=threat.default_step(steps) if step is None else step,
+    )
+
+
+class Standard:
+    adversarial = False
+
+    def __call__(
+        self, model: nn.Module, x: Tensor, y: Tensor, threat: ThreatModel, generator: ImageGenerator
+    ) -> Tensor:
+        return cross_entropy(model(x), y).mean()
+
+
+@dataclass(frozen=True, kw_only=True)
+class FGSMRandomStart:
+    """Wong et al. 2020. As in their code, the one step is taken in train mode."""
+
+    step_ratio: Positive = 1.25
+
+    def __call__(
+        self, model: nn.Module, x: Tensor, y: Tensor, threat: ThreatModel, generator: ImageGenerator
+    ) -> Tensor:
+        x_adv = pgd_examples(model, x, y, threat, generator, steps=1, step=self.step_ratio * threat.eps)
+        return cross_entropy(model(x_adv), y).mean()
+
+
+@dataclass(frozen=True, kw_only=True)
+class PGDTraining:
+    """Madry et al. 2018."""
+
+    steps: Count = 7
+    step: Positive | None = None
+
+    def __call__(
+        self, model: nn.Module, x: Tensor, y: Tensor, threat: ThreatModel, generator: ImageGenerator
+    ) -> Tensor:
+        with eval_mode(model):
+            x_adv = pgd_examples(model, x, y, threat, generator, steps=self.steps, step=self.step)
+        return cross_entropy(model(x_adv), y).mean()

@@ -1,0 +1,32 @@
+"""What a defense is."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Protocol
+
+from torch import Tensor, nn
+
+from robustbench_nas.attacks.randomness import ImageGenerator
+from robustbench_nas.core.threat import ThreatModel
+
+
+class Defense(Protocol):
+    """Gives a batch's training loss. The model arrives in train mode and must leave so.
+
+    A defense that is an `nn.Module` moves to the model's device, and its state is checkpointed.
+    One that sets `adversarial = False` has its best epoch chosen by clean accuracy.
+    """
+
+    def __call__(
+        self, model: nn.Module, x: Tensor, y: Tensor, threat: ThreatModel, generator: ImageGenerator
+    ) -> Tensor: ...
+
+
+@contextmanager
+def eval_mode(model: nn.Module) -> Iterator[None]:
+    """Attack the model as it will be judged, and keep the attack's steps out of its statistics."""
+    model.eval()
+    try:
+        yield
+    finally:
+        model.train()

@@ -1,0 +1,56 @@
+"""TRADES (Zhang et al. 2019): clean cross-entropy plus a penalty on changing one's mind."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from robustbench_nas.attacks.descent import ascend
+from robustbench_nas.attacks.losses import cross_entropy
+from robustbench_nas.attacks.randomness import ImageGenerator
+from robustbench_nas.core.threat import ThreatModel
+from robustbench_nas.core.values import Count, NonNegative, Positive
+from robustbench_nas.defenses.protocol import eval_mode
+
+
+def divergence(clean_logits: Tensor, adversarial_logits: Tensor) -> Tensor:
+    """KL(clean ‖ adversarial) for each image."""
+    return functional.kl_div(
+        adversarial_logits.log_softmax(1), clean_logits.log_softmax(1), reduction="none", log_target=True
+    ).sum(1)
+
+
+def divergence_from_clean(model: nn.Module, x: Tensor) -> Callable[[Tensor], Tensor]:
+    """The inner loss."""
+    with torch.no_grad():
+        clean_logits = model(x)
+    return lambda x_adv: divergence(clean_logits, model(x_adv))
+
+
+def trades_loss(model: nn.Module, x: Tensor, x_adv: Tensor, y: Tensor, beta: float) -> Tensor:
+    """The outer loss."""
+    clean_logits = model(x)
+    return (cross_entropy(clean_logits, y) + beta * divergence(clean_logits, model(x_adv))).mean()
+
+
+def nudged(x: Tensor, threat: ThreatModel, generator: ImageGenerator) -> Tensor:
+    """A start just off `x`, where the divergence has no gradient."""
+    return threat.project(x + 0.001 * generator.normal(*x.shape[1:]), x)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TRADES:
+    steps: Count = 10
+    step: Positive | None = None
+    beta: NonNegative = 6.0
+
+    def __call__(
+        self, model: nn.Module, x: Tensor, y: Tensor, threat: ThreatModel, generator: ImageGenerator
+    ) -> Tensor:
+        step = self.step or threat.default_step(self.steps)
+        with eval_mode(model):
+            loss = divergence_from_clean(model, x)
+            x_adv = ascend(loss, x, nudged(x, threat, generator), threat, steps=self.steps, step=step)
+        return trades_loss(model, x, x_adv, y, self.beta)

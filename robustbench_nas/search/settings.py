@@ -1,0 +1,47 @@
+"""Search settings. The defaults are the paper's for MNIST."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from robustbench_nas.core.genotype import PAPER_OPS, NetworkSize
+from robustbench_nas.core.values import Count, Share
+from robustbench_nas.training.recipe import Recipe
+
+
+class SearchSettings(Recipe):
+    batch_size: Annotated[int, Field(ge=2)] = 512
+    defense: str = "fgsm-rs"
+    ops: tuple[str, ...] = Field(default=PAPER_OPS, min_length=1)
+    space: Literal["edges", "all-edges", "nodes"] = "edges"
+    """The first two choose an op for every edge; "edges" then keeps one edge a node.
+
+    "nodes" chooses each node's source and op together, so the network searched is the one trained.
+    """
+    channels: Count = 16
+    cells: Annotated[Count, Field(le=64)] = 6
+    reductions: tuple[Annotated[int, Field(ge=0)], ...] = (1, 3)
+    nodes: Annotated[Count, Field(le=16)] = 4
+    stem_stride: Literal[1, 2] = 1
+    trials: Count | None = None
+    """None lets the strategy follow its own schedule."""
+    robust_weight: Share = 0.0
+    """The share of the reward that is accuracy under PGD; the rest is clean accuracy."""
+    check_steps: Count = 10
+    max_parameters: Count | None = None
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if any(cell >= self.cells for cell in self.reductions):
+            raise ValueError(f"reductions {list(self.reductions)} must name cells from 0 to {self.cells - 1}")
+        if len(set(self.ops)) < len(self.ops):
+            raise ValueError("ops names an op twice")
+        if self.max_parameters and self.space == "edges":
+            raise ValueError('max_parameters needs space = "nodes", where a trial\'s size is the final size')
+        return self
+
+    def size(self) -> NetworkSize:
+        return NetworkSize(channels=self.channels, stem_stride=self.stem_stride)
+
+    def held_out_images(self, available: int) -> int:
+        return self.held_out or max(2, min(5000, available // 5))

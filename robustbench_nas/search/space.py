@@ -1,0 +1,39 @@
+"""Translating between a strategy's tuples of integers and genotypes."""
+
+from collections.abc import Sequence
+from itertools import groupby
+
+from robustbench_nas.core.genotype import Cell, Edge, Genotype
+from robustbench_nas.search.settings import SearchSettings
+
+
+class SearchSpace:
+    def __init__(self, settings: SearchSettings) -> None:
+        self._settings = settings
+        # For each decision: its cell, its node, and the edges that it chooses between.
+        self._decisions: list[tuple[int, int, list[Edge]]] = []
+        for cell in range(settings.cells):
+            for node in range(1, settings.nodes + 1):
+                by_source = [[Edge(op=op, source=source) for op in settings.ops] for source in range(node)]
+                if settings.space == "nodes":
+                    by_source = [[edge for edges in by_source for edge in edges]]
+                self._decisions += [(cell, node, edges) for edges in by_source]
+        self.choices = tuple(len(edges) for _, _, edges in self._decisions)
+
+    def sampled(self, choice: Sequence[int]) -> Genotype:
+        """The network that a trial trains."""
+        return self._genotype(choice, None)
+
+    def final(self, choice: Sequence[int], scores: Sequence[float]) -> Genotype:
+        """The network that a search ends on. `scores` says which of a node's edges to keep."""
+        return self._genotype(choice, scores if self._settings.space == "edges" else None)
+
+    def _genotype(self, choice: Sequence[int], scores: Sequence[float] | None) -> Genotype:
+        cells: list[list[tuple[Edge, ...]]] = [[] for _ in range(self._settings.cells)]
+        for (cell, _), group in groupby(range(len(choice)), key=lambda i: self._decisions[i][:2]):
+            kept = [max(group, key=scores.__getitem__)] if scores else group
+            cells[cell].append(tuple(self._decisions[i][2][choice[i]] for i in kept))
+        reductions = self._settings.reductions
+        return Genotype(
+            cells=tuple(Cell(reduction=i in reductions, nodes=tuple(nodes)) for i, nodes in enumerate(cells))
+        )

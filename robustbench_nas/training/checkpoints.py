@@ -1,0 +1,55 @@
+"""The state from which an interrupted search or training goes on."""
+
+import io
+import logging
+import time
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from robustbench_nas.store.atomic import write_atomically
+
+FORMAT = 1
+log = logging.getLogger("robustbench_nas")
+
+
+class Checkpoints:
+    """Saves at most every `interval` seconds, so that very short epochs aren't mostly writing."""
+
+    def __init__(self, path: Path, interval: float = 2.0) -> None:
+        self.path, self.interval = path, interval
+        self._started = time.monotonic()
+        self._next_save = self._started
+
+    def seconds(self) -> float:
+        """Time spent so far, earlier attempts included."""
+        return time.monotonic() - self._started
+
+    def restore(self) -> dict[str, Any] | None:
+        """The saved state, or None if there is none or it is damaged."""
+        if not self.path.exists():
+            return None
+        try:
+            # torch.load skips the archive's checksums.
+            with zipfile.ZipFile(self.path) as archive:
+                if damaged := archive.testzip():
+                    raise zipfile.BadZipFile(f"bad checksum for {damaged}")
+            saved = torch.load(self.path, map_location="cpu", weights_only=True)
+        except (zipfile.BadZipFile, RuntimeError, EOFError) as error:
+            log.warning("The checkpoint is damaged (%s); starting this stage again.", error)
+            return None
+        if saved["format"] != FORMAT:
+            raise RuntimeError(f"{self.path} was written by a newer rbnas. Upgrade to resume it.")
+        self._started -= saved["seconds"]
+        return saved["state"]
+
+    def due(self) -> bool:
+        return time.monotonic() >= self._next_save
+
+    def save(self, state: dict[str, Any]) -> None:
+        buffer = io.BytesIO()
+        torch.save({"format": FORMAT, "seconds": self.seconds(), "state": state}, buffer)
+        write_atomically(self.path, buffer.getvalue())
+        self._next_save = time.monotonic() + self.interval

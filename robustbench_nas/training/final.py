@@ -1,0 +1,101 @@
+"""Training a fixed network to the end, and keeping its best weights."""
+
+import logging
+from collections.abc import Callable, Sequence
+from copy import deepcopy
+
+import torch
+from torch import nn
+
+from robustbench_nas.core.component import Component
+from robustbench_nas.core.records import Caveat, Epoch, ModelResult
+from robustbench_nas.core.threat import ThreatModel
+from robustbench_nas.core.values import derive_seed
+from robustbench_nas.data.images import Images
+from robustbench_nas.data.splits import hold_out
+from robustbench_nas.models.building import count_parameters
+from robustbench_nas.training.checkpoints import Checkpoints
+from robustbench_nas.training.held_out import HeldOutCheck, near_chance
+from robustbench_nas.training.recipe import TrainSettings
+from robustbench_nas.training.trainer import Trainer
+
+COLLAPSE = 0.2
+log = logging.getLogger("robustbench_nas")
+
+
+def train(
+    model: nn.Module,
+    images: Images,
+    defense: Component,
+    threat: ThreatModel,
+    settings: TrainSettings,
+    *,
+    classes: int,
+    seed: int,
+    device: torch.device,
+    checkpoints: Checkpoints,
+    progress: Callable[[float], None],
+) -> ModelResult:
+    """Train `model` in place. It ends with the kept epoch's weights."""
+    rest, held = hold_out(images, settings.held_out_images(len(images)), derive_seed(seed, "hold out"))
+    trainer = Trainer(model, rest, defense, threat, settings, epochs=settings.epochs, seed=seed, device=device)
+    check = HeldOutCheck(held, threat, batch_size=settings.batch_size, seed=seed, device=device)
+    adversarial = getattr(trainer.defense, "adversarial", True)
+    if settings.compile:
+        model.compile()
+    epochs: list[Epoch] = []
+    kept_weights = {}
+    if saved := checkpoints.restore():
+        trainer.load_state_dict(saved["trainer"])
+        epochs, kept_weights = [Epoch(**epoch) for epoch in saved["epochs"]], saved["kept_weights"]
+        log.info("Resuming after epoch %d.", len(epochs))
+
+    for number in range(len(epochs), settings.epochs):
+        loss = trainer.run_epoch(number)
+        robust = check.accuracy(model, pgd_steps=settings.check_steps)
+        epochs.append(Epoch(loss=loss, clean=check.accuracy(model), robust=robust))
+        log.info("Epoch %d of %d: %s", number + 1, settings.epochs, epochs[-1])
+        if _kept_epoch(epochs, settings, adversarial) == number:
+            kept_weights = deepcopy(model.state_dict())
+        if checkpoints.due():
+            history = [epoch.model_dump() for epoch in epochs]
+            checkpoints.save({"trainer": trainer.state_dict(), "epochs": history, "kept_weights": kept_weights})
+        progress((number + 1) / settings.epochs)
+
+    model.load_state_dict(kept_weights)
+    kept = _kept_epoch(epochs, settings, adversarial)
+    return ModelResult(
+        parameters=count_parameters(model),
+        epochs=tuple(epochs),
+        kept_epoch=kept + 1,
+        warnings=(*(_collapse(epochs, kept) if adversarial else ()), *_untrained(epochs[kept], classes)),
+    )
+
+
+def _kept_epoch(epochs: Sequence[Epoch], settings: TrainSettings, adversarial: bool) -> int:
+    if settings.keep == "last":
+        return len(epochs) - 1
+    return max(range(len(epochs)), key=lambda i: (epochs[i].robust if adversarial else 0, epochs[i].clean, i))
+
+
+def _collapse(epochs: Sequence[Epoch], kept: int) -> list[Caveat]:
+    best = 0.0
+    for number, epoch in enumerate(epochs, start=1):
+        if best - epoch.robust > COLLAPSE:
+            message = (
+                f"Held-out PGD accuracy fell from {best:.1%} to {epoch.robust:.1%} in epoch {number}: "
+                f"the network learned to beat the training attack alone. Epoch {kept + 1}'s weights were kept."
+            )
+            return [Caveat(code="training-collapsed", message=message)]
+        best = max(best, epoch.robust)
+    return []
+
+
+def _untrained(kept: Epoch, classes: int) -> list[Caveat]:
+    if not near_chance(kept.clean, classes):
+        return []
+    message = (
+        f"The kept weights classify only {kept.clean:.1%} of held-out images, which is near chance. "
+        "Train for longer, or raise eps_warmup."
+    )
+    return [Caveat(code="training-near-chance", message=message)]
