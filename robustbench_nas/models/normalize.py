@@ -1,0 +1,55 @@
+"""Normalisation inside the model, so that attacks work in pixels."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from robustbench_nas.core.errors import InputError
+
+PerChannel = float | Sequence[float] | Tensor
+
+
+class Normalized(nn.Module):
+    """`model` on (x - mean) / std. Each is one number, or one for each channel; None changes nothing."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, model: nn.Module, mean: PerChannel | None, std: PerChannel | None) -> None:
+        super().__init__()
+        means = _checked("mean", 0.0 if mean is None else mean)
+        stds = _checked("std", 1.0 if std is None else std)
+        if min(stds) <= 0:
+            raise InputError(f"std must be above 0, not {stds}.")
+        if len(means) != len(stds) and 1 not in (len(means), len(stds)):
+            raise InputError(
+                f"mean has {len(means)} values but std has {len(stds)}. Give one for each channel."
+            )
+        self.model = model
+        self.training = model.training
+        device = next((weight.device for weight in model.parameters()), None)
+        self.register_buffer("mean", torch.tensor(means, device=device).view(-1, 1, 1))
+        self.register_buffer("std", torch.tensor(stds, device=device).view(-1, 1, 1))
+
+    def forward(self, x: Tensor) -> Tensor:
+        if (given := max(len(self.mean), len(self.std))) not in (1, x.shape[1]):
+            raise InputError(f"mean and std are for {given} channels, but the images have {x.shape[1]}.")
+        # Going through a flat view makes x's gradient contiguous, whatever layout the model works in.
+        # Attack libraries call `view` on it.
+        return self.model(((x - self.mean) / self.std).flatten().view(x.shape))
+
+
+def _checked(name: str, given: PerChannel) -> list[float]:
+    try:
+        values = torch.as_tensor(given, dtype=torch.float32).flatten().tolist()
+    except (TypeError, ValueError, RuntimeError):
+        values = []
+    if not values or not all(map(math.isfinite, values)):
+        raise InputError(f"{name} must be a number, or one number for each channel, not {given!r}.")
+    if max(map(abs, values)) > 1:
+        raise InputError(
+            f"{name} is for pixels in [0, 1], but is {given}. If it is for 0-255, divide it by 255."
+        )
+    return values
