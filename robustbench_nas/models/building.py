@@ -1,0 +1,90 @@
+"""From a model's name to an architecture, and from that to a network.
+
+A model plugin is `factory(info, **options)`. Its network gets normalised images, unless it returns a
+`Normalized` of its own.
+"""
+
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from robustbench_nas.core.component import Component
+from robustbench_nas.core.data_info import DataInfo
+from robustbench_nas.core.errors import InputError, PluginError
+from robustbench_nas.core.genotype import GenotypeNetwork, NetworkSize
+from robustbench_nas.core.values import derive_seed
+from robustbench_nas.models.cells import genotype_network
+from robustbench_nas.models.factories import call_factory, resolve_factory
+from robustbench_nas.models.genotypes import read_genotype, with_depth
+from robustbench_nas.models.normalize import Normalized
+from robustbench_nas.models.probing import misfit
+from robustbench_nas.plugins import components
+
+Architecture = GenotypeNetwork | Component
+
+
+def resolve_model(text: str, size: NetworkSize, base: Path = Path()) -> Architecture:
+    """A registered name with options, "timm:NAME", "file.py:factory", or a genotype file built at `size`."""
+    if isinstance(text, str):
+        if text.lower().endswith(".json"):
+            genotype = read_genotype(base / Path(text).expanduser())
+            with_depth(genotype, size.cells or len(genotype.cells))  # refuses an impossible depth early
+            return GenotypeNetwork(genotype=genotype, size=size)
+        if factory := resolve_factory(text, base):
+            return factory
+    return components.resolve("models", text)
+
+
+def build_model(architecture: Architecture, info: DataInfo, *, seed: int) -> Normalized:
+    """A new model that takes pixels in [0, 1]."""
+    network = build_network(architecture, info, seed=seed)
+    return network if isinstance(network, Normalized) else Normalized(network, info.mean, info.std)
+
+
+def build_network(architecture: Architecture, info: DataInfo, *, seed: int) -> nn.Module:
+    """What the architecture itself makes, on the CPU, checked against the data, in its fastest layout."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(derive_seed(seed, "initial weights"))
+        if isinstance(architecture, GenotypeNetwork):
+            return genotype_network(architecture, info)
+        network = _create(architecture, info)
+        if not isinstance(network, nn.Module):
+            kind = type(network).__name__
+            raise InputError(f"The model {architecture.name!r} must be a torch.nn.Module, not {kind}.")
+        if reason := _lay_out(network.cpu(), info):
+            raise InputError(f"The model {architecture.name!r} does not fit {info.name}: {reason}.")
+        return network
+
+
+def count_parameters(model: nn.Module) -> int:
+    return sum(weight.numel() for weight in model.parameters())
+
+
+def _create(component: Component, info: DataInfo) -> nn.Module:
+    if component.path:
+        return call_factory(component, info)
+    try:
+        return components.create("models", component, info)
+    except (InputError, PluginError):
+        raise
+    except Exception as error:
+        raise PluginError(f"The model {component.name!r} failed: {type(error).__name__}: {error}") from error
+
+
+def _lay_out(network: nn.Module, info: DataInfo) -> str | None:
+    """Channels-last weights make convolutions answer in that layout, which a network's `view` may refuse."""
+    if reason := misfit(network, info):
+        return reason
+    _set_layout(network, torch.channels_last)
+    if misfit(network, info):
+        _set_layout(network, torch.contiguous_format)
+    return None
+
+
+def _set_layout(network: nn.Module, layout: torch.memory_format) -> None:
+    for module in network.modules():
+        if isinstance(module, nn.Conv2d):
+            module.weight.data = torch.empty_like(module.weight, memory_format=layout).copy_(
+                module.weight.data
+            )

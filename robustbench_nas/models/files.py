@@ -1,0 +1,64 @@
+"""The model file: one safetensors file with the architecture, the normalisation and the weights."""
+
+from pathlib import Path
+from typing import Literal
+
+from pydantic import ValidationError
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+from torch import Tensor, nn
+
+from robustbench_nas.core.component import Component
+from robustbench_nas.core.data_info import DataInfo
+from robustbench_nas.core.errors import InputError
+from robustbench_nas.core.genotype import GenotypeNetwork
+from robustbench_nas.core.values import Frozen
+from robustbench_nas.store.atomic import write_atomically
+
+# safetensors writes several metadata keys in a random order, so there is only one.
+_KEY = "rbnas"
+
+
+class Header(Frozen):
+    format: Literal[1] = 1
+    architecture: GenotypeNetwork | Component
+    data: DataInfo
+
+
+def save_model(
+    path: Path, model: nn.Module, architecture: GenotypeNetwork | Component, info: DataInfo
+) -> None:
+    """`model` is as `build_model` made it. Equal models give equal bytes."""
+    if isinstance(architecture, Component):
+        architecture = architecture.model_copy(update={"path": None})
+    header = Header(architecture=architecture, data=info)
+    # Copies, since safetensors refuses tied weights.
+    tensors = {name: value.cpu().contiguous().clone() for name, value in model.state_dict().items()}
+    write_atomically(path, save(tensors, {_KEY: header.model_dump_json()}))
+
+
+def is_safetensors(path: Path) -> bool:
+    """Such a file starts with the length of its header, then the header's JSON."""
+    try:
+        with path.open("rb") as file:
+            return file.read(9)[4:] == b"\0\0\0\0{"
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+def read_safetensors(path: Path) -> tuple[Header | None, dict[str, Tensor]]:
+    """The header is None if rbnas did not write the file."""
+    try:
+        with safe_open(path, "pt") as file:
+            written = (file.metadata() or {}).get(_KEY)
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 - not a dict
+    except SafetensorError as error:
+        raise InputError(f"{path} is cut short or damaged ({error}). Copy or train it again.") from None
+    try:
+        return (Header.model_validate_json(written) if written else None), tensors
+    except ValidationError:
+        raise InputError(f"{path} is in a format that this version cannot read. Upgrade rbnas.") from None
+
+
+def read_header(path: Path) -> Header | None:
+    return read_safetensors(path)[0] if is_safetensors(path) else None

@@ -1,0 +1,46 @@
+"""Pooling and skip connections."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from robustbench_nas.ops.conv_bn import conv_bn
+
+
+def max_pool_3x3(channels: int, stride: int) -> nn.Module:
+    """3x3 max pooling, then batch norm."""
+    return nn.Sequential(nn.MaxPool2d(3, stride, 1), nn.BatchNorm2d(channels))
+
+
+def avg_pool_3x3(channels: int, stride: int) -> nn.Module:
+    """3x3 average pooling that ignores the padding, then batch norm."""
+    return nn.Sequential(nn.AvgPool2d(3, stride, 1, count_include_pad=False), nn.BatchNorm2d(channels))
+
+
+def skip(channels: int, stride: int) -> nn.Module:
+    """The identity; at stride 2, a factorised reduction."""
+    return nn.Identity() if stride == 1 else FactorisedReduction(channels)
+
+
+class FactorisedReduction(nn.Module):
+    """ReLU, two 1x1 convs of stride 2 side by side, the second one pixel further down and right, then BN.
+
+    The pair runs as one 2x2 conv with zeros in its kernel, which spares slicing and concatenating.
+    """
+
+    corners: Tensor
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.weight = nn.Conv2d(channels, channels, 1, bias=False).weight
+        self.bn = nn.BatchNorm2d(channels)
+        corners = torch.zeros(channels, 1, 2, 2)
+        first = (channels + 1) // 2
+        corners[:first, :, 0, 0] = corners[first:, :, 1, 1] = 1
+        self.register_buffer("corners", corners, persistent=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = F.relu(x)
+        if x.shape[2] % 2 or x.shape[3] % 2:
+            x = F.pad(x, [0, x.shape[3] % 2, 0, x.shape[2] % 2])
+        return conv_bn(x, self.weight * self.corners, self.bn, stride=2)

@@ -1,0 +1,20 @@
+"""From an op's name to a module."""
+
+from torch import nn
+
+from robustbench_nas.core.errors import PluginError
+from robustbench_nas.plugins import components
+
+
+def build_op(name: str, channels: int, stride: int) -> nn.Module:
+    component = components.resolve("ops", name)
+    try:
+        op = components.create("ops", component, channels, stride)
+    except Exception as error:
+        raise PluginError(
+            f"The op {name!r} failed with {channels} channels and stride {stride}: "
+            f"{type(error).__name__}: {error}"
+        ) from error
+    if not isinstance(op, nn.Module):
+        raise PluginError(f"The op {name!r} must return a torch.nn.Module, not {type(op).__name__}.")
+    return op

@@ -1,0 +1,38 @@
+"""Non-local means denoising, in its dot-product form."""
+
+import torch
+from torch import Tensor, nn
+
+from robustbench_nas.ops.conv_bn import conv_bn
+from robustbench_nas.ops.residual import ResidualOp
+
+
+class Denoise(ResidualOp):
+    """x + BN(non-local means of x)."""
+
+    def branch(self, x: Tensor) -> Tensor:
+        return self.bn(non_local_means(x))
+
+
+class DenoiseWithConv(ResidualOp):
+    """The paper's Fig. 2c: x + BN(1x1 conv(non-local means of x))."""
+
+    def __init__(self, channels: int, stride: int) -> None:
+        super().__init__(channels, stride)
+        self.weight = nn.Conv2d(channels, channels, 1, bias=False).weight
+
+    def branch(self, x: Tensor) -> Tensor:
+        return conv_bn(non_local_means(x), self.weight, self.bn)
+
+
+def non_local_means(x: Tensor) -> Tensor:
+    """X XᵀX / (C·H·W), X being HW x C, multiplied in the cheaper order."""
+    count, channels, height, width = x.shape
+    # The product is cubic in x, which half precision cannot hold.
+    with torch.autocast(x.device.type, enabled=False):
+        rows = x.to(torch.promote_types(x.dtype, torch.float32)).permute(0, 2, 3, 1).flatten(1, 2)
+        size = channels * height * width
+        product = (
+            rows @ (rows.mT @ rows / size) if channels <= height * width else (rows @ rows.mT / size) @ rows
+        )
+    return product.view(count, height, width, channels).permute(0, 3, 1, 2)
