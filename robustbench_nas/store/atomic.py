@@ -1,8 +1,13 @@
 """Writing a file so that readers see all of it or none of it."""
 
 import os
+import time
 import uuid
+from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
+
+ABANDONED_AFTER_SECONDS = 3600
 
 
 def write_atomically(path: Path, content: bytes | str) -> None:
@@ -14,5 +19,21 @@ def write_atomically(path: Path, content: bytes | str) -> None:
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
+    except OSError as error:
+        # A failed write names no file, and a failed open names one that the user never asked for.
+        raise OSError(error.errno, error.strerror, str(path)) from error
     finally:
         partial.unlink(missing_ok=True)
+
+
+def remove_leftovers(folder: Path, *, locked: Collection[Path] = ()) -> None:
+    """Delete what killed writes left in `folder`.
+
+    Nobody else can be writing the `locked` files. Another command may be writing any other, so those
+    leftovers go only when old.
+    """
+    for partial in folder.glob(".*.partial"):
+        target = folder / partial.name[1:].rsplit(".", 2)[0]
+        with suppress(FileNotFoundError):
+            if target in locked or time.time() - partial.stat().st_mtime > ABANDONED_AFTER_SECONDS:
+                partial.unlink()

@@ -1,9 +1,11 @@
 """The layout of a run folder, and reading what it holds."""
 
+import json
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.manifest import Manifest
@@ -14,42 +16,97 @@ from robustbench_nas.store.atomic import write_atomically
 class StageFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.spec_file = path / "spec.json"
-        self.checkpoint_file = path / "checkpoint.pt"
-        self.model_file = path / "model.safetensors"
-        self.genotype_file = path / "genotype.json"
+
+    @property
+    def spec_file(self) -> Path:
+        return self.path / "spec.json"
+
+    @property
+    def checkpoint_file(self) -> Path:
+        return self.path / "checkpoint.pt"
+
+    @property
+    def model_file(self) -> Path:
+        return self.path / "model.safetensors"
+
+    @property
+    def genotype_file(self) -> Path:
+        return self.path / "genotype.json"
+
+    @property
+    def record_file(self) -> Path:
+        return self.path / "result.json"
+
+    @property
+    def failure_file(self) -> Path:
+        return self.path / "failure.json"
+
+    @property
+    def log_file(self) -> Path:
+        return self.path / "log.txt"
 
     def record(self) -> Record | None:
         """The stage's result, or None unless it and its files are whole."""
         try:
-            record = Record.model_validate_json((self.path / "result.json").read_bytes())
+            record = Record.model_validate_json(self.record_file.read_bytes())
             whole = all((self.path / name).stat().st_size == size for name, size in record.files.items())
-        except (FileNotFoundError, ValidationError):
+        except FileNotFoundError:
+            return None
+        except ValidationError:
+            _refuse_newer(self.record_file, Record)
             return None
         return record if whole else None
 
     def write_record(self, record: Record) -> None:
-        write_atomically(self.path / "result.json", record.model_dump_json())
+        write_atomically(self.record_file, record.model_dump_json())
 
     def failure(self) -> Failure | None:
         try:
-            return Failure.model_validate_json((self.path / "failure.json").read_bytes())
+            return Failure.model_validate_json(self.failure_file.read_bytes())
         except (FileNotFoundError, ValidationError):
             return None
+
+    def write_failure(self, failure: Failure) -> None:
+        write_atomically(self.failure_file, failure.model_dump_json())
 
 
 @dataclass(frozen=True)
 class RunFolder:
     root: Path
 
+    @property
+    def manifest_file(self) -> Path:
+        return self.root / "run.json"
+
     def stage(self, key: str) -> StageFolder:
         return StageFolder(self.root / "stages" / key)
 
     def manifest(self) -> Manifest:
         try:
-            return Manifest.model_validate_json((self.root / "run.json").read_bytes())
-        except FileNotFoundError:
+            return Manifest.model_validate_json(self.manifest_file.read_bytes())
+        except (FileNotFoundError, NotADirectoryError):
             raise InputError(f"{self.root} is not a run folder: it has no run.json.") from None
+        except ValidationError:
+            _refuse_newer(self.manifest_file, Manifest)
+            raise InputError(
+                f"{self.manifest_file} is damaged. Run the command that made it again: "
+                "that rewrites the file and keeps every finished stage."
+            ) from None
 
     def write_manifest(self, manifest: Manifest) -> None:
-        write_atomically(self.root / "run.json", manifest.model_dump_json())
+        _refuse_newer(self.manifest_file, Manifest)
+        write_atomically(self.manifest_file, manifest.model_dump_json())
+
+
+def _refuse_newer(file: Path, model: type[BaseModel]) -> None:
+    """A later version's file must not pass for a damaged one, which would be overwritten."""
+    stored = None
+    with suppress(FileNotFoundError, ValueError):
+        stored = json.loads(file.read_bytes())
+    known = model.model_fields["format"].default
+    match stored:
+        case {"format": int(found)} if found > known:
+            raise InputError(
+                f"{file} has format {found}, and this version of rbnas reads format {known}. "
+                "Upgrade rbnas, or use another folder."
+            )

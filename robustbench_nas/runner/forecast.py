@@ -1,0 +1,67 @@
+"""Time left, from rough costs and the pace of the stages seen so far."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+
+
+class Forecast:
+    """Each kind of stage has a pace of its own, in seconds per unit of cost."""
+
+    def __init__(
+        self, costs: Mapping[str, float], workers: int, clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        self._costs, self._workers, self._clock = costs, workers, clock
+        self._shares: dict[str, float] = {}
+        self._timed_from: dict[str, float | None] = {}
+        self._cost_left: defaultdict[str, float] = defaultdict(float)
+        self._cost_timed: defaultdict[str, float] = defaultdict(float)
+        self._seconds: defaultdict[str, float] = defaultdict(float)
+        for key, cost in costs.items():
+            self._cost_left[_kind(key)] += cost
+
+    def start(self, key: str, *, resumed: bool) -> None:
+        # The first progress of a resumed stage includes work that was done before.
+        self._timed_from[key] = None if resumed else self._clock()
+
+    def advance(self, key: str, share: float) -> None:
+        gain = max(0.0, min(share, 1.0) - self.share(key))
+        self._shares[key] = self.share(key) + gain
+        self._cost_left[_kind(key)] -= gain * self._costs[key]
+        if key in self._timed_from and share > 0:
+            since, now = self._timed_from[key], self._clock()
+            if since is not None:
+                self._seconds[_kind(key)] += now - since
+                self._cost_timed[_kind(key)] += gain * self._costs[key]
+            self._timed_from[key] = now
+
+    def pause(self, key: str) -> None:
+        self._timed_from.pop(key, None)
+
+    def drop(self, key: str) -> None:
+        """Expect no more work on the stage."""
+        self.pause(key)
+        self.advance(key, 1.0)
+
+    def share(self, key: str) -> float:
+        return self._shares.get(key, 0.0)
+
+    def seconds_left(self) -> float | None:
+        """None until some work has been timed."""
+        if not any(self._cost_timed.values()):
+            return None
+        work = sum(cost * self._pace(kind) for kind, cost in self._cost_left.items())
+        # No number of workers shortens a stage that is under way.
+        running = [
+            (1 - self.share(key)) * self._costs[key] * self._pace(_kind(key)) for key in self._timed_from
+        ]
+        return max(0.0, work / self._workers, *running)
+
+    def _pace(self, kind: str) -> float:
+        if timed := self._cost_timed.get(kind):
+            return self._seconds[kind] / timed
+        return sum(self._seconds.values()) / sum(self._cost_timed.values())
+
+
+def _kind(key: str) -> str:
+    return key.partition("-")[0]

@@ -1,0 +1,53 @@
+"""What passes between the scheduler and its workers."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Literal, Protocol
+
+from robustbench_nas.core.records import Failure
+from robustbench_nas.core.values import Frozen
+
+
+class Assignment(Frozen):
+    """All that a worker needs, beside the key of each stage."""
+
+    root: Path
+    device: str
+    data_dir: Path | None
+    compute: str
+    """The function that computes a stage, as module:name."""
+
+
+class Report(Frozen):
+    """News of one worker.
+
+    It is `ready` once it has started. Given a stage, it reports `progress`, then that the stage was
+    `computed`, is `reused`, is `claimed` by another process or has `failed`. At last it has `left` of its own
+    accord, or is `lost`.
+    """
+
+    event: Literal["ready", "progress", "computed", "reused", "claimed", "failed", "left", "lost"]
+    share: float = 0.0
+    failure: Failure | None = None
+
+
+Deliver = Callable[[int, Report], None]
+
+
+class Workers(Protocol):
+    """A way to run workers, at most one in each of `size` slots."""
+
+    size: int
+
+    def launch(self, slot: int) -> None: ...
+
+    def send(self, slot: int, key: str) -> None: ...
+
+    def listen(self, deliver: Deliver) -> None:
+        """Pass on each report with its slot, waiting a moment if there is none."""
+
+    def stop(self) -> None: ...
+
+
+def lost(how: str) -> Report:
+    return Report(event="lost", failure=Failure(cause="killed", message=how))

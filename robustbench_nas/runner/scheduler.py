@@ -1,0 +1,210 @@
+"""Getting every stage of a plan done, each after its parents."""
+
+import time
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from rich.console import Console
+
+from robustbench_nas.core.manifest import PlannedStage
+from robustbench_nas.core.records import Failure
+from robustbench_nas.runner.backlog import Backlog
+from robustbench_nas.runner.crew import Crew
+from robustbench_nas.runner.display import Display, clock_time
+from robustbench_nas.runner.execution import Execution, worker_devices
+from robustbench_nas.runner.forecast import Forecast
+from robustbench_nas.runner.inline import InlineWorker
+from robustbench_nas.runner.messages import Assignment, Report, Workers
+from robustbench_nas.runner.processes import ProcessWorkers
+from robustbench_nas.store.atomic import remove_leftovers
+from robustbench_nas.store.claims import ClaimedError, claim, holder
+from robustbench_nas.store.run_folder import RunFolder, StageFolder
+
+MAX_LOSSES = 4
+"""How many workers in a row a stage may lose without getting further."""
+WATCH_SECONDS = 0.5
+
+
+@dataclass
+class Summary:
+    computed: int = 0
+    reused: int = 0
+    """Finished before, or meanwhile by another command."""
+    failed: dict[str, Failure] = field(default_factory=dict)
+    skipped: list[str] = field(default_factory=list)
+
+
+def run_stages(
+    run: RunFolder,
+    stages: Sequence[PlannedStage],
+    execution: Execution,
+    *,
+    costs: Mapping[str, float],
+    console: Console,
+    compute: str = "robustbench_nas.stages.compute:compute_stage",
+) -> Summary:
+    """Compute the stages that have no record. Parents come before their children in `stages`."""
+    remove_leftovers(run.root)
+    pending = [stage for stage in stages if not _is_finished(run.stage(stage.key))]
+    summary = Summary(reused=len(stages) - len(pending))
+    if not pending:
+        return summary
+    workers = _choose_workers(run, execution, compute)
+    forecast = Forecast({stage.key: costs[stage.key] for stage in pending}, workers.size)
+    try:
+        with Display(console, pending, forecast) as display:
+            _Scheduler(run, Backlog(pending, costs), Crew(workers), forecast, display, summary).work()
+    finally:
+        workers.stop()
+    return summary
+
+
+def _is_finished(stage: StageFolder) -> bool:
+    if stage.record() is None:
+        return False
+    # A kill may have come between writing the record and deleting this.
+    stage.checkpoint_file.unlink(missing_ok=True)
+    return True
+
+
+def _choose_workers(run: RunFolder, execution: Execution, compute: str) -> Workers:
+    def assignment(device: str) -> Assignment:
+        return Assignment(
+            root=run.root.absolute(), device=device, data_dir=execution.data_dir, compute=compute
+        )
+
+    assignments = [assignment(device) for device in worker_devices(execution)]
+    return ProcessWorkers(assignments) if len(assignments) > 1 else InlineWorker(assignments[0])
+
+
+@dataclass(frozen=True)
+class _Start:
+    """How a stage stood when it was handed to a worker."""
+
+    time: float
+    share: float
+    checkpoint: int | None
+
+
+@dataclass
+class _Scheduler:
+    run: RunFolder
+    backlog: Backlog
+    crew: Crew
+    forecast: Forecast
+    display: Display
+    summary: Summary
+    starts: dict[str, _Start] = field(default_factory=dict)
+    losses: Counter[str] = field(default_factory=Counter)
+    elsewhere: dict[str, float] = field(default_factory=dict)
+    """When to look again at each stage that another command holds."""
+
+    def work(self) -> None:
+        while self.backlog:
+            self._watch_other_commands()
+            self._hand_out()
+            self._show()
+            if self.backlog:
+                self.crew.listen(self._hear)
+
+    def _hand_out(self) -> None:
+        while self.backlog.ready and (self.crew.idle or self.crew.has_room(self.backlog.ready)):
+            key = self.backlog.take()
+            stage = self.run.stage(key)
+            if stage.record():
+                self._reuse(key)
+            elif holder(stage):
+                self.elsewhere[key] = time.monotonic() + WATCH_SECONDS
+            elif self.crew.idle:
+                self.starts[key] = _Start(time.monotonic(), self.forecast.share(key), _checkpoint_time(stage))
+                self.forecast.start(key, resumed=self.starts[key].checkpoint is not None)
+                self.crew.assign(key)
+            else:
+                self.backlog.put_back(key)
+                self.crew.hire()
+
+    def _watch_other_commands(self) -> None:
+        for key in [key for key, due in self.elsewhere.items() if due <= time.monotonic()]:
+            stage = self.run.stage(key)
+            if holder(stage):
+                self.elsewhere[key] = time.monotonic() + WATCH_SECONDS
+                continue
+            del self.elsewhere[key]
+            if failure := stage.failure():
+                self._fail(key, failure)
+            else:
+                self.backlog.put_back(key)
+
+    def _hear(self, key: str | None, report: Report) -> None:
+        if key is None:
+            if report.failure:
+                self.display.warn(report.failure.message)
+        elif report.event == "progress":
+            self.forecast.advance(key, report.share)
+            self._show()
+        else:
+            self._conclude(key, report, self.starts.pop(key))
+
+    def _conclude(self, key: str, report: Report, start: _Start) -> None:
+        if report.event == "computed":
+            self.forecast.advance(key, 1.0)
+        self.forecast.pause(key)
+        match report:
+            case Report(event="computed"):
+                self.summary.computed += 1
+                self.backlog.finish(key)
+                self.display.done(key, f"done in {clock_time(time.monotonic() - start.time)}")
+            case Report(event="reused"):
+                self._reuse(key)
+            case Report(event="claimed"):
+                self.elsewhere[key] = time.monotonic() + WATCH_SECONDS
+            case Report(event="failed", failure=Failure() as failure):
+                self._fail(key, failure)
+            case Report(event="lost", failure=Failure() as failure):
+                self._retry(key, start, failure.message)
+            case Report(event="left"):
+                self.backlog.put_back(key)
+
+    def _retry(self, key: str, start: _Start, how: str) -> None:
+        stage = self.run.stage(key)
+        # A long training outlasts many time limits. One that saves the same epoch for ever gets no further.
+        got_further = _checkpoint_time(stage) != start.checkpoint and self.forecast.share(key) > start.share
+        self.losses[key] = 0 if got_further else self.losses[key] + 1
+        if self.losses[key] < MAX_LOSSES or stage.record():
+            self.display.warn(f"{how} Trying again.", key)
+            self.backlog.put_back(key)
+            return
+        message = (
+            f"Stopped {MAX_LOSSES} times in a row before it could save any progress. {how} "
+            "It may need more memory, or a longer time limit."
+        )
+        failure = Failure(cause="killed", message=message)
+        with suppress(ClaimedError, OSError), claim(stage):
+            stage.write_failure(failure)
+        self._fail(key, failure)
+
+    def _reuse(self, key: str) -> None:
+        self.summary.reused += 1
+        self.backlog.finish(key)
+        self.forecast.drop(key)
+        self.display.done(key, "already done")
+
+    def _fail(self, key: str, failure: Failure) -> None:
+        skipped = self.backlog.fail(key)
+        self.summary.failed[key] = failure
+        self.summary.skipped += skipped
+        for dropped in (key, *skipped):
+            self.forecast.drop(dropped)
+        self.display.failed(key, f"{failure.message}\nLog: {self.run.stage(key).log_file}", len(skipped))
+
+    def _show(self) -> None:
+        self.display.update(list(self.starts), self.elsewhere, len(self.crew.starting))
+
+
+def _checkpoint_time(stage: StageFolder) -> int | None:
+    try:
+        return stage.checkpoint_file.stat().st_mtime_ns
+    except FileNotFoundError:
+        return None

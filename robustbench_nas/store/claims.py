@@ -1,0 +1,64 @@
+"""Who is computing a stage. The operating system frees a claim when its process dies."""
+
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from robustbench_nas.store.atomic import remove_leftovers
+from robustbench_nas.store.run_folder import StageFolder
+
+# Long enough to outlast another process that only looks at the lock.
+PATIENCE_SECONDS = 0.02
+
+
+class ClaimedError(Exception):
+    """Another process holds the stage."""
+
+
+@contextmanager
+def claim(stage: StageFolder) -> Iterator[None]:
+    """Be the only process that writes to the stage, or raise ClaimedError."""
+    stage.path.mkdir(parents=True, exist_ok=True)
+    with _locked(stage):
+        written = (stage.checkpoint_file, stage.model_file, stage.genotype_file, stage.record_file)
+        remove_leftovers(stage.path, locked=(*written, stage.failure_file))
+        try:
+            _holder_file(stage).write_text(this_process(), encoding="utf-8")
+            yield
+        finally:
+            _holder_file(stage).unlink(missing_ok=True)
+
+
+def holder(stage: StageFolder) -> str | None:
+    """The living process that has claimed the stage, in words."""
+    try:
+        name = _holder_file(stage).read_text(encoding="utf-8")
+        with _locked(stage):
+            return None
+    except FileNotFoundError:
+        return None
+    except ClaimedError:
+        return name
+
+
+def this_process() -> str:
+    job = os.environ.get("SLURM_JOB_ID")
+    return f"process {os.getpid()} on {socket.gethostname()}" + (f", Slurm job {job}" if job else "")
+
+
+@contextmanager
+def _locked(stage: StageFolder) -> Iterator[None]:
+    try:
+        held = FileLock(stage.path / "lock").acquire(PATIENCE_SECONDS, PATIENCE_SECONDS / 4)
+    except Timeout:
+        raise ClaimedError from None
+    with held:
+        yield
+
+
+def _holder_file(stage: StageFolder) -> Path:
+    return stage.path / "holder.txt"
