@@ -1,0 +1,91 @@
+"""A sheet as LaTeX that needs booktabs and nothing else."""
+
+import re
+import unicodedata
+from collections.abc import Sequence
+
+from robustbench_nas.reporting.sheet import Cell, Sheet, one_line
+
+_LINES_A_PAGE = 40
+_SYMBOLS = {
+    **{char: "\\" + char for char in "#$%&_{}"},
+    # At the start of a row, these would be read as arguments of the line break before it.
+    **{char: "{" + char + "}" for char in "[]*"},
+    "\\": r"\textbackslash{}",
+    "^": r"\textasciicircum{}",
+    "~": r"$\sim$",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "`": r"\textasciigrave{}",
+    '"': r"\texttt{\char34}",
+    "–": r"\textendash{}",
+    "±": r"$\pm$",
+    "×": r"$\times$",
+    "∞": r"$\infty$",
+    "ε": r"$\varepsilon$",
+    "β": r"$\beta$",
+    "λ": r"$\lambda$",
+    "ß": r"\ss{}",
+}
+_ACCENTS = dict(zip("\u0300\u0301\u0302\u0303\u0308\u030a\u030c\u0327", "`'^~\"rvc", strict=True))
+
+
+def _character(char: str) -> str:
+    if char in _SYMBOLS or char.isascii():
+        return _SYMBOLS.get(char, char)
+    letter, *accents = unicodedata.normalize("NFD", char)
+    if letter.isascii() and letter.isalpha() and len(accents) == 1 and accents[0] in _ACCENTS:
+        return f"\\{_ACCENTS[accents[0]]}{{{letter}}}"
+    return f"(U+{ord(char):04X})"  # pdfLaTeX stops at a character that its fonts lack
+
+
+def _escape(text: str) -> str:
+    escaped = "".join(map(_character, unicodedata.normalize("NFC", one_line(text))))
+    return re.sub("-(?=-)", "-{}", escaped)  # or --grid would be set with a dash
+
+
+def _cell(cell: Cell) -> str:
+    return _escape(cell.text) + (rf"\textsuperscript{{{cell.marks}}}" if cell.marks else "")
+
+
+def _pages(sheet: Sheet) -> list[list[str]]:
+    """The table's lines. A float can't break across pages, so a long table becomes several."""
+    pages: list[list[str]] = [[]]
+    for section in sheet.sections:
+        heading = rf"\multicolumn{{{len(sheet.columns)}}}{{l}}{{\emph{{{_escape(section.heading)}}}}} \\"
+        for index, row in enumerate(section.rows):
+            if len(pages[-1]) >= _LINES_A_PAGE:
+                pages.append([])
+            if index == 0 or not pages[-1]:
+                pages[-1] += [r"\midrule", heading]
+            pages[-1].append(" & ".join(map(_cell, row)) + r" \\")
+    return pages
+
+
+def _float(sheet: Sheet, lines: list[str], notes: list[str]) -> str:
+    titles = [r"\\".join(map(_escape, column.title.split(" "))) for column in sheet.columns]
+    return "\n".join(
+        [
+            r"\begin{table}[htbp]",
+            rf"\caption{{{_escape(sheet.title)}}}",
+            r"\centering\scriptsize\setlength{\tabcolsep}{3pt}",
+            rf"\begin{{tabular}}{{{''.join('r' if column.numeric else 'l' for column in sheet.columns)}}}",
+            r"\toprule",
+            " & ".join(rf"\shortstack{{{title}}}" for title in titles) + r" \\",
+            *lines,
+            r"\bottomrule",
+            r"\end{tabular}",
+            r"\par\smallskip\raggedright",
+            *(note + r"\par" for note in notes),
+            r"\end{table}",
+            "",
+        ]
+    )
+
+
+def as_latex(sheet: Sheet, provenance: Sequence[str]) -> str:
+    notes = [rf"\textbf{{{_escape(alert)}}}" for alert in sheet.alerts]
+    notes += map(_escape, (*sheet.notes, *provenance))
+    floats = [_float(sheet, lines, notes) for lines in _pages(sheet)]
+    return "% Needs \\usepackage{booktabs}\n" + "\\clearpage\n".join(floats)

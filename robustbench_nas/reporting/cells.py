@@ -1,0 +1,87 @@
+"""Wording figures as cells, and gathering the notes that those cells need."""
+
+from collections.abc import Iterable
+from string import ascii_lowercase
+
+from robustbench_nas.core.records import Caveat
+from robustbench_nas.reporting.contests import Setting
+from robustbench_nas.reporting.figures import Figure, distinct
+from robustbench_nas.reporting.sheet import Cell
+
+BLANK = Cell("-")
+_LONGEST_FAILURE = 200
+
+
+def heading(setting: Setting) -> str:
+    images = f", {setting.images:,} test image{'s' * (setting.images != 1)}" if setting.images else ""
+    return f"{setting.dataset}, {setting.threat}{images}"
+
+
+def percent_decimals(setting: Setting) -> int:
+    """Enough to show one image in 10,000."""
+    return 2 if (setting.images or 0) > 1000 else 1
+
+
+def _letters(index: int) -> str:
+    """a to z, then aa, ab and so on."""
+    rest, last = divmod(index, len(ascii_lowercase))
+    return (_letters(rest - 1) if rest else "") + ascii_lowercase[last]
+
+
+def _explain(label: str, rows_by_message: dict[str, list[str]]) -> str:
+    """One note, however many rows share it. A message with one row's details names that row."""
+    message, rows = next(iter(rows_by_message.items()))
+    if len(rows_by_message) == 1:
+        return f"{label}: {message}"
+    return f"{label} ({len(rows_by_message)} cases, such as {rows[0]}): {message}"
+
+
+class Legend:
+    """Writes one sheet's cells, and remembers what they leave to be explained."""
+
+    def __init__(self) -> None:
+        self._letters: dict[str, str] = {}
+        self._warnings: dict[str, dict[str, list[str]]] = {}
+        self._failures: dict[str, dict[str, list[str]]] = {}
+        self._has_spread = False
+        self._has_partial = False
+
+    def marks(self, row: str, warnings: Iterable[Caveat]) -> str:
+        letters = set()
+        for warning in distinct(warnings):
+            letters.add(self._letters.setdefault(warning.code, _letters(len(self._letters))))
+            self._warnings.setdefault(warning.code, {}).setdefault(warning.message, []).append(row)
+        return "!" + ",".join(sorted(letters)) if letters else ""
+
+    def number(self, row: str, figure: Figure, scale: float, decimals: int, unit: str = "") -> str:
+        for gap in figure.missing:
+            if gap.message:
+                cut = gap.message[:_LONGEST_FAILURE] + "..." * (len(gap.message) > _LONGEST_FAILURE)
+                self._failures.setdefault(gap.status, {}).setdefault(cut, []).append(row)
+        if figure.mean is None:
+            return figure.status
+        text = f"{figure.mean * scale:.{decimals}f}"
+        if figure.sd is not None:
+            self._has_spread = True
+            text += f"±{figure.sd * scale:.{decimals}f}"
+        if figure.missing:
+            self._has_partial = True
+            return f"{text}{unit} ({figure.seeds}/{figure.planned})"
+        return text + unit
+
+    def percent(self, row: str, figure: Figure, setting: Setting) -> str:
+        return self.number(row, figure, 100, percent_decimals(setting))
+
+    def warnings(self) -> list[str]:
+        return [
+            *(_explain(f"!{self._letters[code]} {code}", found) for code, found in self._warnings.items()),
+            *(_explain(status.capitalize(), found) for status, found in self._failures.items()),
+        ]
+
+    def notes(self) -> list[str]:
+        notes = []
+        if self._has_spread:
+            notes.append("Means over seeds, ± the standard deviation between seeds.")
+        if self._has_partial:
+            notes.append("(k/n): only k of the n seeds are done, and the figure covers those alone.")
+        return notes

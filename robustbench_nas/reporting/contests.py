@@ -1,0 +1,94 @@
+"""Each model's stages, gathered from all tables and grouped with those it can be compared with."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from robustbench_nas.core.manifest import Manifest, Row
+from robustbench_nas.core.records import Caveat
+from robustbench_nas.core.threat import ThreatModel
+from robustbench_nas.core.values import Frozen
+from robustbench_nas.core.verdict import compare_outcomes
+from robustbench_nas.reporting.figures import Gap, distinct
+from robustbench_nas.reporting.stage_results import StageResults
+
+_LOST_RECORD = Caveat(
+    code="lost-record",
+    message="The record of this model's search or training is missing or damaged, so any warning in it "
+    "can't be shown. Run the same bench command again to rebuild it.",
+)
+
+
+class Setting(Frozen):
+    """Accuracies compare only within one setting."""
+
+    dataset: str
+    test_set: str
+    threat: ThreatModel
+    images: int | None
+    """None until an evaluation is done."""
+
+
+@dataclass
+class Contestant:
+    """One trained model."""
+
+    built_by: tuple[str, ...]
+    clean: str
+    attacks: dict[str, str] = field(default_factory=dict)
+    """Column names by stage key."""
+
+    @property
+    def outcomes(self) -> tuple[str, ...]:
+        return (self.clean, *self.attacks)
+
+
+class Contest:
+    """The models of one setting, by their stage keys."""
+
+    def __init__(self, rows: list[Row], results: StageResults) -> None:
+        self.models: dict[str, Contestant] = {}
+        for run in (run for row in rows for run in row.runs):
+            built_by = (run.search, run.model) if run.search else (run.model,)
+            model = self.models.setdefault(run.model, Contestant(built_by, run.clean))
+            for column, key in run.attacks.items():
+                model.attacks.setdefault(key, column)
+        self._warnings = {key: _model_warnings(model, results) for key, model in self.models.items()}
+        done = results.outcomes(key for model in self.models.values() for key in model.outcomes)
+        self.setting = Setting(
+            dataset=rows[0].dataset,
+            test_set=rows[0].test_set,
+            threat=rows[0].threat,
+            images=done[0].images if done else None,
+        )
+
+    def warnings(self, row: Row) -> tuple[Caveat, ...]:
+        """Those about the row's models, as opposed to one attack on them."""
+        return distinct(warning for run in row.runs for warning in self._warnings[run.model])
+
+
+def _model_warnings(model: Contestant, results: StageResults) -> list[Caveat]:
+    outcomes = results.outcomes(model.outcomes)
+    warnings = []
+    for work in map(results.work, model.built_by):
+        if not isinstance(work, Gap):
+            warnings += work.warnings
+        elif outcomes:
+            warnings.append(_LOST_RECORD)
+    return warnings + compare_outcomes(outcomes) if outcomes else warnings
+
+
+class Contests:
+    def __init__(self, manifest: Manifest, results: StageResults) -> None:
+        grouped = _by_setting(row for table in manifest.tables for row in table.rows)
+        self._contests = {key: Contest(rows, results) for key, rows in grouped.items()}
+
+    def group(self, rows: Iterable[Row]) -> list[tuple[Contest, list[Row]]]:
+        """The rows by contest, in the order of first appearance."""
+        return [(self._contests[key], members) for key, members in _by_setting(rows).items()]
+
+
+def _by_setting(rows: Iterable[Row]) -> dict[tuple[str, str, ThreatModel], list[Row]]:
+    groups: dict[tuple[str, str, ThreatModel], list[Row]] = {}
+    for row in rows:
+        groups.setdefault((row.dataset, row.test_set, row.threat), []).append(row)
+    return groups

@@ -1,0 +1,82 @@
+"""Ranking models by their worst case per image."""
+
+from collections.abc import Iterator
+
+from robustbench_nas.core.manifest import Manifest, Row
+from robustbench_nas.core.records import Caveat
+from robustbench_nas.core.values import Frozen
+from robustbench_nas.reporting.contests import Contest, Contests, Setting
+from robustbench_nas.reporting.figures import Figure, Gap, distinct
+from robustbench_nas.reporting.stage_results import StageResults
+from robustbench_nas.reporting.uncertainty import Sample
+
+
+class Entry(Frozen):
+    rank: int | None = None
+    """Tied rows share it. None if no seed has faced all of the row's attacks."""
+    tied_with_above: bool = False
+    """Ties are not transitive, so this can hold for the first row of a rank too."""
+    network: str
+    defense: str
+    clean: Figure
+    worst_case: Figure
+    interval: tuple[float, float] | None
+    attacks: tuple[str, ...]
+    tables: tuple[str, ...]
+    models: tuple[str, ...]
+    warnings: tuple[Caveat, ...]
+
+
+class Ranking(Frozen):
+    setting: Setting
+    rows: tuple[Entry, ...]
+
+
+def rank_models(manifest: Manifest, contests: Contests, results: StageResults) -> tuple[Ranking, ...]:
+    tables: dict[str, dict[str, None]] = {}
+    for table in manifest.tables:
+        for run in (run for row in table.rows for run in row.runs):
+            tables.setdefault(run.model, {})[table.name] = None
+    rankings = []
+    for contest, rows in contests.group(row for table in manifest.tables for row in table.rows):
+        once: dict[frozenset[str], Row] = {}
+        for row in rows:
+            once.setdefault(frozenset(run.model for run in row.runs), row)
+        entries = [_enter(row, contest, results, tables) for row in once.values()]
+        ranked = _rank([(entry, sample) for entry, sample in entries if sample])
+        unranked = [entry for entry, sample in entries if not sample]
+        rankings.append(Ranking(setting=contest.setting, rows=(*ranked, *unranked)))
+    return tuple(rankings)
+
+
+def _enter(
+    row: Row, contest: Contest, results: StageResults, tables: dict[str, dict[str, None]]
+) -> tuple[Entry, Sample | None]:
+    models = {run.model: contest.models[run.model] for run in row.runs}
+    survivors = [results.survivors(model.outcomes) for model in models.values()]
+    masks = [mask for mask in survivors if not isinstance(mask, Gap)]
+    sample = Sample(masks, contest.setting.images) if masks and contest.setting.images else None
+    worst_case = results.accuracy(model.outcomes for model in models.values())
+    entry = Entry(
+        network=row.network,
+        defense=row.defense,
+        clean=results.accuracy((model.clean,) for model in models.values()),
+        worst_case=worst_case,
+        interval=sample.interval() if sample else None,
+        attacks=tuple(dict.fromkeys(name for model in models.values() for name in model.attacks.values())),
+        tables=tuple(dict.fromkeys(name for key in models for name in tables[key])),
+        models=tuple(models),
+        warnings=distinct(contest.warnings(row) + worst_case.warnings),
+    )
+    return entry, sample
+
+
+def _rank(entries: list[tuple[Entry, Sample]]) -> Iterator[Entry]:
+    """A row keeps the rank above if it is tied with that rank's first and last rows: two tests a row."""
+    entries = sorted(entries, key=lambda pair: (-pair[1].mean, -(pair[0].clean.mean or 0)))
+    first = 0
+    for position, (entry, sample) in enumerate(entries):
+        tied = position > 0 and not sample.differs_from(entries[position - 1][1])
+        if not tied or sample.differs_from(entries[first][1]):
+            first = position
+        yield entry.model_copy(update={"rank": first + 1, "tied_with_above": tied})

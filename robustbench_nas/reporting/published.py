@@ -1,0 +1,36 @@
+"""Figures that papers print, to stand beside measured ones."""
+
+from pydantic import Field
+
+from robustbench_nas.core.errors import InputError, suggest
+from robustbench_nas.core.shipped import published_tables
+from robustbench_nas.core.threat import ThreatModel
+from robustbench_nas.core.values import Frozen
+
+
+class PublishedRow(Frozen):
+    """Accuracies are percentages, as printed."""
+
+    dataset: str
+    threat: ThreatModel
+    network: str
+    defense: str | None = None
+    transfer_source: str | None = None
+    clean: float
+    attacks: dict[str, float] = Field(default_factory=dict)
+    million_parameters: float | None = None
+    search_cost: str | None = None
+    search_method: str | None = None
+
+
+class Published(Frozen):
+    source: str
+    footnotes: tuple[str, ...]
+    rows: tuple[PublishedRow, ...]
+
+
+def load_published(name: str) -> Published:
+    entries = published_tables()
+    if name not in entries:
+        raise InputError(f"There are no published figures called {name!r}. {suggest(name, entries)}")
+    return Published.model_validate(entries[name])

@@ -1,0 +1,85 @@
+"""From a run folder to its report's files."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from pydantic import BaseModel, ValidationError
+
+from robustbench_nas.core.manifest import TableName
+from robustbench_nas.reporting.as_csv import leaderboard_csv, table_csv
+from robustbench_nas.reporting.as_html import as_html
+from robustbench_nas.reporting.as_latex import as_latex
+from robustbench_nas.reporting.as_markdown import as_markdown
+from robustbench_nas.reporting.contests import Contests
+from robustbench_nas.reporting.leaderboard import rank_models
+from robustbench_nas.reporting.leaderboard_sheet import leaderboard_sheet
+from robustbench_nas.reporting.stage_results import StageResults
+from robustbench_nas.reporting.summary import Report, RunInfo
+from robustbench_nas.reporting.table_sheet import table_sheet
+from robustbench_nas.reporting.tables import measure_table
+from robustbench_nas.store.atomic import write_atomically
+from robustbench_nas.store.run_folder import RunFolder
+
+_SUFFIXES = ("md", "tex", "csv", "json")
+
+
+def load_report(run: RunFolder) -> Report:
+    manifest = run.manifest()
+    results = StageResults(run, manifest)
+    contests = Contests(manifest, results)
+    return Report(
+        run=RunInfo(
+            grid=manifest.grid,
+            profile=manifest.profile,
+            command=manifest.command,
+            reduced=manifest.reduced,
+            environments=results.environments,
+        ),
+        tables=tuple(measure_table(table, contests, results) for table in manifest.tables),
+        leaderboard=rank_models(manifest, contests, results),
+    )
+
+
+def write_report(report: Report, folder: Path) -> None:
+    for name in _tables_written_before(folder) - {table.name for table in report.tables}:
+        for suffix in _SUFFIXES:
+            (folder / f"{_stem(name)}.{suffix}").unlink(missing_ok=True)
+    for name, content in _files(report):
+        write_atomically(folder / name, content)
+
+
+def _stem(table: str) -> str:
+    # No table's name has a dot, so this takes no other table's files.
+    return f"{table}.table" if table.lower() in ("leaderboard", "results") else table
+
+
+def _files(report: Report) -> Iterator[tuple[str, str]]:
+    # First, so that it names every table on disk even if writing stops halfway.
+    yield "results.json", report.to_json()
+    sheets = [leaderboard_sheet(report), *(table_sheet(table, report.run) for table in report.tables)]
+    stems = ["leaderboard", *(_stem(table.name) for table in report.tables)]
+    for stem, sheet in zip(stems, sheets, strict=True):
+        yield f"{stem}.md", as_markdown(sheet, report.run.provenance)
+        yield f"{stem}.tex", as_latex(sheet, report.run.provenance)
+    yield "leaderboard.csv", leaderboard_csv(report)
+    yield "leaderboard.json", report.leaderboard_json()
+    for table in report.tables:
+        yield f"{_stem(table.name)}.csv", table_csv(table, report.run)
+        yield f"{_stem(table.name)}.json", report.table_json(table)
+    yield "index.html", as_html(report, sheets)
+
+
+class _NamedTable(BaseModel):
+    name: TableName
+
+
+class _EarlierReport(BaseModel):
+    tables: list[_NamedTable]
+
+
+def _tables_written_before(folder: Path) -> set[str]:
+    try:
+        earlier = _EarlierReport.model_validate_json((folder / "results.json").read_bytes())
+    except (FileNotFoundError, ValidationError):
+        return set()
+    return {table.name for table in earlier.tables}

@@ -1,0 +1,48 @@
+"""A table as people read it: plain text that each format lays out and escapes in its own way."""
+
+from dataclasses import dataclass
+
+from robustbench_nas.core.text import printable
+
+
+def one_line(text: str) -> str:
+    return printable(text.replace("\n", " "))
+
+
+@dataclass(frozen=True)
+class Cell:
+    text: str
+    marks: str = ""
+    """Points to the notes that explain the cell's warnings."""
+
+    def __str__(self) -> str:
+        return f"{self.text} {self.marks}" if self.marks else self.text
+
+
+@dataclass(frozen=True)
+class Column:
+    title: str
+    numeric: bool = True
+    block: str | None = None
+    """A narrow page keeps a block's columns together. None names the row, so it is always repeated."""
+
+
+@dataclass(frozen=True)
+class Section:
+    heading: str
+    rows: list[list[Cell]]
+
+
+@dataclass(frozen=True)
+class Sheet:
+    title: str
+    columns: list[Column]
+    sections: list[Section]
+    reduced: str | None
+    warnings: list[str]
+    notes: list[str]
+
+    @property
+    def alerts(self) -> list[str]:
+        """What a reader must not miss."""
+        return [f"Reduced run: {self.reduced}", *self.warnings] if self.reduced else self.warnings

@@ -1,0 +1,41 @@
+"""Everything that a report says, as one JSON value."""
+
+from typing import Literal
+
+from robustbench_nas.core.records import Environment
+from robustbench_nas.core.values import Frozen
+from robustbench_nas.reporting.leaderboard import Ranking
+from robustbench_nas.reporting.tables import TableResult, describe_hardware
+
+
+class RunInfo(Frozen):
+    grid: str
+    profile: str | None
+    command: str
+    reduced: str | None
+    environments: tuple[Environment, ...]
+
+    @property
+    def hardware(self) -> str:
+        return "; ".join(dict.fromkeys(map(describe_hardware, self.environments))) or "nothing has run"
+
+    @property
+    def provenance(self) -> tuple[str, ...]:
+        return (f"Command: {self.command}", f"Hardware: {self.hardware}")
+
+
+class Report(Frozen):
+    format: Literal[1] = 1
+    run: RunInfo
+    tables: tuple[TableResult, ...]
+    leaderboard: tuple[Ranking, ...]
+
+    def to_json(self) -> str:
+        return self.model_dump_json(indent=1) + "\n"
+
+    def leaderboard_json(self) -> str:
+        return self.model_dump_json(indent=1, exclude={"tables"}) + "\n"
+
+    def table_json(self, table: TableResult) -> str:
+        alone = self.model_copy(update={"tables": (table,)})
+        return alone.model_dump_json(indent=1, exclude={"leaderboard"}) + "\n"

@@ -1,0 +1,118 @@
+"""The figures of a manifest's tables."""
+
+from typing import Literal
+
+from robustbench_nas.core.manifest import Row, Table
+from robustbench_nas.core.records import Caveat, Environment
+from robustbench_nas.core.values import Frozen
+from robustbench_nas.reporting.contests import Contest, Contests, Setting
+from robustbench_nas.reporting.figures import Figure, Gap
+from robustbench_nas.reporting.published import Published, load_published
+from robustbench_nas.reporting.stage_results import StageResults
+
+
+class SearchCost(Frozen):
+    seconds: Figure
+    devices: tuple[str, ...]
+    hardware: tuple[str, ...]
+
+
+class MeasuredRow(Frozen):
+    network: str
+    defense: str
+    transfer_source: str | None
+    clean: Figure
+    attacks: dict[str, Figure]
+    worst_case: Figure
+    """Over this table's columns."""
+    parameters: Figure
+    search_cost: SearchCost | None
+    search_method: str
+    warnings: tuple[Caveat, ...]
+
+
+class Group(Frozen):
+    setting: Setting
+    rows: tuple[MeasuredRow, ...]
+
+
+class TableResult(Frozen):
+    name: str
+    title: str
+    layout: Literal["attacks", "cross"]
+    columns: tuple[str, ...]
+    black_box: tuple[str, ...]
+    """The columns whose images were made on another network."""
+    show_cost: bool
+    measured: tuple[Group, ...]
+    published: Published | None
+
+    @property
+    def rows(self) -> list[MeasuredRow]:
+        return [row for group in self.measured for row in group.rows]
+
+
+def measure_table(table: Table, contests: Contests, results: StageResults) -> TableResult:
+    return TableResult(
+        name=table.name,
+        title=table.title,
+        layout=table.layout,
+        columns=table.columns,
+        black_box=tuple(column for column in table.columns if _is_black_box(column, table, results)),
+        show_cost=table.show_cost,
+        measured=tuple(
+            Group(setting=contest.setting, rows=tuple(_measure_row(row, contest, results) for row in rows))
+            for contest, rows in contests.group(table.rows)
+        ),
+        # Papers give no worst case, so they have nothing to put in a cross.
+        published=load_published(table.published) if table.published and table.layout == "attacks" else None,
+    )
+
+
+def describe_hardware(environment: Environment) -> str:
+    if environment.device != "cpu":
+        return environment.hardware
+    return f"{environment.hardware}, {environment.threads} thread{'s' * (environment.threads != 1)}"
+
+
+def _is_black_box(column: str, table: Table, results: StageResults) -> bool:
+    keys = (run.attacks[column] for row in table.rows for run in row.runs if column in run.attacks)
+    return any(outcome.family == "transfer" for outcome in results.outcomes(keys))
+
+
+def _measure_row(row: Row, contest: Contest, results: StageResults) -> MeasuredRow:
+    models = [results.work(key) for key in dict.fromkeys(run.model for run in row.runs)]
+    return MeasuredRow(
+        network=row.network,
+        defense=row.defense,
+        transfer_source=row.transfer_source,
+        clean=results.accuracy((run.clean,) for run in row.runs),
+        attacks={
+            column: results.accuracy((run.attacks[column],) for run in row.runs if column in run.attacks)
+            for column in dict.fromkeys(column for run in row.runs for column in run.attacks)
+        },
+        worst_case=results.accuracy((run.clean, *run.attacks.values()) for run in row.runs),
+        parameters=Figure.over([work if isinstance(work, Gap) else work.parameters or 0 for work in models]),
+        search_cost=_search_cost(row, results),
+        search_method=_search_method(row.strategy),
+        warnings=contest.warnings(row),
+    )
+
+
+def _search_cost(row: Row, results: StageResults) -> SearchCost | None:
+    searches = [results.work(key) for key in dict.fromkeys(run.search for run in row.runs) if key]
+    if not searches:
+        return None
+    environments = [work.environment for work in searches if not isinstance(work, Gap)]
+    return SearchCost(
+        seconds=Figure.over([work if isinstance(work, Gap) else work.seconds for work in searches]),
+        devices=tuple(sorted({environment.device for environment in environments})),
+        hardware=tuple(sorted(set(map(describe_hardware, environments)))),
+    )
+
+
+def _search_method(strategy: str | None) -> str:
+    if strategy is None:
+        return "Manual"
+    name = strategy.partition(":")[0]
+    return "Anti-Bandit" if name == "abandit" else "Bandit" if name.startswith("ucbnas") else name
