@@ -1,0 +1,84 @@
+"""Four published checkpoints whose robustness is known. Each takes pixels in [0, 1]."""
+
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from robustbench_nas.data.datasets import open_dataset, resolve_dataset
+from robustbench_nas.models.normalize import Normalized
+
+CHECKPOINTS = {
+    "fast": "fast_adversarial_mnist_fgsm.pth",  # Wong, Rice and Kolter 2020
+    "convex": "convex_adversarial_mnist.pth",  # Wong and Kolter 2018
+    "trades": "trades_mnist_smallcnn.pt",  # Zhang et al. 2019
+    "resnet2b": "abcrown_cifar10_resnet2b.pth",  # alpha-beta-CROWN
+}
+DATASETS = {"fast": "mnist", "convex": "mnist", "trades": "mnist", "resnet2b": "cifar10"}
+
+
+def small_mnist() -> nn.Module:
+    """The network of "fast" and "convex"."""
+    return nn.Sequential(
+        *(nn.Conv2d(1, 16, 4, stride=2, padding=1), nn.ReLU()),
+        *(nn.Conv2d(16, 32, 4, stride=2, padding=1), nn.ReLU()),
+        *(nn.Flatten(), nn.Linear(32 * 7 * 7, 100), nn.ReLU(), nn.Linear(100, 10)),
+    )
+
+
+class TradesMNIST(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        convs = enumerate([(1, 32), (32, 32), (32, 64), (64, 64)], 1)
+        linears = enumerate([(64 * 4 * 4, 200), (200, 200), (200, 10)], 1)
+        self.feature_extractor = nn.ModuleDict({f"conv{i}": nn.Conv2d(*sizes, 3) for i, sizes in convs})
+        self.classifier = nn.ModuleDict({f"fc{i}": nn.Linear(*sizes) for i, sizes in linears})
+
+    def forward(self, x: Tensor) -> Tensor:
+        for index, conv in enumerate(self.feature_extractor.values()):
+            x = conv(x).relu()
+            if index % 2:
+                x = nn.functional.max_pool2d(x, 2)
+        first, second, last = self.classifier.values()
+        return last(second(first(x.flatten(1)).relu()).relu())
+
+
+class _Block(nn.Module):
+    def __init__(self, inputs: int, stride: int) -> None:
+        super().__init__()
+        self.conv1 = nn.Conv2d(inputs, 16, 3, stride, padding=1)
+        self.conv2 = nn.Conv2d(16, 16, 3, padding=1)
+        self.shortcut = nn.Sequential(nn.Conv2d(inputs, 16, 1, stride)) if stride > 1 else nn.Identity()
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (self.conv2(self.conv1(x).relu()) + self.shortcut(x)).relu()
+
+
+class ResNet2B(nn.Module):
+    """It expects normalised input."""
+
+    mean, std = (0.4914, 0.4822, 0.4465), (0.2471, 0.2435, 0.2616)
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.conv1 = nn.Conv2d(3, 8, 3, stride=2, padding=1)
+        self.layer1 = nn.Sequential(_Block(8, stride=2), _Block(16, stride=1))
+        self.linear1 = nn.Linear(16 * 8 * 8, 100)
+        self.linear2 = nn.Linear(100, 10)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.linear2(self.linear1(self.layer1(self.conv1(x).relu()).flatten(1)).relu())
+
+
+def load_reference(name: str, data_dir: Path) -> nn.Module:
+    """The model called `name`, with its weights from `data_dir`/checkpoints, in eval mode."""
+    weights = torch.load(Path(data_dir, "checkpoints", CHECKPOINTS[name]), "cpu", weights_only=True)
+    model = {"trades": TradesMNIST, "resnet2b": ResNet2B}.get(name, small_mnist)()
+    model.load_state_dict(weights.get("state_dict", weights))
+    return (Normalized(model, model.mean, model.std) if isinstance(model, ResNet2B) else model).eval()
+
+
+def reference_case(name: str, data_dir: Path, count: int) -> tuple[nn.Module, Tensor, Tensor]:
+    """The model called `name`, and the first `count` test images of its dataset with their labels."""
+    images = open_dataset(resolve_dataset(DATASETS[name]), data_dir).load("test")
+    return load_reference(name, data_dir), images.batch(torch.arange(count), "cpu"), images.labels[:count]

@@ -1,0 +1,118 @@
+"""Attacks with a fixed step: FGSM, BIM, MI-FGSM, PGD and PGD on the margin."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from robustbench_nas.attacks.descent import ascend
+from robustbench_nas.attacks.losses import log_odds, margin
+from robustbench_nas.attacks.randomness import ImageGenerator
+from robustbench_nas.attacks.worst import Worst, until_fooled
+from robustbench_nas.core.records import AttackFamily, Caveat
+from robustbench_nas.core.threat import ThreatModel, per_image
+from robustbench_nas.core.values import Count, NonNegative, Positive
+from robustbench_nas.core.verdict import SHORT_REACH
+
+
+@dataclass(frozen=True, kw_only=True)
+class FGSM:
+    """One step of size eps along the cross-entropy's gradient."""
+
+    family: ClassVar[AttackFamily] = "one-step"
+
+    def __call__(
+        self, model: nn.Module, x: Tensor, y: Tensor, threat: ThreatModel, generator: ImageGenerator
+    ) -> Tensor:
+        return ascend(lambda x_adv: log_odds(model(x_adv), y), x, x, threat, steps=1, step=threat.eps)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Iterative:
+    steps: Count = 10
+    step: Positive | None = None
+
+    @property
+    def family(self) -> AttackFamily:
+        return "iterative" if self.steps > 1 else "one-step"
+
+    def caveats(self, threat: ThreatModel) -> list[Caveat]:
+        if self.step is None or self.steps * self.step >= threat.eps * (1 - 1e-9):
+            return []
+        message = (
+            f"{self.steps} steps of {self.step:g} move a distance of {self.steps * self.step:g} at most, "
+            f"less than eps ({threat.eps:g}), so this attack overstates robustness."
+        )
+        return [Caveat(code=SHORT_REACH, message=message)]
+
+    def _criterion(self, logits: Tensor, y: Tensor) -> Tensor:
+        return log_odds(logits, y)
+
+    def _run(
+        self,
+        model: nn.Module,
+        x: Tensor,
+        y: Tensor,
+        threat: ThreatModel,
+        start: Tensor,
+        momentum: float = 0.0,
+    ) -> Worst:
+        """The most misclassified iterate; the last one for an image that none fooled."""
+        worst = Worst(x)
+        loss = worst.watch(model, y, self._criterion)
+        step = self.step or threat.default_step(self.steps)
+        last = ascend(loss, x, start, threat, steps=self.steps, step=step, momentum=momentum)
+        with torch.no_grad():
+            loss(last)
+        worst.points = torch.where(per_image(worst.scores > 0, x), worst.points, last)
+        return worst
+
+
+@dataclass(frozen=True, kw_only=True)
+class BIM(_Iterative):
+    """Iterated FGSM from the clean image."""
+
+    def __call__(
+        self, model: nn.Module, x: Tensor, y: Tensor, threat: ThreatModel, generator: ImageGenerator
+    ) -> Tensor:
+        return self._run(model, x, y, threat, x).points
+
+
+@dataclass(frozen=True, kw_only=True)
+class MIFGSM(_Iterative):
+    """BIM with momentum."""
+
+    decay: NonNegative = 1.0
+
+    def __call__(
+        self, model: nn.Module, x: Tensor, y: Tensor, threat: ThreatModel, generator: ImageGenerator
+    ) -> Tensor:
+        return self._run(model, x, y, threat, x, self.decay).points
+
+
+@dataclass(frozen=True, kw_only=True)
+class PGD(_Iterative):
+    """BIM from random starts."""
+
+    steps: Count = 20
+    restarts: Count = 1
+
+    def __call__(
+        self, model: nn.Module, x: Tensor, y: Tensor, threat: ThreatModel, generator: ImageGenerator
+    ) -> Tensor:
+        def attempt(index: int, rows: Tensor) -> Worst:
+            start = threat.sample(x[rows], generator.fork("start", index, rows=rows))
+            return self._run(model, x[rows], y[rows], threat, start)
+
+        return until_fooled(x, self.restarts, attempt)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MarginPGD(PGD):
+    """PGD on the logit margin: the CW100 of the papers."""
+
+    steps: Count = 100
+
+    def _criterion(self, logits: Tensor, y: Tensor) -> Tensor:
+        return margin(logits, y)

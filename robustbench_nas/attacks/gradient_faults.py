@@ -1,0 +1,22 @@
+"""Finding the images at which a model gives no usable gradient."""
+
+import torch
+from torch import Tensor, nn
+
+from robustbench_nas.attacks.descent import loss_and_gradient
+from robustbench_nas.attacks.losses import margin
+from robustbench_nas.attacks.randomness import ImageGenerator
+from robustbench_nas.core.threat import ThreatModel
+
+FAULTY_SHARE = 0.1
+"""Beyond this share of images, the fault is the model's, and not chance."""
+
+
+def gradient_faults(
+    model: nn.Module, x: Tensor, y: Tensor, threat: ThreatModel, generator: ImageGenerator
+) -> tuple[Tensor, Tensor]:
+    """Whether the gradient is zero, and whether it is not finite, at each image or a random point near it."""
+    points = (x, threat.sample(x, generator))
+    gradients = [loss_and_gradient(lambda x_adv: margin(model(x_adv), y), point)[1] for point in points]
+    both = torch.stack(gradients, 1).flatten(2)
+    return (both == 0).all(2).any(1), ~both.isfinite().all(2).all(1)

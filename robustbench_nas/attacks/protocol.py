@@ -1,0 +1,52 @@
+"""What an attack is.
+
+An attack is a callable, and needs nothing else. The evaluator also reads these, where they exist:
+
+- `family`: an `AttackFamily`, by which outcomes are compared. The default is "other".
+- `caveats(threat)`: warnings about the attack's own settings. It may raise `InputError`.
+- `attack_pool`: see `PoolAttack`.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol, runtime_checkable
+
+from torch import Tensor, nn
+
+from robustbench_nas.attacks.randomness import ImageGenerator
+from robustbench_nas.core.threat import ThreatModel
+
+
+class Attack(Protocol):
+    def __call__(
+        self, model: nn.Module, x: Tensor, y: Tensor, threat: ThreatModel, generator: ImageGenerator, /
+    ) -> Tensor:
+        """One allowed image for each of the batch `x`, misclassified if possible."""
+
+
+@dataclass(frozen=True)
+class Pool:
+    """More images than the model takes at once."""
+
+    model: nn.Module
+    x: Tensor
+    y: Tensor
+    threat: ThreatModel
+    generator: ImageGenerator
+    batch_size: int
+    progress: Callable[[float], None] = lambda _: None
+
+
+@dataclass(frozen=True)
+class Findings:
+    x_adv: Tensor
+    gradient_free_only: int = 0
+    """How many images a gradient-free attack broke after the gradient attacks had failed."""
+    gradients_useless: bool = False
+
+
+@runtime_checkable
+class PoolAttack(Protocol):
+    """An attack that shares its effort among images, and so makes its own batches."""
+
+    def attack_pool(self, pool: Pool) -> Findings: ...

@@ -1,0 +1,141 @@
+"""Square (Andriushchenko et al. 2020): random search that changes one square at a time, with no gradients."""
+
+import math
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from robustbench_nas.attacks.randomness import ImageGenerator
+from robustbench_nas.attacks.worst import Worst, harm
+from robustbench_nas.core.records import AttackFamily
+from robustbench_nas.core.threat import ThreatModel, per_image
+from robustbench_nas.core.values import Count
+
+_FIRST_AREA = 0.8
+_HALVINGS = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)  # the queries after which squares shrink
+_BLOCK = 100  # queries between looks at which images are left
+_TILES = 5
+
+
+@dataclass(frozen=True, kw_only=True)
+class Square:
+    """Random search with `queries` passes per image."""
+
+    family: ClassVar[AttackFamily] = "gradient-free"
+    queries: Count = 5000
+
+    def __call__(
+        self, model: nn.Module, x: Tensor, y: Tensor, threat: ThreatModel, generator: ImageGenerator
+    ) -> Tensor:
+        x_adv, rows = first_guess(x, threat, generator), torch.arange(len(x), device=x.device)
+        for first in range(0, self.queries, _BLOCK):
+            areas = [area_at(query) for query in range(first, min(first + _BLOCK, self.queries))]
+            found = search(
+                model, x[rows], y[rows], x_adv[rows], threat, generator.fork(first, rows=rows), areas
+            )
+            x_adv[rows] = found.points
+            rows = rows[found.scores <= 0]
+            if not len(rows):
+                break
+        return x_adv
+
+
+def area_at(query: float) -> float:
+    """The share of the image that a square covers, on the paper's schedule."""
+    return _FIRST_AREA / 2 ** bisect_left(_HALVINGS, query)
+
+
+def first_guess(x: Tensor, threat: ThreatModel, generator: ImageGenerator) -> Tensor:
+    """Vertical stripes in L-infinity, tiles of random sign in L2."""
+    _, channels, height, width = x.shape
+    if threat.norm == "linf":
+        return threat.project(x + threat.eps * _signs(generator.uniform(channels, 1, width)), x)
+    down, across = ((torch.arange(size, device=x.device) + 0.5) * _TILES / size for size in (height, width))
+    tiles = _signs(generator.uniform(channels, _TILES, _TILES))[:, :, down.long()][:, :, :, across.long()]
+    return _onto_sphere(tiles * _dipole(down.frac()[:, None], across.frac()), x, threat)
+
+
+@torch.no_grad()
+def search(
+    model: nn.Module,
+    x: Tensor,
+    y: Tensor,
+    start: Tensor,
+    threat: ThreatModel,
+    generator: ImageGenerator,
+    areas: Sequence[float],
+    proposals: int = 1,
+) -> Worst:
+    """One pass for each of `areas`, which tries `proposals` squares on each image and keeps the best.
+
+    Nothing here waits for the device.
+    """
+    worst = Worst(start)
+    worst.offer(start, harm(model(start), y))
+    propose = _propose_linf if threat.norm == "linf" else _propose_l2
+    draws = generator.uniform(proposals, len(areas), 5 + x.shape[1]).flatten(0, 1)
+    x_wide, y_wide = x.repeat_interleave(proposals, 0), y.repeat_interleave(proposals)
+    first_proposal = torch.arange(len(x), device=x.device) * proposals
+    for area, draw in zip(areas, draws.unbind(1), strict=True):
+        side = min(max(1, round(math.sqrt(area * x.shape[2] * x.shape[3]))), *x.shape[2:])
+        candidates = propose(x_wide, worst.points.repeat_interleave(proposals, 0), threat, side, draw)
+        scores, chosen = harm(model(candidates), y_wide).view(-1, proposals).max(1)
+        worst.offer(candidates[first_proposal + chosen], scores)
+    return worst
+
+
+def _propose_linf(x: Tensor, current: Tensor, threat: ThreatModel, side: int, draw: Tensor) -> Tensor:
+    """Move a square to the ball's edge, each channel up or down."""
+    inside = _inside(*_window(x, side, draw[:, :2]))
+    shift = threat.eps * _signs(draw[:, 5:, None, None])
+    # A square that is already there goes the other way, so that no pass is wasted.
+    change = ((x + shift).clamp(0, 1) - current).abs() * inside
+    shift = torch.where(per_image(change.flatten(1).amax(1) > 0, x), shift, -shift)
+    return torch.where(inside, (x + shift).clamp(0, 1), current)
+
+
+def _propose_l2(x: Tensor, current: Tensor, threat: ThreatModel, side: int, draw: Tensor) -> Tensor:
+    """Clear one square, and spend its budget and any that is unused on another."""
+    delta, side = current - x, min(max(side, 3), *x.shape[2:])
+    down, across = _window(x, side, draw[:, :2])
+    inside = _inside(down, across)
+    either = inside | _inside(*_window(x, side, draw[:, 2:4]))
+    pattern = torch.where(per_image(draw[:, 4] < 0.5, x), _dipole(down, across), _dipole(across, down))
+    shape = _unit(_unit(pattern * inside) * _signs(draw[:, 5:, None, None]) + _unit(delta * inside))
+    unused = per_image((threat.eps**2 - threat.size(delta).square()).clamp_min(0), x) / x.shape[1]
+    budget = (unused + (delta * either).square().sum((2, 3), keepdim=True)).sqrt()
+    return _onto_sphere(delta * ~either + shape * budget, x, threat)
+
+
+def _window(x: Tensor, side: int, draw: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row's and column's place in a random square: between 0 and 1 inside it."""
+    down, across = (
+        (torch.arange(size, device=x.device) + 0.5 - (corner[:, None] * (size - side + 1)).floor()) / side
+        for size, corner in zip(x.shape[2:], draw.unbind(1), strict=True)
+    )
+    return down[:, None, :, None], across[:, None, None, :]
+
+
+def _inside(down: Tensor, across: Tensor) -> Tensor:
+    return ((down - 0.5).abs() < 0.5) & ((across - 0.5).abs() < 0.5)
+
+
+def _dipole(down: Tensor, across: Tensor) -> Tensor:
+    """A peak above a trough, on the unit square."""
+    return (2 * math.pi * down).sin() ** 3 * (math.pi * across).sin() ** 3
+
+
+def _signs(uniform: Tensor) -> Tensor:
+    return (uniform - 0.5).sign()
+
+
+def _unit(delta: Tensor) -> Tensor:
+    return delta / delta.square().sum((2, 3), keepdim=True).sqrt().clamp_min(1e-12)
+
+
+def _onto_sphere(delta: Tensor, x: Tensor, threat: ThreatModel) -> Tensor:
+    return (x + threat.eps * threat.steepest(delta)).clamp(0, 1)

@@ -1,0 +1,56 @@
+"""How many images are held, and how many go through the model, at a time."""
+
+import math
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from robustbench_nas.core.errors import InputError
+from robustbench_nas.data.images import Images
+
+_POOL_IMAGES = 1000
+_POOL_VALUES = 2**24  # 64 MB of pixels
+_CPU_BATCH_PIXELS = 100_000  # about what stays in the cache
+_GPU_BATCH_PIXELS = 1_600_000
+_MEMORY_MESSAGES = ("out of memory", "can't allocate memory", "not enough memory")
+
+T = TypeVar("T")
+
+
+def image_shape(images: Images) -> torch.Size:
+    return images.batch(torch.arange(1), torch.device("cpu")).shape[1:]
+
+
+def pools(count: int, shape: torch.Size) -> tuple[Tensor, ...]:
+    """Rows in equal groups that depend on the data alone, since the cascade ranks images within a pool."""
+    largest = max(1, min(_POOL_IMAGES, _POOL_VALUES // shape.numel()))
+    return torch.arange(count).tensor_split(math.ceil(count / largest))
+
+
+class BatchSize:
+    """A batch size that halves whenever memory runs out."""
+
+    def __init__(self, size: int | None, shape: torch.Size, device: torch.device) -> None:
+        if size is not None and (not isinstance(size, int) or size < 1):
+            raise InputError(f"The batch size must be a whole number of at least 1, not {size!r}.")
+        pixels = _CPU_BATCH_PIXELS if device.type == "cpu" else _GPU_BATCH_PIXELS
+        self.size = size or max(4, pixels // shape[1:].numel())
+
+    def fit(self, work: Callable[[int], T]) -> T:
+        """`work(size)`, started again with half the size for as long as it runs out of memory."""
+        while True:
+            try:
+                return work(self.size)
+            except (RuntimeError, MemoryError) as error:
+                if self.size == 1 or not is_out_of_memory(error):
+                    raise
+            self.size //= 2
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    # Only CUDA has an exception of its own for this.
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(
+        message in str(error) for message in _MEMORY_MESSAGES
+    )

@@ -1,0 +1,74 @@
+"""Borrowing a user's model, and giving it and the process back as they were."""
+
+import random
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+
+@contextmanager
+def borrowed(model: nn.Module, device: torch.device) -> Iterator[None]:
+    """`model` in eval mode and float32 on `device`, with frozen weights."""
+    modes = [(module, module.training) for module in model.modules()]
+    weights = [(weight, weight.data, weight.requires_grad) for weight in model.parameters()]
+    buffers = [(module, dict(module._buffers)) for module in model.modules()]
+    try:
+        for weight, data, _ in weights:
+            weight.requires_grad_(False).data = _placed(data, device)
+        for module, originals in buffers:
+            # Copies, since some layers update their buffers even in eval mode.
+            module._buffers.update(
+                {
+                    name: _placed(value, device).clone()
+                    for name, value in originals.items()
+                    if value is not None
+                }
+            )
+        model.eval()
+        yield
+    finally:
+        for weight, data, requires_grad in weights:
+            weight.data = data
+            weight.requires_grad_(requires_grad)
+        for module, originals in buffers:
+            module._buffers.update(originals)
+        for module, training in modes:  # parents come first, so each layer ends in its own mode
+            module.train(training)
+
+
+def _placed(tensor: Tensor, device: torch.device) -> Tensor:
+    return tensor.to(device, torch.float32 if tensor.is_floating_point() else tensor.dtype)
+
+
+@contextmanager
+def seeded_globals(seed: int, device: torch.device) -> Iterator[None]:
+    """Seeds the global generators, which random models and other libraries draw from, then restores them."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    kind = "mps" if device.type == "mps" else "cuda"
+    # Libraries seed every GPU at once.
+    devices = range(torch.get_device_module(kind).device_count() if device.type == kind else 0)
+    try:
+        with torch.random.fork_rng(devices, device_type=kind):
+            random.seed(seed)
+            np.random.seed(seed % 2**32)
+            (torch.manual_seed if devices else torch.default_generator.manual_seed)(seed)
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+
+
+@contextmanager
+def full_precision(device: torch.device) -> Iterator[None]:
+    """Plain float32 with autograd on, whatever the caller has set: no autocast, no TF32."""
+    with ExitStack() as stack:
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.enable_grad())
+        stack.enter_context(torch.autocast(device.type, enabled=False))
+        for backend in (torch.backends.cuda.matmul, torch.backends.cudnn.conv):
+            stack.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
+            backend.fp32_precision = "ieee"
+        yield
