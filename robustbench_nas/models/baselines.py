@@ -7,6 +7,7 @@ from torch.nn import functional as F
 
 from robustbench_nas.core.data_info import DataInfo
 from robustbench_nas.core.values import Positive
+from robustbench_nas.ops.basic import spatial_mean
 from robustbench_nas.ops.conv_bn import ConvBN
 
 _MADRY_LEAK = 0.1
@@ -93,7 +94,7 @@ def _stride(info: DataInfo, stage: int) -> int:
 
 class _Head(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
-        return super().forward(input.mean((2, 3)))
+        return super().forward(spatial_mean(input))
 
 
 class _BasicBlock(nn.Module):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import reduce
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +11,7 @@ from robustbench_nas.core.data_info import DataInfo
 from robustbench_nas.core.errors import PluginError
 from robustbench_nas.core.genotype import GenotypeNetwork, NetworkSize
 from robustbench_nas.models.genotypes import with_depth
+from robustbench_nas.ops.basic import spatial_mean
 from robustbench_nas.ops.building import build_op
 from robustbench_nas.ops.conv_bn import ConvBN
 from robustbench_nas.ops.denoise import Denoise
@@ -52,7 +54,7 @@ class CellNetwork(nn.Module):
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.head(self.cells(self.stem(x)).mean((2, 3)))
+        return self.head(spatial_mean(self.cells(self.stem(x))))
 
 
 def genotype_network(network: GenotypeNetwork, info: DataInfo) -> CellNetwork:
@@ -86,7 +88,22 @@ class _Cell(nn.Module):
         states = [self.entry(x.relu())]
         for node in self.nodes:
             states.append(node(states))
-        return self.denoise(torch.cat(states[1:], 1))
+        return self.denoise(_Concatenate.apply(*states[1:]))
+
+
+class _Concatenate(torch.autograd.Function):
+    """torch.cat along channels. Its gradients are dense: slices send batch norm down a slow path."""
+
+    @staticmethod
+    def forward(ctx: Any, *states: Tensor) -> Tensor:
+        ctx.channels = states[0].shape[1]
+        return torch.cat(states, 1)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, ...]:
+        return tuple(
+            part.contiguous(memory_format=torch.channels_last) for part in gradient.split(ctx.channels, 1)
+        )
 
 
 class _Node(nn.Module):

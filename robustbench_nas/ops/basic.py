@@ -22,6 +22,11 @@ def skip(channels: int, stride: int) -> nn.Module:
     return nn.Identity() if stride == 1 else FactorisedReduction(channels)
 
 
+def spatial_mean(x: Tensor) -> Tensor:
+    """Global average pooling. In this order of axes its gradient is channels-last."""
+    return x.permute(0, 2, 3, 1).mean((1, 2))
+
+
 class FactorisedReduction(nn.Module):
     """ReLU, two 1x1 convs of stride 2 side by side, the second one pixel further down and right, then BN.
 

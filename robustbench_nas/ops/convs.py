@@ -1,6 +1,6 @@
 """Dilated and separable convolutions, as ABanditNAS's release has them and as DARTS has them."""
 
-from torch import nn
+from torch import Tensor, nn
 
 from robustbench_nas.ops.conv_bn import ConvBN
 
@@ -46,7 +46,10 @@ def darts_separable_5x5(channels: int, stride: int) -> nn.Module:
 
 
 def _dilated(channels: int, kernel: int, stride: int) -> nn.Module:
-    return nn.Sequential(nn.ReLU(), ConvBN(channels, channels, kernel, stride=stride, dilation=2))
+    if stride == 2:
+        # With dilation 2 as well, the kernel only ever meets even rows and columns.
+        return nn.Sequential(_ReLUOfEvenPixels(), ConvBN(channels, channels, kernel))
+    return nn.Sequential(nn.ReLU(), ConvBN(channels, channels, kernel, dilation=2))
 
 
 def _separable(channels: int, kernel: int, stride: int) -> nn.Module:
@@ -62,3 +65,9 @@ def _darts_unit(channels: int, kernel: int, stride: int, dilation: int = 1) -> n
     padding = dilation * (kernel // 2)
     depthwise = nn.Conv2d(channels, channels, kernel, stride, padding, dilation, channels, bias=False)
     return nn.Sequential(nn.ReLU(), depthwise, ConvBN(channels, channels, 1))
+
+
+class _ReLUOfEvenPixels(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        # Slicing in this order keeps the gradient channels-last.
+        return x.permute(0, 2, 3, 1)[:, ::2, ::2].relu().permute(0, 3, 1, 2)

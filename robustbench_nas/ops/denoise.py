@@ -1,5 +1,7 @@
 """Non-local means denoising, in its dot-product form."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -32,7 +34,22 @@ def non_local_means(x: Tensor) -> Tensor:
     with torch.autocast(x.device.type, enabled=False):
         rows = x.to(torch.promote_types(x.dtype, torch.float32)).permute(0, 2, 3, 1).flatten(1, 2)
         size = channels * height * width
-        product = (
-            rows @ (rows.mT @ rows / size) if channels <= height * width else (rows @ rows.mT / size) @ rows
-        )
+        if channels <= height * width:
+            product = rows @ (_Gram.apply(rows) / size)
+        else:
+            product = (rows @ rows.mT / size) @ rows
     return product.view(count, height, width, channels).permute(0, 3, 1, 2)
+
+
+class _Gram(torch.autograd.Function):
+    """XᵀX. Its gradient is one product in X's layout, where autograd takes two and a transposed sum."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor) -> Tensor:
+        ctx.save_for_backward(rows)
+        return rows.mT @ rows
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        (rows,) = ctx.saved_tensors
+        return rows @ (gradient + gradient.mT)
