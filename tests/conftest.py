@@ -5,6 +5,8 @@ import pytest
 import torch
 from hypothesis import settings
 
+from robustbench_nas.plugins.registry import available
+
 settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
 torch.set_num_threads(1)
@@ -22,3 +24,27 @@ def data_dir():
     if not folder:
         pytest.skip("set RBNAS_DATA_DIR to run tests on real data")
     return Path(folder).resolve()
+
+
+@pytest.fixture
+def install_plugin(tmp_path, monkeypatch):
+    """`install_plugin("my_plugin", source, ops={"name": "function"})` makes a package's plugins visible."""
+
+    def install(module, source, **groups):
+        site = tmp_path / f"site-{module}"
+        metadata = site / f"{module}-1.0.dist-info"
+        metadata.mkdir(parents=True)
+        (site / f"{module}.py").write_text(source)
+        (metadata / "METADATA").write_text(f"Name: {module}\nVersion: 1.0\n")
+        (metadata / "entry_points.txt").write_text(
+            "".join(
+                f"[rbnas.{kind}]\n"
+                + "".join(f"{name} = {module}:{target}\n" for name, target in names.items())
+                for kind, names in groups.items()
+            )
+        )
+        monkeypatch.syspath_prepend(site)
+        available.cache_clear()
+
+    yield install
+    available.cache_clear()

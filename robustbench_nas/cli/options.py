@@ -14,6 +14,12 @@ DataDir = Annotated[
 ]
 Device = Annotated[str, typer.Option(help="auto, cpu, mps, cuda or cuda:N.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON alone.")]
+Settings = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Change a grid key, such as train.epochs=5. Repeatable."),
+]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Print the plan and a time estimate; run nothing.")]
+Yes = Annotated[bool, typer.Option("--yes", help="Start a plan of many hours without asking.")]
 
 
 def stdout() -> Console:

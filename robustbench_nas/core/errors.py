@@ -19,6 +19,7 @@ class DivergedError(RuntimeError):
 def suggest(wrong: str, valid: Iterable[str]) -> str:
     """A sentence that offers the nearest valid name, or all of them if none is near."""
     names = sorted(valid)
-    if nearest := get_close_matches(wrong.lower(), names, n=1):
-        return f"Did you mean {nearest[0]!r}?"
+    by_lower_case = {name.lower(): name for name in names}
+    if nearest := get_close_matches(wrong.lower(), by_lower_case, n=1):
+        return f"Did you mean {by_lower_case[nearest[0]]!r}?"
     return f"Choose from: {', '.join(names)}." if names else "There are none to choose from."

@@ -14,7 +14,9 @@ def shipped(folder: Literal["benchmarks", "registry"]) -> Path:
 
 
 def built_in_grids() -> dict[str, Path]:
-    return {path.stem: path for path in sorted(shipped("benchmarks").glob("*.toml")) if path.stem != "published"}
+    return {
+        path.stem: path for path in sorted(shipped("benchmarks").glob("*.toml")) if path.stem != "published"
+    }
 
 
 def published_tables() -> dict[str, Any]:

@@ -24,11 +24,18 @@ def parse_number(value: Any) -> float:
         raise ValueError(f"{value!r} is not a number; write it like 0.3 or 8/255") from None
 
 
+def _not_a_truth_value(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("a whole number is needed")
+    return value
+
+
 Number = Annotated[float, BeforeValidator(parse_number), Field(allow_inf_nan=False)]
 Positive = Annotated[Number, Field(gt=0)]
 NonNegative = Annotated[Number, Field(ge=0)]
 Share = Annotated[Number, Field(ge=0, le=1)]
-Count = Annotated[int, Field(ge=1)]
+Whole = Annotated[int, Field(ge=0), BeforeValidator(_not_a_truth_value)]
+Count = Annotated[int, Field(ge=1), BeforeValidator(_not_a_truth_value)]
 
 
 def digest(value: Any) -> str:

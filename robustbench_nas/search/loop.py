@@ -42,11 +42,15 @@ def search(
     progress: Callable[[float], None],
 ) -> SearchResult:
     space = SearchSpace(settings)
-    strategy = start_strategy(strategy_component, space.choices, settings.trials, derive_seed(seed, "strategy"))
+    strategy = start_strategy(
+        strategy_component, space.choices, settings.trials, derive_seed(seed, "strategy")
+    )
     rest, held = hold_out(images, settings.held_out_images(len(images)), derive_seed(seed, "hold out"))
     with seeded_globally(derive_seed(seed, "supernet"), device):
         supernet = Supernet(info, settings)
-    trainer = Trainer(supernet, rest, defense, threat, settings, epochs=strategy.trials, seed=seed, device=device)
+    trainer = Trainer(
+        supernet, rest, defense, threat, settings, epochs=strategy.trials, seed=seed, device=device
+    )
     check = HeldOutCheck(held, threat, batch_size=settings.batch_size, seed=seed, device=device)
     trials: list[Trial] = []
     if saved := checkpoints.restore():

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from robustbench_nas.core.genotype import PAPER_OPS, NetworkSize
-from robustbench_nas.core.values import Count, Share
+from robustbench_nas.core.values import Count, Share, Whole
 from robustbench_nas.training.recipe import Recipe
 
 
@@ -20,7 +20,7 @@ class SearchSettings(Recipe):
     """
     channels: Count = 16
     cells: Annotated[Count, Field(le=64)] = 6
-    reductions: tuple[Annotated[int, Field(ge=0)], ...] = (1, 3)
+    reductions: tuple[Whole, ...] = (1, 3)
     nodes: Annotated[Count, Field(le=16)] = 4
     stem_stride: Literal[1, 2] = 1
     trials: Count | None = None

@@ -31,7 +31,8 @@ class SearchSpace:
     def _genotype(self, choice: Sequence[int], scores: Sequence[float] | None) -> Genotype:
         cells: list[list[tuple[Edge, ...]]] = [[] for _ in range(self._settings.cells)]
         for (cell, _), group in groupby(range(len(choice)), key=lambda i: self._decisions[i][:2]):
-            kept = [max(group, key=scores.__getitem__)] if scores else group
+            incoming = list(group)
+            kept = [max(incoming, key=scores.__getitem__)] if scores else incoming
             cells[cell].append(tuple(self._decisions[i][2][choice[i]] for i in kept))
         reductions = self._settings.reductions
         return Genotype(

@@ -38,7 +38,9 @@ def train(
 ) -> ModelResult:
     """Train `model` in place. It ends with the kept epoch's weights."""
     rest, held = hold_out(images, settings.held_out_images(len(images)), derive_seed(seed, "hold out"))
-    trainer = Trainer(model, rest, defense, threat, settings, epochs=settings.epochs, seed=seed, device=device)
+    trainer = Trainer(
+        model, rest, defense, threat, settings, epochs=settings.epochs, seed=seed, device=device
+    )
     check = HeldOutCheck(held, threat, batch_size=settings.batch_size, seed=seed, device=device)
     adversarial = getattr(trainer.defense, "adversarial", True)
     if settings.compile:
@@ -59,7 +61,9 @@ def train(
             kept_weights = deepcopy(model.state_dict())
         if checkpoints.due():
             history = [epoch.model_dump() for epoch in epochs]
-            checkpoints.save({"trainer": trainer.state_dict(), "epochs": history, "kept_weights": kept_weights})
+            checkpoints.save(
+                {"trainer": trainer.state_dict(), "epochs": history, "kept_weights": kept_weights}
+            )
         progress((number + 1) / settings.epochs)
 
     model.load_state_dict(kept_weights)
@@ -84,7 +88,7 @@ def _collapse(epochs: Sequence[Epoch], kept: int) -> list[Caveat]:
         if best - epoch.robust > COLLAPSE:
             message = (
                 f"Held-out PGD accuracy fell from {best:.1%} to {epoch.robust:.1%} in epoch {number}: "
-                f"the network learned to beat the training attack alone. Epoch {kept + 1}'s weights were kept."
+                f"it learned to beat its training attack alone. Epoch {kept + 1}'s weights were kept."
             )
             return [Caveat(code="training-collapsed", message=message)]
         best = max(best, epoch.robust)

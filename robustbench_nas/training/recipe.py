@@ -5,9 +5,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from robustbench_nas.core.values import Count, Frozen, NonNegative, Positive, Share
+from robustbench_nas.core.values import Count, Frozen, NonNegative, Positive, Share, Whole
 
-Pixels = Annotated[int, Field(ge=0)]
 _ONE_CYCLE_PEAK = 0.3
 
 
@@ -27,9 +26,9 @@ class Recipe(Frozen):
     held_out: Annotated[int, Field(ge=2)] | None = None
     eps_warmup: Share = 0.0
     """The share of training over which eps rises from zero."""
-    pad: Pixels = 0
+    pad: Whole = 0
     flip: bool = False
-    cutout: Pixels = 0
+    cutout: Whole = 0
     precision: Literal["fp32", "bf16"] = "fp32"
     fused: bool = False
     """Whether to use the fused optimiser on CUDA."""

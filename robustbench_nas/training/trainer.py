@@ -58,7 +58,9 @@ class Trainer:
         self._defense_name = defense.name
         with seeded_globally(derive_seed(seed, "defense"), device):
             self.defense: Defense = create("defenses", defense)
-        self._defense_state = (self.defense if isinstance(self.defense, nn.Module) else nn.Module()).to(device)
+        self._defense_state = (self.defense if isinstance(self.defense, nn.Module) else nn.Module()).to(
+            device
+        )
         self._network = _InBFloat16(model) if recipe.precision == "bf16" else model
         self._parameters = list(model.parameters())
         self.optimizer = _optimizer(self._parameters, recipe, device)

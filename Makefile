@@ -1,0 +1,28 @@
+PYTHON ?= python3
+BIN = .venv/bin
+
+.PHONY: demo setup test test-slow lint
+
+demo: setup
+	$(BIN)/rbnas bench --grid paper_tables --profile demo
+
+setup: .venv/installed
+
+# torchattacks pins an old `requests` that it never imports, so it goes in without its dependencies.
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[dev,slurm,optuna]"
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --no-deps torchattacks
+	touch $@
+
+test: setup
+	$(BIN)/pytest
+
+test-slow: setup
+	$(BIN)/pytest -m "slow and not slurm"
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports

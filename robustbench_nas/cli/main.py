@@ -1,0 +1,52 @@
+"""The rbnas command: its subcommands, and how errors end it."""
+
+import sys
+from typing import Annotated, NoReturn
+
+import typer
+
+from robustbench_nas.cli import bench, compare, evaluate, listing, reports, single_stage, status
+from robustbench_nas.cli.options import stderr
+from robustbench_nas.core.errors import InputError, PluginError
+from robustbench_nas.core.text import printable
+from robustbench_nas.core.version import VERSION
+
+app = typer.Typer(
+    add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
+)
+app.command()(bench.bench)
+app.command()(evaluate.evaluate)
+app.command()(reports.leaderboard)
+app.command()(reports.report)
+app.command()(status.status)
+app.command()(single_stage.search)
+app.command()(single_stage.train)
+app.command()(compare.compare_strategies)
+app.command("list")(listing.list_names)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(VERSION)
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    _: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Find out which architecture, trained with which defense, is really robust."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="rbnas")
+    except InputError as error:
+        _fail(error, 2)
+    except (PluginError, OSError) as error:
+        _fail(error, 1)
+
+
+def _fail(error: Exception, code: int) -> NoReturn:
+    stderr().print(f"Error: {printable(str(error))}", soft_wrap=True)
+    sys.exit(code)

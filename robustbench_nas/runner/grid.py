@@ -1,0 +1,142 @@
+"""A grid with its profile and overrides applied: tables made of fully settled blocks."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from robustbench_nas.core.errors import InputError, suggest
+from robustbench_nas.core.manifest import TABLE_NAME
+from robustbench_nas.core.shipped import published_tables
+from robustbench_nas.core.values import digest
+from robustbench_nas.runner.grid_file import Layer, find_grid, merged, read_grid, read_overrides
+from robustbench_nas.runner.grid_schema import Block, GridHead, TableHead
+
+Model = TypeVar("Model", bound=BaseModel)
+_ONLY_TABLE = "table"
+_REPORT_FILES = ("index", "leaderboard", "results")
+
+
+@dataclass(frozen=True)
+class GridTable:
+    name: str
+    head: TableHead
+    blocks: dict[str, Block]
+    """By the place in the file that errors should name."""
+
+
+@dataclass(frozen=True)
+class Grid:
+    name: str
+    folder: Path
+    """What the grid's relative paths start from."""
+    profile: str | None
+    other_profiles: tuple[str, ...]
+    seeds: int
+    reduced: str | None
+    digest: str
+    tables: tuple[GridTable, ...]
+
+    def only(self, names: Sequence[str]) -> tuple[GridTable, ...]:
+        known = [table.name for table in self.tables]
+        for name in names:
+            if name not in known:
+                raise InputError(f"The grid {self.name} has no table {name!r}. {suggest(name, known)}")
+        return tuple(table for table in self.tables if not names or table.name in names)
+
+
+def load_grid(
+    name: str, profile: str | None = None, settings: Sequence[str] = (), seeds: int | None = None
+) -> Grid:
+    path = find_grid(name)
+    return settle_grid(read_grid(path), path, profile, settings, seeds)
+
+
+def settle_grid(
+    document: Layer, path: Path, profile: str | None, settings: Sequence[str], seeds: int | None
+) -> Grid:
+    profiles = document.get("profiles", {})
+    profile = profile or _validated(GridHead, document, path.name).default_profile
+    if profile is not None and profile not in profiles:
+        raise InputError(f"{path.name} has no profile {profile!r}. {suggest(profile, profiles)}")
+    layers = [document, profiles.get(profile, {}), read_overrides(settings)]
+    whole = merged(*layers, {} if seeds is None else {"seeds": seeds})
+    for layer in layers[1:]:
+        _check_setups_exist(layer, document, path.name)
+    head = _validated(GridHead, whole, path.name)
+    tables = tuple(_table(name, layers, whole, path.name) for name in whole.get("tables") or [_ONLY_TABLE])
+    _check_aliases_used(layers[-1], tables)
+    notes = [head.reduced, f"Changed from the grid: {', '.join(settings)}." if settings else None]
+    return Grid(
+        name=path.stem,
+        folder=path.parent.resolve(),
+        profile=profile,
+        other_profiles=tuple(other for other in profiles if other != profile),
+        seeds=head.seeds,
+        reduced=" ".join(filter(None, notes)) or None,
+        digest=digest(repr([*layers, head.seeds])),
+        tables=tables,
+    )
+
+
+def _check_setups_exist(layer: Layer, document: Layer, source: str) -> None:
+    """A misspelt setup would otherwise be a new one that no row uses, and change nothing."""
+    known = document.get("setups", {})
+    for name in layer.get("setups", {}):
+        if name not in known:
+            raise InputError(f"{source}: there is no setup {name!r} to change. {suggest(name, known)}")
+
+
+def _check_aliases_used(overrides: Layer, tables: Sequence[GridTable]) -> None:
+    """So would a misspelt alias."""
+    used = {name for table in tables for block in table.blocks.values() for name in block.names_used()}
+    for part in (overrides, *overrides.get("setups", {}).values()):
+        for aliases in part.get("aliases", {}).values():
+            if unused := sorted(aliases.keys() - used):
+                raise InputError(f"--set: no row uses the alias {unused[0]!r}. {suggest(unused[0], used)}")
+
+
+def _table(name: str, layers: Sequence[Layer], whole: Layer, source: str) -> GridTable:
+    table = whole.get("tables", {}).get(name, {})
+    where = f"{source}, [tables.{name}]" if whole.get("tables") else source
+    if not re.fullmatch(TABLE_NAME, name) or name.lower() in _REPORT_FILES:
+        raise InputError(
+            f"{where}: a table's name becomes a file name. Use letters, digits, - and _, "
+            f"and none of {', '.join(_REPORT_FILES)}."
+        )
+    head = _validated(TableHead, table, where)
+    if head.published is not None and head.published not in published_tables():
+        cure = suggest(head.published, published_tables())
+        raise InputError(f"{where}: there are no published figures called {head.published!r}. {cure}")
+    if head.published is not None and head.layout == "cross":
+        raise InputError(f"{where}: papers give no worst case, so a cross table cannot show their figures.")
+    blocks = {}
+    for row in table.get("rows") or [None]:
+        place = where if row is None else f"{source}, [tables.{name}.rows.{row}]"
+        setup = merged(*(part for layer in layers for part in _parts(layer, None, name, row))).get("setup")
+        if setup is not None and str(setup) not in (setups := whole.get("setups", {})):
+            raise InputError(f"{place}: there is no setup {setup!r}. {suggest(str(setup), setups)}")
+        values = merged(*(part for layer in layers for part in _parts(layer, setup, name, row)))
+        blocks[place] = _validated(Block, values, place)
+    return GridTable(name, head, blocks)
+
+
+def _parts(layer: Layer, setup: str | None, table_name: str, row: str | None) -> list[Layer]:
+    """What one layer says about one block, from the most general to the most particular."""
+    table = layer.get("tables", {}).get(table_name, {})
+    return [layer, layer.get("setups", {}).get(setup, {}), table, table.get("rows", {}).get(row, {})]
+
+
+def _validated(model: type[Model], values: Layer, where: str) -> Model:
+    try:
+        return model.model_validate({key: values[key] for key in values if key in model.model_fields})
+    except ValidationError as error:
+        first = error.errors()[0]
+        key = ".".join(part for part in first["loc"] if isinstance(part, str))
+        if first["type"] == "missing":
+            raise InputError(f"{where}: the key {key!r} is required.") from None
+        given = "" if isinstance(first["input"], dict) else f" = {first['input']!r}"
+        raise InputError(f"{where}: {key}{given}: {first['msg'].removeprefix('Value error, ')}.") from None

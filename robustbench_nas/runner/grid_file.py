@@ -1,0 +1,92 @@
+"""Reading a grid file and `--set` overrides into plain tables whose keys are all known."""
+
+import tomllib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, get_args, get_origin
+
+from pydantic import BaseModel
+
+from robustbench_nas.core.errors import InputError, suggest
+from robustbench_nas.core.shipped import built_in_grids
+from robustbench_nas.runner.grid_schema import FileKeys, GridHead, LayerKeys
+
+MAX_BYTES = 1_000_000
+Layer = dict[str, Any]
+
+
+def find_grid(name: str) -> Path:
+    if Path(name).is_file():
+        return Path(name)
+    if name in built_in_grids():
+        return built_in_grids()[name]
+    raise InputError(
+        f"There is no grid file or built-in grid called {name!r}. {suggest(name, built_in_grids())}"
+    )
+
+
+def read_grid(path: Path) -> Layer:
+    if path.stat().st_size > MAX_BYTES:
+        raise InputError(f"{path} is over the limit of {MAX_BYTES:,} bytes for a grid.")
+    try:
+        document = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise InputError(
+            f"{path} is not valid TOML: {error}. Names and fractions need straight quotes, as in "
+            'eps = "8/255", and decimals need a point.'
+        ) from None
+    newest = GridHead().format
+    if document.get("format", newest) != newest:
+        raise InputError(f"{path} has format {document['format']!r}; this rbnas reads format {newest}.")
+    _check_keys(document, FileKeys, str(path), "")
+    return document
+
+
+def read_overrides(settings: Sequence[str]) -> Layer:
+    layer: Layer = {}
+    for setting in settings:
+        key, equals, value = setting.partition("=")
+        try:
+            path = tomllib.loads(f"{key} = 0")
+        except tomllib.TOMLDecodeError:
+            equals = ""
+        if not equals:
+            raise InputError(f"Write --set {setting} as KEY=VALUE, such as train.epochs=5.")
+        try:
+            parsed = tomllib.loads(f"value = {value}")["value"]
+        except tomllib.TOMLDecodeError:
+            parsed = value.strip()  # The shell has eaten the quotes.
+        layer = merged(layer, _with_leaf(path, parsed))
+    _check_keys(layer, LayerKeys, "--set", "")
+    return layer
+
+
+def merged(*layers: Layer) -> Layer:
+    """Later values win. Tables merge key by key; lists are replaced."""
+    result: Layer = {}
+    for layer in layers:
+        for key, value in layer.items():
+            both_tables = isinstance(value, dict) and isinstance(result.get(key), dict)
+            result[key] = merged(result[key], value) if both_tables else value
+    return result
+
+
+def _with_leaf(path: Any, leaf: Any) -> Any:
+    return {key: _with_leaf(rest, leaf) for key, rest in path.items()} if isinstance(path, dict) else leaf
+
+
+def _check_keys(value: Any, schema: Any, source: str, where: str) -> None:
+    is_model = isinstance(schema, type) and issubclass(schema, BaseModel)
+    if not is_model and get_origin(schema) is not dict:
+        return
+    if not isinstance(value, dict):
+        raise InputError(f"{source}: {where[:-1]} must be a table, written under [{where[:-1]}].")
+    for key, inner in value.items():
+        if is_model and key not in schema.model_fields:
+            misplaced = key in LayerKeys.model_fields and where
+            cure = f"Move it above [{where[:-1]}]." if misplaced else suggest(key, schema.model_fields)
+            raise InputError(f"{source}: unknown key {where + key!r}. {cure}")
+        inner_schema = schema.model_fields[key].annotation if is_model else get_args(schema)[1]
+        _check_keys(inner, inner_schema, source, f"{where}{key}.")

@@ -1,0 +1,113 @@
+"""Turning the names in a block into configured plugins, so that a wrong one is caught before any work."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from robustbench_nas.core.component import Component
+from robustbench_nas.core.errors import InputError, suggest
+from robustbench_nas.core.genotype import GenotypeNetwork
+from robustbench_nas.core.threat import ThreatModel
+from robustbench_nas.data.datasets import resolve_dataset
+from robustbench_nas.evaluation.evaluator import setting_caveats
+from robustbench_nas.models.building import Architecture, resolve_model
+from robustbench_nas.plugins.components import resolve
+from robustbench_nas.plugins.registry import Kind, available, singular
+from robustbench_nas.runner.grid_schema import BLACK_BOX, COPY, Block
+from robustbench_nas.stages.specs import GivenModel
+from robustbench_nas.strategies.driver import start_strategy
+
+
+@dataclass(frozen=True)
+class ResolvedBlock:
+    """Each mapping's keys are the names that tables show."""
+
+    block: Block
+    dataset: Component
+    threat: ThreatModel
+    strategies: dict[str, Component]
+    search_defense: Component
+    search_ops: tuple[Component, ...]
+    models: dict[str, Architecture]
+    given: dict[str, GivenModel]
+    defenses: dict[str, Component]
+    attacks: dict[str, Component]
+    source: Architecture | None
+    """The model behind black-box columns, unless that is a copy."""
+
+    @property
+    def has_black_box(self) -> bool:
+        return any(column.endswith(BLACK_BOX) for column in self.attacks)
+
+
+def resolve_block(block: Block, folder: Path) -> ResolvedBlock:
+    _check_combination(block)
+    columns = [name for name in block.attacks if name != block.ranking_attack]
+    columns += [block.ranking_attack] if block.ranking_attack else []
+    source = None if block.transfer_from == COPY else _model(block, block.transfer_from, folder)
+    resolved = ResolvedBlock(
+        block=block,
+        dataset=resolve_dataset(block.dataset, folder),
+        threat=ThreatModel.parse(block.eps, block.norm),
+        strategies={name: _plugin(block, "strategies", name) for name in block.strategies},
+        search_defense=_plugin(block, "defenses", block.search.defense),
+        search_ops=tuple(resolve("ops", name) for name in block.search.ops) if block.strategies else (),
+        models={name: _model(block, name, folder) for name in block.models if not block.is_given},
+        given={name: _given(block, name, folder) for name in block.models if block.is_given},
+        defenses={name: _plugin(block, "defenses", name) for name in block.defenses},
+        attacks={name: _plugin(block, "attacks", name.removesuffix(BLACK_BOX)) for name in columns},
+        source=source,
+    )
+    if block.is_given and resolved.has_black_box and source is None:
+        raise InputError("A model that comes with weights has no copy. Name a model in transfer_from.")
+    # Some options can only be judged by the plugin itself.
+    for attack in resolved.attacks.values():
+        setting_caveats(attack, resolved.threat)
+    for strategy in resolved.strategies.values():
+        start_strategy(strategy, [2], block.search.trials, 0)
+    return resolved
+
+
+def ops_of(network: object) -> tuple[Component, ...]:
+    if not isinstance(network, GenotypeNetwork):
+        return ()
+    names = {edge.op for cell in network.genotype.cells for edges in cell.nodes for edge in edges}
+    return tuple(resolve("ops", name) for name in sorted(names))
+
+
+def _check_combination(block: Block) -> None:
+    networks = len(block.strategies) + len(block.models)
+    if networks == 0:
+        raise InputError('There is nothing to run. Add strategies = ["abandit"] or models = ["lenet"].')
+    if not block.defenses:
+        raise InputError('defenses is empty. For plain training, write defenses = ["standard"].')
+    if (block.label is not None or block.weights is not None) and networks > 1:
+        raise InputError("label and weights describe one network. Give it rows of its own.")
+    if block.is_given and block.strategies:
+        raise InputError("A searched network cannot come with weights. Set strategies = [] for these rows.")
+    if not block.is_given and (block.mean or block.std):
+        raise InputError("mean and std describe a model that comes with weights; rbnas normalises its own.")
+
+
+def _plugin(block: Block, kind: Kind, name: str) -> Component:
+    aliases = getattr(block.aliases, kind)
+    known = [*aliases, *available(kind)]
+    if name not in aliases and name.partition(":")[0].strip() not in known:
+        raise InputError(
+            f"{kind}: unknown {singular(kind)} {name!r}. {suggest(name.partition(':')[0], known)}"
+        )
+    return resolve(kind, aliases.get(name, name))
+
+
+def _model(block: Block, name: str, folder: Path) -> Architecture:
+    return resolve_model(block.aliases.models.get(name, name), block.network, folder)
+
+
+def _given(block: Block, name: str, folder: Path) -> GivenModel:
+    text = block.aliases.models.get(name, name)
+    is_file = ".py:" in text or (folder / text).is_file()
+    return GivenModel(
+        name=str(folder / text) if is_file else text,
+        weights=str(folder / Path(block.weights).expanduser()) if block.weights else None,
+        mean=block.mean,
+        std=block.std,
+    )

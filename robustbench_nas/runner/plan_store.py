@@ -1,0 +1,45 @@
+"""Writing a plan into a run folder, where workers and reports find it."""
+
+from contextlib import suppress
+
+from robustbench_nas.core.errors import InputError
+from robustbench_nas.core.manifest import Manifest
+from robustbench_nas.runner.grid import Grid
+from robustbench_nas.runner.plan import Plan
+from robustbench_nas.store.atomic import write_atomically
+from robustbench_nas.store.run_folder import RunFolder
+
+
+def unfinished(run: RunFolder, plan: Plan) -> list[str]:
+    return [stage.key for stage in plan.stages if run.stage(stage.key).record() is None]
+
+
+def store_specs(run: RunFolder, plan: Plan) -> None:
+    """Finished stages get theirs too: a child reads its parent's spec, whose paths may have moved."""
+    for key, spec in plan.specs.items():
+        file, content = run.stage(key).spec_file, spec.model_dump_json().encode()
+        if not file.exists() or file.read_bytes() != content:
+            write_atomically(file, content)
+
+
+def store_manifest(run: RunFolder, plan: Plan, grid: Grid, command: str) -> None:
+    """Tables that an earlier `--only` of the very same grid planned stay in the report."""
+    tables, stages = {table.name: table for table in plan.tables}, plan.stages
+    with suppress(InputError):
+        earlier = run.manifest()
+        if earlier.tables and not tables:
+            return  # A lone search or training may borrow a grid's folder.
+        if earlier.grid_digest == grid.digest and any(table.name not in tables for table in earlier.tables):
+            tables = {table.name: table for table in earlier.tables} | tables
+            stages = list({stage.key: stage for stage in (*earlier.stages, *stages)}.values())
+    run.write_manifest(
+        Manifest(
+            grid=grid.name,
+            profile=grid.profile,
+            grid_digest=grid.digest,
+            command=command,
+            reduced=grid.reduced,
+            tables=tuple(tables[table.name] for table in grid.tables if table.name in tables),
+            stages=tuple(stages),
+        )
+    )

@@ -1,0 +1,134 @@
+"""Computing one stage from its stored spec. This is all that a worker does."""
+
+import platform
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from robustbench_nas.core.records import Environment, ModelResult, Outcome, Record, Result, SearchResult
+from robustbench_nas.core.values import derive_seed
+from robustbench_nas.core.version import VERSION
+from robustbench_nas.evaluation.evaluator import run_attack
+from robustbench_nas.evaluation.inspection import inspect_model
+from robustbench_nas.models.building import build_model, count_parameters
+from robustbench_nas.models.devices import hardware_name, pick_device
+from robustbench_nas.models.files import save_model
+from robustbench_nas.search.loop import search
+from robustbench_nas.stages.inputs import architecture_of, finished_model, open_data, read_spec
+from robustbench_nas.stages.specs import EvaluateSpec, LoadSpec, SearchSpec, TrainSpec
+from robustbench_nas.store.atomic import write_atomically
+from robustbench_nas.store.run_folder import RunFolder, StageFolder
+from robustbench_nas.training.checkpoints import Checkpoints
+from robustbench_nas.training.final import train
+
+
+@dataclass(frozen=True)
+class _Context:
+    run: RunFolder
+    folder: StageFolder
+    device: torch.device
+    data_dir: Path | None
+    checkpoints: Checkpoints
+    progress: Callable[[float], None]
+
+
+def compute_stage(
+    run: RunFolder, key: str, *, device: str, data_dir: Path | None, progress: Callable[[float], None]
+) -> Record:
+    spec, folder = read_spec(run, key), run.stage(key)
+    torch.set_num_threads(spec.threads)
+    context = _Context(
+        run, folder, pick_device(device), data_dir, Checkpoints(folder.checkpoint_file), progress
+    )
+    result: Result
+    match spec:
+        case SearchSpec():
+            result, files = _search(spec, context), [folder.genotype_file]
+        case TrainSpec():
+            result, files = _train(spec, context), [folder.model_file]
+        case LoadSpec():
+            result, files = ModelResult(parameters=count_parameters(finished_model(run, key, data_dir))), []
+        case EvaluateSpec():
+            result, files = _evaluate(spec, context), []
+    return Record(
+        key=key,
+        result=result,
+        seconds=context.checkpoints.seconds(),
+        environment=_environment(context.device),
+        files={file.name: file.stat().st_size for file in files},
+    )
+
+
+def _search(spec: SearchSpec, context: _Context) -> SearchResult:
+    info, images = open_data(spec.data, context.data_dir)
+    result = search(
+        spec.strategy,
+        images,
+        spec.defense,
+        spec.threat,
+        spec.settings,
+        info=info,
+        cap=spec.cap,
+        seed=derive_seed(spec.seed, "search"),
+        device=context.device,
+        checkpoints=context.checkpoints,
+        progress=context.progress,
+    )
+    write_atomically(context.folder.genotype_file, result.genotype.model_dump_json(indent=1))
+    return result
+
+
+def _train(spec: TrainSpec, context: _Context) -> ModelResult:
+    info, images = open_data(spec.data, context.data_dir)
+    architecture = architecture_of(context.run, spec.network)
+    model = build_model(architecture, info, seed=derive_seed(spec.seed, "weights"))
+    result = train(
+        model,
+        images,
+        spec.defense,
+        spec.threat,
+        spec.settings,
+        classes=info.classes,
+        seed=derive_seed(spec.seed, "train"),
+        device=context.device,
+        checkpoints=context.checkpoints,
+        progress=context.progress,
+    )
+    save_model(context.folder.model_file, model, architecture, info)
+    return result
+
+
+def _evaluate(spec: EvaluateSpec, context: _Context) -> Outcome:
+    run, device, data_dir = context.run, context.device, context.data_dir
+    _, images = open_data(spec.data, data_dir)
+    model = finished_model(run, spec.model, data_dir).to(device)
+    if spec.attack is None:
+        return inspect_model(model, images, spec.threat, seed=spec.seed, device=device)
+    source = finished_model(run, spec.source, data_dir).to(device) if spec.source else None
+    return run_attack(
+        model,
+        images,
+        spec.attack,
+        spec.threat,
+        seed=spec.seed,
+        device=device,
+        source=source,
+        progress=context.progress,
+    )
+
+
+def _environment(device: torch.device) -> Environment:
+    return Environment.model_validate(
+        {
+            "device": device.type,
+            "hardware": hardware_name(device),
+            "threads": torch.get_num_threads(),
+            "versions": {
+                "rbnas": VERSION,
+                "python": platform.python_version(),
+                "torch": str(torch.__version__),
+            },
+        }
+    )

@@ -1,0 +1,86 @@
+"""Opening the data and models that a spec names, and checking that they are what was planned."""
+
+import hashlib
+from functools import cache
+from pathlib import Path
+from typing import Literal
+
+import torch
+from torch import nn
+
+from robustbench_nas.core.component import Component
+from robustbench_nas.core.data_info import DataInfo
+from robustbench_nas.core.errors import InputError
+from robustbench_nas.core.genotype import GenotypeNetwork
+from robustbench_nas.core.records import SearchResult
+from robustbench_nas.data.datasets import Dataset, open_dataset
+from robustbench_nas.data.images import Images
+from robustbench_nas.models.building import Architecture, build_model
+from robustbench_nas.models.files import read_header
+from robustbench_nas.models.loading import open_model
+from robustbench_nas.models.weights import load_weights
+from robustbench_nas.stages.specs import SPEC, DataRef, GivenModel, LoadSpec, SearchedNetwork, Spec, TrainSpec
+from robustbench_nas.store.run_folder import RunFolder
+
+
+def load_split(dataset: Dataset, split: Literal["train", "test"], limit: int | None) -> Images:
+    images = dataset.load(split)
+    return images if limit is None or limit >= len(images) else images.subset(torch.arange(limit))
+
+
+def open_data(data: DataRef, data_dir: Path | None) -> tuple[DataInfo, Images]:
+    return _open_data(data.model_dump_json(), data_dir)
+
+
+@cache
+def _open_data(data_json: str, data_dir: Path | None) -> tuple[DataInfo, Images]:
+    data = DataRef.model_validate_json(data_json)
+    dataset = open_dataset(data.dataset, data_dir)
+    images = load_split(dataset, data.split, data.limit)
+    if images.fingerprint() != data.fingerprint:
+        raise InputError(f"The data {dataset.info.name!r} changed after the run was planned. Run it again.")
+    return dataset.info, images
+
+
+def open_given(given: GivenModel, dataset: Dataset) -> tuple[nn.Module, str]:
+    """A user's model, and a fingerprint of its weights, its normalisation and the file of its code."""
+    weights = Path(given.weights) if given.weights else None
+    model = open_model(given.name, dataset=dataset, weights=weights, mean=given.mean, std=given.std)
+    file, python, factory = given.name.rpartition(".py:")
+    hasher = hashlib.sha256(Path(f"{file}.py").read_bytes() + factory.encode() if python else b"")
+    hasher.update(repr((given.mean, given.std, [type(part).__name__ for part in model.modules()])).encode())
+    for tensor in (*model.parameters(), *model.buffers()):
+        hasher.update(tensor.detach().flatten().view(torch.uint8).numpy())
+    return model, hasher.hexdigest()[:16]
+
+
+def read_spec(run: RunFolder, key: str) -> Spec:
+    return SPEC.validate_json(run.stage(key).spec_file.read_bytes())
+
+
+def architecture_of(run: RunFolder, network: SearchedNetwork | GenotypeNetwork | Component) -> Architecture:
+    if not isinstance(network, SearchedNetwork):
+        return network
+    record = run.stage(network.search).record()
+    if record is None or not isinstance(record.result, SearchResult):
+        raise InputError(f"The result of {network.search} is gone. Run the command again.")
+    return GenotypeNetwork(genotype=record.result.genotype, size=network.size)
+
+
+def finished_model(run: RunFolder, key: str, data_dir: Path | None) -> nn.Module:
+    """The model of the train or load stage `key`."""
+    spec = read_spec(run, key)
+    dataset = open_dataset(spec.data.dataset, data_dir)
+    if isinstance(spec, LoadSpec):
+        model, fingerprint = open_given(spec.path, dataset)
+        if fingerprint != spec.fingerprint:
+            raise InputError(f"The model {spec.path.name} changed after the run was planned. Run it again.")
+        return model
+    assert isinstance(spec, TrainSpec)
+    file = run.stage(key).model_file
+    # The file knows its own genotype, even if the search has since been run again on other hardware.
+    header = read_header(file) if isinstance(spec.network, SearchedNetwork) else None
+    architecture = header.architecture if header else architecture_of(run, spec.network)
+    model = build_model(architecture, dataset.info, seed=spec.seed)
+    load_weights(model, file)
+    return model.eval()

@@ -1,0 +1,111 @@
+"""What each kind of stage computes, and the key under which its result is stored."""
+
+from functools import cached_property
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, Field, TypeAdapter
+
+from robustbench_nas.core.component import Component
+from robustbench_nas.core.genotype import GenotypeNetwork, NetworkSize
+from robustbench_nas.core.threat import ThreatModel
+from robustbench_nas.core.values import Frozen, digest
+from robustbench_nas.search.settings import SearchSettings
+from robustbench_nas.search.size_cap import SizeCap
+from robustbench_nas.training.recipe import TrainSettings
+
+
+class DataRef(Frozen):
+    dataset: Component
+    split: Literal["train", "test"]
+    limit: int | None = None
+    fingerprint: str
+
+
+class SearchedNetwork(Frozen):
+    search: str
+    size: NetworkSize
+
+
+class _Stage(Frozen):
+    format: Literal[1] = 1
+    kind: str
+    data: DataRef
+    threads: int
+    """In the key, because it sets the order of sums and so the last bits of every number."""
+
+    @cached_property
+    def key(self) -> str:
+        return f"{self.kind}-{digest(_identity(self))}"
+
+    @property
+    def parents(self) -> tuple[str, ...]:
+        return ()
+
+
+class SearchSpec(_Stage):
+    kind: Literal["search"] = "search"
+    strategy: Component
+    defense: Component
+    ops: tuple[Component, ...]
+    threat: ThreatModel
+    settings: SearchSettings
+    cap: SizeCap | None
+    seed: int
+
+
+class TrainSpec(_Stage):
+    kind: Literal["train"] = "train"
+    network: SearchedNetwork | GenotypeNetwork | Component
+    ops: tuple[Component, ...] = ()
+    """The ops of a genotype file, so that a new version of one changes the key."""
+    defense: Component
+    threat: ThreatModel
+    settings: TrainSettings
+    seed: int
+
+    @property
+    def parents(self) -> tuple[str, ...]:
+        return (self.network.search,) if isinstance(self.network, SearchedNetwork) else ()
+
+
+class GivenModel(Frozen):
+    """The arguments of `open_model`."""
+
+    name: str
+    weights: str | None
+    mean: tuple[float, ...] | None
+    std: tuple[float, ...] | None
+
+
+class LoadSpec(_Stage):
+    """A model that comes with its weights."""
+
+    kind: Literal["load"] = "load"
+    path: GivenModel
+    fingerprint: str
+
+
+class EvaluateSpec(_Stage):
+    kind: Literal["evaluate"] = "evaluate"
+    model: str
+    attack: Component | None
+    """None stands for clean accuracy and the checks of the model itself."""
+    source: str | None = None
+    """The model on which a black-box attack makes its examples."""
+    threat: ThreatModel
+    seed: int
+
+    @property
+    def parents(self) -> tuple[str, ...]:
+        return (self.model, self.source) if self.source else (self.model,)
+
+
+Spec = SearchSpec | TrainSpec | LoadSpec | EvaluateSpec
+SPEC: TypeAdapter[Spec] = TypeAdapter(Annotated[Spec, Field(discriminator="kind")])
+
+
+def _identity(value: Any) -> Any:
+    """`value` as JSON, without the fields called `path`: moving a file changes no result."""
+    if isinstance(value, BaseModel):
+        return {name: _identity(getattr(value, name)) for name in type(value).model_fields if name != "path"}
+    return [_identity(item) for item in value] if isinstance(value, tuple) else value

@@ -1,0 +1,121 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import robustbench_nas as rb
+from robustbench_nas.data.datasets import open_dataset, resolve_dataset
+from robustbench_nas.store.run_folder import RunFolder
+from tests.command import TINY_GRID, rbnas
+
+
+@pytest.fixture
+def bench(tmp_path):
+    (tmp_path / "tiny.toml").write_text(TINY_GRID)
+    return lambda *flags: rbnas(
+        "bench", "--grid", tmp_path / "tiny.toml", "--out", tmp_path / "run", "--workers", 1, *flags
+    )
+
+
+def test_a_second_run_computes_nothing_and_a_new_attack_only_itself(bench, tmp_path):
+    first, second = bench(), bench()
+    assert (first.code, second.code) == (0, 0)
+    assert "5 computed, 0 reused" in first.err
+    assert "0 computed, 5 reused" in second.err
+    assert first.out == second.out
+    assert "abandit" in (tmp_path / "run" / "report" / "table.md").read_text()
+    assert "1 computed, 5 reused" in bench("--set", 'attacks=["fgsm", "bim"]').err
+
+
+def test_a_dry_run_estimates_and_writes_nothing(bench, tmp_path):
+    result = bench("--dry-run")
+    assert result.code == 0
+    assert "search abandit" in result.out
+    assert "Estimated time" in result.out
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_plan_of_many_hours_needs_consent_and_names_the_other_profiles(bench, tmp_path):
+    (tmp_path / "tiny.toml").write_text(TINY_GRID + "[profiles.quick]")
+    result = bench("--set", "train.epochs=100000000")
+    assert result.code == 2
+    assert "--profile quick" in result.err
+    assert "--yes" in result.err
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [["--set", "eps=8"], ["--set", "defenses=[red]"], ["--only", "x"], ["--device", "gpu"], ["--gpus", "1"]],
+)
+def test_bad_input_is_one_line_and_exit_code_2_before_any_work(bench, tmp_path, flags):
+    result = bench(*flags)
+    assert (result.code, result.out, result.err.count("\n")) == (2, "", 1)
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_broken_defense_fails_its_own_row_and_the_rest_go_on(bench, install_plugin):
+    install_plugin("bad_defense", "def make():\n    return lambda *_: 1 / 0", defenses={"bad": "make"})
+    result = bench("--set", 'defenses=["bad", "standard"]')
+    assert result.code == 1
+    assert "5 computed, 0 reused, 1 failed, 3 skipped" in result.err
+    assert "failed" in result.out
+
+
+def test_a_diverged_training_is_reported_as_diverged(bench):
+    result = bench("--set", "train.lr=1e30", "--set", "train.clip=0")
+    assert result.code == 1
+    assert "diverged" in result.out
+
+
+def test_tables_run_one_at_a_time_add_up_to_one_report(bench, tmp_path):
+    (tmp_path / "tiny.toml").write_text(TINY_GRID + '[tables.a]\n[tables.b]\nattacks = ["bim (black-box)"]')
+    assert "6 computed" in bench("--only", "b").err
+    assert "1 computed, 4 reused" in bench("--only", "a").err
+    assert [table.name for table in RunFolder(tmp_path / "run").manifest().tables] == ["a", "b"]
+
+
+def test_a_users_checkpoint_is_a_row_and_new_weights_are_new_work(bench, tmp_path):
+    (tmp_path / "net.py").write_text(
+        "from torch import nn\ndef make():\n    return nn.Sequential(nn.Flatten(), nn.Linear(64, 10))"
+    )
+    (tmp_path / "tiny.toml").write_text(
+        'dataset = "digits"\neps = 0.1\nranking_attack = "fgsm"\nmodels = ["net.py:make"]\nweights = "w.pt"'
+    )
+    labels = open_dataset(resolve_dataset("digits"), None).load("test").labels
+    for always in (3, 7):
+        torch.save({"1.weight": torch.zeros(10, 64), "1.bias": torch.eye(10)[always]}, tmp_path / "w.pt")
+        assert "3 computed" in bench().err
+        run = RunFolder(tmp_path / "run")
+        clean = run.stage(run.manifest().tables[0].rows[0].runs[0].clean).record().result
+        assert clean.mask.bit_count() == (labels == always).sum()
+
+
+def test_search_then_train_give_a_model_that_loads(tmp_path):
+    common = ["--dataset", "digits", "--eps", "0.1", "--out", tmp_path]
+    search = ["trials=2", "cells=1", "reductions=[]", "channels=2", "epoch_images=8", "held_out=8"]
+    found = rbnas("search", *common, *(f"--set=search.{setting}" for setting in search))
+    assert len(json.loads(Path(found.out.strip()).read_text())["cells"]) == 1
+    train = [
+        "train.epochs=1",
+        "train.epoch_images=8",
+        "train.held_out=8",
+        "network.channels=2",
+        "network.cells=2",
+    ]
+    trained = rbnas("train", found.out.strip(), *common, *(f"--set={setting}" for setting in train))
+    assert rb.load_model(trained.out.strip())(torch.rand(3, 1, 8, 8)).shape == (3, 10)
+
+
+def test_help_list_and_reports_never_import_torch(bench, tmp_path):
+    bench()
+    run = str(tmp_path / "run")
+    for arguments in (["--help"], ["list", "--json"], ["leaderboard", run], ["report", run], ["status", run]):
+        command = [sys.executable, "-X", "importtime", "-m", "robustbench_nas", *arguments]
+        result = subprocess.run(command, capture_output=True, text=True, check=True)
+        imported = {line.rsplit("|", 1)[-1].strip() for line in result.stderr.splitlines()}
+        assert "typer" in imported
+        assert not imported & {"torch", "sklearn", "matplotlib"}

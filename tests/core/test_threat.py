@@ -1,0 +1,54 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from robustbench_nas import InputError
+from robustbench_nas.attacks.randomness import ImageGenerator
+from robustbench_nas.core.threat import ThreatModel
+
+threats = st.builds(ThreatModel, norm=st.sampled_from(["linf", "l2"]), eps=st.floats(0, 1))
+seeds = st.integers(0, 2**31)
+
+
+def images(seed):
+    """With many pixels at exactly 0 and 1, as in MNIST."""
+    generator = torch.Generator().manual_seed(seed)
+    return (2 * torch.rand(4, 2, 3, 5, generator=generator) - 0.5).clamp(0, 1), generator
+
+
+@given(threats, seeds)
+def test_projections_and_samples_are_allowed(threat, seed):
+    x, generator = images(seed)
+    projected = threat.project(x + 3 * torch.randn(x.shape, generator=generator), x)
+    assert threat.allows(projected, x).all()
+    assert torch.allclose(threat.project(projected, x), projected, atol=1e-5)
+    assert threat.allows(threat.sample(x, ImageGenerator(seed, torch.arange(4))), x).all()
+
+
+@pytest.mark.parametrize("norm", ["linf", "l2"])
+@pytest.mark.parametrize("pixel", [0.61, float("nan")])
+def test_one_pixel_outside_the_ball_is_caught(norm, pixel):
+    x = torch.full((2, 1, 2, 2), 0.5)
+    moved = x.clone()
+    moved[1, 0, 0, 0] = pixel
+    assert ThreatModel.parse(0.1, norm).allows(moved, x).tolist() == [True, False]
+
+
+def test_l2_budget_that_a_full_pixel_cannot_use_goes_to_the_others():
+    x = torch.tensor([[[[1.0, 0.0]]]])
+    assert ThreatModel.parse(0.5, "l2").project(x + 1, x).flatten().tolist() == pytest.approx([1.0, 0.5])
+
+
+def test_eps_stays_exact():
+    assert ThreatModel.parse("8/255", "Linf").eps == 8 / 255
+    assert [str(ThreatModel.parse(eps)) for eps in ("8/255", 0.031)] == ["linf eps 8/255", "linf eps 0.031"]
+
+
+@pytest.mark.parametrize(
+    ("eps", "cure"),
+    [(8, "8/255"), ("0,3", "like 0.3"), ("1/0", "not a number"), (-1, "at least 0"), ("nan", "finite")],
+)
+def test_bad_eps_names_the_cure(eps, cure):
+    with pytest.raises(InputError, match=cure):
+        ThreatModel.parse(eps)

@@ -1,0 +1,57 @@
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+from robustbench_nas.attacks.randomness import ImageGenerator
+from robustbench_nas.core.threat import ThreatModel
+from robustbench_nas.defenses.trades import trades_loss
+from robustbench_nas.plugins.components import create, resolve
+from robustbench_nas.plugins.registry import available
+
+
+def batch(classes):
+    torch.manual_seed(0)
+    return 0.3 + 0.4 * torch.rand(16, 1, 4, 4), torch.randint(classes, (16,))
+
+
+def loss_of(name, model, x, y, threat):
+    return create("defenses", resolve("defenses", name))(
+        model, x, y, threat, ImageGenerator(0, torch.arange(16))
+    )
+
+
+@pytest.mark.parametrize("norm", ["linf", "l2"])
+@pytest.mark.parametrize("name", ["pgd:steps=40", "rnn-adv:steps=40", "fgsm-rs:step_ratio=1000"])
+def test_on_a_linear_model_the_loss_is_the_closed_form_worst_case(name, norm):
+    x, y = batch(2)
+    model = nn.Sequential(nn.Flatten(), nn.Linear(16, 2))
+    logits, gap = model(x), model[1].weight[1] - model[1].weight[0]
+    margin = (logits[:, 1] - logits[:, 0]) * (2 * y - 1)
+    worst = functional.softplus(0.2 * gap.norm(1 if norm == "linf" else 2) - margin).mean()
+    # The RNN's tanh bends an L2 step a little.
+    tolerance = 0.02 if (name[:3], norm) == ("rnn", "l2") else 1e-3
+    loss = loss_of(name, model, x, y, ThreatModel.parse(0.2, norm))
+    assert loss.item() == pytest.approx(worst.item(), rel=tolerance)
+
+
+@pytest.mark.parametrize("norm", ["linf", "l2"])
+@pytest.mark.parametrize("name", available("defenses"))
+def test_every_defense_stays_in_the_ball_and_leaves_the_model_ready_to_train(name, norm):
+    x, y = batch(3)
+    threat, seen = ThreatModel.parse(0.1, norm), []
+    model = nn.Sequential(nn.Conv2d(1, 2, 3), nn.BatchNorm2d(2), nn.Tanh(), nn.Flatten(), nn.Linear(8, 3))
+    model.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].detach()))
+    loss = loss_of(name, model, x, y, threat)
+    assert all(threat.allows(images, x).all() for images in seen)
+    assert all(module.training for module in model.modules())
+    assert all(parameter.grad is None for parameter in model.parameters())
+    assert (loss > functional.cross_entropy(model(x), y) + 1e-4) == (name != "standard")
+
+
+def test_trades_uses_the_divergence_of_adversarial_from_clean():
+    clean, adversarial = torch.tensor([[0.9, 0.1]]), torch.tensor([[0.5, 0.5]])
+    expected = -clean[0, 0].log() + 6 * (clean * (clean / adversarial).log()).sum()
+    assert trades_loss(torch.log, clean, adversarial, torch.tensor([0]), 6).item() == pytest.approx(
+        expected.item()
+    )

@@ -1,0 +1,85 @@
+import pytest
+
+from robustbench_nas import InputError
+from robustbench_nas.runner.grid import load_grid
+
+LAYERED = """\
+dataset = "digits"
+eps = 0.1
+models = "lenet"
+train = { epochs = 1, lr = 1, clip = 1, pad = 1, cutout = 1 }
+setups.big.train = { lr = 2, clip = 2, pad = 2, cutout = 2 }
+tables.main.rows.only = { setup = "big", train = { clip = 3, pad = 3, cutout = 3 } }
+profiles.quick = { reduced = "Quick.", train = { pad = 4, cutout = 4 } }
+"""
+
+
+def grid_from(tmp_path, content, *arguments):
+    path = tmp_path / "mine.toml"
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return load_grid(str(path), *arguments)
+
+
+def only_block(grid):
+    (block,) = grid.tables[0].blocks.values()
+    return block
+
+
+def test_inner_levels_win_then_the_profile_then_set(tmp_path):
+    grid = grid_from(tmp_path, LAYERED, "quick", ["train.cutout=5", "eps=8/255", "dataset=mnist"])
+    block = only_block(grid)
+    assert (block.train.epochs, block.train.lr, block.train.clip, block.train.pad, block.train.cutout) == (
+        1,
+        2,
+        3,
+        4,
+        5,
+    )
+    assert (block.eps, block.dataset) == (8 / 255, "mnist")
+    assert grid.reduced.startswith("Quick. Changed from the grid: train.cutout=5")
+
+
+def test_a_file_saved_on_windows_reads_the_same(tmp_path):
+    assert grid_from(tmp_path, LAYERED.replace("\n", "\r\n").encode("utf-8-sig")) == grid_from(
+        tmp_path, LAYERED
+    )
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (LAYERED + 'atacks = ["fgsm"]', "unknown key 'atacks'. Did you mean 'attacks'"),
+        (LAYERED.replace("{ pad = 4", "{ epoch = 4"), "'profiles.quick.train.epoch'. Did you mean 'epochs'"),
+        (LAYERED + "[search]\neps = 0.2", r"Move it above \[search\]"),
+        (LAYERED.replace('"big"', '"bigg"'), "Did you mean 'big'"),
+        (LAYERED.replace("0.1", "8/255"), "line 2.*quotes"),
+        (LAYERED.replace("eps = 0.1", ""), "'eps' is required"),
+        (LAYERED.replace("epochs = 1", "epochs = 0"), "train.epochs = 0"),
+        (LAYERED.replace("epochs = 1", "epochs = true"), "train.epochs = True"),
+        (LAYERED + "search = 3", "must be a table"),
+        (LAYERED + "format = 2", "format 2"),
+        (LAYERED.replace("main", '"../up"'), "file name"),
+        (LAYERED.replace("main", "leaderboard"), "file name"),
+        (LAYERED.encode("utf-16"), "UTF-8"),
+        ("#" * 1_000_001, "limit"),
+    ],
+    ids=lambda value: str(value)[-20:],
+)
+def test_a_wrong_file_is_named_with_the_key_and_the_cure(tmp_path, content, message):
+    with pytest.raises(InputError, match=f"mine.toml.*{message}"):
+        grid_from(tmp_path, content)
+
+
+@pytest.mark.parametrize(
+    ("profile", "setting", "message"),
+    [
+        ("quik", "eps=0.2", "Did you mean 'quick'"),
+        (None, "train.epoch=2", "Did you mean 'epochs'"),
+        (None, "setups.bag.eps=0.2", "Did you mean 'big'"),
+        (None, "aliases.attacks.PDG=pgd", "no row uses the alias"),
+        (None, "train.epochs", "KEY=VALUE"),
+    ],
+)
+def test_a_wrong_profile_or_override_is_refused(tmp_path, profile, setting, message):
+    with pytest.raises(InputError, match=message):
+        grid_from(tmp_path, LAYERED, profile, [setting])

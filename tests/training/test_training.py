@@ -1,0 +1,132 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+from robustbench_nas.core.errors import DivergedError
+from robustbench_nas.core.threat import ThreatModel
+from robustbench_nas.data.datasets import open_dataset, resolve_dataset
+from robustbench_nas.plugins.components import resolve
+from robustbench_nas.training.checkpoints import Checkpoints
+from robustbench_nas.training.final import train
+from robustbench_nas.training.held_out import HeldOutCheck
+from robustbench_nas.training.recipe import Recipe, TrainSettings
+from robustbench_nas.training.trainer import even_batches
+
+QUICK = {"epochs": 3, "epoch_images": 128, "batch_size": 32, "held_out": 40, "check_steps": 1, "lr": 0.01}
+
+
+def trained(folder, defense="pgd:steps=2", device="cpu", progress=lambda _: None, dropout=0.1, **settings):
+    torch.manual_seed(0)
+    layers = [nn.Conv2d(1, 8, 3), nn.BatchNorm2d(8), nn.SiLU(), nn.Flatten(), nn.Dropout(dropout)]
+    model = nn.Sequential(*layers, nn.Linear(288, 10))
+    result = train(
+        model,
+        open_dataset(resolve_dataset("digits"), None).load("train"),
+        resolve("defenses", defense),
+        ThreatModel.parse(0.1),
+        TrainSettings(**QUICK | settings),
+        classes=10,
+        seed=0,
+        device=torch.device(device),
+        checkpoints=Checkpoints(folder / "checkpoint.pt", interval=0),
+        progress=progress,
+    )
+    return model, result
+
+
+def stop(_):
+    raise KeyboardInterrupt
+
+
+def assert_same(first, second):
+    assert first[1] == second[1]
+    torch.testing.assert_close(first[0].state_dict(), second[0].state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"defense": "rnn-trades:steps=2", "optimizer": "adam", "schedule": "one-cycle", "eps_warmup": 0.5},
+        {"defense": "fgsm-rs", "pad": 1, "flip": True, "cutout": 2},
+    ],
+)
+def test_an_interrupted_training_resumes_bit_for_bit(tmp_path, settings):
+    with pytest.raises(KeyboardInterrupt):
+        trained(tmp_path / "a", progress=stop, **settings)
+    shares = []
+    resumed = trained(tmp_path / "a", progress=shares.append, **settings)
+    assert shares == [2 / 3, 1]
+    assert_same(resumed, trained(tmp_path / "b", **settings))
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda b: b[: len(b) // 2], lambda b: b"", lambda b: b[:9000] + bytes(99) + b[9099:]]
+)
+def test_a_damaged_checkpoint_is_never_resumed_from(tmp_path, damage):
+    with pytest.raises(KeyboardInterrupt):
+        trained(tmp_path / "a", progress=stop)
+    file = tmp_path / "a" / "checkpoint.pt"
+    file.write_bytes(damage(file.read_bytes()))
+    assert_same(trained(tmp_path / "a"), trained(tmp_path / "b"))
+
+
+def test_a_late_collapse_is_flagged_and_the_best_weights_kept(tmp_path, monkeypatch):
+    robust, weights = iter([0.5, 0.8, 0.1]), []
+
+    def scripted(_, model, pgd_steps=0):
+        if pgd_steps:
+            weights.append(model[0].weight.detach().clone())
+        return next(robust) if pgd_steps else 0.95
+
+    monkeypatch.setattr(HeldOutCheck, "accuracy", scripted)
+    model, result = trained(tmp_path, "fgsm-rs")
+    assert [warning.code for warning in result.warnings] == ["training-collapsed"]
+    assert result.kept_epoch == 2
+    assert [torch.equal(model[0].weight, weight) for weight in weights] == [False, True, False]
+
+
+def test_divergence_is_an_error_and_learning_nothing_a_warning(tmp_path):
+    with pytest.raises(DivergedError, match="epoch 1"):
+        trained(tmp_path / "a", lr=1e30, clip=0)
+    assert [warning.code for warning in trained(tmp_path / "b", lr=1e-9)[1].warnings] == [
+        "training-near-chance"
+    ]
+
+
+def test_the_cosine_schedule_is_torchs_and_one_cycle_peaks_once():
+    optimizer = torch.optim.SGD([nn.Parameter(torch.zeros(1))], lr=0.025)
+    scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 10)
+    for step in range(10):
+        assert Recipe().learning_rate(step / 10) == pytest.approx(scheduler.get_last_lr()[0])
+        optimizer.step()
+        scheduler.step()
+    cycle = Recipe(schedule="one-cycle", lr=1, eps_warmup=0.3)
+    assert [cycle.learning_rate(done) for done in (0, 0.15, 0.3, 0.65, 1)] == pytest.approx(
+        [0, 0.5, 1, 0.5, 0]
+    )
+    assert [cycle.eps_share(done) for done in (0, 0.15, 0.9)] == [0, 0.5, 1]
+
+
+@given(st.integers(2, 500), st.integers(2, 100))
+def test_batches_cover_every_image_and_none_is_alone(images, batch_size):
+    batches = even_batches(torch.arange(images), batch_size)
+    assert torch.cat(batches).tolist() == list(range(images))
+    assert all(2 <= len(batch) <= max(batch_size, 3) for batch in batches)
+
+
+@pytest.mark.parametrize(
+    ("device", "switch", "tolerance"),
+    [
+        ("cpu", {"precision": "bf16"}, 0.05),
+        pytest.param("cuda", {"precision": "bf16"}, 0.05, marks=pytest.mark.cuda),
+        pytest.param("cuda", {"fused": True}, 0.005, marks=pytest.mark.cuda),
+        pytest.param("cuda", {"compile": True}, 0.005, marks=pytest.mark.cuda),
+    ],
+)
+def test_a_speed_switch_trains_like_the_plain_path(tmp_path, device, switch, tolerance):
+    plain = trained(tmp_path / "a", device=device, dropout=0)[1]
+    quick = trained(tmp_path / "b", device=device, dropout=0, **switch)[1]
+    assert plain.epochs[-1].loss < plain.epochs[0].loss
+    assert [e.loss for e in quick.epochs] == pytest.approx([e.loss for e in plain.epochs], rel=tolerance)
