@@ -14,7 +14,7 @@ from scipy.special import softmax
 
 from robustbench_nas.core.values import Count, Positive, Share, derive_seed
 from robustbench_nas.strategies.protocol import Choice
-from robustbench_nas.strategies.schedule import abandit_trials
+from robustbench_nas.strategies.schedule import abandit_trials, balanced_round
 
 Smoothing = Annotated[Share, Field(gt=0)]
 RewardScale = Annotated[Positive, Field(le=1e6)]
@@ -48,8 +48,7 @@ class Bandit(ABC):
         self._pulls = np.zeros(self.alive.shape, dtype=int)  # n
         self._samples = 0  # N
         self._in_round = 0  # c
-        orders = [np.resize(self._rng.permutation(options), self._most) for options in choices]
-        self._first_trials = list(np.transpose(orders))
+        self._first_trials = balanced_round(choices, self._rng)
         # Drawn once, so that asking for a recommendation never moves the generator.
         self._tie_order = self._rng.random(self.alive.shape)
 
@@ -67,7 +66,7 @@ class Bandit(ABC):
 
     def ask(self) -> Choice:
         if self._first_trials:
-            return tuple(self._first_trials[0].tolist())
+            return self._first_trials[0]
         cumulative = self.probabilities().cumsum(axis=1)
         draws = self._rng.random((len(cumulative), 1)) * cumulative[:, -1:]
         return tuple((cumulative > draws).argmax(axis=1).tolist())

@@ -7,7 +7,7 @@ import robustbench_nas as rb
 from robustbench_nas.plugins.components import resolve
 from robustbench_nas.strategies.driver import start_strategy
 
-NAMES = ["abandit", "ucbnas", "ucbnas-pruning", "random"]
+NAMES = ["abandit", "ucbnas", "ucbnas-pruning", "random", "surrogate", "evolution"]
 
 
 def share_of_ones(choice):

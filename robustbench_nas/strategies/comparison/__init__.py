@@ -1,0 +1,1 @@
+"""Comparing strategies in seconds, on problems whose true values are known."""

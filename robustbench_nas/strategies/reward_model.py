@@ -1,0 +1,114 @@
+"""A Gaussian process that splits rewards into what the choices earned, a trend in time, and noise."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from robustbench_nas.strategies.protocol import Choice
+
+# The share of the rewards' variance that each term is expected to explain. The data soon overrule it.
+_EXPECTED = {
+    "options": 0.4,  # Each option of each decision has its own effect.
+    "kinds": 0.1,  # An option has a like effect on all decisions: an op is the same on every edge.
+    "pairs": 0.15,
+    "larger groups": 0.08,
+    "learning curve": 0.05,
+    "drift": 0.02,
+    "noise": 0.05,
+}
+_PRIOR_STRENGTH = 0.2
+_OFFSET_VARIANCE = 4.0
+# Both as shares of the whole search.
+_LEARNING_TIMES = np.array([0.05, 0.15, 0.4, 1.2])
+_DRIFT_TIME = 0.15
+
+
+class RewardModel:
+    """Predictions leave the trend out, and are in standard deviations of the rewards seen.
+
+    Options are numbered through all decisions: those of decision d begin at `starts[d]`.
+    """
+
+    def __init__(self, choices: Sequence[int], trials: int) -> None:
+        counts = np.array(choices)
+        self.starts = counts.cumsum() - counts
+        self._siblings = np.repeat(counts, counts)
+        self._scale = np.sqrt(self._siblings / np.maximum(self._siblings - 1, 1) / max((counts > 1).sum(), 1))
+        # Options are of a kind if they have the same index in decisions of the same size.
+        index = np.arange(counts.sum()) - np.repeat(self.starts, counts)
+        kind = np.unique(self._siblings * counts.max() + index, return_inverse=True)[1]
+        self._kinds = np.eye(kind.max() + 1)[kind]
+        self._trends = _trend_kernels(trials)
+        self._variances = np.array(list(_EXPECTED.values()))
+        self._seen = np.empty((0, counts.sum()))
+        self._rewards: list[float] = []
+
+    def observe(self, choice: Choice, reward: float) -> None:
+        self._seen = np.vstack([self._seen, self._encode(np.array([choice]))])
+        self._rewards.append(reward)
+        count = len(self._rewards)
+        targets = (np.array(self._rewards) - np.mean(self._rewards)) / max(np.std(self._rewards), 1e-6)
+        kernels = np.array([*self._kernels(self._seen), *self._trends[:, :count, :count], np.eye(count)])
+        self._condition(kernels, targets)
+        # The variances carry over from trial to trial, so two steps each time keep up with the data.
+        for _ in range(2):
+            self._improve_variances(kernels)
+            self._condition(kernels, targets)
+
+    def mean(self, candidates: np.ndarray) -> np.ndarray:
+        return self._covariance(self._encode(candidates)) @ self._weights
+
+    def uncertainty(self, candidates: np.ndarray) -> np.ndarray:
+        """The standard deviation of each candidate's lead over the average trial.
+
+        That of its own value would mostly be doubt about the trend, which no choice affects.
+        """
+        codes = self._encode(candidates)
+        own, shared, pairs, groups = self._variances[:4]
+        to_seen, to_average = self._covariance(codes), self._covariance(self._seen).mean(axis=0)
+        prior = own + shared * np.square(codes @ self._kinds).sum(axis=1) + pairs + groups
+        return self._deviation(prior - 2 * to_seen.mean(axis=1) + to_average.mean(), to_seen - to_average)
+
+    def effects(self) -> tuple[np.ndarray, np.ndarray]:
+        """The mean and standard deviation of what each option adds, compared with its decision's average."""
+        own, shared = self._variances[:2]
+        to_seen = ((own * self._seen + shared * self._seen @ self._kinds @ self._kinds.T) * self._scale).T
+        prior = (own + shared) * self._scale**2 * (1 - 1 / self._siblings)
+        return to_seen @ self._weights, self._deviation(prior, to_seen)
+
+    def _encode(self, candidates: np.ndarray) -> np.ndarray:
+        """Centred one-hot rows of unit length: a dot product is 1 for equal choices, 0 for unrelated ones."""
+        one_hot = np.zeros((len(candidates), len(self._scale)))
+        np.put_along_axis(one_hot, candidates + self.starts, 1, axis=1)
+        return (one_hot - 1 / self._siblings) * self._scale
+
+    def _kernels(self, codes: np.ndarray) -> list[np.ndarray]:
+        likeness = codes @ self._seen.T
+        squared = likeness**2
+        return [likeness, (codes @ self._kinds) @ (self._seen @ self._kinds).T, squared, squared**2]
+
+    def _covariance(self, codes: np.ndarray) -> np.ndarray:
+        return np.einsum("k,kij->ij", self._variances[:4], self._kernels(codes))
+
+    def _deviation(self, prior: np.ndarray, to_seen: np.ndarray) -> np.ndarray:
+        return np.sqrt(np.maximum(prior - (to_seen @ self._precision * to_seen).sum(axis=1), 0))
+
+    def _condition(self, kernels: np.ndarray, targets: np.ndarray) -> None:
+        self._precision = np.linalg.inv(np.einsum("k,kij->ij", self._variances, kernels) + _OFFSET_VARIANCE)
+        self._weights = self._precision @ targets
+
+    def _improve_variances(self, kernels: np.ndarray) -> None:
+        """One minorise-maximise step on the marginal likelihood, with a prior that keeps each above zero."""
+        expected = np.array(list(_EXPECTED.values()))
+        fit = self._variances**2 * (kernels @ self._weights @ self._weights) + _PRIOR_STRENGTH * expected
+        cost = np.einsum("kij,ij->k", kernels, self._precision) + _PRIOR_STRENGTH / expected
+        self._variances = np.sqrt(fit / cost)
+
+
+def _trend_kernels(trials: int) -> np.ndarray:
+    time = np.arange(trials)[:, None] / trials
+    curves = np.exp(-time / _LEARNING_TIMES)
+    curves -= curves.mean(axis=0)
+    learning = curves @ curves.T
+    drift = np.exp(-0.5 * ((time - time.T) / _DRIFT_TIME) ** 2)
+    return np.array([learning / (learning.diagonal().mean() or 1), drift])
