@@ -34,9 +34,10 @@ _ACCENTS = dict(zip("\u0300\u0301\u0302\u0303\u0308\u030a\u030c\u0327", "`'^~\"r
 def _character(char: str) -> str:
     if char in _SYMBOLS or char.isascii():
         return _SYMBOLS.get(char, char)
-    letter, *accents = unicodedata.normalize("NFD", char)
-    if letter.isascii() and letter.isalpha() and len(accents) == 1 and accents[0] in _ACCENTS:
-        return f"\\{_ACCENTS[accents[0]]}{{{letter}}}"
+    parts = unicodedata.normalize("NFD", char)
+    letter, accent = parts[0], parts[1:]
+    if letter.isascii() and letter.isalpha() and accent in _ACCENTS:
+        return f"\\{_ACCENTS[accent]}{{{letter}}}"
     return f"(U+{ord(char):04X})"  # pdfLaTeX stops at a character that its fonts lack
 
 
@@ -64,18 +65,22 @@ def _pages(sheet: Sheet) -> list[list[str]]:
 
 
 def _float(sheet: Sheet, lines: list[str], notes: list[str]) -> str:
+    caption = re.sub(r"^Table \d+[.:] +", "", sheet.title)  # LaTeX numbers it
     titles = [r"\\".join(map(_escape, column.title.split(" "))) for column in sheet.columns]
     return "\n".join(
         [
             r"\begin{table}[htbp]",
-            rf"\caption{{{_escape(sheet.title)}}}",
+            rf"\caption{{{_escape(caption)}}}",
             r"\centering\scriptsize\setlength{\tabcolsep}{3pt}",
+            r"\setbox2=\hbox{%",
             rf"\begin{{tabular}}{{{''.join('r' if column.numeric else 'l' for column in sheet.columns)}}}",
             r"\toprule",
             " & ".join(rf"\shortstack{{{title}}}" for title in titles) + r" \\",
             *lines,
             r"\bottomrule",
-            r"\end{tabular}",
+            r"\end{tabular}}%",
+            r"\ifdim\wd2>\linewidth\ifdefined\resizebox\sbox2{\resizebox{\linewidth}{!}{\usebox2}}\fi\fi",
+            r"\usebox2",
             r"\par\smallskip\raggedright",
             *(note + r"\par" for note in notes),
             r"\end{table}",
@@ -88,4 +93,7 @@ def as_latex(sheet: Sheet, provenance: Sequence[str]) -> str:
     notes = [rf"\textbf{{{_escape(alert)}}}" for alert in sheet.alerts]
     notes += map(_escape, (*sheet.notes, *provenance))
     floats = [_float(sheet, lines, notes) for lines in _pages(sheet)]
-    return "% Needs \\usepackage{booktabs}\n" + "\\clearpage\n".join(floats)
+    return (
+        "% Needs \\usepackage{booktabs}. With graphicx too, a wide table shrinks to fit.\n"
+        + "\\clearpage\n".join(floats)
+    )

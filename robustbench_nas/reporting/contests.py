@@ -68,13 +68,13 @@ class Contest:
 
 def _model_warnings(model: Contestant, results: StageResults) -> list[Caveat]:
     outcomes = results.outcomes(model.outcomes)
-    warnings = []
+    warnings: list[Caveat] = []
     for work in map(results.work, model.built_by):
         if not isinstance(work, Gap):
             warnings += work.warnings
         elif outcomes:
             warnings.append(_LOST_RECORD)
-    return warnings + compare_outcomes(outcomes) if outcomes else warnings
+    return warnings + compare_outcomes(outcomes)
 
 
 class Contests:

@@ -1,6 +1,8 @@
 """From a run folder to its report's files."""
 
+import gc
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
@@ -23,6 +25,19 @@ from robustbench_nas.store.run_folder import RunFolder
 _SUFFIXES = ("md", "tex", "csv", "json")
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Records hold no cycles, and searching the growing heap for some takes a third of the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_collector_paused()
 def load_report(run: RunFolder) -> Report:
     manifest = run.manifest()
     results = StageResults(run, manifest)

@@ -6,7 +6,7 @@ from robustbench_nas.core.text import printable
 
 
 def one_line(text: str) -> str:
-    return printable(text.replace("\n", " "))
+    return text if text.isprintable() else printable(text.replace("\n", " "))
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,8 @@ from itertools import zip_longest
 
 from rich.cells import cell_len
 from rich.console import Console
+from rich.segment import Segment, Segments
+from rich.style import Style
 from rich.text import Text
 
 from robustbench_nas.reporting.cells import BLANK
@@ -16,7 +18,13 @@ from robustbench_nas.reporting.table_sheet import table_sheet
 
 _GUTTER = 2
 _NARROWEST_NAME = 14
-_ALERT = "yellow"
+_ALERT = Style(color="yellow")
+_BOLD = Style(bold=True)
+_DIM = Style(dim=True)
+_HEADING = Style(color="cyan", italic=True)
+
+# Segments, because rich's Table would cut numbers short and has no headings.
+_Line = list[Segment]
 
 
 def print_tables(report: Report, console: Console) -> None:
@@ -38,18 +46,33 @@ class _Slot:
     marks: int
     """The part of the width that is kept for marks, so that numbers line up."""
 
-    def lines(self, cell: Cell, console: Console) -> list[Text]:
-        text = Text(one_line(cell.text))
-        marks = Text(f" {cell.marks}" if cell.marks else "", _ALERT)
+    def lines(self, cell: Cell, console: Console, style: Style | None) -> list[_Line]:
+        """The cell in lines of this slot's width."""
+        marks = f" {cell.marks}" if cell.marks else ""
         if self.column.numeric:
-            marks.pad_right(self.marks - len(marks))
-        text.append_text(marks)
-        lines = [text] if text.cell_len <= self.width else list(text.wrap(console, self.width))
-        for line in lines:
-            if len(lines) > 1:
-                line.rstrip()
-            (line.pad_left if self.column.numeric else line.pad_right)(self.width - line.cell_len)
-        return lines
+            return [
+                [
+                    Segment(_blanks(text, self.width - self.marks) + text, style),
+                    Segment(marks.ljust(self.marks), _ALERT),
+                ]
+                for text in _wrap(cell.text, self.width - self.marks, console)
+            ]
+        # A name that has a warning is coloured whole, since its marks may wrap.
+        return [
+            [Segment(text, _ALERT if marks else style), Segment(_blanks(text, self.width))]
+            for text in _wrap(cell.text + marks, self.width, console)
+        ]
+
+
+def _blanks(text: str, width: int) -> str:
+    return " " * (width - cell_len(text))
+
+
+def _wrap(text: str, width: int, console: Console) -> list[str]:
+    text = one_line(text)
+    if cell_len(text) <= width:
+        return [text]
+    return [line.plain.rstrip() for line in Text(text).wrap(console, max(1, width))]
 
 
 def _slot(index: int, sheet: Sheet) -> _Slot:
@@ -105,46 +128,48 @@ def _unfold_titles(panel: list[_Slot], width: int) -> list[_Slot]:
     return roomy if _span(roomy) <= width else panel
 
 
-def _row(cells: Sequence[Cell], panel: list[_Slot], console: Console) -> Iterator[Text]:
-    for parts in zip_longest(*(slot.lines(cells[slot.index], console) for slot in panel)):
-        padded = (part or Text(" " * slot.width) for part, slot in zip(parts, panel, strict=True))
-        yield Text(" " * _GUTTER).join(padded)
-
-
-def _paragraph(text: str, style: str, console: Console, indent: int = 0) -> Iterator[Text]:
-    for number, line in enumerate(Text(one_line(text), style).wrap(console, max(1, console.width - indent))):
-        line.pad_left(indent if number else 0)
+def _row(
+    cells: Sequence[Cell], panel: list[_Slot], console: Console, style: Style | None = None
+) -> Iterator[_Line]:
+    for parts in zip_longest(*(slot.lines(cells[slot.index], console, style) for slot in panel)):
+        line = []
+        for part, slot in zip(parts, panel, strict=True):
+            line += [*(part or [Segment(" " * slot.width)]), Segment(" " * _GUTTER)]
+        while line and not line[-1].text.strip():
+            line.pop()
         yield line
 
 
-def _panel_lines(sheet: Sheet, panel: list[_Slot], console: Console) -> Iterator[Text]:
-    for line in _row([Cell(column.title) for column in sheet.columns], panel, console):
-        line.stylize("bold")
-        yield line
-    yield Text(("-" if console.options.ascii_only else "─") * _span(panel), "dim")
+def _paragraph(text: str, style: Style, console: Console) -> Iterator[_Line]:
+    for number, line in enumerate(_wrap(text, console.width - _GUTTER, console)):
+        yield [Segment(" " * _GUTTER + line if number else line, style)]
+
+
+def _panel_lines(sheet: Sheet, panel: list[_Slot], console: Console) -> Iterator[_Line]:
+    yield from _row([Cell(column.title) for column in sheet.columns], panel, console, _BOLD)
+    yield [Segment("─" * _span(panel), _DIM)]
     figures = [slot.index for slot in panel if slot.column.block]
     for section in sheet.sections:
         rows = [row for row in section.rows if any(row[index] != BLANK for index in figures)]
         if rows:
-            yield from _paragraph(section.heading, "italic cyan", console)
+            yield from _paragraph(section.heading, _HEADING, console)
         for row in rows:
             yield from _row(row, panel, console)
 
 
-def _lines(sheet: Sheet, console: Console, provenance: Sequence[str]) -> Iterator[Text]:
-    yield Text()
-    yield from _paragraph(sheet.title, "bold", console)
+def _lines(sheet: Sheet, console: Console, provenance: Sequence[str]) -> Iterator[_Line]:
+    yield []
+    yield from _paragraph(sheet.title, _BOLD, console)
     for panel in _panels(sheet, console.width):
-        yield Text()
+        yield []
         yield from _panel_lines(sheet, _unfold_titles(panel, console.width), console)
-    yield Text()
+    yield []
     for alert in sheet.alerts:
-        yield from _paragraph(alert, _ALERT, console, indent=2)
+        yield from _paragraph(alert, _ALERT, console)
     for note in (*sheet.notes, *provenance):
-        yield from _paragraph(note, "dim", console, indent=2)
+        yield from _paragraph(note, _DIM, console)
 
 
 def _print_sheet(sheet: Sheet, console: Console, provenance: Sequence[str] = ()) -> None:
-    for line in _lines(sheet, console, provenance):
-        line.rstrip()
-        console.print(line, soft_wrap=True)
+    lines = _lines(sheet, console, provenance)
+    console.print(Segments(segment for line in lines for segment in (*line, Segment.line())), crop=False)

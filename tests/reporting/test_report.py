@@ -1,0 +1,61 @@
+import json
+from collections import Counter
+
+from robustbench_nas.reporting.uncertainty import Sample
+from robustbench_nas.store.run_folder import StageFolder
+from tests.reporting.runs import paper_like, span
+
+
+def test_each_table_is_written_in_four_formats(run):
+    run.table(run.row("net", {"A": span(50)}))
+    files = run.files()
+    expected = {
+        f"{stem}.{suffix}" for stem in ("main", "leaderboard") for suffix in ("md", "tex", "csv", "json")
+    }
+    assert set(files) == {*expected, "results.json", "index.html"}
+    assert {json.loads(text)["format"] for name, text in files.items() if name.endswith(".json")} == {1}
+
+
+def test_files_of_a_dropped_table_go_and_the_users_own_stay(run):
+    run.table(run.row("net", {"A": span(50)}), name="kept")
+    run.table(run.row("net", {"A": span(50)}), name="dropped")
+    before = set(run.files())
+    mine = {"notes.md", "paper.tex", "dropped.pdf"}
+    for name in mine:
+        (run.folder.root / "report" / name).write_text("mine")
+    run.tables.pop()
+    assert set(run.files()) == {name for name in before if not name.startswith("dropped")} | mine
+
+
+def test_a_damaged_earlier_report_is_rewritten(run):
+    run.table(run.row("net", {"A": span(50)}))
+    before = run.files()
+    (run.folder.root / "report" / "results.json").write_text('{"tab')
+    assert run.files() == before
+
+
+def test_a_table_cannot_overwrite_the_reports_own_files(run):
+    for name in ("results", "leaderboard"):
+        run.table(run.row("net", {"A": span(50)}), name=name)
+    files = run.files()
+    assert len(files) == 3 * 4 + 2
+    assert len(json.loads(files["results.json"])["tables"]) == 2
+    assert "Rank" in files["leaderboard.md"]
+
+
+def test_a_run_in_which_nothing_has_finished_is_reported(run):
+    run.table(run.row("net", {"model": None, "clean": None, "A": None}))
+    run.table(name="empty", layout="cross")
+    assert "not run" in run.files()["main.md"]
+    assert "nothing has run" in run.screen()
+
+
+def test_each_record_is_read_once_and_each_row_tested_at_most_twice(tmp_path, monkeypatch):
+    run = paper_like(tmp_path, seeds=2)
+    reads, tests = Counter(), []
+    record, differs_from = StageFolder.record, Sample.differs_from
+    monkeypatch.setattr(StageFolder, "record", lambda self: reads.update([self.path.name]) or record(self))
+    monkeypatch.setattr(Sample, "differs_from", lambda *pair: tests.append(pair) or differs_from(*pair))
+    rows = run.report().leaderboard[0].rows
+    assert reads == Counter(run.stages.keys())
+    assert len(rows) - 1 <= len(tests) <= 2 * len(rows)
