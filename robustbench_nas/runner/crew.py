@@ -19,7 +19,7 @@ class Crew:
 
     def has_room(self, waiting_stages: int) -> bool:
         """Whether one more worker may start, and would find a stage."""
-        return bool(self._empty) and len(self.starting) < waiting_stages
+        return bool(self._empty) and len(self.starting) < waiting_stages and not self._starts_keep_failing()
 
     def hire(self) -> None:
         slot = self._empty.pop()
@@ -41,15 +41,20 @@ class Crew:
         if slot in self.starting:
             self.starting.remove(slot)
             self._note_start(report)
-        elif slot in self.idle:
-            self.idle.remove(slot)
-        (self._empty if report.event in ("left", "lost") else self.idle).append(slot)
+        elif report.ends_worker:
+            self._failed_starts = 0  # If a cap on jobs stopped the hiring, there is room under it now.
+            if slot in self.idle:
+                self.idle.remove(slot)
+        (self._empty if report.ends_worker else self.idle).append(slot)
         return self.busy.pop(slot, None)
 
     def _note_start(self, report: Report) -> None:
         self._failed_starts = self._failed_starts + 1 if report.failure else 0
-        if report.failure and self._failed_starts >= MAX_FAILED_STARTS + self._workers.size:
+        if report.failure and self._starts_keep_failing() and not (self.starting or self.idle or self.busy):
             raise ChildProcessError(
                 f"{self._failed_starts} workers in a row ended before they could start. "
                 f"{report.failure.message} Finished stages are kept: run the same command to go on."
             )
+
+    def _starts_keep_failing(self) -> bool:
+        return self._failed_starts >= MAX_FAILED_STARTS + self._workers.size

@@ -30,6 +30,10 @@ class Report(Frozen):
     share: float = 0.0
     failure: Failure | None = None
 
+    @property
+    def ends_worker(self) -> bool:
+        return self.event in ("left", "lost")
+
 
 Deliver = Callable[[int, Report], None]
 

@@ -43,7 +43,7 @@ class ProcessWorkers:
             slot, report = self._reports.get(timeout=PAUSE_SECONDS)
         except queue.Empty:
             return
-        if report.event in ("left", "lost"):
+        if report.ends_worker:
             self._end(slot)
         deliver(slot, report)
 

@@ -13,7 +13,7 @@ from robustbench_nas.core.records import Failure
 from robustbench_nas.runner.backlog import Backlog
 from robustbench_nas.runner.crew import Crew
 from robustbench_nas.runner.display import Display, clock_time
-from robustbench_nas.runner.execution import Execution, worker_devices
+from robustbench_nas.runner.execution import DEFAULT_SLURM_JOBS, Execution, worker_devices
 from robustbench_nas.runner.forecast import Forecast
 from robustbench_nas.runner.inline import InlineWorker
 from robustbench_nas.runner.messages import Assignment, Report, Workers
@@ -55,6 +55,8 @@ def run_stages(
     forecast = Forecast({stage.key: costs[stage.key] for stage in pending}, workers.size)
     try:
         with Display(console, pending, forecast) as display:
+            if execution.slurm and execution.slurm.gpus > 1:
+                display.warn("A job computes on one of its GPUs. To use more at once, raise --workers.")
             _Scheduler(run, Backlog(pending, costs), Crew(workers), forecast, display, summary).work()
     finally:
         workers.stop()
@@ -75,6 +77,11 @@ def _choose_workers(run: RunFolder, execution: Execution, compute: str) -> Worke
             root=run.root.absolute(), device=device, data_dir=execution.data_dir, compute=compute
         )
 
+    if execution.slurm:
+        from robustbench_nas.runner.slurm import SlurmWorkers  # It needs submitit, which is an extra.
+
+        size = execution.workers or DEFAULT_SLURM_JOBS
+        return SlurmWorkers(assignment(execution.device), execution.slurm, size=size, cpus=execution.threads)
     assignments = [assignment(device) for device in worker_devices(execution)]
     return ProcessWorkers(assignments) if len(assignments) > 1 else InlineWorker(assignments[0])
 

@@ -9,6 +9,7 @@ import signal
 import sys
 import time
 import warnings
+from pathlib import Path
 
 from rich.console import Console
 
@@ -19,6 +20,7 @@ from robustbench_nas.core.values import digest
 from robustbench_nas.runner.execution import Execution
 from robustbench_nas.runner.scheduler import run_stages
 from robustbench_nas.store.atomic import write_atomically
+from robustbench_nas.store.run_folder import RunFolder
 
 COMPUTE = "tests.runner.fakes:compute"
 
@@ -151,3 +153,11 @@ ACTS = {
     "chatter": chatter,
     "write_natively": lambda *_: os.write(1, b"native output\n"),
 }
+
+
+if __name__ == "__main__":
+    root, workers = sys.argv[1:]
+    try:
+        print(execute(RunFolder(Path(root)), workers=int(workers)).computed)
+    except KeyboardInterrupt:
+        sys.exit(130)

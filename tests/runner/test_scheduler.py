@@ -1,3 +1,4 @@
+import cProfile
 import io
 import os
 from pathlib import Path
@@ -7,6 +8,7 @@ from rich.console import Console
 
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.runner import scheduler
+from robustbench_nas.store.run_folder import RunFolder
 from tests.runner.fakes import calls, execute, key, names, plan
 
 DIAMOND = {
@@ -189,3 +191,16 @@ def test_off_a_terminal_each_stage_gets_a_plain_line(run):
         f"Log: {run.stage(key('b')).log_file}",
         "Stages skipped because they need it: 1",
     ]
+
+
+@pytest.mark.slow
+def test_work_grows_linearly_with_the_plan(tmp_path):
+    def calls_per_stage(count):
+        run = RunFolder(tmp_path / str(count))
+        plan(run, **{str(index): {"parents": [str(index // 10)] if index else []} for index in range(count)})
+        with cProfile.Profile() as profile:
+            assert execute(run).computed == count
+        return sum(entry.callcount for entry in profile.getstats()) / count
+
+    calls_per_stage(1)  # Imports happen here.
+    assert calls_per_stage(500) < 1.02 * calls_per_stage(50)
