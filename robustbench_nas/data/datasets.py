@@ -4,6 +4,8 @@ A dataset plugin is `factory(data_dir, **options)`. It returns an object with `i
 `load(split)`, which gives `Images` or a pair (pixels, labels).
 """
 
+import os
+import re
 from functools import cache
 from pathlib import Path
 from typing import Any, Literal, Protocol
@@ -12,11 +14,13 @@ import torch
 
 from robustbench_nas.core.component import Component
 from robustbench_nas.core.data_info import DataInfo
-from robustbench_nas.core.errors import InputError, PluginError
+from robustbench_nas.core.errors import InputError, PluginError, suggest
 from robustbench_nas.data.images import Images, checked_images
 from robustbench_nas.plugins import components
+from robustbench_nas.plugins.registry import available
 
 Split = Literal["train", "test"]
+_READ_FROM_A_PATH = {"folder", "npz"}
 
 
 class Dataset(Protocol):
@@ -27,11 +31,24 @@ class Dataset(Protocol):
 
 
 def resolve_dataset(text: str, base: Path = Path()) -> Component:
-    return components.resolve("datasets", text)
+    """A registered name, or the path of an image folder or .npz file. Either may end in `:OPTION=VALUE`."""
+    if not isinstance(text, str) or text.partition(":")[0].strip() in available("datasets"):
+        component = components.resolve("datasets", text)
+        if component.name in _READ_FROM_A_PATH:
+            raise InputError(f"Name the {component.name} by its path, such as ./{component.name}.")
+        return component
+    with_options = re.fullmatch(r"(.+):([^:/]*=[^:]*)", text)
+    written, options = with_options.groups() if with_options else (text, "")
+    path = (base / Path(written).expanduser()).resolve()
+    if not written or not os.path.exists(path):  # noqa: PTH110 - never raises
+        names = available("datasets").keys() - _READ_FROM_A_PATH
+        raise InputError(f"Unknown dataset {written!r}, and there is no {path}. {suggest(written, names)}")
+    component = components.resolve("datasets", f"{'folder' if path.is_dir() else 'npz'}:{options}")
+    return component.model_copy(update={"path": str(path)})
 
 
 def open_dataset(component: Component, data_dir: Path | None) -> Dataset:
-    folder = (data_dir or Path("~/.cache/rbnas")).expanduser().resolve()
+    folder = Path(component.path or data_dir or "~/.cache/rbnas").expanduser().resolve()
     return _open(component.model_dump_json(), folder)
 
 

@@ -36,10 +36,10 @@ class Images(Protocol):
 class TensorImages:
     """NCHW pixels in memory: uint8, or floats in [0, 1]."""
 
-    def __init__(self, pixels: Tensor, labels: Tensor) -> None:
+    def __init__(self, pixels: Tensor, labels: Tensor, *, fingerprint: str | None = None) -> None:
         self.pixels = pixels.contiguous()
         self.labels = labels.to("cpu", torch.int64)
-        self._fingerprint: str | None = None
+        self._fingerprint = fingerprint
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -54,7 +54,11 @@ class TensorImages:
         if not _fits(self.pixels.nbytes, torch.device(device)):
             return self
         pixels = self.pixels.to(device)
-        return self if pixels is self.pixels else TensorImages(pixels, self.labels)
+        return (
+            self
+            if pixels is self.pixels
+            else TensorImages(pixels, self.labels, fingerprint=self._fingerprint)
+        )
 
     def fingerprint(self) -> str:
         if self._fingerprint is None:

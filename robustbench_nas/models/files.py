@@ -1,7 +1,7 @@
 """The model file: one safetensors file with the architecture, the normalisation and the weights."""
 
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import ValidationError
 from safetensors import SafetensorError, safe_open
@@ -46,19 +46,25 @@ def is_safetensors(path: Path) -> bool:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
 
 
-def read_safetensors(path: Path) -> tuple[Header | None, dict[str, Tensor]]:
-    """The header is None if rbnas did not write the file."""
+def read_tensors(path: Path) -> dict[str, Tensor]:
+    with _opened(path) as file:
+        return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 - not a dict
+
+
+def read_header(path: Path) -> Header | None:
+    """None if rbnas did not write the file."""
+    if not is_safetensors(path):
+        return None
+    with _opened(path) as file:
+        written = (file.metadata() or {}).get(_KEY)
     try:
-        with safe_open(path, "pt") as file:
-            written = (file.metadata() or {}).get(_KEY)
-            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 - not a dict
-    except SafetensorError as error:
-        raise InputError(f"{path} is cut short or damaged ({error}). Copy or train it again.") from None
-    try:
-        return (Header.model_validate_json(written) if written else None), tensors
+        return Header.model_validate_json(written) if written else None
     except ValidationError:
         raise InputError(f"{path} is in a format that this version cannot read. Upgrade rbnas.") from None
 
 
-def read_header(path: Path) -> Header | None:
-    return read_safetensors(path)[0] if is_safetensors(path) else None
+def _opened(path: Path) -> Any:
+    try:
+        return safe_open(path, "pt")
+    except SafetensorError as error:
+        raise InputError(f"{path} is cut short or damaged ({error}). Copy or train it again.") from None

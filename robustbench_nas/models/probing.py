@@ -25,8 +25,16 @@ def misfit(model: nn.Module, info: DataInfo) -> str | None:
             module.training = training
     if not isinstance(logits, torch.Tensor):
         return f"it returns a {type(logits).__name__}, not a tensor of logits"
-    if logits.shape != (_IMAGES, info.classes):
+    if logits.ndim != 2 or len(logits) != _IMAGES:
+        return f"for {_IMAGES} images it gives logits of shape {tuple(logits.shape)}, not one row for each"
+    if logits.shape[1] != info.classes:
         return (
-            f"for {_IMAGES} images of {info.classes} classes it gives logits of shape {tuple(logits.shape)}"
+            f"it has {logits.shape[1]} classes, not {info.classes}{class_count_cure(logits.shape[1], info)}"
         )
     return None
+
+
+def class_count_cure(model_classes: int, info: DataInfo) -> str:
+    if model_classes <= info.classes:
+        return ""
+    return f" (if your folder or .npz only lacks the last classes, add :classes={model_classes} to its path)"

@@ -1,6 +1,7 @@
 """Any network of timm."""
 
 from functools import partial
+from statistics import fmean
 
 import timm
 from torch import Tensor, nn
@@ -34,9 +35,11 @@ def timm_model(
         _resize_inputs(network, size)
     elif misfit(network, info):
         _enlarge_until_it_fits(network, info, config["input_size"][-1])
-    if pretrained and len(config["mean"]) == info.channels:
+    if not pretrained:
+        return network
+    if len(config["mean"]) == info.channels:
         return Normalized(network, config["mean"], config["std"])
-    return network
+    return Normalized(network, fmean(config["mean"]), fmean(config["std"]))
 
 
 def pretrained_classes(name: str) -> int:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from robustbench_nas.core.errors import InputError
-from robustbench_nas.models.files import is_safetensors, read_safetensors
+from robustbench_nas.models.files import is_safetensors, read_tensors
 from robustbench_nas.models.normalize import Normalized
 
 _CONTAINERS = ("state_dict", "model", "model_state_dict", "net")
@@ -18,18 +18,33 @@ _SHOWN = 3
 
 
 def load_weights(model: nn.Module, path: Path) -> None:
-    """A `Normalized` model takes its normalisation too from an rbnas file, and keeps it otherwise."""
-    header, state = read_safetensors(path) if is_safetensors(path) else (None, _read_pickled(path))
-    if header and not isinstance(model, Normalized):
-        raise InputError(f"{path} holds a normalisation too. Open it with robustbench_nas.load_model.")
-    if isinstance(model, Normalized):
-        if {"mean", "std"} <= state.keys() and any(name.startswith("model.") for name in state):
-            inner = {name.removeprefix("model."): state[name] for name in state.keys() - {"mean", "std"}}
-            _load_strictly(model.model, inner, path)
-            model.mean, model.std = state["mean"].to(model.mean), state["std"].to(model.std)
-            return
-        model = model.model
-    _load_strictly(model, state, path)
+    fill(model, read_state(path), path)
+
+
+def read_state(path: Path) -> Mapping[str, Tensor]:
+    return read_tensors(path) if is_safetensors(path) else _read_pickled(path)
+
+
+def holds_normalisation(state: Mapping[str, Tensor], network: nn.Module) -> bool:
+    """Whether `state` is that of a `Normalized` around `network`, which may have a `mean` of its own."""
+    names = set(map(_unwrapped, state))
+    own = set(map(_unwrapped, network.state_dict()))
+    return {"mean", "std"} <= names and ("mean" not in own or "model.mean" in names - own)
+
+
+def fill(model: nn.Module, state: Mapping[str, Tensor], path: Path) -> None:
+    """A `Normalized` model takes its normalisation too if `state` has one, and keeps its own otherwise."""
+    if not isinstance(model, Normalized):
+        _load_strictly(model, state, path)
+    elif holds_normalisation(state, model.model):
+        outer = {_unwrapped(name): value for name, value in state.items()}
+        mean, std = (outer.pop(name).view(-1, 1, 1).to(model.mean) for name in ("mean", "std"))
+        _load_strictly(
+            model.model, {name.removeprefix("model."): value for name, value in outer.items()}, path
+        )
+        model.mean, model.std = mean, std
+    else:
+        _load_strictly(model.model, state, path)
 
 
 def _read_pickled(path: Path) -> Mapping[str, Tensor]:
