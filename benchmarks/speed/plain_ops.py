@@ -77,9 +77,9 @@ class Gabor(nn.Module):
 class Denoise(nn.Module):
     """Each position becomes the sum of all positions, weighted by their dot products with it."""
 
-    def __init__(self, channels: int, stride: int, cheap_order: bool = False) -> None:
+    def __init__(self, channels: int, stride: int) -> None:
         super().__init__()
-        self.stride, self.cheap_order = stride, cheap_order
+        self.stride, self.cheap_order = stride, False
         self.bn = nn.BatchNorm2d(channels)
 
     def forward(self, x: Tensor) -> Tensor:

@@ -17,6 +17,7 @@ from robustbench_nas.core.values import derive_seed
 from robustbench_nas.models.cells import genotype_network
 from robustbench_nas.models.factories import call_factory, resolve_factory
 from robustbench_nas.models.genotypes import read_genotype, with_depth
+from robustbench_nas.models.layout import use_fastest_layout
 from robustbench_nas.models.normalize import Normalized
 from robustbench_nas.models.probing import misfit
 from robustbench_nas.plugins import components
@@ -52,8 +53,9 @@ def build_network(architecture: Architecture, info: DataInfo, *, seed: int) -> n
         if not isinstance(network, nn.Module):
             kind = type(network).__name__
             raise InputError(f"The model {architecture.name!r} must be a torch.nn.Module, not {kind}.")
-        if reason := _lay_out(network.cpu(), info):
+        if reason := misfit(network.cpu(), info):
             raise InputError(f"The model {architecture.name!r} does not fit {info.name}: {reason}.")
+        use_fastest_layout(network, info)
         return network
 
 
@@ -70,21 +72,3 @@ def _create(component: Component, info: DataInfo) -> nn.Module:
         raise
     except Exception as error:
         raise PluginError(f"The model {component.name!r} failed: {type(error).__name__}: {error}") from error
-
-
-def _lay_out(network: nn.Module, info: DataInfo) -> str | None:
-    """Channels-last weights make convolutions answer in that layout, which a network's `view` may refuse."""
-    if reason := misfit(network, info):
-        return reason
-    _set_layout(network, torch.channels_last)
-    if misfit(network, info):
-        _set_layout(network, torch.contiguous_format)
-    return None
-
-
-def _set_layout(network: nn.Module, layout: torch.memory_format) -> None:
-    for module in network.modules():
-        if isinstance(module, nn.Conv2d):
-            module.weight.data = torch.empty_like(module.weight, memory_format=layout).copy_(
-                module.weight.data
-            )

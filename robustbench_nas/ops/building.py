@@ -3,6 +3,7 @@
 from torch import nn
 
 from robustbench_nas.core.errors import PluginError
+from robustbench_nas.ops.strided import make_safe_for_channels_last
 from robustbench_nas.plugins import components
 
 
@@ -17,4 +18,5 @@ def build_op(name: str, channels: int, stride: int) -> nn.Module:
         ) from error
     if not isinstance(op, nn.Module):
         raise PluginError(f"The op {name!r} must return a torch.nn.Module, not {type(op).__name__}.")
+    make_safe_for_channels_last(op)
     return op

@@ -3,6 +3,8 @@
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from robustbench_nas.ops.strided import subsampled
+
 # Folding rewrites the kernel and saves a pass over the output. Which is larger is judged for a typical
 # batch, so that an image's logits don't depend on the size of the batch that it is in.
 _TYPICAL_BATCH = 32
@@ -42,6 +44,8 @@ def conv_bn(
     dilation: int = 1,
     groups: int = 1,
 ) -> Tensor:
+    if stride > 1 and kernel.shape[2:] == (1, 1):
+        x, stride = subsampled(x, stride), 1
     worth_folding = kernel.shape[1:].numel() <= _TYPICAL_BATCH * x.shape[2] * x.shape[3]
     if bn.training or bn.running_mean is None or bn.running_var is None or not worth_folding:
         return bn(F.conv2d(x, kernel, None, stride, padding, dilation, groups))

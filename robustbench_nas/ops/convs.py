@@ -3,6 +3,7 @@
 from torch import Tensor, nn
 
 from robustbench_nas.ops.conv_bn import ConvBN
+from robustbench_nas.ops.strided import subsampled
 
 
 def dilated_3x3(channels: int, stride: int) -> nn.Module:
@@ -69,5 +70,4 @@ def _darts_unit(channels: int, kernel: int, stride: int, dilation: int = 1) -> n
 
 class _ReLUOfEvenPixels(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
-        # Slicing in this order keeps the gradient channels-last.
-        return x.permute(0, 2, 3, 1)[:, ::2, ::2].relu().permute(0, 3, 1, 2)
+        return subsampled(x, 2).relu()

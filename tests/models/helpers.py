@@ -3,6 +3,9 @@ from importlib.metadata import EntryPoint
 import torch
 from torch import nn
 
+from robustbench_nas.core.genotype import NetworkSize
+from robustbench_nas.data.digits import Digits
+from robustbench_nas.models.building import build_model, resolve_model
 from robustbench_nas.plugins.registry import Plugin, available
 
 
@@ -23,3 +26,7 @@ def disturbed(model):
             for values in (module.bias, module.running_mean):
                 values.uniform_(-0.2, 0.2, generator=generator)
     return model
+
+
+def built(name, info=Digits.info, seed=0):
+    return build_model(resolve_model(name, NetworkSize()), info, seed=seed)

@@ -1,0 +1,122 @@
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from torchvision import datasets, transforms
+
+from robustbench_nas.core.errors import InputError
+from robustbench_nas.data import files
+from robustbench_nas.data.datasets import open_dataset, resolve_dataset
+
+
+def write(root, *names, shape=(6, 9, 3)):
+    for name in names:
+        pixels = np.random.default_rng(list(name.encode())).integers(256, size=shape, dtype=np.uint8)
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels).save(root / name)
+
+
+def opened(root, options=""):
+    return open_dataset(resolve_dataset(f"{root}{options}"), None)
+
+
+def everything(images):
+    return images.batch(torch.arange(len(images)), "cpu")
+
+
+def test_it_reads_what_torchvision_reads_but_classes_take_turns(tmp_path):
+    write(tmp_path, "cat/1.png", "cat/more/2.PNG", "dog/1.png", "dog/2.bmp")
+    theirs = torch.stack([x for x, _ in datasets.ImageFolder(tmp_path, transforms.ToTensor())])
+    write(tmp_path, ".ipynb_checkpoints/1.png", "__MACOSX/cat/1.png", "cat/._1.png")
+    (tmp_path / "cat" / "notes.txt").touch()
+    dataset = opened(tmp_path)
+    images = dataset.load("test")
+    assert (dataset.info.classes, images.labels.tolist()) == (2, [0, 1, 0, 1])
+    assert torch.equal(everything(images), theirs[[0, 2, 1, 3]])
+    with pytest.raises(InputError, match="train/"):
+        dataset.load("train")
+
+
+def test_unlike_images_get_imagenets_resize_and_crop(tmp_path):
+    write(tmp_path, "a/1.png", shape=(301, 450, 3))
+    write(tmp_path, "b/1.png", shape=(97, 60))
+    usual = transforms.Compose([transforms.Resize(256), transforms.CenterCrop(224), transforms.ToTensor()])
+    theirs = torch.stack([x for x, _ in datasets.ImageFolder(tmp_path, usual)])
+    assert torch.equal(everything(opened(tmp_path).load("test")), theirs)
+    assert everything(opened(tmp_path, ":size=16,channels=1").load("test")).shape == (2, 1, 16, 16)
+
+
+def test_a_test_split_that_lacks_a_class_keeps_the_training_labels(tmp_path):
+    write(tmp_path, "train/a/1.png", "train/b/1.png", "train/c/1.png", "val/c/1.png", "test/unlabelled.png")
+    dataset = opened(tmp_path)
+    assert (dataset.load("train").labels.tolist(), dataset.load("test").labels.tolist()) == ([0, 1, 2], [2])
+
+
+def test_wordnet_ids_get_their_imagenet_indices(tmp_path):
+    write(tmp_path, "n01440764/tench.png", "n02123045/tabby.png", "n15075141/toilet_tissue.png")
+    dataset = opened(tmp_path)
+    assert (dataset.info.classes, dataset.load("test").labels.tolist()) == (1000, [0, 281, 999])
+    assert opened(tmp_path, ":labels=sorted").info.classes == 3
+
+
+def test_numbers_that_sort_out_of_order_need_a_decision(tmp_path):
+    write(tmp_path, *(f"{label}/1.png" for label in range(11)))
+    with pytest.raises(InputError, match=r"'10' could mean label 10, or label 2.*labels=numbers"):
+        opened(tmp_path)
+    assert opened(tmp_path, ":labels=numbers").load("test").labels[:4].tolist() == [0, 1, 10, 2]
+    assert opened(tmp_path, ":labels=sorted").load("test").labels[:4].tolist() == [0, 1, 2, 3]
+
+
+def test_sixteen_bit_greys_are_scaled_not_clipped(tmp_path):
+    write(tmp_path, "b/1.png", shape=(1, 3))
+    (tmp_path / "a").mkdir()
+    Image.fromarray(np.array([[0, 13107, 65535]], np.uint16)).save(tmp_path / "a" / "1.png")
+    assert everything(opened(tmp_path).load("test"))[0].flatten().tolist() == pytest.approx([0, 0.2, 1])
+
+
+def test_the_fingerprint_follows_the_content_and_not_the_place(tmp_path):
+    write(tmp_path / "one", "a/1.png", "b/1.png")
+    for name in ("copy", "changed"):
+        shutil.copytree(tmp_path / "one", tmp_path / name)
+    write(tmp_path / "changed", "a/2.png")
+    (tmp_path / "changed/a/2.png").replace(tmp_path / "changed/a/1.png")
+    names = ("one", "copy", "changed", "one:size=4")
+    one, copy, *others = (opened(tmp_path / name).load("test").fingerprint() for name in names)
+    assert one == copy
+    assert one not in others
+
+
+def test_a_small_folder_is_decoded_once_and_a_large_one_streams(tmp_path, monkeypatch):
+    write(tmp_path, "a/1.png", "b/1.png")
+    images = opened(tmp_path).load("test")
+    kept = images.to("cpu")
+    assert torch.equal(kept.pixels / 255, everything(images))
+    assert kept.fingerprint() == images.fingerprint()
+    monkeypatch.setattr(files, "_MOST_BYTES_KEPT", 100)
+    assert images.to("cpu") is images
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        ([], "no class folders"),
+        (["1.png"], "no class folders"),
+        (["train/1.png", "test/1.png"], "no class folders"),
+        (["only/1.png"], "make 1 classes"),
+        (["train/cat/1.png", "train/dog/1.png", "test/Cat/1.png"], "'Cat' has no folder"),
+    ],
+)
+def test_a_wrong_layout_gets_its_cure(tmp_path, names, message):
+    write(tmp_path, *names)
+    with pytest.raises(InputError, match=message):
+        opened(tmp_path)
+
+
+@pytest.mark.parametrize("keep", [0, 100])
+def test_a_damaged_image_is_named(tmp_path, keep):
+    write(tmp_path, "a/1.png", "b/bad.png")
+    (tmp_path / "b/bad.png").write_bytes((tmp_path / "b/bad.png").read_bytes()[:keep])
+    with pytest.raises(InputError, match=r"bad\.png"):
+        opened(tmp_path)
