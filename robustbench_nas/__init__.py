@@ -9,14 +9,16 @@ from typing import TYPE_CHECKING, Any
 from robustbench_nas.core.errors import InputError
 
 if TYPE_CHECKING:
+    from robustbench_nas.core.data_info import DataInfo
     from robustbench_nas.evaluation.api import evaluate
     from robustbench_nas.models.api import create_model, load_model
     from robustbench_nas.strategies.api import optimize
 
-__all__ = ["InputError", "create_model", "evaluate", "load_model", "optimize"]
+__all__ = ["DataInfo", "InputError", "create_model", "evaluate", "load_model", "optimize"]
 
 # Imported on first use: torch takes seconds to load, and listing or reporting never needs it.
 _HOMES = {
+    "DataInfo": "core.data_info",
     "create_model": "models.api",
     "evaluate": "evaluation.api",
     "load_model": "models.api",

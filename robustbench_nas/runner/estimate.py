@@ -131,7 +131,7 @@ class _Estimator:
         space, draw = SearchSpace(search.settings), random.Random(0)
         choice = [draw.randrange(options) for options in space.choices]
         if isinstance(spec, TrainSpec) and isinstance(spec.network, SearchedNetwork):
-            genotype = space.final(choice, [draw.random() for _ in choice])
+            genotype = space.final(choice, [0.0] * len(choice), seed=0)
             return GenotypeNetwork(genotype=genotype, size=spec.network.size)
         return GenotypeNetwork(genotype=space.sampled(choice), size=search.settings.size())
 

@@ -10,7 +10,7 @@ from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.data.datasets import resolve_dataset
 from robustbench_nas.evaluation.evaluator import setting_caveats
 from robustbench_nas.models.building import Architecture, resolve_model
-from robustbench_nas.plugins.components import resolve
+from robustbench_nas.plugins.components import create, resolve
 from robustbench_nas.plugins.registry import Kind, available, singular
 from robustbench_nas.runner.grid_schema import BLACK_BOX, COPY, Block
 from robustbench_nas.stages.specs import GivenModel
@@ -61,7 +61,7 @@ def resolve_block(block: Block, folder: Path) -> ResolvedBlock:
         raise InputError("A model that comes with weights has no copy. Name a model in transfer_from.")
     # Some options can only be judged by the plugin itself.
     for attack in resolved.attacks.values():
-        setting_caveats(attack, resolved.threat)
+        setting_caveats(create("attacks", attack), resolved.threat)
     for strategy in resolved.strategies.values():
         start_strategy(strategy, [2], block.search.trials, 0)
     return resolved

@@ -72,7 +72,7 @@ def search(
             checkpoints.save({"trainer": trainer.state_dict(), "trials": [t.model_dump() for t in trials]})
         progress((number + 1) / strategy.trials)
 
-    genotype = space.final(strategy.recommend(), strategy.scores())
+    genotype = space.final(strategy.recommend(), strategy.scores(), derive_seed(seed, "ties"))
     if cap:
         tried = [space.sampled(trial.choice) for trial in sorted(trials, key=lambda trial: -trial.reward)]
         genotype = cap.first_within([genotype, *tried], info)

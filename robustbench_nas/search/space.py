@@ -1,5 +1,6 @@
 """Translating between a strategy's tuples of integers and genotypes."""
 
+import random
 from collections.abc import Sequence
 from itertools import groupby
 
@@ -24,15 +25,19 @@ class SearchSpace:
         """The network that a trial trains."""
         return self._genotype(choice, None)
 
-    def final(self, choice: Sequence[int], scores: Sequence[float]) -> Genotype:
+    def final(self, choice: Sequence[int], scores: Sequence[float], seed: int) -> Genotype:
         """The network that a search ends on. `scores` says which of a node's edges to keep."""
-        return self._genotype(choice, scores if self._settings.space == "edges" else None)
+        if self._settings.space != "edges":
+            return self.sampled(choice)
+        # All edges share each reward, so exact ties are common. They must not all go to node 0.
+        draw = random.Random(seed)
+        return self._genotype(choice, [(score, draw.random()) for score in scores])
 
-    def _genotype(self, choice: Sequence[int], scores: Sequence[float] | None) -> Genotype:
+    def _genotype(self, choice: Sequence[int], ranks: Sequence[tuple[float, float]] | None) -> Genotype:
         cells: list[list[tuple[Edge, ...]]] = [[] for _ in range(self._settings.cells)]
         for (cell, _), group in groupby(range(len(choice)), key=lambda i: self._decisions[i][:2]):
             incoming = list(group)
-            kept = [max(incoming, key=scores.__getitem__)] if scores else incoming
+            kept = [max(incoming, key=ranks.__getitem__)] if ranks else incoming
             cells[cell].append(tuple(self._decisions[i][2][choice[i]] for i in kept))
         reductions = self._settings.reductions
         return Genotype(

@@ -44,7 +44,10 @@ def test_learning_repairs_an_optimizer_that_starts_by_descending():
     defense = RNNAdv(steps=3, lr=0.05)
     defense.attacker.output_weights.data *= -0.2
     losses = [defense(model, x, y, threat, ImageGenerator(i, torch.arange(32))).item() for i in range(30)]
-    assert losses[0] < cross_entropy(model(x), y).mean().item() < 0.8 * losses[-1]
+    x_pgd = pgd_examples(model, x, y, threat, ImageGenerator(0, torch.arange(32)), steps=3)
+    clean, pgd = (cross_entropy(model(images), y).mean().item() for images in (x, x_pgd))
+    assert losses[0] < clean
+    assert losses[-1] - clean > 0.9 * (pgd - clean)
 
 
 @pytest.mark.slow

@@ -51,9 +51,16 @@ def test_the_papers_space_has_sixty_edges_of_nine_ops():
     ],
 )
 def test_the_final_network_keeps_the_edges_that_its_space_says(space, choice, second_node):
-    (cell,) = SearchSpace(SearchSettings(**SMALL, space=space)).final(choice, [0.9, 0.2, 0.3]).cells
+    (cell,) = SearchSpace(SearchSettings(**SMALL, space=space)).final(choice, [0.9, 0.2, 0.3], seed=0).cells
     assert cell.reduction
     assert [[(edge.op, edge.source) for edge in node] for node in cell.nodes] == [[("skip", 0)], second_node]
+
+
+def test_tied_edges_are_drawn_by_the_seed():
+    space = SearchSpace(SearchSettings())
+    genotypes = [space.final([0] * 60, [0.5] * 60, seed) for seed in (0, 0, 1)]
+    assert genotypes[0] == genotypes[1] != genotypes[2]
+    assert {node[0].source for cell in genotypes[0].cells for node in cell.nodes} == {0, 1, 2, 3}
 
 
 def test_only_the_sampled_ops_move_even_with_momentum_and_decay():
