@@ -4,9 +4,9 @@ from pathlib import Path
 
 from rich.console import Console
 
-from robustbench_nas.reporting.as_csv import _write as csv_text
+from robustbench_nas.reporting.as_csv import csv_text
 from robustbench_nas.reporting.sheet import Cell, Column, Section, Sheet
-from robustbench_nas.reporting.terminal import _print_sheet as print_sheet
+from robustbench_nas.reporting.terminal import print_sheet
 from robustbench_nas.store.atomic import write_atomically
 from robustbench_nas.strategies.comparison.results import CONTROL, Comparison, Standing
 

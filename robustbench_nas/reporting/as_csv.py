@@ -33,13 +33,13 @@ def table_csv(table: TableResult, run: RunInfo) -> str:
     lines = [_measured(row, group, table) | _about(run) for group in table.measured for row in group.rows]
     if published := table.published:
         lines += (_published(row, published, table) for row in published.rows)
-    return _write([*header, "warnings", "source", *_RUN], lines)
+    return csv_text([*header, "warnings", "source", *_RUN], lines)
 
 
 def leaderboard_csv(report: Report) -> str:
     header = [*_SETTING, "rank", "tied_with_above", *_ROW, *_figure_header("Clean")]
     header += [*_figure_header("Worst case"), "95% low (%)", "95% high (%)", "attacks", "warnings", *_RUN]
-    return _write(header, _leaderboard_lines(report))
+    return csv_text(header, _leaderboard_lines(report))
 
 
 def _leaderboard_lines(report: Report) -> Iterator[Line]:
@@ -132,7 +132,7 @@ def _inert(value: Value) -> Value:
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
 
 
-def _write(header: list[str], lines: Iterable[Line]) -> str:
+def csv_text(header: list[str], lines: Iterable[Line]) -> str:
     output = io.StringIO()
     writer = csv.writer(output, lineterminator="\n")
     writer.writerow(map(_inert, header))

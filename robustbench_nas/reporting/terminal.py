@@ -29,11 +29,11 @@ _Line = list[Segment]
 
 def print_tables(report: Report, console: Console) -> None:
     for table in report.tables:
-        _print_sheet(table_sheet(table, report.run), console)
+        print_sheet(table_sheet(table, report.run), console)
 
 
 def print_leaderboard(report: Report, console: Console) -> None:
-    _print_sheet(leaderboard_sheet(report), console, report.run.provenance)
+    print_sheet(leaderboard_sheet(report), console, report.run.provenance)
 
 
 @dataclass
@@ -170,6 +170,6 @@ def _lines(sheet: Sheet, console: Console, provenance: Sequence[str]) -> Iterato
         yield from _paragraph(note, _DIM, console)
 
 
-def _print_sheet(sheet: Sheet, console: Console, provenance: Sequence[str] = ()) -> None:
+def print_sheet(sheet: Sheet, console: Console, provenance: Sequence[str] = ()) -> None:
     lines = _lines(sheet, console, provenance)
     console.print(Segments(segment for line in lines for segment in (*line, Segment.line())), crop=False)

@@ -81,3 +81,11 @@ def test_warnings_from_every_stage_reach_the_entry(run):
     assert {w.code for w in report.leaderboard[0].rows[0].warnings} == {"collapse", "nan", "one-step-wins"}
     for table in report.tables:
         assert {w.code for w in table.rows[0].warnings} == {"collapse", "one-step-wins"}
+
+
+def test_one_model_attacked_with_two_seeds_is_one_sample(run):
+    row = run.row("given", {"A": span(80)}, {"A": span(10, 90)})
+    first, second = row.runs
+    run.table(row.model_copy(update={"runs": (first, second.model_copy(update={"model": first.model}))}))
+    worst_case = run.report().leaderboard[0].rows[0].worst_case
+    assert (worst_case.mean, worst_case.seeds) == (0.7, 1)
