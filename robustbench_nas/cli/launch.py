@@ -80,7 +80,7 @@ def _print_size(grid: Grid, plan: Plan, costs: Mapping[str, float], console: Con
 
 
 def _confirm(grid: Grid, seconds: float) -> None:
-    others = " or ".join(f"--profile {name}" for name in grid.other_profiles)
+    others = " or ".join(f"--profile {name}" for name in grid.smaller_profiles)
     advice = f" For a shorter run, try {others}." if others else ""
     message = f"This plan will take about {seconds / 3600:,.0f} hours.{advice}"
     if not sys.stdin.isatty():

@@ -24,7 +24,7 @@ from robustbench_nas.stages.inputs import open_data, open_given
 from robustbench_nas.stages.specs import EvaluateSpec, LoadSpec, SearchedNetwork, SearchSpec, TrainSpec
 from robustbench_nas.strategies.driver import start_strategy
 
-_LONG_ENOUGH = 0.05  # seconds; a batch that takes this long shows the cost of an image well enough
+_LONG_ENOUGH = 0.3  # seconds; a batch that takes this long shows the cost of an image well enough
 _EVALUATION_BATCH = 128
 _UNKNOWN_ATTACK_PASSES = 100
 

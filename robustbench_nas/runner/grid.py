@@ -34,7 +34,8 @@ class Grid:
     folder: Path
     """What the grid's relative paths start from."""
     profile: str | None
-    other_profiles: tuple[str, ...]
+    smaller_profiles: tuple[str, ...]
+    """Those that the file lists after this one."""
     seeds: int
     reduced: str | None
     digest: str
@@ -74,7 +75,7 @@ def settle_grid(
         name=path.stem,
         folder=path.parent.resolve(),
         profile=profile,
-        other_profiles=tuple(other for other in profiles if other != profile),
+        smaller_profiles=tuple(profiles)[list(profiles).index(profile) + 1 if profile else 0 :],
         seeds=head.seeds,
         reduced=" ".join(filter(None, notes)) or None,
         digest=digest(repr([*layers, head.seeds])),

@@ -29,7 +29,7 @@ def test_options_are_typed_and_defaults_filled_in():
     ("text", "message"),
     [
         ("tardes", "Did you mean 'trades'"),
-        ("trades:stepz=3", "Did you mean 'steps'"),
+        ("trades:betta=3", "Did you mean 'beta'"),
         ("trades:steps=0", "steps=0"),
         ("trades:steps=many", "steps=many"),
         ("trades:steps=true", "steps=true"),
