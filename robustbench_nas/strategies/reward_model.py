@@ -6,17 +6,17 @@ import numpy as np
 
 from robustbench_nas.strategies.protocol import Choice
 
-# The share of the rewards' variance that each term is expected to explain. The data soon overrule it.
+# Each term's variance before any data, in units of the rewards' variance.
 _EXPECTED = {
-    "options": 0.4,  # Each option of each decision has its own effect.
-    "kinds": 0.1,  # An option has a like effect on all decisions: an op is the same on every edge.
-    "pairs": 0.15,
-    "larger groups": 0.08,
-    "learning curve": 0.05,
-    "drift": 0.02,
-    "noise": 0.05,
+    "options": 0.25,  # Each option of each decision has its own effect.
+    "kinds": 0.08,  # An option has a like effect on all decisions: an op is the same on every edge.
+    "pairs": 0.2,
+    "larger groups": 0.3,
+    "learning curve": 0.02,
+    "drift": 0.004,
+    "noise": 0.02,
 }
-_PRIOR_STRENGTH = 0.2
+_PRIOR_STRENGTH = 0.25
 _OFFSET_VARIANCE = 4.0
 # Both as shares of the whole search.
 _LEARNING_TIMES = np.array([0.05, 0.15, 0.4, 1.2])
@@ -54,20 +54,23 @@ class RewardModel:
         for _ in range(2):
             self._improve_variances(kernels)
             self._condition(kernels, targets)
+        self._among_seen = self._covariance(kernels[:4])
 
-    def mean(self, candidates: np.ndarray) -> np.ndarray:
-        return self._covariance(self._encode(candidates)) @ self._weights
+    def best_trial(self) -> int:
+        return int((self._among_seen @ self._weights).argmax())
 
-    def uncertainty(self, candidates: np.ndarray) -> np.ndarray:
-        """The standard deviation of each candidate's lead over the average trial.
+    def bound(self, candidates: np.ndarray, deviations: float) -> np.ndarray:
+        """Each candidate's predicted reward, plus so many standard deviations.
 
-        That of its own value would mostly be doubt about the trend, which no choice affects.
+        The deviation is that of its lead over the average trial: its own would mostly be doubt about the
+        trend, which no choice affects.
         """
         codes = self._encode(candidates)
         own, shared, pairs, groups = self._variances[:4]
-        to_seen, to_average = self._covariance(codes), self._covariance(self._seen).mean(axis=0)
+        to_seen, to_average = self._covariance(self._kernels(codes)), self._among_seen.mean(axis=0)
         prior = own + shared * np.square(codes @ self._kinds).sum(axis=1) + pairs + groups
-        return self._deviation(prior - 2 * to_seen.mean(axis=1) + to_average.mean(), to_seen - to_average)
+        doubt = self._deviation(prior - 2 * to_seen.mean(axis=1) + to_average.mean(), to_seen - to_average)
+        return to_seen @ self._weights + deviations * doubt
 
     def effects(self) -> tuple[np.ndarray, np.ndarray]:
         """The mean and standard deviation of what each option adds, compared with its decision's average."""
@@ -82,19 +85,20 @@ class RewardModel:
         np.put_along_axis(one_hot, candidates + self.starts, 1, axis=1)
         return (one_hot - 1 / self._siblings) * self._scale
 
-    def _kernels(self, codes: np.ndarray) -> list[np.ndarray]:
+    def _kernels(self, codes: np.ndarray) -> np.ndarray:
         likeness = codes @ self._seen.T
         squared = likeness**2
-        return [likeness, (codes @ self._kinds) @ (self._seen @ self._kinds).T, squared, squared**2]
+        return np.array([likeness, codes @ self._kinds @ (self._seen @ self._kinds).T, squared, squared**2])
 
-    def _covariance(self, codes: np.ndarray) -> np.ndarray:
-        return np.einsum("k,kij->ij", self._variances[:4], self._kernels(codes))
+    def _covariance(self, kernels: np.ndarray) -> np.ndarray:
+        """The weighted sum of the first terms: four for the choices alone, or all."""
+        return np.einsum("k,kij->ij", self._variances[: len(kernels)], kernels)
 
     def _deviation(self, prior: np.ndarray, to_seen: np.ndarray) -> np.ndarray:
         return np.sqrt(np.maximum(prior - (to_seen @ self._precision * to_seen).sum(axis=1), 0))
 
     def _condition(self, kernels: np.ndarray, targets: np.ndarray) -> None:
-        self._precision = np.linalg.inv(np.einsum("k,kij->ij", self._variances, kernels) + _OFFSET_VARIANCE)
+        self._precision = np.linalg.inv(self._covariance(kernels) + _OFFSET_VARIANCE)
         self._weights = self._precision @ targets
 
     def _improve_variances(self, kernels: np.ndarray) -> None:

@@ -16,9 +16,15 @@ from robustbench_nas.strategies.schedule import abandit_trials, balanced_round
 # The model's cost grows with the cube of the trials.
 MAX_TRIALS = 1000
 MAX_OPTIONS_IN_ALL = 5000
-_CANDIDATES = 8
+_OPENING_SHARE = 0.4
+# The share of the best trial's decisions that each candidate samples anew.
+_RESAMPLED = np.array([*np.linspace(0.3, 0.7, 16), 1])
+# With this many decisions an option is sampled from its posterior. With fewer, each must stray further
+# for a trial to leave a local optimum.
+_PLAIN_SAMPLING_AT = 54
 _OPTIMISM = 2.0
-_FINALISTS = 3
+_CAUTION = 0.7
+_FINALISTS = 5
 _THREAD_POOLS = ThreadpoolController()
 
 
@@ -28,7 +34,7 @@ def _one_thread() -> AbstractContextManager[object]:
 
 
 class Surrogate:
-    """Thompson sampling from a Gaussian process that allows for noise, interactions and rising rewards."""
+    """Bayesian optimisation with a model that allows for noise, interactions and rising rewards."""
 
     def __init__(self, choices: Sequence[int], budget: int | None, seed: int, *, repeats: Count = 3) -> None:
         self.trials = budget or abandit_trials(choices, repeats)
@@ -39,8 +45,8 @@ class Surrogate:
             )
         self._choices = choices
         self._rng = np.random.default_rng(derive_seed(seed, "surrogate"))
-        # Every option gets a fair start, and the steepest part of the learning curve passes.
-        rounds = 2 if self.trials >= 5 * max(choices) else 1
+        # A long opening finds the right region, trains every op alike and outlasts the steepest learning.
+        rounds = max(1, round(_OPENING_SHARE * self.trials / max(choices)))
         self._opening = [choice for _ in range(rounds) for choice in balanced_round(choices, self._rng)]
         self._tried: list[Choice] = []
         with _one_thread():
@@ -50,11 +56,11 @@ class Surrogate:
         if len(self._tried) < len(self._opening):
             return self._opening[len(self._tried)]
         with _one_thread():
-            means, deviations = map(self._by_decision, self._model.effects())
-            picks = [self._sample_options(*effect) for effect in zip(means, deviations, strict=True)]
-            candidates = np.transpose(picks)
-            bounds = self._model.mean(candidates) + _OPTIMISM * self._model.uncertainty(candidates)
-        return tuple(candidates[bounds.argmax()].tolist())
+            candidates = self._candidates()
+            bounds = self._model.bound(candidates, _OPTIMISM)
+        tried = set(self._tried)
+        ranked = [tuple(choice) for choice in candidates[np.argsort(-bounds, kind="stable")].tolist()]
+        return next((choice for choice in ranked if choice not in tried), ranked[0])
 
     def tell(self, choice: Choice, reward: float) -> None:
         self._tried.append(choice)
@@ -62,11 +68,11 @@ class Surrogate:
             self._model.observe(choice, reward)
 
     def recommend(self) -> Choice:
-        """A local maximum of the predicted reward. It need not have been tried."""
+        """A local maximum of a cautious prediction. It need not have been tried."""
         with _one_thread():
             each_best = [means.argmax() for means in self._by_decision(self._model.effects()[0])]
             starts = np.array([*self._tried, each_best])
-            return tuple(self._climb(starts[self._model.mean(starts).argmax()]).tolist())
+            return tuple(self._climb(starts[self._model.bound(starts, -_CAUTION).argmax()]).tolist())
 
     def scores(self) -> list[float]:
         best = self._model.starts + self.recommend()
@@ -76,6 +82,13 @@ class Surrogate:
     def _by_decision(self, per_option: np.ndarray) -> list[np.ndarray]:
         return np.split(per_option, self._model.starts[1:])
 
+    def _candidates(self) -> np.ndarray:
+        """Crosses between the trial that the model likes best and options sampled from the model."""
+        means, deviations = map(self._by_decision, self._model.effects())
+        sampled = np.transpose([self._sample_options(*pair) for pair in zip(means, deviations, strict=True)])
+        resampled = self._rng.random(sampled.shape) < _RESAMPLED[:, None]
+        return np.where(resampled, sampled, self._tried[self._model.best_trial()])
+
     def _sample_options(self, means: np.ndarray, deviations: np.ndarray) -> np.ndarray:
         """One decision's option in each candidate.
 
@@ -84,7 +97,8 @@ class Surrogate:
         """
         pruned = math.floor(max(len(means) - _FINALISTS, 0) * len(self._tried) / self.trials)
         alive = np.lexsort((self._rng.random(len(means)), means + deviations))[pruned:]
-        draws = means[alive] + deviations[alive] * self._rng.standard_normal((_CANDIDATES, len(alive)))
+        spread = deviations[alive] * math.sqrt(_PLAIN_SAMPLING_AT / len(self._choices))
+        draws = means[alive] + spread * self._rng.standard_normal((len(_RESAMPLED), len(alive)))
         return alive[draws.argmax(axis=1)]
 
     def _climb(self, choice: np.ndarray) -> np.ndarray:
@@ -94,7 +108,7 @@ class Surrogate:
             for decision, options in enumerate(self._choices):
                 neighbours = np.tile(choice, (options, 1))
                 neighbours[:, decision] = range(options)
-                means = self._model.mean(neighbours)
-                if means.max() > means[choice[decision]] + 1e-9:
-                    choice, improved = neighbours[means.argmax()], True
+                bounds = self._model.bound(neighbours, -_CAUTION)
+                if bounds.max() > bounds[choice[decision]] + 1e-6:
+                    choice, improved = neighbours[bounds.argmax()], True
         return choice
