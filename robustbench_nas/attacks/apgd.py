@@ -27,6 +27,10 @@ class APGD:
     steps: Count = 100
     restarts: Count = 1
 
+    @property
+    def passes(self) -> float:
+        return self.steps * self.restarts
+
     def __call__(
         self, model: nn.Module, x: Tensor, y: Tensor, threat: ThreatModel, generator: ImageGenerator
     ) -> Tensor:
@@ -46,6 +50,10 @@ class TargetedAPGD:
     family: ClassVar[AttackFamily] = "iterative"
     steps: Count = 100
     targets: Count = 9
+
+    @property
+    def passes(self) -> float:
+        return self.steps * self.targets
 
     def __call__(
         self, model: nn.Module, x: Tensor, y: Tensor, threat: ThreatModel, generator: ImageGenerator

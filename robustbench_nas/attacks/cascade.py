@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from robustbench_nas.attacks.gradient_faults import FAULTY_SHARE
 from robustbench_nas.attacks.protocol import Findings, Pool
 from robustbench_nas.attacks.randomness import ImageGenerator
-from robustbench_nas.attacks.square import area_at
 from robustbench_nas.attacks.standings import Standings
 from robustbench_nas.core.records import AttackFamily
 from robustbench_nas.core.threat import ThreatModel
@@ -19,22 +18,32 @@ from robustbench_nas.core.values import Positive
 
 _SURVEY_STEPS = 5
 _SURVEY_CLASSES = 24  # further blocks of this many follow while they break images
-_CLIMBS = ((20, 1.0), (100, 0.1))  # steps, and the most pairs per image that are tried on hope alone
-_RESTART_STEPS = 30
+_CLIMBS = ((20, 0.5), (100, 0.1))  # steps, and the pairs per surviving image that are tried on hope
+_RESTARTS = (30, 0.1)
+_APPROACHES = (50, 0.25)
 _REFINE_QUERIES = 250
+_REFINE_AREAS = (0.045, 0.012, 0.02, 0.005, 0.03, 0.012, 0.005)  # on MNIST, squares of side 2 to 6
+_REFINE_SHARE = 0.25
+_WIDENING = 8  # each image that Square breaks earns this many others a place in its next rounds
 _SQUARE_QUERIES = 5000
-_ROUNDS = 8
-_PATIENCE = 2
-_FIRST_GROUP = 32
 _CONTROLS = 16
+_FIRST_GROUP = 32
+_REACH = 1.5  # times the largest gain seen
+_ROUNDS = 12
+_PATIENCE = 3
 
 
 @dataclass(frozen=True, kw_only=True)
 class Cascade:
-    """Targeted gradient attacks and Square, on the images closest to breaking. `effort` scales every budget."""
+    """Targeted gradient attacks and Square, on the images closest to breaking."""
 
     family: ClassVar[AttackFamily] = "suite"
     effort: Annotated[Positive, Field(le=100)] = 1.0
+    """Scales the number of steps, queries and rounds."""
+
+    @property
+    def passes(self) -> float:
+        return 25 + 125 * self.effort
 
     def __call__(
         self, model: nn.Module, x: Tensor, y: Tensor, threat: ThreatModel, generator: ImageGenerator
@@ -49,18 +58,18 @@ class Cascade:
         pool.progress(0.4)
         blind = standings.without_gradient()
         useless = len(blind) > max(1, FAULTY_SHARE * len(pool.x))
-        self._climb(standings)
+        self._use_gradients(standings)
         pool.progress(0.6)
         survivors = _left(standings)
         useless = useless or self._ranking_fails(standings)
         rows = standings.closest_images() if useless else blind[standings.unbroken[blind]]
         standings.search_afresh(rows, self._scaled(_SQUARE_QUERIES))
         pool.progress(0.7)
-        self._repeat(standings, lambda: self._refine(standings))
+        self._repeat(standings, lambda idle: self._refine(standings, survivors - _left(standings), idle))
         return Findings(standings.points, survivors - _left(standings), useless)
 
     def _survey(self, standings: Standings) -> None:
-        """A few steps toward each wrong class. The likeliest goes first: on a weak model it leaves nothing."""
+        """A few steps toward each wrong class. The likeliest goes first: it settles a weak model."""
         steps, classes = self._scaled(_SURVEY_STEPS), standings.targets.shape[1]
         standings.climb(standings.pairs_at(range(1)), steps)
         for first in range(1, classes, _SURVEY_CLASSES):
@@ -69,31 +78,35 @@ class Cascade:
             if _left(standings) == before:
                 break
 
-    def _climb(self, standings: Standings) -> None:
-        def sweep(steps: int, share: float) -> None:
+    def _use_gradients(self, standings: Standings) -> None:
+        def sweep(move: Callable[[Tensor, int], None], steps: int, share: float) -> bool:
             pairs = standings.closest_pairs()
-            _sweep(
+            return _sweep(
                 standings,
                 pairs,
                 standings.rows_of(pairs),
-                score=lambda group: standings.pair_scores.view(-1)[group],
-                move=lambda group: standings.climb(group, self._scaled(steps)),
-                hope=share * _left(standings),
+                score=lambda group: standings.pair_scores[group],
+                move=lambda group: move(group, self._scaled(steps)),
+                hope=int(share * _left(standings)),
             )
 
-        for steps, share in _CLIMBS:
-            sweep(steps, share)
-        self._repeat(standings, lambda: sweep(_RESTART_STEPS, 0.1))
+        if standings.pool.threat.norm == "l2":
+            self._repeat(standings, lambda _: sweep(standings.approach, *_APPROACHES))
+        for budget in _CLIMBS:
+            sweep(standings.climb, *budget)
+        self._repeat(standings, lambda _: sweep(standings.climb, *_RESTARTS))
 
-    def _refine(self, standings: Standings) -> None:
+    def _refine(self, standings: Standings, broken_by_square: int, idle: int) -> bool:
         rows = standings.closest_images()
-        _sweep(
+        hope = int(_REFINE_SHARE * len(rows) / 2**idle)
+        return _sweep(
             standings,
             rows,
             rows,
             score=lambda group: standings.scores[group],
             move=lambda group: standings.refine(group, self._areas()),
-            hope=0.25 * len(rows),
+            hope=hope,
+            owed=min(hope, _WIDENING * broken_by_square),
         )
 
     def _ranking_fails(self, standings: Standings) -> bool:
@@ -108,19 +121,21 @@ class Cascade:
         at_top, far_down = (int((~standings.unbroken[group]).sum()) for group in (top, controls))
         return far_down >= 2 and 2 * far_down >= at_top
 
-    def _repeat(self, standings: Standings, stage: Callable[[], None]) -> None:
-        """Run `stage` again for as long as it breaks images."""
+    def _repeat(self, standings: Standings, sweep: Callable[[int], bool]) -> None:
+        """Sweep for as long as that breaks images, and a few times more while some seem within reach.
+
+        `sweep` is told how many sweeps in a row have broken nothing.
+        """
         idle = 0
         for _ in range(self._scaled(_ROUNDS, least=2)):
             before = _left(standings)
-            stage()
+            promising = sweep(idle)
             idle = idle + 1 if _left(standings) == before else 0
-            if idle >= self._scaled(_PATIENCE, least=1):
+            if idle >= (self._scaled(_PATIENCE, least=1) if promising else 1):
                 break
 
     def _areas(self) -> list[float]:
-        queries = self._scaled(_REFINE_QUERIES)
-        return [area_at(800 + 5200 * query / queries) for query in range(queries)]
+        return [_REFINE_AREAS[query % len(_REFINE_AREAS)] for query in range(self._scaled(_REFINE_QUERIES))]
 
     def _scaled(self, budget: int, least: int = 3) -> int:
         return max(least, round(budget * self.effort))
@@ -133,27 +148,29 @@ def _sweep(
     *,
     score: Callable[[Tensor], Tensor],
     move: Callable[[Tensor], None],
-    hope: float,
-) -> None:
-    """Apply `move` down `ranked`, whose images are `rows`, in groups that grow.
+    hope: int,
+    owed: int = 0,
+) -> bool:
+    """Apply `move` down `ranked`, whose images are `rows`. Returns whether any item is still within reach.
 
-    It goes on while the far half of a group still breaks images. Failing that, it goes on for `hope`
-    items in all, and only to those that are nearer to breaking than the last group's largest gain.
+    It tries the first `owed` items, and goes twice as far down as the last one that it broke. Beyond
+    that it tries `hope` items in all, and only those within reach of the gains that it has seen.
     """
-    size, tried = max(_FIRST_GROUP, standings.free_rows), 0
-    while len(ranked):
-        group, far_rows = ranked[:size], rows[size // 2 : size]
-        before = score(group)
-        move(group)
-        tried += len(group)
-        keep = standings.unbroken[rows[size:]]
-        ranked, rows = ranked[size:][keep], rows[size:][keep]
-        size = max(size, tried // 2)
-        if standings.unbroken[far_rows].all():
-            gain = (score(group) - before).max()
-            size = min(size, int(hope) - tried, int((score(ranked) + gain > 0).sum()))
-            if size <= 0:
-                break
+    group = max(_FIRST_GROUP, standings.free_rows)
+    start, owed, reach, before = 0, max(owed, group), 0.0, score(ranked)
+    while start < len(ranked):
+        hoped = min(hope, int((before + reach > 0).sum()))
+        if start >= max(owed, hoped):
+            break
+        stop = min(max(owed, start + group, min(hoped, 2 * start)), len(ranked))
+        places = torch.arange(start, stop, device=rows.device)
+        places, start = places[standings.unbroken[rows[places]]], stop
+        if len(places):
+            move(ranked[places])
+            after = score(ranked[places])
+            reach = max(reach, _REACH * float((after - before[places]).nan_to_num(0, 0, 0).max()))
+            owed = max([owed, *(2 * places[after > 0] + 2).tolist()])
+    return bool((standings.unbroken[rows] & (score(ranked) + reach > 0)).any())
 
 
 def _left(standings: Standings) -> int:

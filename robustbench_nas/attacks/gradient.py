@@ -16,11 +16,22 @@ from robustbench_nas.core.values import Count, NonNegative, Positive
 from robustbench_nas.core.verdict import SHORT_REACH
 
 
+def reach_caveats(steps: int, step: float | None, threat: ThreatModel) -> list[Caveat]:
+    if step is None or steps * step >= threat.eps * (1 - 1e-9):
+        return []
+    message = (
+        f"{steps} steps of {step:g} move a distance of {steps * step:g} at most, "
+        f"less than eps ({threat.eps:g}), so this attack overstates robustness."
+    )
+    return [Caveat(code=SHORT_REACH, message=message)]
+
+
 @dataclass(frozen=True, kw_only=True)
 class FGSM:
     """One step of size eps along the cross-entropy's gradient."""
 
     family: ClassVar[AttackFamily] = "one-step"
+    passes: ClassVar[float] = 1
 
     def __call__(
         self, model: nn.Module, x: Tensor, y: Tensor, threat: ThreatModel, generator: ImageGenerator
@@ -37,14 +48,12 @@ class _Iterative:
     def family(self) -> AttackFamily:
         return "iterative" if self.steps > 1 else "one-step"
 
+    @property
+    def passes(self) -> float:
+        return self.steps
+
     def caveats(self, threat: ThreatModel) -> list[Caveat]:
-        if self.step is None or self.steps * self.step >= threat.eps * (1 - 1e-9):
-            return []
-        message = (
-            f"{self.steps} steps of {self.step:g} move a distance of {self.steps * self.step:g} at most, "
-            f"less than eps ({threat.eps:g}), so this attack overstates robustness."
-        )
-        return [Caveat(code=SHORT_REACH, message=message)]
+        return reach_caveats(self.steps, self.step, threat)
 
     def _criterion(self, logits: Tensor, y: Tensor) -> Tensor:
         return log_odds(logits, y)
@@ -97,6 +106,10 @@ class PGD(_Iterative):
 
     steps: Count = 20
     restarts: Count = 1
+
+    @property
+    def passes(self) -> float:
+        return self.steps * self.restarts
 
     def __call__(
         self, model: nn.Module, x: Tensor, y: Tensor, threat: ThreatModel, generator: ImageGenerator

@@ -4,6 +4,7 @@ An attack is a callable, and needs nothing else. The evaluator also reads these,
 
 - `family`: an `AttackFamily`, by which outcomes are compared. The default is "other".
 - `caveats(threat)`: warnings about the attack's own settings. It may raise `InputError`.
+- `passes`: for time estimates, the usual gradient passes per image; a forward pass alone counts 0.4.
 - `attack_pool`: see `PoolAttack`.
 """
 

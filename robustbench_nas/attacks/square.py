@@ -28,6 +28,10 @@ class Square:
     family: ClassVar[AttackFamily] = "gradient-free"
     queries: Count = 5000
 
+    @property
+    def passes(self) -> float:
+        return 0.4 * self.queries
+
     def __call__(
         self, model: nn.Module, x: Tensor, y: Tensor, threat: ThreatModel, generator: ImageGenerator
     ) -> Tensor:

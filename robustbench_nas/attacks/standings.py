@@ -1,13 +1,14 @@
 """How close each image of a pool is to being misclassified, and the moves that bring it closer."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from robustbench_nas.attacks import square
-from robustbench_nas.attacks.descent import ascend
+from robustbench_nas.attacks.boundary import walk_boundary
+from robustbench_nas.attacks.descent import Loss, ascend
 from robustbench_nas.attacks.gradient_faults import gradient_faults
 from robustbench_nas.attacks.losses import margin, rivals, targeted_margin
 from robustbench_nas.attacks.protocol import Pool
@@ -17,6 +18,9 @@ from robustbench_nas.attacks.worst import Worst, harm
 _FREE_PIXELS = 8192  # a pass over fewer pixels than this costs about as much as one over this many
 _MOST_PROPOSALS = 4
 _NOISE_DEVIATIONS = 3
+
+_Path = Callable[[Loss, Loss, Tensor, Tensor], Tensor]
+"""(a loss that records its points, the same loss for points outside the ball, x, start) -> the end point."""
 
 
 class Standings:
@@ -37,7 +41,7 @@ class Standings:
         self.targets = rivals(logits, pool.y)
         self.points = pool.x.clone()
         self.scores = harm(logits, pool.y) - self._noise
-        self.pair_scores = torch.full_like(self.targets, -torch.inf, dtype=logits.dtype)
+        self.pair_scores = logits.new_full((self.targets.numel(),), -torch.inf)
         self.free_rows = _FREE_PIXELS // pool.x.shape[2:].numel()
         self._moves = 0
 
@@ -52,7 +56,7 @@ class Standings:
 
     def closest_pairs(self) -> Tensor:
         """The pairs of unbroken images, closest first."""
-        order = self.pair_scores.flatten().argsort(descending=True, stable=True)
+        order = self.pair_scores.argsort(descending=True, stable=True)
         return order[self.unbroken[self.rows_of(order)]]
 
     def rows_of(self, pairs: Tensor) -> Tensor:
@@ -74,31 +78,45 @@ class Standings:
 
     def climb(self, pairs: Tensor, steps: int) -> None:
         """Gradient steps toward each pair's class, from a new random start."""
-        generator = self._next_generator()
-        for part in self._batches(pairs):
-            rows = self.rows_of(part)
-            ids = generator.image_ids[rows] * self.targets.shape[1] + part % self.targets.shape[1]
-            self._climb_batch(part, rows, steps, ImageGenerator(generator.seed, ids))
-
-    def _climb_batch(self, pairs: Tensor, rows: Tensor, steps: int, generator: ImageGenerator) -> None:
-        model, threat = self.pool.model, self.pool.threat
-        x, y, target = self.pool.x[rows], self.pool.y[rows], self.targets.view(-1)[pairs]
-        worst, leads = Worst(x), [self.pair_scores.view(-1)[pairs] + self._noise]
-
-        def lead(logits: Tensor, y: Tensor) -> Tensor:
-            values = targeted_margin(logits, y, target)
-            leads.append(values.detach().nan_to_num(nan=-torch.inf))
-            return values
+        threat = self.pool.threat
 
         def step(index: int) -> float:
             # The first step crosses the ball, which in L-infinity solves a linear model.
             return threat.eps * (1 + math.cos(math.pi * index / steps))
 
-        loss = worst.watch(model, y, lead)
-        last = ascend(loss, x, threat.sample(x, generator), threat, steps=steps, step=step)
+        def path(watched: Loss, _: Loss, x: Tensor, start: Tensor) -> Tensor:
+            return ascend(watched, x, start, threat, steps=steps, step=step)
+
+        self._follow(pairs, path)
+
+    def approach(self, pairs: Tensor, steps: int) -> None:
+        """A walk along each pair's decision boundary, which counts only where it ends."""
+        self._follow(
+            pairs, lambda _, lead, x, start: walk_boundary(lead, x, start, self.pool.threat, steps=steps)
+        )
+
+    def _follow(self, pairs: Tensor, path: _Path) -> None:
+        seed, classes = self._next_generator().seed, self.targets.shape[1]
+        for part in self._batches(pairs):
+            ids = self.pool.generator.image_ids[self.rows_of(part)] * classes + part % classes
+            self._follow_batch(part, path, ImageGenerator(seed, ids))
+
+    def _follow_batch(self, pairs: Tensor, path: _Path, generator: ImageGenerator) -> None:
+        rows, model = self.rows_of(pairs), self.pool.model
+        x, y, target = self.pool.x[rows], self.pool.y[rows], self.targets.flatten()[pairs]
+        worst, leads = Worst(x), []
+
+        def noted_lead(logits: Tensor, y: Tensor) -> Tensor:
+            lead = targeted_margin(logits, y, target)
+            leads.append(lead.detach().nan_to_num(nan=-torch.inf) - self._noise)
+            return lead
+
+        watched = worst.watch(model, y, noted_lead)
+        start = self.pool.threat.sample(x, generator)
+        last = path(watched, lambda x_adv: targeted_margin(model(x_adv), y, target), x, start)
         with torch.no_grad():
-            loss(last)
-        self.pair_scores.view(-1)[pairs] = torch.stack(leads).amax(0) - self._noise
+            watched(last)
+        self.pair_scores[pairs] = torch.stack([self.pair_scores[pairs], *leads]).amax(0)
         self._record(rows, worst)
 
     def refine(self, rows: Tensor, areas: Sequence[float]) -> None:

@@ -5,6 +5,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from robustbench_nas.attacks.descent import ascend
 from robustbench_nas.attacks.gradient import MarginPGD
 from robustbench_nas.attacks.gradient_faults import FAULTY_SHARE, gradient_faults
 from robustbench_nas.attacks.losses import margin
@@ -18,6 +19,7 @@ from robustbench_nas.evaluation.isolation import full_precision, seeded_globals
 from robustbench_nas.evaluation.subject import AVERAGED_PASSES, VOTING_PASSES, Subject, examined, nan_caveats
 
 _PROBED_IMAGES = 32
+_MISLED_SHARE = 0.2  # gradients that are pure noise give 0.5
 _UNBOUNDED_SHARE = 0.25
 _SATURATED_LEAD = 100  # exp(-104) is zero in float32
 _ANY_IMAGE = ThreatModel(norm="linf", eps=1.0)
@@ -84,7 +86,7 @@ def _probe(
         _measure(subject, x[rows], y[rows], threat, generator.fork(rows=rows))
         for rows in torch.arange(len(x), device=x.device).split(batch_size)
     ]
-    lead, zero, nan, unbroken = (torch.cat(column) for column in zip(*batches, strict=True))
+    lead, zero, nan, misled, unbroken = (torch.cat(column) for column in zip(*batches, strict=True))
 
     def among(flags: Tensor) -> str:
         return f"{int(flags.sum())} of {len(x)} probed images"
@@ -98,6 +100,10 @@ def _probe(
         "nan-gradients": (
             nan.any(),
             f"The model's gradient is NaN or infinite at {among(nan)}. {overstated}",
+        ),
+        "misleading-gradients": (
+            misled.sum() > max(1, _MISLED_SHARE * len(x)) and not subject.is_random,
+            f"At {among(misled)}, going against the gradient does more harm than following it. {overstated}",
         ),
         "saturated-logits": (
             lead.median() > _SATURATED_LEAD and not subject.gives_probabilities,
@@ -115,10 +121,15 @@ def _probe(
 
 def _measure(
     subject: Subject, x: Tensor, y: Tensor, threat: ThreatModel, generator: ImageGenerator
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Per image: the true class's lead, zero gradient, NaN gradient, and survival with no bound."""
-    with torch.no_grad():
-        lead = -margin(subject(x), y)
+) -> tuple[Tensor, ...]:
+    """Per image: the true class's lead; a zero, a NaN, a misleading gradient; survival with no bound."""
+
+    def loss(x_adv: Tensor) -> Tensor:
+        return margin(subject(x_adv), y)
+
     zero, nan = gradient_faults(subject, x, y, threat, generator)
+    uphill = ascend(loss, x, x, threat, steps=5, step=threat.eps / 5)
+    with torch.no_grad():
+        lead, misled = -loss(x), loss(threat.project(2 * x - uphill, x)) > loss(uphill)
     unbroken, _ = subject.judge(MarginPGD(steps=10)(subject, x, y, _ANY_IMAGE, generator), y, len(x))
-    return lead, zero, nan, unbroken
+    return lead, zero, nan, misled, unbroken

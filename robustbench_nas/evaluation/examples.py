@@ -1,0 +1,77 @@
+"""Saving the images that attacks broke, and a picture of a few."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import torch
+from matplotlib.figure import Figure
+from torch import Tensor
+
+from robustbench_nas.core.errors import InputError
+from robustbench_nas.data.images import Images
+from robustbench_nas.evaluation.batching import image_shape, pools
+
+ARCHIVE, PICTURE = "adversarial.npz", "examples.png"
+_SHOWN = 8
+
+
+class Examples:
+    """A copy of the images, on disk, in which each broken one gives way to its adversarial version."""
+
+    def __init__(self, images: Images, folder: Path, scratch: Path) -> None:
+        self._images, self._folder, self._scratch = images, folder, scratch
+        shape = image_shape(images)
+        self._pixels = np.memmap(scratch / "pixels", np.float32, "w+", shape=(len(images), *shape))
+        self._broken = np.zeros(len(images), dtype=bool)
+        for rows in pools(len(images), shape):
+            self._pixels[rows.numpy()] = images.batch(rows, "cpu").numpy()
+
+    def receive(self, rows: Tensor, x_adv: Tensor) -> None:
+        self._pixels[rows.numpy()] = x_adv.clamp(0, 1).numpy()
+        self._broken[rows.numpy()] = True
+
+    def save(self) -> None:
+        labels = self._images.labels.numpy()
+        np.savez(self._scratch / ARCHIVE, images=self._pixels, labels=labels, broken=self._broken)
+        self._picture().savefig(self._scratch / PICTURE, dpi=120)
+        for name in (ARCHIVE, PICTURE):
+            (self._scratch / name).replace(self._folder / name)
+
+    def _picture(self) -> Figure:
+        rows = self._broken.nonzero()[0][:_SHOWN]
+        figure = Figure(figsize=(1 + 1.4 * max(2, len(rows)), 4.6), layout="constrained")
+        if not len(rows):
+            figure.suptitle("No attack broke an image.")
+            return figure
+        for column, row in zip(figure.subplots(3, len(rows), squeeze=False).T, rows, strict=True):
+            clean, attacked = self._images.batch(torch.tensor([row]), "cpu")[0].numpy(), self._pixels[row]
+            change = attacked - clean
+            views = {
+                "clean": clean,
+                "adversarial": attacked,
+                "change, scaled": 0.5 + change / (2 * max(np.abs(change).max(), 1e-12)),
+            }
+            column[0].set_title(f"image {row}\nlabel {self._images.labels[row]}", fontsize=9)
+            for axes, (name, view) in zip(column, views.items(), strict=True):
+                axes.imshow(
+                    view.transpose(1, 2, 0) if len(view) == 3 else view.mean(0), "gray", vmin=0, vmax=1
+                )
+                axes.set(xticks=[], yticks=[], ylabel=name if row == rows[0] else "")
+        return figure
+
+
+@contextmanager
+def collecting(images: Images, folder: Path) -> Iterator[Examples]:
+    """Nothing in `folder` changes until `save` is called."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        scratch = tempfile.TemporaryDirectory(dir=folder, prefix=".partial", ignore_cleanup_errors=True)
+    except OSError as error:
+        raise InputError(
+            f"Cannot save images in {folder}: {error.strerror}. Name a writable folder."
+        ) from None
+    with scratch as path:
+        yield Examples(images, folder, Path(path))

@@ -1,0 +1,122 @@
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+
+import robustbench_nas as rb
+from benchmarks.reference_models import reference_case
+from robustbench_nas.attacks.boundary import walk_boundary
+from robustbench_nas.attacks.cascade import Cascade
+from robustbench_nas.attacks.protocol import Pool
+from robustbench_nas.core.threat import ThreatModel
+from tests.attacks.linear import best_margins, generator_for, linear_problem
+
+LINF, L2 = ThreatModel.parse(0.03), ThreatModel.parse(0.15, "l2")
+
+
+class Counting(nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model, self.sizes = model, []
+
+    def forward(self, x):
+        self.sizes.append(len(x))
+        return self.model(x)
+
+
+@pytest.mark.parametrize("threat", [LINF, L2], ids=str)
+@pytest.mark.parametrize("classes", [2, 3, 20])
+def test_on_linear_models_the_robust_images_are_the_closed_form_ones(classes, threat):
+    model, x, y = linear_problem(classes, count=300)
+    expected = best_margins(model, x, y, threat) <= 0
+    result = rb.evaluate(model, x, y, eps=threat.eps, norm=threat.norm, attacks=["pgd", "cascade"])
+    assert 30 < expected.sum() < 270
+    assert torch.equal(result.robust, expected)
+    assert result.attack_accuracy["cascade"] == result.robust_accuracy
+    assert result.warnings == []
+
+
+@pytest.mark.parametrize("threat", [LINF, L2], ids=str)
+def test_a_class_that_looks_least_likely_is_still_tried(threat):
+    layer = nn.Linear(4, 20).requires_grad_(False)
+    layer.weight.zero_()[19] = 200
+    layer.bias.copy_(-torch.arange(20.0))[19] -= 400
+    x, y = torch.full((3, 1, 2, 2), 0.5), torch.zeros(3, dtype=torch.long)
+    model = nn.Sequential(nn.Flatten(), layer)
+    assert (model(Cascade()(model, x, y, threat, generator_for(x))).argmax(1) == 19).all()
+
+
+def test_more_classes_are_surveyed_for_as_long_as_they_break_images():
+    class OneWayOut(nn.Module):
+        """Class k is k-th likeliest. It can win only in an image whose pixel k can rise above 0.5."""
+
+        def forward(self, x):
+            pixels = x.flatten(1)
+            return 1e6 * (pixels - 0.5) * (pixels > 0.4) - torch.arange(64.0)
+
+    x = 0.5 * torch.eye(64)[[3, 20, 40, 60]].view(4, 1, 8, 8)
+    y = torch.zeros(4, dtype=torch.long)
+    x_adv = Cascade(effort=0.2)(OneWayOut(), x, y, LINF, generator_for(x))
+    assert OneWayOut()(x_adv).argmax(1).tolist() == [3, 20, 40, 60]
+
+
+@settings(max_examples=10)
+@given(st.integers(1, 5), st.integers(2, 5), st.tuples(*[st.integers(1, 5)] * 3), st.sampled_from([LINF, L2]))
+def test_any_count_and_shape_gives_allowed_images(count, classes, shape, threat):
+    model, x, y = linear_problem(classes, count, shape)
+    assert threat.allows(Cascade(effort=0.02)(model, x, y, threat, generator_for(x)), x).all()
+
+
+def test_the_batch_size_bounds_each_pass_and_changes_no_verdict():
+    model, x, y = linear_problem(5, count=40)
+    counting = Counting(model)
+    small, large = (
+        Cascade(effort=0.1).attack_pool(Pool(subject, x, y, LINF, generator_for(x), size)).x_adv
+        for subject, size in ((counting, 7), (model, 1000))
+    )
+    assert max(counting.sizes) == 7
+    assert torch.equal(model(small).argmax(1) == y, model(large).argmax(1) == y)
+
+
+def test_a_sound_model_costs_few_passes_and_effort_scales_them():
+    model, x, y = linear_problem(10, count=1000, shape=(1, 16, 16))
+    threat, passes = ThreatModel.parse(0.005), {}
+    for effort in (0.2, 1):
+        counting = Counting(model)
+        Cascade(effort=effort)(counting, x, y, threat, generator_for(x))
+        passes[effort] = sum(counting.sizes) / len(x)
+    assert passes[1] < 100  # AutoAttack spends about 7,000 on each image that survives
+    assert passes[0.2] < 0.6 * passes[1]
+
+
+def test_the_boundary_walk_finds_the_nearest_point_of_a_half_space():
+    model, x, y = linear_problem(2)
+    sign = 1 - 2 * y
+
+    def lead(z):
+        return sign * (model(z)[:, 1] - model(z)[:, 0])
+
+    found = lead(walk_boundary(lead, x, x, L2, steps=50)) > 0
+    possible = best_margins(model, x, y, L2) > 0
+    assert (found <= possible).all()
+    assert found.sum() >= 0.8 * possible.sum() > 0
+
+
+def survivors(name, data_dir, count, eps, norm="linf"):
+    result = rb.evaluate(*reference_case(name, data_dir, count), eps=eps, norm=norm)
+    return int(result.robust.sum()), [warning.code for warning in result.warnings]
+
+
+@pytest.mark.slow
+def test_the_fast_checkpoint_falls_as_far_as_under_autoattack_with_a_mild_warning(data_dir):
+    left, codes = survivors("fast", data_dir, 1000, 0.3)
+    assert 770 <= left <= 797 + 2
+    assert codes == ["gradient-masking"]
+
+
+@pytest.mark.slow
+def test_resnet2b_falls_as_far_as_under_autoattack_with_no_warning(data_dir):
+    left, codes = survivors("resnet2b", data_dir, 1000, "2/255")
+    assert 540 <= left <= 550 + 2
+    assert codes == []
