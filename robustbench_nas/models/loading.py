@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from robustbench_nas.core.component import Component
 from robustbench_nas.core.data_info import DataInfo
@@ -16,7 +16,7 @@ from robustbench_nas.models.api import load_model
 from robustbench_nas.models.building import Architecture, build_model, build_network, resolve_model
 from robustbench_nas.models.files import Header, read_header
 from robustbench_nas.models.normalize import Normalized, PerChannel
-from robustbench_nas.models.probing import class_count_cure, misfit
+from robustbench_nas.models.probing import class_count_cure, misfit, normalises
 from robustbench_nas.models.weights import fill, holds_normalisation, load_weights, read_state
 
 _CHECKPOINT_SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".bin", ".tar")
@@ -41,12 +41,12 @@ def open_model(
             model = published.model if normalise else published
         else:
             model = _self_loading(text, architecture, info)
-        if not (normalise or _normalises(model, info) or _is_users_file(architecture)):
+        if not (normalise or normalises(model, info) or _is_users_file(architecture)):
             log.warning(
                 "%s gets plain pixels. If it was trained on normalised ones, give --mean and --std.", text
             )
     if normalise:
-        if _normalises(model, info):
+        if normalises(model, info):
             raise InputError(f"{text} already normalises its input. Leave mean and std out.")
         model = Normalized(model, mean, std)
     if reason := misfit(model, info):
@@ -128,18 +128,3 @@ def _self_loading(text: str, architecture: Architecture, info: DataInfo) -> nn.M
                 f"{text} has random weights ({name}, for one). Give trained ones with --weights."
             )
     return first
-
-
-def _normalises(model: nn.Module, info: DataInfo) -> bool:
-    """Whether some layer holds a mean and a std of pixels, under their usual names."""
-
-    def holds(module: nn.Module, *names: str) -> bool:
-        values = [getattr(module, name, None) for name in names]
-        counts = [
-            v.numel() if isinstance(v, Tensor) else len(v)
-            for v in values
-            if isinstance(v, Tensor | list | tuple)
-        ]
-        return any(count in (1, info.channels) for count in counts)
-
-    return any(holds(module, "mean", "mu") and holds(module, "std", "sigma") for module in model.modules())

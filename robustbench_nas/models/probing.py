@@ -1,7 +1,11 @@
-"""Trying a model on blank images, to see whether it fits the data."""
+"""Trying a model on blank images, to see whether it fits the data and what it does with it."""
+
+from contextlib import suppress
+from typing import Any
+from unittest.mock import patch
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from robustbench_nas.core.data_info import DataInfo
 from robustbench_nas.core.errors import InputError, PluginError
@@ -10,20 +14,15 @@ _IMAGES = 2
 
 
 def misfit(model: nn.Module, info: DataInfo) -> str | None:
-    """Why `model`, on the CPU, cannot classify such images; None if it can. Its modes are kept."""
-    modes = [(module, module.training) for module in model.modules()]
+    """Why `model`, on the CPU, cannot classify such images; None if it can."""
     try:
-        with torch.no_grad(), torch.random.fork_rng(devices=[]):
-            logits = model.eval()(torch.full((_IMAGES, info.channels, info.height, info.width), 0.5))
+        logits = _answer(model, info)
     except (InputError, PluginError):
         raise
     except Exception as error:
         shape = f"{info.channels}x{info.height}x{info.width}"
         return f"it fails on images of {shape} ({type(error).__name__}: {error})"
-    finally:
-        for module, training in modes:
-            module.training = training
-    if not isinstance(logits, torch.Tensor):
+    if not isinstance(logits, Tensor):
         return f"it returns a {type(logits).__name__}, not a tensor of logits"
     if logits.ndim != 2 or len(logits) != _IMAGES:
         return f"for {_IMAGES} images it gives logits of shape {tuple(logits.shape)}, not one row for each"
@@ -38,3 +37,40 @@ def class_count_cure(model_classes: int, info: DataInfo) -> str:
     if model_classes <= info.classes:
         return ""
     return f" (if your folder or .npz only lacks the last classes, add :classes={model_classes} to its path)"
+
+
+def normalises(model: nn.Module, info: DataInfo) -> bool:
+    """Whether some layer holds a mean and a std of pixels, under their usual names, and uses them."""
+    for module in model.modules():
+        mean, std = (_per_channel(module, names, info) for names in (("mean", "mu"), ("std", "sigma")))
+        if mean and std and _is_used(module, mean, model, info):
+            return True
+    return False
+
+
+def _per_channel(module: nn.Module, names: tuple[str, ...], info: DataInfo) -> str | None:
+    for name in names:
+        with suppress(TypeError, ValueError, RuntimeError):
+            if torch.as_tensor(getattr(module, name, None)).numel() in (1, info.channels):
+                return name
+    return None
+
+
+def _is_used(module: nn.Module, name: str, model: nn.Module, info: DataInfo) -> bool:
+    """Whether a NaN in its place reaches the logits."""
+    value = getattr(module, name)
+    nans = torch.full(torch.as_tensor(value).shape, torch.nan)
+    # An entry here hides a buffer or a parameter of the same name.
+    with patch.dict(vars(module), {name: nans if isinstance(value, Tensor) else nans.tolist()}):
+        return misfit(model, info) is not None or bool(_answer(model, info).isnan().any())
+
+
+def _answer(model: nn.Module, info: DataInfo) -> Any:
+    """The model's output in eval mode. Its modes and the global random state are kept."""
+    modes = [(module, module.training) for module in model.modules()]
+    try:
+        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+            return model.eval()(torch.full((_IMAGES, info.channels, info.height, info.width), 0.5))
+    finally:
+        for module, training in modes:
+            module.training = training

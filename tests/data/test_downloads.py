@@ -144,6 +144,6 @@ def test_a_cifar_archive_placed_by_hand_is_used(small_cifar, server, monkeypatch
 def test_the_real_data_matches_its_info(data_dir, dataset, count, first_labels):
     images = dataset(data_dir).load("train")
     assert (len(images), images.labels[:5].tolist()) == (count, first_labels)
-    std, mean = torch.std_mean(images.batch(torch.arange(0, count, 10), "cpu"), (0, 2, 3))
+    std, mean = torch.std_mean(images.batch(torch.arange(0, count, 7), "cpu"), (0, 2, 3))
     assert mean.tolist() == pytest.approx(dataset.info.mean, abs=0.005)
     assert std.tolist() == pytest.approx(dataset.info.std, abs=0.005)

@@ -22,6 +22,7 @@ X = torch.rand(3, 1, 8, 8, generator=torch.Generator().manual_seed(0))
 SOURCE = """
 import torch
 from torch import nn
+from torchvision.transforms import Normalize
 from neighbour_of_net import PIXELS
 
 print("building")
@@ -42,6 +43,14 @@ def three_classes():
 
 def broken():
     return 1 / 0
+
+def with_transform():
+    return nn.Sequential(Normalize([0.5], [0.25]), *loaded())
+
+def with_notes():
+    model = loaded()
+    model.mean, model.std = (0.5,), (0.25,)
+    return model
 
 class Normalising(nn.Module):
     def __init__(self):
@@ -95,6 +104,12 @@ def test_a_model_that_normalises_by_itself_is_not_normalised_twice(linear):
     assert torch.equal(opened("net.py:Normalising", "own.pt")(X), linear((X - 0.5) / 0.25))
     with pytest.raises(InputError, match="already normalises"):
         opened("net.py:Normalising", "own.pt", mean=0.5, std=0.25)
+    with pytest.raises(InputError, match="already normalises"):
+        opened("net.py:with_transform", mean=0.5, std=0.25)
+
+
+def test_a_mean_that_the_model_holds_but_does_not_use_is_no_obstacle(linear):
+    assert torch.equal(opened("net.py:with_notes", mean=0.5, std=0.25)(X), linear((X - 0.5) / 0.25))
 
 
 @pytest.mark.parametrize(
