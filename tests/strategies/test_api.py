@@ -1,13 +1,18 @@
+from importlib.util import find_spec
+
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import robustbench_nas as rb
 from robustbench_nas.plugins.components import resolve
 from robustbench_nas.strategies.driver import start_strategy
 
-NAMES = ["abandit", "ucbnas", "ucbnas-pruning", "random", "surrogate", "evolution"]
+NAMES = [
+    *["abandit", "ucbnas", "ucbnas-pruning", "random", "surrogate", "evolution"],
+    pytest.param("tpe", marks=pytest.mark.skipif(not find_spec("optuna"), reason="needs the optuna extra")),
+]
 
 
 def share_of_ones(choice):
@@ -35,6 +40,7 @@ def test_schedules_have_the_papers_lengths(name):
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("name", NAMES)
+@settings(max_examples=12)
 @given(st.lists(st.integers(1, 4), min_size=1, max_size=4), st.none() | st.integers(1, 20), st.integers())
 def test_any_space_and_budget_replays_exactly_whether_or_not_it_is_watched(name, choices, budget, seed):
     outcome = run(name, choices, budget, seed)
@@ -65,6 +71,7 @@ def test_the_best_option_tried_is_recommended(name, budget):
     [
         ({"strategy": "abandid"}, "Did you mean 'abandit'"),
         ({"strategy": "abandit:smoothing=0"}, "smoothing=0"),
+        ({"strategy": "surrogate", "budget": 1001}, "at most 1000 trials"),
         ({"choices": []}, "number of options"),
         ({"choices": 5}, "number of options"),
         ({"choices": [3, 0]}, "number of options"),

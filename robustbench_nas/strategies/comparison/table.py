@@ -1,7 +1,7 @@
 """A table of architectures as problems: one for each column of accuracies."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 from itertools import product
 from pathlib import Path
@@ -20,18 +20,32 @@ def load_table(path: Path, decisions: str, columns: Sequence[str], unit: str | N
 
     `unit` is "percent", "fraction", or None to take percent only where the numbers leave no doubt.
     """
-    patterns = [pattern.strip().lower() for pattern in decisions.split(",")]
+    patterns = [pattern.strip() for pattern in decisions.split(",") if pattern.strip()]
 
     def is_decision(name: str) -> bool:
-        return any(name.lower() == pattern or fnmatchcase(name.lower(), pattern) for pattern in patterns)
+        return any(_matches(name, pattern) for pattern in patterns)
 
     try:
         table = read_table_file(path, is_decision)
-        rows = _row_of_each_choice(table, [name for name in table.columns if is_decision(name)])
-        names = _accuracy_columns(columns, [name for name in table.columns if not is_decision(name)])
+        for pattern in patterns:
+            if not any(_matches(name, pattern) for name in table.columns):
+                raise InputError(f"no column matches {pattern!r}. {suggest(pattern, table.columns)}")
+        # A column without one digit holds remarks.
+        numeric = [name for name, cells in table.columns.items() if any(map(str.isdigit, "".join(cells)))]
+        names = _accuracy_columns(columns, [name for name in numeric if not is_decision(name)])
+        rows = _row_of_each_choice(table, _in_order(filter(is_decision, table.columns)))
         return [_problem(name, _accuracies(table, name, unit)[rows]) for name in names]
     except InputError as error:
         raise InputError(f"In {path}: {error}") from None
+
+
+def _matches(name: str, pattern: str) -> bool:
+    return name.lower() == pattern.lower() or fnmatchcase(name.lower(), pattern.lower())
+
+
+def _in_order(labels: Iterable[str]) -> list[str]:
+    """Sorted, so that the order of rows and columns doesn't matter. Shorter first puts 2 before 10."""
+    return sorted(set(labels), key=lambda label: (len(label), label))
 
 
 def _problem(name: str, values: np.ndarray) -> Problem:
@@ -43,7 +57,9 @@ def _problem(name: str, values: np.ndarray) -> Problem:
 
 def _accuracy_columns(wanted: Sequence[str], present: list[str]) -> Sequence[str]:
     if not present:
-        raise InputError("every column is a decision. Add a column of accuracies, or narrow --decisions.")
+        raise InputError(
+            "no column of accuracies is left beside the decisions. Add one, or narrow --decisions."
+        )
     for name in wanted:
         if name not in present:
             raise InputError(f"there is no column of accuracies called {name!r}. {suggest(name, present)}")
@@ -64,8 +80,7 @@ def _row_of_each_choice(table: TableFile, decisions: list[str]) -> np.ndarray:
                 f"lines {table.lines[rows[labels]]} and {table.lines[row]} have the same "
                 f"{', '.join(decisions)}. Keep one, or name every decision column with --decisions."
             )
-    # Sorted, so that the order of the rows doesn't matter. Shorter first puts 2 before 10.
-    options = [sorted(set(table.columns[name]), key=lambda label: (len(label), label)) for name in decisions]
+    options = [_in_order(table.columns[name]) for name in decisions]
     shape = [len(labels) for labels in options]
     if len(rows) < math.prod(shape):
         missing = next(labels for labels in product(*options) if labels not in rows)

@@ -57,7 +57,7 @@ def _rows(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
     """Each row that isn't blank, with its line, and without empty cells at its end."""
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
     for row in reader:
-        cells = [cell.strip() for cell in row]
+        cells = [" ".join(cell.split()) for cell in row]
         while cells and not cells[-1]:
             cells.pop()
         if cells:
