@@ -78,7 +78,7 @@ def test_search_cost_names_its_device_and_hardware(run):
         run.row("b", {"cost": {"seconds": 12}}, strategy="ucbnas-pruning:repeats=1"),
         run.row("c", {"model": ModelResult(parameters=420)}, strategy="random"),
     )
-    assert cells(run, "fixed")[2:] == ["3.275", "-", "Manual"]
+    assert cells(run, "fixed")[2:] == ["3.275", "-", "Fixed"]
     assert cells(run, "a")[3:] == ["1.93 h on GPU", "Anti-Bandit"]
     assert cells(run, "b")[3:] == ["12.0 s on CPU", "Bandit"]
     assert cells(run, "c")[2:] == ["0.00042", "1.5 min on CPU", "random"]

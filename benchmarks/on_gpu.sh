@@ -1,0 +1,30 @@
+#!/usr/bin/env bash
+# All that needs a GPU, most important first: the CUDA tests, the speed benchmarks, real results.
+#
+#   benchmarks/on_gpu.sh OUT [tests] [speed] [results]
+#
+# It needs no network if rbnas's dependencies are installed, or WHEELS names a folder of them, and
+# RBNAS_DATA_DIR holds MNIST and CIFAR-10. Results resume, so a time limit loses little.
+set -euo pipefail
+out=$(realpath -m "${1:?Give a folder for the output.}")
+shift
+cd "$(dirname "$0")/.."
+mkdir -p "$out"
+python=${PYTHON:-python3}
+
+if [[ -n ${WHEELS:-} ]]; then
+  "$python" -m pip install --quiet --no-index --no-deps --target "$out/../rbnas-site" "$WHEELS"/*.whl
+  export PYTHONPATH=$out/../rbnas-site${PYTHONPATH:+:$PYTHONPATH}
+fi
+# Without a GPU the CUDA tests would skip, and so pass.
+"$python" -c 'import torch; print(torch.cuda.get_device_name())'
+
+(($#)) || set -- tests speed results
+for part; do
+  case $part in
+    tests) "$python" -m pytest -m cuda ;;
+    speed) "$python" -m benchmarks.speed --device cuda ;;
+    results) "$python" -m robustbench_nas bench --grid paper_tables --only table1 --device cuda --yes --out "$out/table1" ;;
+    *) echo "Unknown part $part. Choose from: tests, speed, results." >&2 && exit 2 ;;
+  esac 2>&1 | tee "$out/$part.log"
+done
