@@ -78,7 +78,11 @@ def load_reference(name: str, data_dir: Path) -> nn.Module:
     return (Normalized(model, model.mean, model.std) if isinstance(model, ResNet2B) else model).eval()
 
 
+def first_test_images(dataset: str, data_dir: Path, count: int) -> tuple[Tensor, Tensor]:
+    images = open_dataset(resolve_dataset(dataset), data_dir).load("test")
+    return images.batch(torch.arange(min(count, len(images))), "cpu"), images.labels[:count]
+
+
 def reference_case(name: str, data_dir: Path, count: int) -> tuple[nn.Module, Tensor, Tensor]:
     """The model called `name`, and the first `count` test images of its dataset with their labels."""
-    images = open_dataset(resolve_dataset(DATASETS[name]), data_dir).load("test")
-    return load_reference(name, data_dir), images.batch(torch.arange(count), "cpu"), images.labels[:count]
+    return load_reference(name, data_dir), *first_test_images(DATASETS[name], data_dir, count)

@@ -27,9 +27,10 @@ _REFINE_SHARE = 0.25
 _WIDENING = 8  # each image that Square breaks earns this many others a place in its next rounds
 _SQUARE_QUERIES = 5000
 _CONTROLS = 16
+_RETRY_STEPS, _RETRIED_CLASSES = 60, 2
 _FIRST_GROUP = 32
 _REACH = 1.5  # times the largest gain seen
-_ROUNDS = 12
+_ROUNDS = 10
 _PATIENCE = 3
 
 
@@ -57,16 +58,17 @@ class Cascade:
         self._survey(standings)
         pool.progress(0.4)
         blind = standings.without_gradient()
-        useless = len(blind) > max(1, FAULTY_SHARE * len(pool.x))
+        faulty = len(blind) > max(1, FAULTY_SHARE * len(pool.x))
         self._use_gradients(standings)
         pool.progress(0.6)
-        survivors = _left(standings)
-        useless = useless or self._ranking_fails(standings)
+        survivors = standings.closest_images()
+        useless = faulty or self._ranking_fails(standings)
         rows = standings.closest_images() if useless else blind[standings.unbroken[blind]]
         standings.search_afresh(rows, self._scaled(_SQUARE_QUERIES))
         pool.progress(0.7)
-        self._repeat(standings, lambda idle: self._refine(standings, survivors - _left(standings), idle))
-        return Findings(standings.points, survivors - _left(standings), useless)
+        self._repeat(standings, lambda idle: self._refine(standings, len(survivors) - _left(standings), idle))
+        gain = _beyond_gradients(standings, survivors[~standings.unbroken[survivors]])
+        return Findings(standings.points, gain, gradients_useless=faulty or (useless and gain > 1))
 
     def _survey(self, standings: Standings) -> None:
         """A few steps toward each wrong class. The likeliest goes first: it settles a weak model."""
@@ -171,6 +173,18 @@ def _sweep(
             reach = max(reach, _REACH * float((after - before[places]).nan_to_num(0, 0, 0).max()))
             owed = max([owed, *(2 * places[after > 0] + 2).tolist()])
     return bool((standings.unbroken[rows] & (score(ranked) + reach > 0)).any())
+
+
+def _beyond_gradients(standings: Standings, rows: Tensor) -> int:
+    """How many of these broken images one more gradient attack still misses.
+
+    It ignores `effort`, or a hurried gradient stage would pass for masking.
+    """
+    if len(rows) < 2:  # one image is never a warning
+        return len(rows)
+    pairs = standings.best_pairs(rows, _RETRIED_CLASSES)
+    standings.climb(pairs.flatten(), _RETRY_STEPS)
+    return int((standings.pair_scores[pairs] <= 0).all(1).sum())
 
 
 def _left(standings: Standings) -> int:

@@ -67,6 +67,12 @@ class Standings:
         numbers = torch.arange(self.targets.numel(), device=self.targets.device).view_as(self.targets)
         return numbers[self.unbroken, ranks.start : ranks.stop].flatten()
 
+    def best_pairs(self, rows: Tensor, count: int) -> Tensor:
+        """For each of `rows`, its closest pairs."""
+        classes = self.targets.shape[1]
+        ranks = self.pair_scores.view(-1, classes)[rows].topk(min(count, classes)).indices
+        return rows[:, None] * classes + ranks
+
     def without_gradient(self) -> Tensor:
         """The rows of unbroken images whose gradient is zero or not finite."""
         pool, generator, rows = self.pool, self._next_generator(), self.closest_images()
