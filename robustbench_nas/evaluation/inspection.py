@@ -20,6 +20,7 @@ from robustbench_nas.evaluation.subject import AVERAGED_PASSES, VOTING_PASSES, S
 
 _PROBED_IMAGES = 32
 _MISLED_SHARE = 0.2  # gradients that are pure noise give 0.5
+_BATCH_CHANGE = 1e-3  # of the largest logit
 _UNBOUNDED_SHARE = 0.25
 _SATURATED_LEAD = 100  # exp(-104) is zero in float32
 _ANY_IMAGE = ThreatModel(norm="linf", eps=1.0)
@@ -93,6 +94,11 @@ def _probe(
 
     overstated = "Gradient attacks overstate its robustness; go by cascade or square."
     findings = {
+        "batch-dependent": (
+            not subject.is_random and _depends_on_batch(subject, x[:batch_size]),
+            "An image's output depends on the other images in its batch, as with batch norm that keeps no "
+            "running statistics. Every figure depends on how the images were batched.",
+        ),
         "zero-gradients": (
             zero.sum() > FAULTY_SHARE * len(x),
             f"The model's gradient is zero at {among(zero)}. {overstated}",
@@ -117,6 +123,16 @@ def _probe(
         ),
     }
     return [Caveat(code=code, message=message) for code, (found, message) in findings.items() if found]
+
+
+@torch.no_grad()
+def _depends_on_batch(subject: Subject, x: Tensor) -> bool:
+    """It replaces half the batch but keeps its size, so that the same kernels run."""
+    half = len(x) // 2
+    if not half:
+        return False
+    first, second = (subject(batch)[:half] for batch in (x, torch.cat([x[:half], 1 - x[half:]])))
+    return bool((first - second).abs().max() > _BATCH_CHANGE * first.abs().max())
 
 
 def _measure(

@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor, backends, nn
 
 
 @contextmanager
@@ -14,29 +14,27 @@ def borrowed(model: nn.Module, device: torch.device) -> Iterator[None]:
     """`model` in eval mode and float32 on `device`, with frozen weights."""
     modes = [(module, module.training) for module in model.modules()]
     weights = [(weight, weight.data, weight.requires_grad) for weight in model.parameters()]
-    buffers = [(module, dict(module._buffers)) for module in model.modules()]
+    buffers = [
+        (module, name, buffer)
+        for module in model.modules()
+        for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False)
+    ]
     try:
         for weight, data, _ in weights:
             weight.requires_grad_(False).data = _placed(data, device)
-        for module, originals in buffers:
-            # Copies, since some layers update their buffers even in eval mode.
-            module._buffers.update(
-                {
-                    name: _placed(value, device).clone()
-                    for name, value in originals.items()
-                    if value is not None
-                }
-            )
+        for module, name, buffer in buffers:
+            # A copy, since some layers update their buffers even in eval mode.
+            setattr(module, name, _placed(buffer, device).clone())
         model.eval()
         yield
     finally:
+        for module, training in modes:  # parents come first, so each layer ends in its own mode
+            module.train(training)
         for weight, data, requires_grad in weights:
             weight.data = data
             weight.requires_grad_(requires_grad)
-        for module, originals in buffers:
-            module._buffers.update(originals)
-        for module, training in modes:  # parents come first, so each layer ends in its own mode
-            module.train(training)
+        for module, name, buffer in buffers:
+            setattr(module, name, buffer)
 
 
 def _placed(tensor: Tensor, device: torch.device) -> Tensor:
@@ -68,7 +66,12 @@ def full_precision(device: torch.device) -> Iterator[None]:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
         stack.enter_context(torch.autocast(device.type, enabled=False))
-        for backend in (torch.backends.cuda.matmul, torch.backends.cudnn.conv):
+        for backend in (
+            backends.cuda.matmul,
+            backends.cudnn.conv,
+            backends.mkldnn.matmul,
+            backends.mkldnn.conv,
+        ):
             stack.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
             backend.fp32_precision = "ieee"
         yield

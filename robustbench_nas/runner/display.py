@@ -2,9 +2,9 @@
 
 import copy
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from datetime import timedelta
-from itertools import islice
+from typing import NamedTuple
 
 from rich.console import Console
 from rich.live import Live
@@ -21,6 +21,14 @@ QUIET_SECONDS = 60
 """Off a terminal, running stages are listed after this long without a line."""
 
 
+class _State(NamedTuple):
+    """One value, because another thread draws it."""
+
+    bars: list[tuple[str, float]]
+    notes: list[str]
+    time_left: str
+
+
 class Display:
     def __init__(self, console: Console, stages: Sequence[PlannedStage], forecast: Forecast) -> None:
         # A console follows sys.stderr, which an inline stage points at its log.
@@ -30,7 +38,7 @@ class Display:
         self._forecast = forecast
         self._settled = 0
         self._began = self._last_line = time.monotonic()
-        self._state: tuple[Sequence[tuple[str, float, str]], float | None] = ([], None)
+        self._state = _State([], [], "")
         self._live: Live | None = None
 
     def __enter__(self) -> "Display":
@@ -53,7 +61,7 @@ class Display:
     def done(self, key: str, how: str) -> None:
         self._settled += 1
         if not self._live:
-            self._line(f"{self._labels[key]}: {how}{self._time_left(self._forecast.seconds_left())}")
+            self._line(f"{self._labels[key]}: {how}{self._time_left()}")
 
     def failed(self, key: str, why: str, skipped: int) -> None:
         self._settled += 1 + skipped
@@ -63,50 +71,43 @@ class Display:
     def warn(self, message: str, key: str | None = None) -> None:
         self._line(f"{self._labels[key]}: {message}" if key else message, "yellow")
 
-    def update(self, running: Sequence[str], elsewhere: Collection[str], starting: int) -> None:
-        shares = {key: self._forecast.share(key) for key in running[:MAX_BARS]}
-        rows = [(self._labels[key], share, f"{share:.0%}") for key, share in shares.items()]
-        rows += [(self._labels[key], 0.0, "in another command") for key in islice(elsewhere, MAX_BARS)]
-        rows = rows[:MAX_BARS]
-        if more := len(running) + len(elsewhere) - len(rows):
-            rows.append((f"{more} more", 0.0, "running"))
-        if starting:
-            rows.append((f"{starting} worker{'s' * (starting > 1)}", 0.0, "yet to start"))
-        # The bars are drawn by another thread, which gets one value to read.
-        self._state = (rows, self._forecast.seconds_left())
-        if not self._live and rows and time.monotonic() - self._last_line > QUIET_SECONDS:
-            states = "; ".join(f"{label}: {state}" for label, _, state in rows)
-            self._line(states + self._time_left(self._state[1]))
+    def update(self, running: Sequence[str], elsewhere: int, starting: int) -> None:
+        bars = [(self._labels[key], self._forecast.share(key)) for key in running[:MAX_BARS]]
+        counts = {
+            "more running": len(running) - len(bars),
+            "running in another command": elsewhere,
+            f"worker{'s' * (starting > 1)} yet to start": starting,
+        }
+        notes = [f"{count} {what}" for what, count in counts.items() if count]
+        self._state = _State(bars, notes, self._time_left())
+        if not self._live and (bars or notes) and time.monotonic() - self._last_line > QUIET_SECONDS:
+            shares = [f"{label}: {share:.0%}" for label, share in bars]
+            self._line("; ".join(shares + notes) + self._state.time_left)
 
     def _line(self, text: str, style: str = "") -> None:
         self._last_line = time.monotonic()
         count = "" if self._live else f"[{self._settled}/{len(self._labels)}] "
         self._console.print(Text(count + printable(text), style), soft_wrap=True)
 
-    def _time_left(self, seconds: float | None) -> str:
-        over = self._settled == len(self._labels)
+    def _time_left(self) -> str:
+        seconds, over = self._forecast.seconds_left(), self._settled == len(self._labels)
         return "" if seconds is None or over else f", about {clock_time(seconds)} left"
 
     def _bars(self) -> Table:
-        rows, seconds_left = self._state
-        table = Table.grid(
-            Column(ratio=1, no_wrap=True), Column(width=14), Column(width=18, no_wrap=True), padding=(0, 1)
-        )
-        table.width = min(self._console.width, 110)
-        total = len(self._labels)
-        table.add_row(
-            Text(
-                f"{self._settled} of {total} stages in {clock_time(time.monotonic() - self._began)}", "bold"
-            ),
-            ProgressBar(total, self._settled),
-            Text(self._time_left(seconds_left).removeprefix(", "), "bold"),
-        )
-        for label, share, state in rows:
-            table.add_row(Text(f"  {label}"), ProgressBar(1.0, share), Text(state))
+        bars, notes, time_left = self._state
+        table = Table.grid(Column(ratio=1, no_wrap=True), Column(width=10), Column(width=4), padding=(0, 1))
+        table.width = min(self._console.width, 120)
+        total, elapsed = len(self._labels), clock_time(time.monotonic() - self._began)
+        heading = Text(f"{self._settled} of {total} stages in {elapsed}{time_left}", "bold")
+        table.add_row(heading, ProgressBar(total, self._settled))
+        for label, share in bars:
+            table.add_row(Text(f"  {label}"), ProgressBar(1.0, share), Text(f"{share:4.0%}"))
+        for note in notes:
+            table.add_row(Text(f"  {note}", "dim"))
         return table
 
 
 def clock_time(seconds: float) -> str:
     """Like 0:04:05, or like 3.2 days."""
-    days = timedelta(seconds=round(seconds)) / timedelta(days=1)
-    return f"{days:.1f} days" if days >= 1 else str(timedelta(seconds=round(seconds)))
+    days = round(seconds) / (24 * 3600)
+    return f"{days:,.1f} days" if days >= 1 else str(timedelta(seconds=round(seconds)))

@@ -207,7 +207,7 @@ class _Scheduler:
         self.display.failed(key, f"{failure.message}\nLog: {self.run.stage(key).log_file}", len(skipped))
 
     def _show(self) -> None:
-        self.display.update(list(self.starts), self.elsewhere, len(self.crew.starting))
+        self.display.update(list(self.starts), len(self.elsewhere), len(self.crew.starting))
 
 
 def _checkpoint_time(stage: StageFolder) -> int | None:

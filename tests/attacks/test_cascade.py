@@ -79,6 +79,7 @@ def test_the_batch_size_bounds_each_pass_and_changes_no_verdict():
     assert torch.equal(model(small).argmax(1) == y, model(large).argmax(1) == y)
 
 
+@pytest.mark.slow
 def test_a_sound_model_costs_few_passes_and_effort_scales_them():
     model, x, y = linear_problem(10, count=1000, shape=(1, 16, 16))
     threat, passes = ThreatModel.parse(0.005), {}
@@ -120,3 +121,12 @@ def test_resnet2b_falls_as_far_as_under_autoattack_with_no_warning(data_dir):
     left, codes = survivors("resnet2b", data_dir, 1000, "2/255")
     assert 540 <= left <= 550 + 2
     assert codes == []
+
+
+@pytest.mark.slow
+def test_in_l2_the_cascade_finds_the_ways_out_that_ascent_misses(data_dir):
+    model, x, y = reference_case("fast", data_dir, 50)
+    result = rb.evaluate(model, x, y, eps=2, norm="l2", attacks=["apgd-ce", "cascade:effort=0.6"])
+    assert result.attack_accuracy["apgd-ce"] > 0.5
+    assert result.robust_accuracy < 0.2
+    assert "pgd-gap" in [warning.code for warning in result.warnings]

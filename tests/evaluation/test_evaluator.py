@@ -137,6 +137,15 @@ def test_the_model_and_the_global_generators_are_left_as_they_were(attack):
     assert result.warnings == []
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_torchscript_model_works():
+    model, x, y = linear_problem(2)
+    scripted = torch.jit.script(nn.Sequential(nn.BatchNorm2d(1, eps=1e-12), model))
+    result = rb.evaluate(scripted, x, y, eps=0.05, attacks=["fgsm"])
+    assert torch.equal(result.robust, best_margins(model, x, y, THREAT) <= 0)
+    assert scripted.training
+
+
 def test_the_model_is_restored_after_an_error():
     model = nn.Sequential(nn.Flatten(), nn.Linear(5, 2))
     with pytest.raises(rb.InputError, match="cannot take a batch of shape"):

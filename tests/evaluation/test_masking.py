@@ -99,12 +99,19 @@ def test_attacks_that_beat_pgd_on_a_masked_model_are_reported(weak):
     assert {"gradient-free-wins", "pgd-gap"} <= codes(result)
 
 
+@pytest.mark.slow
 def test_mild_masking_widens_square_without_giving_it_to_every_image():
     model, x, y = linear_problem(2, count=200)
     blurred = Masked(model, lambda model, x: model(torch.cat([x[:, :, :4], x[:, :, 4:].detach()], 2)))
     result = rb.evaluate(blurred, x, y, eps=0.05)
     assert codes(result) == {"gradient-masking"}
     assert torch.equal(result.robust, best_margins(model, x, y, ThreatModel.parse(0.05)) <= 0)
+
+
+def test_a_model_that_mixes_the_images_of_a_batch_gives_a_warning():
+    model, x, y = linear_problem(2)
+    mixing = nn.Sequential(nn.BatchNorm2d(1, track_running_stats=False), model)
+    assert "batch-dependent" in codes(rb.evaluate(mixing, x, y, eps=0.05, attacks=["fgsm"]))
 
 
 def test_a_random_model_is_scored_by_most_passes_and_repeats_with_its_seed():

@@ -2,7 +2,6 @@
 
 import os
 import signal
-import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -16,29 +15,8 @@ from tests.runner.fakes import calls, execute, key, names, plan, record, wait_un
 
 
 @pytest.fixture
-def start(run, pytestconfig):
-    commands = []
-
-    def start(workers):
-        commands.append(
-            subprocess.Popen(
-                [sys.executable, "-m", "tests.runner.fakes", run.root, str(workers)],
-                cwd=pytestconfig.rootpath,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.PIPE,
-                text=True,
-                start_new_session=True,
-                preexec_fn=lambda: signal.signal(
-                    signal.SIGINT, signal.SIG_DFL
-                ),  # Background shells ignore it.
-            )
-        )
-        return commands[-1]
-
-    yield start
-    for command in commands:
-        command.kill()
-        command.communicate()
+def start(run, spawn):
+    return lambda workers: spawn(sys.executable, "-m", "tests.runner.fakes", run.root, str(workers))
 
 
 @pytest.mark.slow
@@ -72,10 +50,10 @@ def test_two_commands_share_the_work(run, start):
 def test_a_stage_held_elsewhere_is_awaited(run, monkeypatch, ending, expected):
     plan(run, a={})
     stage, awaited = run.stage(key("a")), []
-    monkeypatch.setattr(Display, "update", lambda _, running, elsewhere, starting: awaited.extend(elsewhere))
+    monkeypatch.setattr(Display, "update", lambda _, running, elsewhere, starting: awaited.append(elsewhere))
     with ThreadPoolExecutor() as threads, claim(stage):
         summary = threads.submit(execute, run)
-        wait_until(lambda: awaited)
+        wait_until(lambda: any(awaited))
         if ending == "record":
             stage.write_record(record(key("a")))
         if ending == "failure":

@@ -17,10 +17,16 @@ def test_bars_fit_80_columns_and_labels_stay_text():
     forecast.advance(keys[0], 0.25)
     console = Console(file=io.StringIO(), force_terminal=True, width=80, _environ={"TERM": "xterm"})
     with display.Display(console, stages, forecast) as shown:
-        shown.update(keys[:14], keys[14:], starting=2)
+        shown.update(keys[:14], elsewhere=1, starting=2)
     lines = re.sub(r"\x1b\[[\d;?]*\w", "", console.file.getvalue()).splitlines()
     assert max(map(len, lines)) == 80
-    for pattern in (r"^0 of 15 .* about 0:06:33 left", r"^  \[red]\\x07long.* 25%", "3 more", "2 workers"):
+    for pattern in (
+        r"^0 of 15 .* about 0:06:33 left",
+        r"^  \[red]\\x07long.* 25%",
+        "2 more",
+        "1 running in another",
+        "2 workers",
+    ):
         assert any(re.search(pattern, line) for line in lines), pattern
 
 

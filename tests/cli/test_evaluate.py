@@ -105,6 +105,7 @@ def test_bad_input_exits_with_2_before_any_attack(evaluate, arguments, cure):
     assert "Running" not in err
 
 
+@pytest.mark.slow
 def test_a_published_checkpoint_is_evaluated_in_one_command(rbnas, data_dir):
     weights = data_dir / "checkpoints" / reference_models.CHECKPOINTS["fast"]
     options = (
