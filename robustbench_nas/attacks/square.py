@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -65,7 +65,7 @@ def first_guess(x: Tensor, threat: ThreatModel, generator: ImageGenerator) -> Te
 
 @torch.no_grad()
 def search(
-    model: nn.Module,
+    model: Callable[[Tensor], Tensor],
     x: Tensor,
     y: Tensor,
     start: Tensor,

@@ -43,7 +43,7 @@ def save_comparison(comparison: Comparison, folder: Path) -> None:
     from robustbench_nas.strategies.comparison.figure import curves_svg
 
     points = (
-        {"problem": problem.name, "strategy": name, "trials": trials} | regret.model_dump()
+        {"problem": problem.name, "strategy": name, "trials": trials, **regret.model_dump()}
         for problem in comparison.problems
         for name, curve in problem.curves.items()
         for trials, regret in curve.items()

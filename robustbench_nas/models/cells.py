@@ -51,7 +51,7 @@ class CellNetwork(nn.Module):
             self.cells.append(cell)
             features = cell.outputs
         self.head = nn.Linear(features, info.classes)
-        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.to(memory_format=torch.channels_last)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.head(spatial_mean(self.cells(self.stem(x))))

@@ -2,6 +2,7 @@
 
 from functools import partial
 from statistics import fmean
+from typing import Any, cast
 
 import timm
 from torch import Tensor, nn
@@ -30,7 +31,7 @@ def timm_model(
     except Exception as error:
         cure = " Pretrained weights need the network, or a filled Hugging Face cache." if pretrained else ""
         raise InputError(f"timm could not make {name!r}: {type(error).__name__}: {error}.{cure}") from None
-    config = network.pretrained_cfg
+    config = cast(dict[str, Any], network.pretrained_cfg)
     if size:
         _resize_inputs(network, size)
     elif misfit(network, info):

@@ -50,7 +50,7 @@ def open_given(given: GivenModel, dataset: Dataset) -> tuple[nn.Module, str]:
     hasher = hashlib.sha256(Path(f"{file}.py").read_bytes() + factory.encode() if python else b"")
     hasher.update(repr((given.mean, given.std, [type(part).__name__ for part in model.modules()])).encode())
     for tensor in (*model.parameters(), *model.buffers()):
-        hasher.update(tensor.detach().flatten().view(torch.uint8).numpy())
+        hasher.update(tensor.detach().flatten().view(torch.uint8).numpy().data)
     return model, hasher.hexdigest()[:16]
 
 

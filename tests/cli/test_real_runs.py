@@ -89,5 +89,5 @@ def test_missing_data_with_no_network_is_bad_input_before_any_work(tmp_path, mon
     ]
     result = rbnas("bench", "--grid", "paper_tables", *flags)
     assert result.code == 2
-    assert "train-images-idx3-ubyte.gz" in result.err
+    assert "t10k-images-idx3-ubyte.gz" in result.err
     assert not (tmp_path / "run").exists()

@@ -2,6 +2,7 @@
 
 import io
 import math
+from typing import Any
 
 from matplotlib import rc_context
 from matplotlib.axes import Axes
@@ -11,7 +12,7 @@ from robustbench_nas.core.text import printable
 from robustbench_nas.strategies.comparison.results import CONTROL, Comparison, ProblemResult
 
 # Names are users' text, not formulas; a fixed salt makes equal results give equal files.
-_STYLE = {"text.parse_math": False, "svg.fonttype": "none", "svg.hashsalt": "rbnas"}
+_STYLE: Any = {"text.parse_math": False, "svg.fonttype": "none", "svg.hashsalt": "rbnas"}
 
 
 def curves_svg(comparison: Comparison) -> bytes:
