@@ -45,7 +45,7 @@ def loader(pixels: Tensor, labels: Tensor, recipe: Recipe, device: torch.device,
 
 
 class PlainTrainer:
-    """One step is FGSM-RS, taken in train mode; more are PGD, in eval mode."""
+    """One step is FGSM-RS, and more are PGD."""
 
     def __init__(self, model: nn.Module, recipe: Recipe, *, eps: float, steps: int, step: float) -> None:
         self.model, self.clip = model, recipe.clip
@@ -61,7 +61,7 @@ class PlainTrainer:
             self.learn(self.attack(x, y, start, self.steps), y)
 
     def attack(self, x: Tensor, y: Tensor, x_adv: Tensor, steps: int) -> Tensor:
-        self.model.train(self.steps == 1)
+        self.model.train()
         for _ in range(steps):
             x_adv.requires_grad_()
             (gradient,) = torch.autograd.grad(F.cross_entropy(self.model(x_adv), y), x_adv)

@@ -9,7 +9,7 @@ from robustbench_nas.attacks.losses import cross_entropy
 from robustbench_nas.attacks.randomness import ImageGenerator
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.core.values import Count, Positive
-from robustbench_nas.defenses.protocol import eval_mode
+from robustbench_nas.defenses.protocol import AttackMode, attacked_in
 
 
 def pgd_examples(
@@ -61,10 +61,11 @@ class PGDTraining:
 
     steps: Count = 7
     step: Positive | None = None
+    mode: AttackMode = "train"
 
     def __call__(
         self, model: nn.Module, x: Tensor, y: Tensor, threat: ThreatModel, generator: ImageGenerator
     ) -> Tensor:
-        with eval_mode(model):
+        with attacked_in(self.mode, model):
             x_adv = pgd_examples(model, x, y, threat, generator, steps=self.steps, step=self.step)
         return cross_entropy(model(x_adv), y).mean()

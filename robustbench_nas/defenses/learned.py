@@ -10,17 +10,23 @@ from robustbench_nas.attacks.losses import cross_entropy
 from robustbench_nas.attacks.randomness import ImageGenerator
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.core.values import Count, NonNegative, Positive
-from robustbench_nas.defenses.protocol import eval_mode
+from robustbench_nas.defenses.protocol import AttackMode, attacked_in
 from robustbench_nas.defenses.rnn_optimizer import RNNOptimizer
 from robustbench_nas.defenses.trades import divergence_from_clean, nudged, trades_loss
 
 
 class _LearnedAttackDefense(nn.Module):
     def __init__(
-        self, *, steps: Count = 10, step: Positive | None = None, hidden: Count = 10, lr: Positive = 0.001
+        self,
+        *,
+        steps: Count = 10,
+        step: Positive | None = None,
+        hidden: Count = 10,
+        lr: Positive = 0.001,
+        mode: AttackMode = "train",
     ) -> None:
         super().__init__()
-        self.steps, self.step = steps, step
+        self.steps, self.step, self.mode = steps, step, mode
         self.attacker = RNNOptimizer(hidden)
         self.adam = torch.optim.Adam(self.attacker.parameters(), lr=lr, maximize=True)
 
@@ -46,7 +52,7 @@ class RNNAdv(_LearnedAttackDefense):
     def forward(
         self, model: nn.Module, x: Tensor, y: Tensor, threat: ThreatModel, generator: ImageGenerator
     ) -> Tensor:
-        with eval_mode(model):
+        with attacked_in(self.mode, model):
             x_adv = self.attack_and_learn(lambda x_adv: cross_entropy(model(x_adv), y), x, threat, generator)
         return cross_entropy(model(x_adv), y).mean()
 
@@ -60,13 +66,14 @@ class RNNTRADES(_LearnedAttackDefense):
         hidden: Count = 10,
         lr: Positive = 0.001,
         beta: NonNegative = 6.0,
+        mode: AttackMode = "eval",
     ) -> None:
-        super().__init__(steps=steps, step=step, hidden=hidden, lr=lr)
+        super().__init__(steps=steps, step=step, hidden=hidden, lr=lr, mode=mode)
         self.beta = beta
 
     def forward(
         self, model: nn.Module, x: Tensor, y: Tensor, threat: ThreatModel, generator: ImageGenerator
     ) -> Tensor:
-        with eval_mode(model):
+        with attacked_in(self.mode, model):
             x_adv = self.attack_and_learn(divergence_from_clean(model, x), x, threat, generator)
         return trades_loss(model, x, x_adv, y, self.beta)

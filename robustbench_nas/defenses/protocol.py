@@ -2,12 +2,15 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Protocol
+from typing import Literal, Protocol
 
 from torch import Tensor, nn
 
 from robustbench_nas.attacks.randomness import ImageGenerator
 from robustbench_nas.core.threat import ThreatModel
+
+AttackMode = Literal["train", "eval"]
+"""A network with batch norm can learn to tell the two apart, and so escape an attack made in eval mode."""
 
 
 class Defense(Protocol):
@@ -23,9 +26,8 @@ class Defense(Protocol):
 
 
 @contextmanager
-def eval_mode(model: nn.Module) -> Iterator[None]:
-    """Attack the model as it will be judged, and keep the attack's steps out of its statistics."""
-    model.eval()
+def attacked_in(mode: AttackMode, model: nn.Module) -> Iterator[None]:
+    model.train(mode == "train")
     try:
         yield
     finally:

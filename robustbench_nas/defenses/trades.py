@@ -12,7 +12,7 @@ from robustbench_nas.attacks.losses import cross_entropy
 from robustbench_nas.attacks.randomness import ImageGenerator
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.core.values import Count, NonNegative, Positive
-from robustbench_nas.defenses.protocol import eval_mode
+from robustbench_nas.defenses.protocol import AttackMode, attacked_in
 
 
 def divergence(clean_logits: Tensor, adversarial_logits: Tensor) -> Tensor:
@@ -45,12 +45,13 @@ class TRADES:
     steps: Count = 10
     step: Positive | None = None
     beta: NonNegative = 6.0
+    mode: AttackMode = "eval"
 
     def __call__(
         self, model: nn.Module, x: Tensor, y: Tensor, threat: ThreatModel, generator: ImageGenerator
     ) -> Tensor:
         step = self.step or threat.default_step(self.steps)
-        with eval_mode(model):
+        with attacked_in(self.mode, model):
             loss = divergence_from_clean(model, x)
             x_adv = ascend(loss, x, nudged(x, threat, generator), threat, steps=self.steps, step=step)
         return trades_loss(model, x, x_adv, y, self.beta)
