@@ -1,24 +1,31 @@
 """The examples in the manual work as written."""
 
+import os
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
+import typer
 
+from robustbench_nas.cli.main import app
 from robustbench_nas.core.genotype import Genotype
 from robustbench_nas.runner.grid import load_grid
-from robustbench_nas.runner.grid_schema import Block
+from robustbench_nas.runner.grid_schema import Block, TableHead
 from robustbench_nas.runner.plan import make_plan
+from tests.attacks.linear import linear_problem
 from tests.command import TINY_GRID, rbnas
 
 ROOT = Path(__file__).parents[1]
+PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("reports/*.md")]
 
 
 def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
 
 
-@pytest.mark.parametrize(("index", "rows"), [(0, 6), (1, 3)])
+@pytest.mark.parametrize(("index", "rows"), [(0, 6), (1, 3), (2, 3)])
 def test_the_example_grids_plan(tmp_path, index, rows):
     (tmp_path / "grid.toml").write_text(blocks("docs/grids.md", "toml")[index])
     assert len(make_plan(load_grid(str(tmp_path / "grid.toml")), (), None).tables[0].rows) == rows
@@ -27,7 +34,7 @@ def test_the_example_grids_plan(tmp_path, index, rows):
 def test_every_grid_key_is_documented():
     page = (ROOT / "docs/grids.md").read_text(encoding="utf-8")
     sections = [Block.model_fields[name].annotation for name in ("search", "train", "network")]
-    keys = {key for model in (Block, *sections) for key in model.model_fields}
+    keys = {key for model in (Block, TableHead, *sections) for key in model.model_fields}
     assert [key for key in keys if not re.search(rf"[`\[]{key}\b", page)] == []
 
 
@@ -55,7 +62,44 @@ def test_the_example_plugins_reach_the_leaderboard_together(tmp_path, install_pl
     assert "9 computed" in result.err
 
 
-@pytest.mark.parametrize("page", [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")], ids=lambda page: page.name)
+def test_the_examples_of_strategies_run():
+    exec(blocks("docs/strategies.md", "python")[0], {})
+    assert "better" in rbnas(*blocks("docs/strategies.md", "sh")[0].split()[1:]).out
+
+
+def test_the_example_of_evaluate_runs():
+    model, images, labels = linear_problem(3, count=10)
+    scope = {"model": model, "images": images, "labels": labels}
+    exec(blocks("docs/evaluating.md", "python")[0], scope)
+    assert list(scope["result"].attack_accuracy) == ["pgd:steps=20", "cascade"]
+
+
+@pytest.mark.slow
+def test_a_plugin_op_goes_from_an_empty_folder_to_the_leaderboard(tmp_path):
+    script, site = blocks("docs/plugins.md", "sh")[0], str(tmp_path / "site")
+    assert len(script.splitlines()) < 20
+    (tmp_path / "empty").mkdir()
+    # pip reads its "no-" options from the environment the other way round.
+    offline = {"PIP_TARGET": site, "PIP_NO_INDEX": "1", "PIP_NO_BUILD_ISOLATION": "0", "PYTHONPATH": site}
+    path = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    shown = subprocess.check_output(
+        ["bash", "-ec", script], cwd=tmp_path / "empty", env=os.environ | offline | path, text=True
+    )
+    assert "keeps its contract" in shown
+    assert "surrogate" in shown.partition("Leaderboard")[2]
+    assert "my-conv" in next(tmp_path.glob("empty/runs/*/stages/*/genotype.json")).read_text()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_command_uses_flags_that_exist(page):
+    commands = typer.main.get_command(app).commands
+    for block in blocks(page, "sh"):
+        for name, rest in re.findall(r"rbnas ([a-z-]+)(.*)", block.replace("\\\n", " ")):
+            flags = {flag for parameter in commands[name].params for flag in parameter.opts}
+            assert set(re.findall(r"--[a-z-]+", rest)) <= flags
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text(encoding="utf-8"))
     assert [target for target in targets if not (page.parent / target).exists()] == []

@@ -74,9 +74,9 @@ def bench(
     plan = make_plan(settled, only or (), execution.data_dir)
     summary = launch(run, settled, plan, execution, dry_run=dry_run, yes=yes)
     report = load_report(run)
-    write_report(report, run.root / "report")
+    write_report(report, run)
     print_tables(report, stdout())
     print_leaderboard(report, stdout())
-    stderr().print(printable(f"The report is in {run.root / 'report'}"), soft_wrap=True)
+    stderr().print(printable(f"The report is in {run.report_folder}"), soft_wrap=True)
     if summary.failed:
         raise typer.Exit(1)

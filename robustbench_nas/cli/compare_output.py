@@ -40,7 +40,7 @@ def print_comparison(comparison: Comparison, console: Console) -> None:
 
 
 def save_comparison(comparison: Comparison, folder: Path) -> None:
-    from robustbench_nas.strategies.comparison.figure import curves_svg
+    from robustbench_nas.cli.compare_figure import curves_svg
 
     points = (
         {"problem": problem.name, "strategy": name, "trials": trials, **regret.model_dump()}

@@ -5,7 +5,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from robustbench_nas.cli import bench, compare, evaluate, listing, reports, single_stage, status
+from robustbench_nas.cli import bench, check, compare, evaluate, listing, reports, single_stage, status
 from robustbench_nas.cli.options import stderr
 from robustbench_nas.core.errors import InputError, PluginError
 from robustbench_nas.core.text import printable
@@ -18,10 +18,12 @@ app.command()(bench.bench)
 app.command()(evaluate.evaluate)
 app.command()(reports.leaderboard)
 app.command()(reports.report)
+app.command()(reports.export)
 app.command()(status.status)
 app.command()(single_stage.search)
 app.command()(single_stage.train)
 app.command()(compare.compare_strategies)
+app.command()(check.check)
 app.command("list")(listing.list_names)
 
 

@@ -1,5 +1,6 @@
 """The commands that report on a run folder."""
 
+import json
 from pathlib import Path
 from typing import Annotated
 
@@ -30,7 +31,22 @@ def report(folder: RunDir) -> None:
     from robustbench_nas.reporting.terminal import print_tables
     from robustbench_nas.store.run_folder import RunFolder
 
-    results = load_report(RunFolder(folder))
-    write_report(results, folder / "report")
+    run = RunFolder(folder)
+    results = load_report(run)
+    write_report(results, run)
     print_tables(results, stdout())
-    typer.echo(f"\nWrote {printable(str(folder / 'report'))}; start with index.html.")
+    typer.echo(f"\nWrote {printable(str(run.report_folder))}; start with index.html.")
+
+
+def export(
+    folder: RunDir,
+    row: Annotated[int | None, typer.Option(min=1, help="Counted from the leaderboard's top.")] = None,
+    seed: Annotated[int, typer.Option(min=0, help="Which of the row's models.")] = 0,
+) -> None:
+    """Print a row of the leaderboard as RobustBench's model-info JSON."""
+    from robustbench_nas.reporting.report import load_report
+    from robustbench_nas.reporting.robustbench import model_info
+    from robustbench_nas.store.run_folder import RunFolder
+
+    run = RunFolder(folder)
+    typer.echo(json.dumps(model_info(load_report(run), run, row, seed), indent=2))

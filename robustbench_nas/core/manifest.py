@@ -11,6 +11,8 @@ from robustbench_nas.core.values import Frozen
 StageKey = Annotated[str, Field(pattern=r"^[a-z]+-[0-9a-f]{16}$")]
 TABLE_NAME = r"^[A-Za-z0-9][A-Za-z0-9_-]{0,63}$"
 TableName = Annotated[str, Field(pattern=TABLE_NAME)]
+Layout = Literal["attacks", "cross", "time"]
+"""A column for each attack; networks down and defenses across; or seconds in place of accuracies."""
 
 
 class PlannedStage(Frozen):
@@ -30,6 +32,14 @@ class SeedRun(Frozen):
     """By column name. A column that the row lacks is absent."""
 
 
+class SweepPoint(Frozen):
+    name: str
+    value: float
+
+    def __str__(self) -> str:
+        return f"{self.name}={self.value:g}"
+
+
 class Row(Frozen):
     network: str
     defense: str
@@ -39,6 +49,8 @@ class Row(Frozen):
     test_set: str
     """Equal for rows that are judged on the very same images."""
     threat: ThreatModel
+    """That of the attacks."""
+    sweep: SweepPoint | None = None
     transfer_source: str | None = None
     """Where the row's black-box columns come from: "copy" or a model's name."""
     runs: tuple[SeedRun, ...]
@@ -47,11 +59,11 @@ class Row(Frozen):
 class Table(Frozen):
     name: TableName
     title: str
-    layout: Literal["attacks", "cross"] = "attacks"
-    """"attacks" has a column per attack; "cross" has networks down and defenses across."""
+    layout: Layout = "attacks"
     columns: tuple[str, ...]
     show_cost: bool = True
     """Whether to show parameters, search cost and search method."""
+    show_minimum: bool = False
     published: str | None = None
     """The entry of published.toml to show below the measured rows."""
     rows: tuple[Row, ...]
@@ -62,6 +74,8 @@ class Manifest(Frozen):
     grid: str
     profile: str | None
     grid_digest: str
+    grid_text: str | None = None
+    """The grid file, so that a report can be reproduced without it."""
     command: str
     reduced: str | None
     """How the run falls short of the full settings. Every table repeats it."""

@@ -51,6 +51,8 @@ class Trial(Frozen):
 class SearchResult(Frozen):
     kind: Literal["search"] = "search"
     genotype: Genotype
+    ops: tuple[str, ...] = ()
+    """Option i of any decision is the op `ops[i % len(ops)]`."""
     trials: tuple[Trial, ...]
     distinct_networks: int
     warnings: tuple[Caveat, ...] = ()
@@ -90,6 +92,8 @@ class Record(Frozen):
     result: Result
     seconds: float
     """Wall time, summed over interrupted attempts up to their last checkpoint."""
+    pace: float | None = None
+    """Seconds for one epoch of training, or to attack one image, without loading, checks and saving."""
     environment: Environment
     files: dict[str, int] = Field(default_factory=dict)
     """The size in bytes of each file beside the record that later stages read."""

@@ -46,9 +46,14 @@ class ThreatModel(Frozen):
         return cls.model_validate({"norm": name, "eps": budget})
 
     def __str__(self) -> str:
+        return f"{self.norm} eps {self.budget}"
+
+    @property
+    def budget(self) -> str:
+        """eps as people write it."""
         levels = self.eps * 255
         is_fraction = 0 < levels < 50 and abs(levels - round(levels)) < 1e-12
-        return f"{self.norm} eps {f'{round(levels)}/255' if is_fraction else f'{self.eps:.12g}'}"
+        return f"{round(levels)}/255" if is_fraction else f"{self.eps:.12g}"
 
     def with_eps(self, eps: float) -> ThreatModel:
         return ThreatModel(norm=self.norm, eps=eps)

@@ -6,11 +6,30 @@ from typing import Literal
 
 from robustbench_nas.core.errors import InputError
 
-Labelling = Literal["auto", "sorted", "numbers", "imagenet"]
+Labelling = Literal["auto", "sorted", "numbers", "imagenet", "restricted"]
+# Dog, cat, frog, turtle, bird, primate, fish, crab and insect: the first and last ImageNet index of each.
+_RESTRICTED = (
+    (151, 268),
+    (281, 285),
+    (30, 32),
+    (33, 37),
+    (80, 100),
+    (365, 382),
+    (389, 397),
+    (118, 121),
+    (300, 319),
+)
 
 
 def label_folders(names: Sequence[str], labelling: Labelling) -> tuple[dict[str, int], int]:
-    """The label of each of the sorted `names`, and how many classes there are."""
+    """The label of each of the sorted `names` that has one, and how many classes there are."""
+    if labelling == "restricted":
+        return {
+            name: label
+            for name, index in label_folders(names, "imagenet")[0].items()
+            for label, (first, last) in enumerate(_RESTRICTED)
+            if first <= index <= last
+        }, len(_RESTRICTED)
     if labelling == "auto":
         labelling = _guess(names)
     if labelling == "imagenet":

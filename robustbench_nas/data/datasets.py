@@ -52,6 +52,11 @@ def open_dataset(component: Component, data_dir: Path | None) -> Dataset:
     return _open(component.model_dump_json(), folder)
 
 
+def load_split(dataset: Dataset, split: Split, limit: int | None) -> Images:
+    images = dataset.load(split)
+    return images if limit is None or limit >= len(images) else images.subset(torch.arange(limit))
+
+
 @cache
 def _open(component_json: str, data_dir: Path) -> Dataset:
     component = Component.model_validate_json(component_json)

@@ -15,7 +15,7 @@ from robustbench_nas.data.class_names import Labelling, label_folders
 from robustbench_nas.data.described import describe
 from robustbench_nas.data.files import Decoder, FileImages, opened
 from robustbench_nas.data.images import Images
-from robustbench_nas.data.splits import interleaved
+from robustbench_nas.data.splits import hold_out, interleaved
 
 _SPLIT_FOLDERS = {"train": ("train", "training"), "test": ("test", "testing", "val", "valid", "validation")}
 _SUFFIXES = (".jpg", ".jpeg", ".png", ".ppm", ".pgm", ".bmp", ".tif", ".tiff", ".webp")
@@ -23,6 +23,9 @@ _HEADERS_READ = 1000
 _LARGEST_UNRESIZED = 512
 # ImageNet's convention: the shorter side to 256, then the central 224.
 _PHOTO_SIDE, _PHOTO_CROP = 224, 0.875
+
+Side = Annotated[Count, Field(le=4096)]
+TestShare = Annotated[Share, Field(gt=0, lt=1)]
 
 
 class ImageFolder:
@@ -32,26 +35,31 @@ class ImageFolder:
         self,
         path: Path,
         *,
-        size: Annotated[Count, Field(le=4096)] | None = None,
+        size: Side | None = None,
         crop: Annotated[Share, Field(ge=0.1)] | None = None,
         channels: Literal[1, 3] | None = None,
         labels: Labelling = "auto",
         classes: Count | None = None,
+        test_share: TestShare | None = None,
     ) -> None:
         self._path = path
         found = _find_splits(path)
         _check_classes_agree(found, path)
         label_of, classes_found = label_folders(sorted(set().union(*found.values())), labels)
+        found = {split: _labelled(folders, label_of, path) for split, folders in found.items()}
         every_file = [file for split in found.values() for files in split.values() for file in files]
         decoder = _decoder(every_file, size, crop, channels)
         self._splits = {split: _images(files, label_of, decoder) for split, files in found.items()}
+        if test_share:
+            self._splits = _divided(self._splits, test_share, path)
         first = next(iter(self._splits.values()))
         self.info = describe(path.name, first, classes_found=classes_found, classes=classes)
 
     def load(self, split: str) -> Images:
         if split not in self._splits:
             raise InputError(
-                f"{self._path} has no images to {split} on. Put class folders under {split}/ in it."
+                f"{self._path} has no images to {split} on. Put class folders under {split}/ in it, "
+                "or divide a single set of images with the option test_share."
             )
         return self._splits[split]
 
@@ -109,6 +117,21 @@ def _check_classes_agree(found: dict[str, dict[str, list[Path]]], root: Path) ->
         raise InputError(
             f"In {root}, the test class {strangers[0]!r} has no folder among the training classes."
         )
+
+
+def _labelled(classes: dict[str, list[Path]], label_of: dict[str, int], root: Path) -> dict[str, list[Path]]:
+    kept = {name: files for name, files in classes.items() if name in label_of}
+    if not any(kept.values()):
+        raise InputError(f"A split of {root} has no image of Restricted ImageNet's classes.")
+    return kept
+
+
+def _divided(splits: dict[str, Images], test_share: float, root: Path) -> dict[str, Images]:
+    if len(splits) > 1:
+        raise InputError(f"{root} has training and test images already. Leave test_share out.")
+    (images,) = splits.values()
+    train, test = hold_out(images, max(1, round(test_share * len(images))), seed=0)
+    return {"train": train, "test": test}
 
 
 def _decoder(files: Sequence[Path], size: int | None, crop: float | None, channels: int | None) -> Decoder:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
-from robustbench_nas.attacks.descent import ascend
+from robustbench_nas.attacks.descent import ascend, loss_and_gradient
 from robustbench_nas.attacks.losses import cross_entropy
 from robustbench_nas.attacks.randomness import ImageGenerator
 from robustbench_nas.core.threat import ThreatModel
@@ -53,6 +53,22 @@ class FGSMRandomStart:
     ) -> Tensor:
         x_adv = pgd_examples(model, x, y, threat, generator, steps=1, step=self.step_ratio * threat.eps)
         return cross_entropy(model(x_adv), y).mean()
+
+
+@dataclass(frozen=True, kw_only=True)
+class NoisyFGSM:
+    """N-FGSM (de Jorge et al. 2022): noise beyond the ball, then one step that is not projected back."""
+
+    noise_ratio: Positive = 2.0
+    step_ratio: Positive = 1.0
+
+    def __call__(
+        self, model: nn.Module, x: Tensor, y: Tensor, threat: ThreatModel, generator: ImageGenerator
+    ) -> Tensor:
+        noisy = threat.with_eps(self.noise_ratio * threat.eps).sample(x, generator)
+        _, gradient = loss_and_gradient(lambda x_adv: cross_entropy(model(x_adv), y), noisy)
+        x_adv = noisy + self.step_ratio * threat.eps * threat.steepest(gradient)
+        return cross_entropy(model(x_adv.clamp(0, 1)), y).mean()
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,43 +1,39 @@
-"""Adversarial training and TRADES with an inner attack that learns alongside the classifier."""
+"""Defenses whose inner attack learns alongside the classifier."""
 
-from collections.abc import Callable
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from robustbench_nas.attacks.descent import Loss
 from robustbench_nas.attacks.losses import cross_entropy
 from robustbench_nas.attacks.randomness import ImageGenerator
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.core.values import Count, NonNegative, Positive
+from robustbench_nas.defenses.learned_attacker import LearnedAttacker
 from robustbench_nas.defenses.protocol import AttackMode, attacked_in
 from robustbench_nas.defenses.rnn_optimizer import RNNOptimizer
 from robustbench_nas.defenses.trades import divergence_from_clean, nudged, trades_loss
+from robustbench_nas.defenses.unet_generator import UNetGenerator
+
+Attacker = TypeVar("Attacker", bound=LearnedAttacker)
 
 
-class _LearnedAttackDefense(nn.Module):
+class LearningDefense(nn.Module, Generic[Attacker]):
     def __init__(
-        self,
-        *,
-        steps: Count = 10,
-        step: Positive | None = None,
-        hidden: Count = 10,
-        lr: Positive = 0.001,
-        mode: AttackMode = "train",
+        self, attacker: Attacker, steps: int, step: float | None, lr: float, mode: AttackMode
     ) -> None:
         super().__init__()
-        self.steps, self.step, self.mode = steps, step, mode
-        self.attacker = RNNOptimizer(hidden)
-        self.adam = torch.optim.Adam(self.attacker.parameters(), lr=lr, maximize=True)
+        self.attacker, self.steps, self.step, self.mode = attacker, steps, step, mode
+        self.adam = torch.optim.Adam(attacker.parameters(), lr=lr, maximize=True)
 
-    def attack_and_learn(
-        self, loss: Callable[[Tensor], Tensor], x: Tensor, threat: ThreatModel, generator: ImageGenerator
-    ) -> Tensor:
-        step = self.step or threat.default_step(self.steps)
-        start = nudged(x, threat, generator)
-        x_adv, gain = self.attacker.unroll(loss, x, start, threat, steps=self.steps, step=step)
+    def step_size(self, threat: ThreatModel) -> float:
+        return self.step or threat.default_step(self.steps)
+
+    def learn(self, x_adv: Tensor, objective: Tensor) -> Tensor:
+        """Raise the attacker's objective, and pass its images on."""
         self.adam.zero_grad()
-        gain.backward()
+        objective.backward()
         self.adam.step()
         return x_adv
 
@@ -48,16 +44,31 @@ class _LearnedAttackDefense(nn.Module):
         self.adam.load_state_dict(state)
 
 
-class RNNAdv(_LearnedAttackDefense):
+class RNNAdv(LearningDefense[RNNOptimizer]):
+    def __init__(
+        self,
+        *,
+        steps: Count = 10,
+        step: Positive | None = None,
+        hidden: Count = 10,
+        lr: Positive = 0.001,
+        mode: AttackMode = "train",
+    ) -> None:
+        super().__init__(RNNOptimizer(hidden), steps, step, lr, mode)
+
     def forward(
         self, model: nn.Module, x: Tensor, y: Tensor, threat: ThreatModel, generator: ImageGenerator
     ) -> Tensor:
         with attacked_in(self.mode, model):
-            x_adv = self.attack_and_learn(lambda x_adv: cross_entropy(model(x_adv), y), x, threat, generator)
+            x_adv = self.attack(lambda x_adv: cross_entropy(model(x_adv), y), x, threat, generator)
         return cross_entropy(model(x_adv), y).mean()
 
+    def attack(self, loss: Loss, x: Tensor, threat: ThreatModel, generator: ImageGenerator) -> Tensor:
+        start, step = nudged(x, threat, generator), self.step_size(threat)
+        return self.learn(*self.attacker.unroll(loss, x, start, threat, steps=self.steps, step=step))
 
-class RNNTRADES(_LearnedAttackDefense):
+
+class RNNTRADES(RNNAdv):
     def __init__(
         self,
         *,
@@ -75,5 +86,36 @@ class RNNTRADES(_LearnedAttackDefense):
         self, model: nn.Module, x: Tensor, y: Tensor, threat: ThreatModel, generator: ImageGenerator
     ) -> Tensor:
         with attacked_in(self.mode, model):
-            x_adv = self.attack_and_learn(divergence_from_clean(model, x), x, threat, generator)
+            x_adv = self.attack(divergence_from_clean(model, x), x, threat, generator)
         return trades_loss(model, x, x_adv, y, self.beta)
+
+
+class L2LDA(LearningDefense[UNetGenerator]):
+    def __init__(
+        self,
+        *,
+        steps: Count = 10,
+        step: Positive | None = None,
+        width: Count = 16,
+        diversity: NonNegative = 0.02,
+        lr: Positive = 0.001,
+        mode: AttackMode = "train",
+    ) -> None:
+        super().__init__(UNetGenerator(width), steps, step, lr, mode)
+        self.diversity = diversity
+
+    def forward(
+        self, model: nn.Module, x: Tensor, y: Tensor, threat: ThreatModel, generator: ImageGenerator
+    ) -> Tensor:
+        with attacked_in(self.mode, model):
+            unrolled = self.attacker.unroll(
+                lambda x_adv: cross_entropy(model(x_adv), y),
+                x,
+                y,
+                threat,
+                generator,
+                steps=self.steps,
+                step=self.step_size(threat),
+                diversity=self.diversity,
+            )
+        return cross_entropy(model(self.learn(*unrolled)), y).mean()

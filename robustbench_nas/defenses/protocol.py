@@ -18,6 +18,7 @@ class Defense(Protocol):
 
     A defense that is an `nn.Module` moves to the model's device, and its state is checkpointed.
     One that sets `adversarial = False` has its best epoch chosen by clean accuracy.
+    One with `wrap(model)` has the module that it returns trained, saved and judged in the model's place.
     """
 
     def __call__(

@@ -13,6 +13,7 @@ from robustbench_nas.attacks.randomness import ImageGenerator
 from robustbench_nas.core.component import Component
 from robustbench_nas.core.errors import PluginError
 from robustbench_nas.core.records import Caveat, Outcome
+from robustbench_nas.core.stopwatch import Stopwatch
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.core.values import derive_seed
 from robustbench_nas.core.verdict import GRADIENT_FREE_GAIN
@@ -38,6 +39,7 @@ def run_attack(
     source: nn.Module | None = None,
     progress: Callable[[float], None] = lambda _: None,
     receive: Receiver | None = None,
+    stopwatch: Stopwatch | None = None,
 ) -> Outcome:
     """Which images `model` classifies correctly both clean and attacked.
 
@@ -54,9 +56,8 @@ def run_attack(
         batch = BatchSize(batch_size, shape, device)
         judged = stack.enter_context(examined(model, images, device, batch))
         attacked = judged if source is None else stack.enter_context(examined(source, images, device, batch))
-        trial = _Trial(
-            attack.name, plugin, attacked, judged, threat, derive_seed(seed, "attack", attack.name)
-        )
+        own_seed = derive_seed(seed, "attack", attack.name)
+        trial = _Trial(attack.name, plugin, attacked, judged, threat, own_seed, stopwatch or Stopwatch())
         for rows in pools(len(images), shape):
             x, y = images.batch(rows, device), images.labels[rows].to(device)
             advance = partial(_report_share, progress, len(correct), len(rows), len(images))
@@ -105,6 +106,7 @@ class _Trial:
     judged: Subject
     threat: ThreatModel
     seed: int
+    stopwatch: Stopwatch
 
     def run(
         self, x: Tensor, y: Tensor, ids: Tensor, progress: Callable[[float], None], batch_size: int
@@ -114,11 +116,11 @@ class _Trial:
             return _PoolResult(clean, clean, 0, Findings(x))
         generator = ImageGenerator(self.seed, ids[clean])
         # Indexing copies, so an attack that writes to its arguments cannot move the ball.
-        found = self._propose(
-            Pool(self.attacked, x[clean], y[clean], self.threat, generator, batch_size, progress)
-        )
+        pool = Pool(self.attacked, x[clean], y[clean], self.threat, generator, batch_size, progress)
         x_adv, correct = x.clone(), clean.clone()
-        x_adv[clean] = self._allowed(found.x_adv, x[clean])
+        with self.stopwatch.lap(len(pool.x)):
+            found = self._propose(pool)
+            x_adv[clean] = self._allowed(found.x_adv, x[clean])
         correct[clean], nan = self.judged.judge(x_adv[clean], y[clean], batch_size)
         findings = Findings(x_adv, found.gradient_free_only, found.gradients_useless)
         return _PoolResult(correct, clean & ~correct, int(nan.sum()), findings)

@@ -10,6 +10,7 @@ from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.genotype import NetworkSize
 from robustbench_nas.data.datasets import open_dataset, resolve_dataset
 from robustbench_nas.models.building import Architecture, build_model, resolve_model
+from robustbench_nas.models.defended import defended
 from robustbench_nas.models.files import read_header
 from robustbench_nas.models.weights import load_weights
 
@@ -29,7 +30,7 @@ def load_model(path: str | os.PathLike[str]) -> nn.Module:
             f"{file} is not a model file of rbnas, so it doesn't say which network it is for. "
             "Name the network too: rbnas evaluate file.py:factory --weights FILE."
         )
-    model = build_model(_inert(header.architecture, file), header.data, seed=0)
+    model = defended(build_model(_inert(header.architecture, file), header.data, seed=0), header.defense)
     load_weights(model, file)
     return model.eval()
 

@@ -32,6 +32,18 @@ def lenet(info: DataInfo, *, width: Positive = 1.0) -> nn.Module:
     )
 
 
+def lenet5(info: DataInfo) -> nn.Module:
+    """LeNet-5 without biases, as ME-Net has it."""
+    padding = 0 if min(info.height, info.width) >= 12 else 2
+    height, width = ((side // 2 + 2 * padding - 4) // 2 for side in (info.height, info.width))
+    return nn.Sequential(
+        *(nn.Conv2d(info.channels, 6, 5, padding=2, bias=False), nn.MaxPool2d(2), nn.ReLU()),
+        *(nn.Conv2d(6, 16, 5, padding=padding, bias=False), nn.MaxPool2d(2), nn.ReLU(), nn.Flatten()),
+        *(nn.Linear(16 * height * width, 120, bias=False), nn.ReLU()),
+        *(nn.Linear(120, 84, bias=False), nn.ReLU(), nn.Linear(84, info.classes, bias=False)),
+    )
+
+
 def madry_resnet(info: DataInfo, *, width: Positive = 1.0) -> nn.Module:
     """Madry's CIFAR-10 ResNet: three stages of five pre-activation blocks."""
     return _madry(info, _scaled((16, 16, 32, 64), width))

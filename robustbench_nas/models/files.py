@@ -1,5 +1,6 @@
 """The model file: one safetensors file with the architecture, the normalisation and the weights."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
@@ -17,23 +18,32 @@ from robustbench_nas.store.atomic import write_atomically
 
 # safetensors writes several metadata keys in a random order, so there is only one.
 _KEY = "rbnas"
+_ATTACKER = "rbnas.attacker."
 
 
 class Header(Frozen):
     format: Literal[1] = 1
     architecture: GenotypeNetwork | Component
     data: DataInfo
+    defense: Component | None = None
+    """Only if the file needs it: to wrap the network, or to rebuild the attacker that it trained."""
 
 
 def save_model(
-    path: Path, model: nn.Module, architecture: GenotypeNetwork | Component, info: DataInfo
+    path: Path,
+    model: nn.Module,
+    architecture: GenotypeNetwork | Component,
+    info: DataInfo,
+    defense: Component | None = None,
+    attacker: Mapping[str, Tensor] | None = None,
 ) -> None:
-    """`model` is as `build_model` made it. Equal models give equal bytes."""
+    """`model` is as `build_model` made it and `defense` wrapped it. Equal models give equal bytes."""
     if isinstance(architecture, Component):
         architecture = architecture.model_copy(update={"path": None})
-    header = Header(architecture=architecture, data=info)
+    header = Header(architecture=architecture, data=info, defense=defense)
+    state = model.state_dict() | {_ATTACKER + name: value for name, value in (attacker or {}).items()}
     # Copies, since safetensors refuses tied weights.
-    tensors = {name: value.cpu().contiguous().clone() for name, value in model.state_dict().items()}
+    tensors = {name: value.cpu().contiguous().clone() for name, value in state.items()}
     write_atomically(path, save(tensors, {_KEY: header.model_dump_json()}))
 
 
@@ -47,8 +57,15 @@ def is_safetensors(path: Path) -> bool:
 
 
 def read_tensors(path: Path) -> dict[str, Tensor]:
+    """The model's own."""
     with _opened(path) as file:
-        return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 - not a dict
+        return {name: file.get_tensor(name) for name in file.offset_keys() if not name.startswith(_ATTACKER)}
+
+
+def read_attacker(path: Path) -> dict[str, Tensor]:
+    with _opened(path) as file:
+        names = [name for name in file.offset_keys() if name.startswith(_ATTACKER)]
+        return {name.removeprefix(_ATTACKER): file.get_tensor(name) for name in names}
 
 
 def read_header(path: Path) -> Header | None:

@@ -14,6 +14,7 @@ from robustbench_nas.core.genotype import NetworkSize
 from robustbench_nas.data.datasets import Dataset
 from robustbench_nas.models.api import load_model
 from robustbench_nas.models.building import Architecture, build_model, build_network, resolve_model
+from robustbench_nas.models.defended import defended
 from robustbench_nas.models.files import Header, read_header
 from robustbench_nas.models.normalize import Normalized, PerChannel
 from robustbench_nas.models.probing import class_count_cure, misfit, normalises
@@ -101,7 +102,7 @@ def _with_our_weights(architecture: Architecture, header: Header, file: Path, in
         if architecture != header.architecture:
             raise InputError(f"{file} is for another network, and says which. Name it alone, as the model.")
         return load_model(file)
-    model = build_model(architecture, info, seed=0)
+    model = defended(build_model(architecture, info, seed=0), header.defense)
     load_weights(model, file)
     return model
 

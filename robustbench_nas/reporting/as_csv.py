@@ -23,11 +23,17 @@ _RUN = ["reduced", "command", "hardware"]
 
 
 def table_csv(table: TableResult, run: RunInfo) -> str:
-    header = ["origin", *_SETTING, *_ROW, "transfer_source", *_figure_header("Clean")]
+    header = ["origin", *_SETTING, *_ROW, "transfer_source"]
+    header += ["sweep", "sweep_value"] * bool(table.sweep_name) + _figure_header("Clean")
     if table.layout == "cross":
         header += _figure_header("Worst case")
     else:
         header += (name for column in table.columns for name in _figure_header(_attack(column, table)))
+    if table.layout == "time":
+        timed = ["Epoch", *(f"{_attack(column, table)} time" for column in table.columns)]
+        header += (name for title in timed for name in _figure_header(title, "s"))
+    if table.show_minimum:
+        header += _figure_header("Min")
     if table.show_cost and table.layout == "attacks":
         header += [*_figure_header("Params", "M"), *_figure_header("Search time", "s"), *_COST]
     lines = [_measured(row, group, table) | _about(run) for group in table.measured for row in group.rows]
@@ -61,7 +67,11 @@ def _leaderboard_lines(report: Report) -> Iterator[Line]:
 def _attack(column: str, table: TableResult) -> str:
     """A user's column can't take the place of one of ours."""
     title = column_title(column, table)
-    return f"{title} (attack)" if title in ("Clean", "Worst case", "Params", "Search time") else title
+    return (
+        f"{title} (attack)"
+        if title in ("Clean", "Worst case", "Params", "Search time", "Min", "Epoch")
+        else title
+    )
 
 
 def _measured(row: MeasuredRow, group: Group, table: TableResult) -> Line:
@@ -76,6 +86,14 @@ def _measured(row: MeasuredRow, group: Group, table: TableResult) -> Line:
     }
     for column, figure in row.attacks.items():
         line |= _figure(_attack(column, table), figure)
+    if row.sweep:
+        line |= {"sweep": row.sweep.name, "sweep_value": row.sweep.value}
+    if row.minimum:
+        line |= _figure("Min", row.minimum)
+    if row.timing:
+        timed = {f"{_attack(column, table)} time": figure for column, figure in row.timing.attacks.items()}
+        for title, seconds in (timed | {"Epoch": row.timing.epoch}).items():
+            line |= _figure(title, seconds, "s", 1) if seconds else {}
     if row.search_cost:
         line |= _figure("Search time", row.search_cost.seconds, "s", 1)
         line["search_hardware"] = "; ".join(row.search_cost.hardware)
@@ -83,12 +101,15 @@ def _measured(row: MeasuredRow, group: Group, table: TableResult) -> Line:
 
 
 def _published(row: PublishedRow, published: Published, table: TableResult) -> Line:
+    unit = "time (s)" if table.layout == "time" else "(%)"
     return {
         "origin": "published",
         **row.model_dump(include={"dataset", *_ROW, "transfer_source", "search_method"}),
-        **row.threat.model_dump(),
+        **(row.threat.model_dump() if row.threat else {}),
         "Clean (%)": row.clean,
-        **{f"{_attack(column, table)} (%)": value for column, value in row.attacks.items()},
+        **{f"{_attack(column, table)} {unit}": value for column, value in row.attacks.items()},
+        "Min (%)": None if table.layout == "time" else row.minimum,
+        "Epoch (s)": row.epoch_seconds,
         "Params (M)": row.million_parameters,
         "published_search_cost": row.search_cost,
         "source": " ".join([f"{published.source}.", *published.footnotes]),

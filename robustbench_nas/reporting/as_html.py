@@ -1,26 +1,19 @@
 """The whole report as one page that works offline."""
 
+from base64 import b64encode
 from collections.abc import Iterator, Sequence
 from html import escape
+from pathlib import Path
+from typing import TYPE_CHECKING
 
+from robustbench_nas.core.text import printable
 from robustbench_nas.reporting.cells import heading
 from robustbench_nas.reporting.sheet import Cell, Column, Sheet, one_line
-from robustbench_nas.reporting.summary import Report
+from robustbench_nas.reporting.summary import Report, RunInfo
+from robustbench_nas.reporting.tables import describe_hardware
 
-_STYLE = """
-:root { color-scheme: light dark; --alert: #a33c00; --rule: #8886; }
-@media (prefers-color-scheme: dark) { :root { --alert: #ffb066; } }
-body { font: 15px/1.45 system-ui, sans-serif; max-width: 72rem; margin: 2rem auto; padding: 0 1rem; }
-h2 { margin-top: 2.5rem; }
-li, p { overflow-wrap: anywhere; }
-.scroll { overflow-x: auto; }
-table { border-collapse: collapse; font-variant-numeric: tabular-nums; }
-th, td { padding: .25rem .6rem; text-align: left; border-bottom: 1px solid var(--rule); }
-tbody th { padding-top: .8rem; font-style: italic; }
-.number { text-align: right; }
-td.number { white-space: nowrap; }
-.alert { color: var(--alert); font-weight: 600; }
-"""
+if TYPE_CHECKING:
+    from robustbench_nas.reporting.plots.canvas import Plot
 
 
 def _text(text: str) -> str:
@@ -37,8 +30,8 @@ def _row(cells: Sequence[Cell], sheet: Sheet, tag: str = "td") -> str:
     return f"<tr>{''.join(_cell(*pair, tag) for pair in zip(cells, sheet.columns, strict=True))}</tr>"
 
 
-def _sheet(sheet: Sheet) -> Iterator[str]:
-    yield f'<h2>{_text(sheet.title)}</h2>\n<div class="scroll"><table>'
+def _sheet(sheet: Sheet, anchor: str) -> Iterator[str]:
+    yield f'<h2 id="{anchor}">{_text(sheet.title)}</h2>\n<div class="scroll"><table>'
     yield f"<thead>{_row([Cell(column.title) for column in sheet.columns], sheet, 'th')}</thead>"
     for section in sheet.sections:
         yield f'<tbody><tr><th colspan="{len(sheet.columns)}">{_text(section.heading)}</th></tr>'
@@ -55,10 +48,10 @@ def _all_warnings(report: Report) -> Iterator[str]:
     by_code: dict[str, dict[str, list[str]]] = {}
     for ranking in report.leaderboard:
         for entry in ranking.rows:
-            name = f"{entry.network} + {entry.defense} ({heading(ranking.setting)})"
+            name = f"{entry.name} ({heading(ranking.setting)})"
             for warning in entry.warnings:
                 by_code.setdefault(warning.code, {}).setdefault(warning.message, []).append(name)
-    yield "<h2>Warnings</h2>"
+    yield '<h2 id="warnings">Warnings</h2>'
     if not by_code:
         yield "<p>There are none.</p>"
     for code, messages in by_code.items():
@@ -68,17 +61,50 @@ def _all_warnings(report: Report) -> Iterator[str]:
         yield "</dl>"
 
 
-def as_html(report: Report, sheets: Sequence[Sheet]) -> str:
+def _figures(plots: Sequence["Plot"]) -> Iterator[str]:
+    yield '<h2 id="figures">Figures</h2>'
+    yield "<p>Each is also in the folder figures/, as SVG and PDF.</p>" if plots else "<p>None yet.</p>"
+    for plot in plots:
+        # As an image, an SVG keeps its ids to itself and can run nothing.
+        source, caption = f"data:image/svg+xml;base64,{b64encode(plot.svg).decode()}", _text(plot.caption)
+        yield f'<figure><div class="scroll"><img src="{source}" alt="{caption}"></div>'
+        yield f"<figcaption>{caption} ({_text(plot.name)})</figcaption></figure>"
+
+
+def _reproducing(run: RunInfo) -> Iterator[str]:
+    yield '<h2 id="reproduce">How to reproduce this</h2>'
+    yield f"<pre>{_text(run.command)}</pre>"
+    yield "<p>On the same kind of hardware, with the same versions, it gives the same accuracies.</p>\n<ul>"
+    for environment in run.environments:
+        versions = ", ".join(f"{name} {version}" for name, version in environment.versions.items())
+        yield f"<li>{_text(describe_hardware(environment))}: {_text(versions)}</li>"
+    yield "</ul>"
+    if run.grid_text:
+        grid = escape(printable(run.grid_text.expandtabs()))
+        yield f"<details><summary>The grid file</summary><pre>{grid}</pre></details>"
+
+
+def _asset(name: str) -> str:
+    return Path(__file__).with_name(name).read_text(encoding="utf-8")
+
+
+def as_html(report: Report, sheets: Sequence[Sheet], plots: Sequence["Plot"]) -> str:
     run = report.run
     title = _text(f"{run.grid} ({run.profile})" if run.profile else run.grid)
+    links = {f"sheet{number}": sheet.title.partition(". ")[0] for number, sheet in enumerate(sheets)}
+    links |= {"warnings": "Warnings", "figures": "Figures", "reproduce": "How to reproduce this"}
     return "\n".join(
         [
             '<!doctype html>\n<html lang="en">\n<head>\n<meta charset="utf-8">',
             '<meta name="viewport" content="width=device-width, initial-scale=1">',
-            f"<title>{title}</title>\n<style>{_STYLE}</style>\n</head>\n<body>\n<h1>{title}</h1>",
-            *(f"<p>{_text(line)}</p>" for line in run.provenance),
-            *(line for sheet in sheets for line in _sheet(sheet)),
+            f"<title>{title}</title>\n<style>\n{_asset('page.css')}</style>\n</head>\n<body>",
+            f"<h1>{title}</h1>\n<nav>",
+            *(f'<a href="#{target}">{_text(name)}</a>' for target, name in links.items()),
+            "</nav>",
+            *(line for number, sheet in enumerate(sheets) for line in _sheet(sheet, f"sheet{number}")),
             *_all_warnings(report),
-            "</body>\n</html>\n",
+            *_figures(plots),
+            *_reproducing(run),
+            f"<script>\n{_asset('page.js')}</script>\n</body>\n</html>\n",
         ]
     )

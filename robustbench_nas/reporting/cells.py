@@ -6,15 +6,16 @@ from string import ascii_lowercase
 from robustbench_nas.core.records import Caveat
 from robustbench_nas.reporting.contests import Setting
 from robustbench_nas.reporting.figures import Figure, distinct
-from robustbench_nas.reporting.sheet import Cell
+from robustbench_nas.reporting.sheet import Cell, Column
 
 BLANK = Cell("-")
+NETWORK = Column("Network", numeric=False)
 _LONGEST_FAILURE = 200
 
 
-def heading(setting: Setting) -> str:
+def heading(setting: Setting, *, with_eps: bool = True) -> str:
     images = f", {setting.images:,} test image{'s' * (setting.images != 1)}" if setting.images else ""
-    return f"{setting.dataset}, {setting.threat}{images}"
+    return f"{setting.dataset}, {setting.threat if with_eps else setting.threat.norm}{images}"
 
 
 def percent_decimals(setting: Setting) -> int:

@@ -1,5 +1,6 @@
 """Ranking models by their worst case per image."""
 
+from collections import Counter
 from collections.abc import Iterator
 
 from robustbench_nas.core.manifest import Manifest, Row
@@ -24,7 +25,12 @@ class Entry(Frozen):
     attacks: tuple[str, ...]
     tables: tuple[str, ...]
     models: tuple[str, ...]
+    searches: tuple[str, ...]
     warnings: tuple[Caveat, ...]
+
+    @property
+    def name(self) -> str:
+        return f"{self.network} + {self.defense}"
 
 
 class Ranking(Frozen):
@@ -42,11 +48,22 @@ def rank_models(manifest: Manifest, contests: Contests, results: StageResults) -
         once: dict[frozenset[str], Row] = {}
         for row in rows:
             once.setdefault(frozenset(run.model for run in row.runs), row)
-        entries = [_enter(row, contest, results, tables) for row in once.values()]
+        entries = [_enter(row, contest, results, tables) for row in _told_apart(list(once.values()))]
         ranked = _rank([(entry, sample) for entry, sample in entries if sample])
         unranked = [entry for entry, sample in entries if not sample]
         rankings.append(Ranking(setting=contest.setting, rows=(*ranked, *unranked)))
     return tuple(rankings)
+
+
+def _told_apart(rows: list[Row]) -> list[Row]:
+    """Models that differ by their place in a sweep get it in their names."""
+    namesakes = Counter((row.network, row.defense) for row in rows)
+    return [
+        row.model_copy(update={"network": f"{row.network} ({row.sweep})"})
+        if row.sweep and namesakes[row.network, row.defense] > 1
+        else row
+        for row in rows
+    ]
 
 
 def _enter(
@@ -66,6 +83,7 @@ def _enter(
         attacks=tuple(dict.fromkeys(name for model in models.values() for name in model.attacks.values())),
         tables=tuple(dict.fromkeys(name for key in models for name in tables[key])),
         models=tuple(models),
+        searches=tuple(run.search for run in row.runs if run.search),
         warnings=distinct(contest.warnings(row) + worst_case.warnings),
     )
     return entry, sample

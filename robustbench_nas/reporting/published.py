@@ -9,18 +9,23 @@ from robustbench_nas.core.values import Frozen
 
 
 class PublishedRow(Frozen):
-    """Accuracies are percentages, as printed."""
+    """As printed: accuracies are percentages, and in a table of times the attacks' figures are seconds."""
 
     dataset: str
-    threat: ThreatModel
+    threat: ThreatModel | None = None
     network: str
     defense: str | None = None
     transfer_source: str | None = None
-    clean: float
+    clean: float | None = None
     attacks: dict[str, float] = Field(default_factory=dict)
+    epoch_seconds: float | None = None
     million_parameters: float | None = None
     search_cost: str | None = None
     search_method: str | None = None
+
+    @property
+    def minimum(self) -> float | None:
+        return min(self.attacks.values(), default=None)
 
 
 class Published(Frozen):

@@ -1,9 +1,11 @@
 """From a run folder to its report's files."""
 
 import gc
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from pydantic import BaseModel, ValidationError
 
@@ -22,7 +24,11 @@ from robustbench_nas.reporting.tables import measure_table
 from robustbench_nas.store.atomic import write_atomically
 from robustbench_nas.store.run_folder import RunFolder
 
+if TYPE_CHECKING:
+    from robustbench_nas.reporting.plots.canvas import Plot
+
 _SUFFIXES = ("md", "tex", "csv", "json")
+_OUR_FIGURE = re.compile(r"(sweep-.+|trade-offs|training|cells|search)-\d+\.(svg|pdf)")
 
 
 @contextmanager
@@ -47,6 +53,7 @@ def load_report(run: RunFolder) -> Report:
             grid=manifest.grid,
             profile=manifest.profile,
             command=manifest.command,
+            grid_text=manifest.grid_text,
             reduced=manifest.reduced,
             environments=results.environments,
         ),
@@ -55,11 +62,18 @@ def load_report(run: RunFolder) -> Report:
     )
 
 
-def write_report(report: Report, folder: Path) -> None:
+def write_report(report: Report, run: RunFolder) -> None:
+    # matplotlib is slow to import, and the leaderboard alone needs none of it.
+    from robustbench_nas.reporting.plots.gallery import draw_plots
+
+    folder, plots = run.report_folder, draw_plots(report, run)
+    for figure in folder.glob("figures/*"):
+        if _OUR_FIGURE.fullmatch(figure.name) and figure.stem not in {plot.name for plot in plots}:
+            figure.unlink(missing_ok=True)
     for name in _tables_written_before(folder) - {table.name for table in report.tables}:
         for suffix in _SUFFIXES:
             (folder / f"{_stem(name)}.{suffix}").unlink(missing_ok=True)
-    for name, content in _files(report):
+    for name, content in _files(report, plots):
         write_atomically(folder / name, content)
 
 
@@ -68,7 +82,7 @@ def _stem(table: str) -> str:
     return f"{table}.table" if table.lower() in ("leaderboard", "results") else table
 
 
-def _files(report: Report) -> Iterator[tuple[str, str]]:
+def _files(report: Report, plots: Sequence["Plot"]) -> Iterator[tuple[str, str | bytes]]:
     # First, so that it names every table on disk even if writing stops halfway.
     yield "results.json", report.to_json()
     sheets = [leaderboard_sheet(report), *(table_sheet(table, report.run) for table in report.tables)]
@@ -81,7 +95,10 @@ def _files(report: Report) -> Iterator[tuple[str, str]]:
     for table in report.tables:
         yield f"{_stem(table.name)}.csv", table_csv(table, report.run)
         yield f"{_stem(table.name)}.json", report.table_json(table)
-    yield "index.html", as_html(report, sheets)
+    for plot in plots:
+        yield f"figures/{plot.name}.svg", plot.svg
+        yield f"figures/{plot.name}.pdf", plot.pdf
+    yield "index.html", as_html(report, sheets, plots)
 
 
 class _NamedTable(BaseModel):

@@ -24,6 +24,7 @@ class StageResults:
     def __init__(self, run: RunFolder, manifest: Manifest) -> None:
         self._outcomes: dict[str, Outcome] = {}
         self._work: dict[str, Work] = {}
+        self._paces: dict[str, float | None] = {}
         self._gaps: dict[str, Gap] = {}
         self._environments: dict[str, Environment] = {}
         for stage in manifest.stages:
@@ -40,7 +41,7 @@ class StageResults:
 
     def _keep(self, key: str, record: Record) -> None:
         environment = self._environments.setdefault(record.environment.model_dump_json(), record.environment)
-        result = record.result
+        result, self._paces[key] = record.result, record.pace
         if isinstance(result, Outcome):
             self._outcomes[key] = result
         else:
@@ -56,6 +57,12 @@ class StageResults:
 
     def work(self, key: str) -> Work | Gap:
         return self._work.get(key) or self._gap(key)
+
+    def pace(self, keys: Iterable[str], units: int = 1) -> Figure | None:
+        """Seconds for so many epochs or images. None if the stages are done, and had nothing to time."""
+        paces = [self._paces[key] if key in self._paces else self._gap(key) for key in dict.fromkeys(keys)]
+        timed = [pace if isinstance(pace, Gap) else pace * units for pace in paces if pace is not None]
+        return Figure.over(timed) if timed else None
 
     def outcomes(self, keys: Iterable[str]) -> list[Outcome]:
         """Those that are done."""

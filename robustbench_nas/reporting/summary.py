@@ -2,6 +2,8 @@
 
 from typing import Literal
 
+from pydantic import Field
+
 from robustbench_nas.core.records import Environment
 from robustbench_nas.core.values import Frozen
 from robustbench_nas.reporting.leaderboard import Ranking
@@ -12,6 +14,7 @@ class RunInfo(Frozen):
     grid: str
     profile: str | None
     command: str
+    grid_text: str | None = Field(exclude=True)
     reduced: str | None
     environments: tuple[Environment, ...]
 

@@ -4,14 +4,14 @@ from collections import Counter
 from collections.abc import Iterator
 from math import floor, log10
 
-from robustbench_nas.reporting.cells import BLANK, Legend, heading
+from robustbench_nas.reporting.cells import BLANK, NETWORK, Legend, heading
 from robustbench_nas.reporting.contests import Setting
 from robustbench_nas.reporting.published import PublishedRow
 from robustbench_nas.reporting.sheet import Cell, Column, Section, Sheet
 from robustbench_nas.reporting.summary import RunInfo
 from robustbench_nas.reporting.tables import Group, MeasuredRow, SearchCost, TableResult
+from robustbench_nas.reporting.timing_sheet import timing_layout
 
-_NETWORK = Column("Network", numeric=False)
 _COST_COLUMNS = [
     Column("Params (M)", block="cost"),
     Column("Search cost", block="cost"),
@@ -21,7 +21,7 @@ _COST_COLUMNS = [
 
 def table_sheet(table: TableResult, run: RunInfo) -> Sheet:
     legend = Legend()
-    lay_out = _cross_layout if table.layout == "cross" else _attacks_layout
+    lay_out = {"attacks": _attacks_layout, "cross": _cross_layout, "time": timing_layout}[table.layout]
     columns, sections, notes = lay_out(table, legend)
     notes = [*notes, *legend.notes()]
     if table.published:
@@ -39,24 +39,28 @@ def _network(row: MeasuredRow | PublishedRow) -> str:
 
 
 def _attacks_layout(table: TableResult, legend: Legend) -> tuple[list[Column], list[Section], list[str]]:
-    columns = [_NETWORK, Column("Defense", numeric=False), Column("Clean", block="white-box")]
+    columns = [NETWORK, Column("Defense", numeric=False)]
+    columns += [Column(table.sweep_name)] if table.sweep_name else []
+    columns += [Column("Clean", block="white-box")]
     columns += [
         Column(column_title(name, table), block="black-box" if name in table.black_box else "white-box")
         for name in table.columns
     ]
-    sections = [
-        Section(
-            f"Measured: {heading(group.setting)}",
-            [_measured_cells(row, group.setting, table, legend) for row in group.rows],
-        )
-        for group in table.measured
-    ]
-    columns += _COST_COLUMNS * table.show_cost
+    columns += [Column("Min", block="white-box")] * table.show_minimum + _COST_COLUMNS * table.show_cost
+    lines: dict[tuple[str, str], list[list[Cell]]] = {}
+    for group in table.measured:
+        # A sweep of eps shows it in a column, not in a heading for each row.
+        swept = all(row.sweep and row.sweep.value == group.setting.threat.eps for row in group.rows)
+        section = lines.setdefault((heading(group.setting, with_eps=not swept), group.setting.test_set), [])
+        section += [_measured_cells(row, group.setting, table, legend) for row in group.rows]
+    sections = [Section(f"Measured: {title}", rows) for (title, _), rows in lines.items()]
     return columns, [*sections, *_published_sections(table)], list(_attacks_notes(table))
 
 
 def _attacks_notes(table: TableResult) -> Iterator[str]:
     yield "Accuracy in percent."
+    if table.show_minimum:
+        yield "Min is the lowest of a row's attacks. The leaderboard has the worst case per image."
     if any(row.transfer_source for row in table.rows):
         yield (
             "Black-box images were made on the network in brackets; "
@@ -70,9 +74,10 @@ def _attacks_notes(table: TableResult) -> Iterator[str]:
 def _measured_cells(row: MeasuredRow, setting: Setting, table: TableResult, legend: Legend) -> list[Cell]:
     name = f"{_network(row)} + {row.defense}"
     cells = [Cell(_network(row), legend.marks(name, row.warnings)), Cell(row.defense)]
+    cells += [Cell(f"{row.sweep.value:g}")] if row.sweep else []
     cells += [
         Cell(legend.percent(name, figure, setting), legend.marks(name, figure.warnings)) if figure else BLANK
-        for figure in (row.clean, *map(row.attacks.get, table.columns))
+        for figure in (row.clean, *map(row.attacks.get, table.columns), *[row.minimum] * table.show_minimum)
     ]
     if table.show_cost:
         # Three decimals, or as many as show two digits of a tiny network.
@@ -95,7 +100,8 @@ def _search_time(name: str, cost: SearchCost, legend: Legend) -> str:
 def _published_sections(table: TableResult) -> list[Section]:
     groups: dict[str, list[list[Cell]]] = {}
     for row in table.published.rows if table.published else ():
-        values = [_network(row), row.defense, row.clean, *map(row.attacks.get, table.columns)]
+        values = [_network(row), row.defense, *[None] * bool(table.sweep_name), row.clean]
+        values += [*map(row.attacks.get, table.columns), *[row.minimum] * table.show_minimum]
         values += [row.million_parameters, row.search_cost, row.search_method] * table.show_cost
         cells = [BLANK if value is None else Cell(str(value)) for value in values]
         groups.setdefault(f"Published: {row.dataset}, {row.threat}", []).append(cells)
@@ -104,7 +110,7 @@ def _published_sections(table: TableResult) -> list[Section]:
 
 def _cross_layout(table: TableResult, legend: Legend) -> tuple[list[Column], list[Section], list[str]]:
     defenses = list(dict.fromkeys(row.defense for row in table.rows))
-    columns = [_NETWORK, *(Column(defense, block="defenses") for defense in defenses)]
+    columns = [NETWORK, *(Column(defense, block="defenses") for defense in defenses)]
     sections = [_cross_section(group, defenses, legend) for group in table.measured]
     attacks = ", ".join(column_title(name, table) for name in table.columns) or "no attack"
     note = f"Clean / worst-case accuracy in percent. The worst case is per image, over: {attacks}."

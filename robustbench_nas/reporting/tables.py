@@ -1,8 +1,6 @@
 """The figures of a manifest's tables."""
 
-from typing import Literal
-
-from robustbench_nas.core.manifest import Row, Table
+from robustbench_nas.core.manifest import Layout, Row, SweepPoint, Table
 from robustbench_nas.core.records import Caveat, Environment
 from robustbench_nas.core.values import Frozen
 from robustbench_nas.reporting.contests import Contest, Contests, Setting
@@ -17,10 +15,17 @@ class SearchCost(Frozen):
     hardware: tuple[str, ...]
 
 
+class Timing(Frozen):
+    epoch: Figure | None
+    attacks: dict[str, Figure | None]
+    """Seconds for 100 images."""
+
+
 class MeasuredRow(Frozen):
     network: str
     defense: str
     transfer_source: str | None
+    sweep: SweepPoint | None
     clean: Figure
     attacks: dict[str, Figure]
     worst_case: Figure
@@ -28,7 +33,20 @@ class MeasuredRow(Frozen):
     parameters: Figure
     search_cost: SearchCost | None
     search_method: str
+    timing: Timing | None
+    """Only in a table of times."""
     warnings: tuple[Caveat, ...]
+
+    @property
+    def label(self) -> str:
+        return f"{self.network} ({self.sweep})" if self.sweep else self.network
+
+    @property
+    def minimum(self) -> Figure | None:
+        """The attack with the lowest mean, or one that has none yet."""
+        return min(
+            self.attacks.values(), key=lambda figure: -1 if figure.mean is None else figure.mean, default=None
+        )
 
 
 class Group(Frozen):
@@ -39,17 +57,22 @@ class Group(Frozen):
 class TableResult(Frozen):
     name: str
     title: str
-    layout: Literal["attacks", "cross"]
+    layout: Layout
     columns: tuple[str, ...]
     black_box: tuple[str, ...]
     """The columns whose images were made on another network."""
     show_cost: bool
+    show_minimum: bool
     measured: tuple[Group, ...]
     published: Published | None
 
     @property
     def rows(self) -> list[MeasuredRow]:
         return [row for group in self.measured for row in group.rows]
+
+    @property
+    def sweep_name(self) -> str | None:
+        return next((row.sweep.name for row in self.rows if row.sweep), None)
 
 
 def measure_table(table: Table, contests: Contests, results: StageResults) -> TableResult:
@@ -60,12 +83,16 @@ def measure_table(table: Table, contests: Contests, results: StageResults) -> Ta
         columns=table.columns,
         black_box=tuple(column for column in table.columns if _is_black_box(column, table, results)),
         show_cost=table.show_cost,
+        show_minimum=table.show_minimum,
         measured=tuple(
-            Group(setting=contest.setting, rows=tuple(_measure_row(row, contest, results) for row in rows))
+            Group(
+                setting=contest.setting,
+                rows=tuple(_measure_row(row, table, contest, results) for row in rows),
+            )
             for contest, rows in contests.group(table.rows)
         ),
         # Papers give no worst case, so they have nothing to put in a cross.
-        published=load_published(table.published) if table.published and table.layout == "attacks" else None,
+        published=load_published(table.published) if table.published and table.layout != "cross" else None,
     )
 
 
@@ -80,22 +107,32 @@ def _is_black_box(column: str, table: Table, results: StageResults) -> bool:
     return any(outcome.family == "transfer" for outcome in results.outcomes(keys))
 
 
-def _measure_row(row: Row, contest: Contest, results: StageResults) -> MeasuredRow:
+def _measure_row(row: Row, table: Table, contest: Contest, results: StageResults) -> MeasuredRow:
     models = [results.work(key) for key in dict.fromkeys(run.model for run in row.runs)]
+    stages = {
+        column: [run.attacks[column] for run in row.runs if column in run.attacks]
+        for column in dict.fromkeys(column for run in row.runs for column in run.attacks)
+    }
     return MeasuredRow(
         network=row.network,
         defense=row.defense,
         transfer_source=row.transfer_source,
+        sweep=row.sweep,
         clean=results.accuracy((run.clean,) for run in row.runs),
-        attacks={
-            column: results.accuracy((run.attacks[column],) for run in row.runs if column in run.attacks)
-            for column in dict.fromkeys(column for run in row.runs for column in run.attacks)
-        },
+        attacks={column: results.accuracy((key,) for key in keys) for column, keys in stages.items()},
         worst_case=results.accuracy((run.clean, *run.attacks.values()) for run in row.runs),
         parameters=Figure.over([work if isinstance(work, Gap) else work.parameters or 0 for work in models]),
         search_cost=_search_cost(row, results),
         search_method=_search_method(row.strategy),
+        timing=_timing(row, stages, results) if table.layout == "time" else None,
         warnings=contest.warnings(row),
+    )
+
+
+def _timing(row: Row, stages: dict[str, list[str]], results: StageResults) -> Timing:
+    return Timing(
+        epoch=results.pace(run.model for run in row.runs),
+        attacks={column: results.pace(keys, 100) for column, keys in stages.items()},
     )
 
 

@@ -9,13 +9,22 @@ from typing import TypeVar
 from pydantic import BaseModel, ValidationError
 
 from robustbench_nas.core.errors import InputError, suggest
-from robustbench_nas.core.manifest import TABLE_NAME
+from robustbench_nas.core.manifest import TABLE_NAME, SweepPoint
 from robustbench_nas.core.shipped import published_tables
 from robustbench_nas.core.values import digest
-from robustbench_nas.runner.grid_file import Layer, find_grid, merged, read_grid, read_overrides
+from robustbench_nas.runner.grid_file import (
+    Layer,
+    find_grid,
+    merged,
+    parse_grid,
+    read_grid_text,
+    read_overrides,
+)
 from robustbench_nas.runner.grid_schema import Block, GridHead, TableHead
+from robustbench_nas.runner.sweep import PLACEHOLDER, substituted
 
 Model = TypeVar("Model", bound=BaseModel)
+MAX_SWEPT_ROWS = 2000
 _ONLY_TABLE = "table"
 _REPORT_FILES = ("index", "leaderboard", "results")
 
@@ -26,6 +35,8 @@ class GridTable:
     head: TableHead
     blocks: dict[str, Block]
     """By the place in the file that errors should name."""
+    points: dict[str, SweepPoint]
+    """Where each block of a sweep stands in it."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +50,7 @@ class Grid:
     seeds: int
     reduced: str | None
     digest: str
+    text: str | None
     tables: tuple[GridTable, ...]
 
     def only(self, names: Sequence[str]) -> tuple[GridTable, ...]:
@@ -53,11 +65,17 @@ def load_grid(
     name: str, profile: str | None = None, settings: Sequence[str] = (), seeds: int | None = None
 ) -> Grid:
     path = find_grid(name)
-    return settle_grid(read_grid(path), path, profile, settings, seeds)
+    text = read_grid_text(path)
+    return settle_grid(parse_grid(text, path), path, profile, settings, seeds, text)
 
 
 def settle_grid(
-    document: Layer, path: Path, profile: str | None, settings: Sequence[str], seeds: int | None
+    document: Layer,
+    path: Path,
+    profile: str | None,
+    settings: Sequence[str],
+    seeds: int | None,
+    text: str | None = None,
 ) -> Grid:
     profiles = document.get("profiles", {})
     profile = profile or _validated(GridHead, document, path.name).default_profile
@@ -79,6 +97,7 @@ def settle_grid(
         seeds=head.seeds,
         reduced=" ".join(filter(None, notes)) or None,
         digest=digest(repr([*layers, head.seeds])),
+        text=text,
         tables=tables,
     )
 
@@ -114,15 +133,27 @@ def _table(name: str, layers: Sequence[Layer], whole: Layer, source: str) -> Gri
         raise InputError(f"{where}: there are no published figures called {head.published!r}. {cure}")
     if head.published is not None and head.layout == "cross":
         raise InputError(f"{where}: papers give no worst case, so a cross table cannot show their figures.")
-    blocks = {}
+    if head.sweep and head.layout == "cross":
+        raise InputError(f"{where}: a cross table has no place for a sweep.")
+    if len(head.sweep) * len(table.get("rows", ())) > MAX_SWEPT_ROWS:
+        raise InputError(f"{where}: rows times sweep values may be at most {MAX_SWEPT_ROWS:,}.")
+    blocks, points = {}, {}
     for row in table.get("rows") or [None]:
         place = where if row is None else f"{source}, [tables.{name}.rows.{row}]"
         setup = merged(*(part for layer in layers for part in _parts(layer, None, name, row))).get("setup")
         if setup is not None and str(setup) not in (setups := whole.get("setups", {})):
             raise InputError(f"{place}: there is no setup {setup!r}. {suggest(str(setup), setups)}")
         values = merged(*(part for layer in layers for part in _parts(layer, setup, name, row)))
-        blocks[place] = _validated(Block, values, place)
-    return GridTable(name, head, blocks)
+        values = {key: value for key, value in values.items() if key in Block.model_fields}
+        if not head.sweep:
+            blocks[place] = _validated(Block, values, place)
+        elif substituted(values, 0.0) == values:
+            raise InputError(f"{place}: nothing changes along the sweep. Write {PLACEHOLDER} for its value.")
+        for x in head.sweep:
+            at = f"{place} at {x!r}"
+            blocks[at] = _validated(Block, substituted(values, x), at)
+            points[at] = SweepPoint(name=head.sweep_name, value=x)
+    return GridTable(name, head, blocks, points)
 
 
 def _parts(layer: Layer, setup: str | None, table_name: str, row: str | None) -> list[Layer]:

@@ -25,13 +25,18 @@ def find_grid(name: str) -> Path:
     )
 
 
-def read_grid(path: Path) -> Layer:
+def read_grid_text(path: Path) -> str:
     if path.stat().st_size > MAX_BYTES:
         raise InputError(f"{path} is over the limit of {MAX_BYTES:,} bytes for a grid.")
     try:
-        document = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+
+
+def parse_grid(text: str, path: Path) -> Layer:
+    try:
+        document = tomllib.loads(text)
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise InputError(
             f"{path} is not valid TOML: {error}. Names and fractions need straight quotes, as in "
@@ -41,7 +46,18 @@ def read_grid(path: Path) -> Layer:
     if document.get("format", newest) != newest:
         raise InputError(f"{path} has format {document['format']!r}; this rbnas reads format {newest}.")
     _check_keys(document, FileKeys, str(path), "")
-    return document
+    return merged(_settings_of(document["extends"], path), document) if "extends" in document else document
+
+
+def _settings_of(name: Any, source: Path) -> Layer:
+    """All of a built-in grid but its tables."""
+    grids = built_in_grids()
+    if not isinstance(name, str) or name not in grids:
+        raise InputError(f"{source}: extends must name a built-in grid. {suggest(str(name), grids)}")
+    base = parse_grid(read_grid_text(grids[name]), grids[name])
+    for layer in (base, *base.get("profiles", {}).values()):
+        layer.pop("tables", None)
+    return base
 
 
 def read_overrides(settings: Sequence[str]) -> Layer:

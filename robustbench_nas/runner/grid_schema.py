@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from robustbench_nas.core.genotype import NetworkSize
-from robustbench_nas.core.manifest import TableName
+from robustbench_nas.core.manifest import Layout, TableName
 from robustbench_nas.core.values import Count, Frozen, Number
 from robustbench_nas.search.settings import SearchSettings
 from robustbench_nas.training.recipe import TrainSettings
@@ -19,7 +19,7 @@ def _as_list(value: Any) -> Any:
 
 
 Names = Annotated[tuple[str, ...], BeforeValidator(_as_list)]
-PerChannel = Annotated[tuple[Number, ...], BeforeValidator(_as_list)]
+Numbers = Annotated[tuple[Number, ...], BeforeValidator(_as_list)]
 
 
 class Aliases(Frozen):
@@ -36,6 +36,7 @@ class Setup(Frozen):
 
     dataset: str
     eps: Number
+    test_eps: Number | None = None
     norm: str = "linf"
     test_images: Count | None = None
     strategies: Names = ()
@@ -47,8 +48,8 @@ class Setup(Frozen):
     label: str | None = None
     pretrained: bool = False
     weights: str | None = None
-    mean: PerChannel | None = None
-    std: PerChannel | None = None
+    mean: Numbers | None = None
+    std: Numbers | None = None
     threads: Annotated[Count, Field(le=256)] = 1
     aliases: Aliases = Aliases()
     search: SearchSettings = SearchSettings()
@@ -80,8 +81,11 @@ class Block(Setup):
 
 class TableHead(Frozen):
     title: str | None = None
-    layout: Literal["attacks", "cross"] = "attacks"
+    layout: Layout = "attacks"
     show_cost: bool = True
+    show_minimum: bool = False
+    sweep: Annotated[Numbers, Field(max_length=100)] = ()
+    sweep_name: str = "x"
     published: str | None = None
 
 
@@ -103,4 +107,5 @@ class LayerKeys(Block, GridHead):
 
 
 class FileKeys(LayerKeys):
+    extends: str
     profiles: dict[str, LayerKeys]

@@ -8,15 +8,15 @@ from typing import Literal
 
 from robustbench_nas.core.component import Component
 from robustbench_nas.core.errors import InputError
-from robustbench_nas.core.manifest import PlannedStage, Row, SeedRun, Table
+from robustbench_nas.core.manifest import PlannedStage, Row, SeedRun, SweepPoint, Table
 from robustbench_nas.core.values import derive_seed
-from robustbench_nas.data.datasets import open_dataset
+from robustbench_nas.data.datasets import load_split, open_dataset
 from robustbench_nas.models.building import Architecture
 from robustbench_nas.runner.grid import Grid, GridTable
 from robustbench_nas.runner.grid_schema import BLACK_BOX, Block
 from robustbench_nas.runner.plan_names import ResolvedBlock, ops_of, resolve_block
 from robustbench_nas.search.size_cap import SizeCap
-from robustbench_nas.stages.inputs import load_split, open_given
+from robustbench_nas.stages.inputs import open_given
 from robustbench_nas.stages.specs import (
     DataRef,
     EvaluateSpec,
@@ -64,7 +64,8 @@ def make_plan(grid: Grid, only: Sequence[str], data_dir: Path | None) -> Plan:
         rows: list[Row] = []
         for place in table.blocks:
             with _errors_at(place):
-                rows += _BlockPlanner(plan, resolved[place], data).rows(range(grid.seeds))
+                planner = _BlockPlanner(plan, resolved[place], data, table.points.get(place))
+                rows += planner.rows(range(grid.seeds))
         plan.tables.append(_table(table, [resolved[place] for place in table.blocks], rows))
     return plan
 
@@ -98,6 +99,7 @@ def _table(table: GridTable, blocks: Sequence[ResolvedBlock], rows: Sequence[Row
         layout=table.head.layout,
         columns=tuple(sorted(columns, key=lambda column: column in ranking)),
         show_cost=table.head.show_cost,
+        show_minimum=table.head.show_minimum,
         published=table.head.published,
         rows=tuple(rows),
     )
@@ -124,7 +126,10 @@ class _DataRefs:
 
 
 class _BlockPlanner:
-    def __init__(self, plan: Plan, resolved: ResolvedBlock, data: _DataRefs) -> None:
+    def __init__(
+        self, plan: Plan, resolved: ResolvedBlock, data: _DataRefs, point: SweepPoint | None
+    ) -> None:
+        self.point = point
         self.plan, self.resolved, self.block, self.data = plan, resolved, resolved.block, data
         self.dataset = open_dataset(resolved.dataset, data.data_dir)
         self.test, _ = data.get(resolved.dataset, "test", self.block.test_images)
@@ -148,13 +153,15 @@ class _BlockPlanner:
                 yield self._row(name, defense, strategy.name, runs)
 
     def _row(self, name: str, defense: str, strategy: str | None, runs: Sequence[SeedRun]) -> Row:
+        trained_apart = self.block.test_eps is not None and not self.block.is_given
         return Row(
             network=self.block.label or name,
-            defense=defense,
+            defense=f"{defense} (trained at {self.block.eps:g})" if trained_apart else defense,
             strategy=strategy,
             dataset=self.dataset.info.name,
             test_set=self.test.fingerprint,
-            threat=self.resolved.threat,
+            threat=self.resolved.test_threat,
+            sweep=self.point,
             transfer_source=self.block.transfer_from if self.resolved.has_black_box else None,
             runs=tuple(runs),
         )
@@ -179,16 +186,18 @@ class _BlockPlanner:
             cap=SizeCap(parameters=settings.max_parameters, size=size) if settings.max_parameters else None,
             seed=seed,
         )
-        label = f"search {name}, {self.dataset.info.name}, seed {seed}"
+        label = f"search {self._where(name, seed)}"
         return SearchedNetwork(search=self.plan.add(spec, label), size=size)
 
-    def _train(self, network: SearchedNetwork | Architecture, defense: str, seed: int, label: str) -> str:
+    def _train(
+        self, network: SearchedNetwork | Architecture, defense: Component, seed: int, label: str
+    ) -> str:
         spec = TrainSpec(
             data=self._training_data("train", self.block.train.held_out),
             threads=self.block.threads,
             network=network,
             ops=ops_of(network),
-            defense=self.resolved.defenses[defense],
+            defense=defense,
             threat=self.resolved.threat,
             settings=self.block.train,
             seed=seed,
@@ -199,9 +208,16 @@ class _BlockPlanner:
         self, network: SearchedNetwork | Architecture, name: str, defense: str, seed: int
     ) -> SeedRun:
         subject = f"{self.block.label or name} + {defense}"
-        model = self._train(network, defense, seed, self._where(subject, seed))
+        own = self.resolved.defenses[defense]
+        model = self._train(network, own, seed, self._where(subject, seed))
+        attackers = {
+            column: self._train(network, teacher or own, seed, self._where(f"{name} for {column}", seed))
+            for column, teacher in self.resolved.attackers.items()
+        }
         search = network.search if isinstance(network, SearchedNetwork) else None
-        return self._judged(model, subject, seed, self._source(network, defense, seed, name), search)
+        return self._judged(
+            model, subject, seed, self._source(network, defense, seed, name), search, attackers
+        )
 
     def _source(
         self, network: SearchedNetwork | Architecture | None, defense: str, seed: int, name: str = ""
@@ -212,12 +228,17 @@ class _BlockPlanner:
         source = self.resolved.source or network
         assert source is not None
         shown = self.block.transfer_from if self.resolved.source else f"a copy of {self.block.label or name}"
-        return self._train(
-            source, defense, derive_seed(seed, "source"), self._where(f"{shown} + {defense}", seed)
-        )
+        label = self._where(f"{shown} + {defense}", seed)
+        return self._train(source, self.resolved.defenses[defense], derive_seed(seed, "source"), label)
 
     def _judged(
-        self, model: str, subject: str, seed: int, source: str | None, search: str | None = None
+        self,
+        model: str,
+        subject: str,
+        seed: int,
+        source: str | None,
+        search: str | None = None,
+        attackers: dict[str, str] | None = None,
     ) -> SeedRun:
         def evaluate(column: str, attack: Component | None) -> str:
             spec = EvaluateSpec(
@@ -226,7 +247,8 @@ class _BlockPlanner:
                 model=model,
                 attack=attack,
                 source=source if column.endswith(BLACK_BOX) else None,
-                threat=self.resolved.threat,
+                attacker=(attackers or {}).get(column),
+                threat=self.resolved.test_threat,
                 seed=seed,
             )
             return self.plan.add(spec, f"{column} on {self._where(subject, seed)}")
@@ -236,4 +258,6 @@ class _BlockPlanner:
         return SeedRun(seed=seed, search=search, model=model, clean=clean, attacks=attacks)
 
     def _where(self, subject: str, seed: int) -> str:
-        return f"{subject}, {self.dataset.info.name}, seed {seed}"
+        return ", ".join(
+            map(str, filter(None, (subject, self.point, self.dataset.info.name, f"seed {seed}")))
+        )

@@ -37,6 +37,7 @@ def store_manifest(run: RunFolder, plan: Plan, grid: Grid, command: str) -> None
             grid=grid.name,
             profile=grid.profile,
             grid_digest=grid.digest,
+            grid_text=grid.text,
             command=command,
             reduced=grid.reduced,
             tables=tuple(tables[table.name] for table in grid.tables if table.name in tables),

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from statistics import median
 
 import torch
+from torch import nn
 
 from robustbench_nas.core.component import Component
 from robustbench_nas.core.data_info import DataInfo
@@ -14,6 +15,7 @@ from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.core.values import derive_seed
 from robustbench_nas.data.images import Images
 from robustbench_nas.data.splits import hold_out
+from robustbench_nas.models.defended import defended
 from robustbench_nas.search.settings import SearchSettings
 from robustbench_nas.search.size_cap import SizeCap
 from robustbench_nas.search.space import SearchSpace
@@ -48,8 +50,9 @@ def search(
     rest, held = hold_out(images, settings.held_out_images(len(images)), derive_seed(seed, "hold out"))
     with seeded_globally(derive_seed(seed, "supernet"), device):
         supernet = Supernet(info, settings)
+    network = defended(supernet, defense, seed=seed)
     trainer = Trainer(
-        supernet, rest, defense, threat, settings, epochs=strategy.trials, seed=seed, device=device
+        network, rest, defense, threat, settings, epochs=strategy.trials, seed=seed, device=device
     )
     check = HeldOutCheck(held, threat, batch_size=settings.batch_size, seed=seed, device=device)
     trials: list[Trial] = []
@@ -64,7 +67,7 @@ def search(
         sampled = space.sampled(choice)
         supernet.select(sampled)
         loss = trainer.run_epoch(number)
-        reward = _accuracy_mix(supernet, check, settings) * (cap.discount(sampled, info) if cap else 1)
+        reward = _accuracy_mix(network, check, settings) * (cap.discount(sampled, info) if cap else 1)
         strategy.tell(choice, reward)
         trials.append(Trial(choice=choice, reward=reward))
         log.info("Trial %d of %d: loss %.4f, reward %.4f", number + 1, strategy.trials, loss, reward)
@@ -78,16 +81,17 @@ def search(
         genotype = cap.first_within([genotype, *tried], info)
     return SearchResult(
         genotype=genotype,
+        ops=settings.ops,
         trials=tuple(trials),
         distinct_networks=len({trial.choice for trial in trials}),
         warnings=_uninformative(trials, info.classes),
     )
 
 
-def _accuracy_mix(supernet: Supernet, check: HeldOutCheck, settings: SearchSettings) -> float:
+def _accuracy_mix(network: nn.Module, check: HeldOutCheck, settings: SearchSettings) -> float:
     weight = settings.robust_weight
-    clean = check.accuracy(supernet) if weight < 1 else 0.0
-    robust = check.accuracy(supernet, pgd_steps=settings.check_steps) if weight > 0 else 0.0
+    clean = check.accuracy(network) if weight < 1 else 0.0
+    robust = check.accuracy(network, pgd_steps=settings.check_steps) if weight > 0 else 0.0
     return min(1.0, (1 - weight) * clean + weight * robust)
 
 

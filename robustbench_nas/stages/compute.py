@@ -8,11 +8,14 @@ from pathlib import Path
 import torch
 
 from robustbench_nas.core.records import Environment, ModelResult, Outcome, Record, Result, SearchResult
+from robustbench_nas.core.stopwatch import Stopwatch
 from robustbench_nas.core.values import derive_seed
 from robustbench_nas.core.version import VERSION
-from robustbench_nas.evaluation.evaluator import run_attack
+from robustbench_nas.evaluation.evaluator import describe, run_attack
 from robustbench_nas.evaluation.inspection import inspect_model
+from robustbench_nas.evaluation.learned_attack import with_attacker_from
 from robustbench_nas.models.building import build_model, count_parameters
+from robustbench_nas.models.defended import defended
 from robustbench_nas.models.devices import hardware_name, pick_device
 from robustbench_nas.models.files import save_model
 from robustbench_nas.search.loop import search
@@ -43,19 +46,21 @@ def compute_stage(
         run, folder, pick_device(device), data_dir, Checkpoints(folder.checkpoint_file), progress
     )
     result: Result
+    pace = None
     match spec:
         case SearchSpec():
             result, files = _search(spec, context), [folder.genotype_file]
         case TrainSpec():
-            result, files = _train(spec, context), [folder.model_file]
+            (result, pace), files = _train(spec, context), [folder.model_file]
         case LoadSpec():
             result, files = ModelResult(parameters=count_parameters(finished_model(run, key, data_dir))), []
         case EvaluateSpec():
-            result, files = _evaluate(spec, context), []
+            (result, pace), files = _evaluate(spec, context), []
     return Record(
         key=key,
         result=result,
         seconds=context.checkpoints.seconds(),
+        pace=pace,
         environment=_environment(context.device),
         files={file.name: file.stat().st_size for file in files},
     )
@@ -80,11 +85,12 @@ def _search(spec: SearchSpec, context: _Context) -> SearchResult:
     return result
 
 
-def _train(spec: TrainSpec, context: _Context) -> ModelResult:
+def _train(spec: TrainSpec, context: _Context) -> tuple[ModelResult, float | None]:
     info, images = open_data(spec.data, context.data_dir)
     architecture = architecture_of(context.run, spec.network)
-    model = build_model(architecture, info, seed=derive_seed(spec.seed, "weights"))
-    result = train(
+    network = build_model(architecture, info, seed=derive_seed(spec.seed, "weights"))
+    model = defended(network, spec.defense, seed=spec.seed)
+    result, attacker, pace = train(
         model,
         images,
         spec.defense,
@@ -96,27 +102,35 @@ def _train(spec: TrainSpec, context: _Context) -> ModelResult:
         checkpoints=context.checkpoints,
         progress=context.progress,
     )
-    save_model(context.folder.model_file, model, architecture, info)
-    return result
+    # Otherwise the file opens even where the defense's plugin is not installed.
+    needed = spec.defense if attacker or model is not network else None
+    save_model(context.folder.model_file, model, architecture, info, needed, attacker)
+    return result, pace
 
 
-def _evaluate(spec: EvaluateSpec, context: _Context) -> Outcome:
+def _evaluate(spec: EvaluateSpec, context: _Context) -> tuple[Outcome, float | None]:
     run, device, data_dir = context.run, context.device, context.data_dir
     _, images = open_data(spec.data, data_dir)
     model = finished_model(run, spec.model, data_dir).to(device)
     if spec.attack is None:
-        return inspect_model(model, images, spec.threat, seed=spec.seed, device=device)
+        return inspect_model(model, images, spec.threat, seed=spec.seed, device=device), None
     source = finished_model(run, spec.source, data_dir).to(device) if spec.source else None
-    return run_attack(
+    attack, stopwatch = spec.attack, Stopwatch()
+    if spec.attacker:
+        attack = with_attacker_from(run.stage(spec.attacker).model_file, attack)
+    outcome = run_attack(
         model,
         images,
-        spec.attack,
+        attack,
         spec.threat,
         seed=spec.seed,
         device=device,
         source=source,
         progress=context.progress,
+        stopwatch=stopwatch,
     )
+    # Under the name that the grid gave, since a path would tie the result to one folder.
+    return outcome.model_copy(update={"attack": describe(spec.attack)}), stopwatch.pace
 
 
 def _environment(device: torch.device) -> Environment:

@@ -3,7 +3,6 @@
 import hashlib
 from functools import cache
 from pathlib import Path
-from typing import Literal
 
 import torch
 from torch import nn
@@ -13,19 +12,15 @@ from robustbench_nas.core.data_info import DataInfo
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.genotype import GenotypeNetwork
 from robustbench_nas.core.records import SearchResult
-from robustbench_nas.data.datasets import Dataset, open_dataset
+from robustbench_nas.data.datasets import Dataset, load_split, open_dataset
 from robustbench_nas.data.images import Images
 from robustbench_nas.models.building import Architecture, build_model
+from robustbench_nas.models.defended import defended
 from robustbench_nas.models.files import read_header
 from robustbench_nas.models.loading import open_model
 from robustbench_nas.models.weights import load_weights
 from robustbench_nas.stages.specs import SPEC, DataRef, GivenModel, LoadSpec, SearchedNetwork, Spec, TrainSpec
 from robustbench_nas.store.run_folder import RunFolder
-
-
-def load_split(dataset: Dataset, split: Literal["train", "test"], limit: int | None) -> Images:
-    images = dataset.load(split)
-    return images if limit is None or limit >= len(images) else images.subset(torch.arange(limit))
 
 
 def open_data(data: DataRef, data_dir: Path | None) -> tuple[DataInfo, Images]:
@@ -81,6 +76,6 @@ def finished_model(run: RunFolder, key: str, data_dir: Path | None) -> nn.Module
     # The file knows its own genotype, even if the search has since been run again on other hardware.
     header = read_header(file) if isinstance(spec.network, SearchedNetwork) else None
     architecture = header.architecture if header else architecture_of(run, spec.network)
-    model = build_model(architecture, dataset.info, seed=spec.seed)
+    model = defended(build_model(architecture, dataset.info, seed=spec.seed), spec.defense)
     load_weights(model, file)
     return model.eval()

@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field, TypeAdapter
 from robustbench_nas.core.component import Component
 from robustbench_nas.core.genotype import GenotypeNetwork, NetworkSize
 from robustbench_nas.core.threat import ThreatModel
-from robustbench_nas.core.values import Frozen, digest
+from robustbench_nas.core.values import KEYED_IF_SET, Frozen, digest
 from robustbench_nas.search.settings import SearchSettings
 from robustbench_nas.search.size_cap import SizeCap
 from robustbench_nas.training.recipe import TrainSettings
@@ -92,12 +92,14 @@ class EvaluateSpec(_Stage):
     """None stands for clean accuracy and the checks of the model itself."""
     source: str | None = None
     """The model on which a black-box attack makes its examples."""
+    attacker: Annotated[str | None, KEYED_IF_SET] = None
+    """The training whose learned attacker makes them."""
     threat: ThreatModel
     seed: int
 
     @property
     def parents(self) -> tuple[str, ...]:
-        return (self.model, self.source) if self.source else (self.model,)
+        return tuple(dict.fromkeys(filter(None, (self.model, self.source, self.attacker))))
 
 
 Spec = SearchSpec | TrainSpec | LoadSpec | EvaluateSpec
@@ -107,5 +109,10 @@ SPEC: TypeAdapter[Spec] = TypeAdapter(Annotated[Spec, Field(discriminator="kind"
 def _identity(value: Any) -> Any:
     """`value` as JSON, without the fields called `path`: moving a file changes no result."""
     if isinstance(value, BaseModel):
-        return {name: _identity(getattr(value, name)) for name in type(value).model_fields if name != "path"}
+        return {
+            name: _identity(getattr(value, name))
+            for name, field in type(value).model_fields.items()
+            if name != "path"
+            and not (KEYED_IF_SET in field.metadata and getattr(value, name) == field.default)
+        }
     return [_identity(item) for item in value] if isinstance(value, tuple) else value

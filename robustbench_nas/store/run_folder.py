@@ -78,6 +78,10 @@ class RunFolder:
     def manifest_file(self) -> Path:
         return self.root / "run.json"
 
+    @property
+    def report_folder(self) -> Path:
+        return self.root / "report"
+
     def stage(self, key: str) -> StageFolder:
         return StageFolder(self.root / "stages" / key)
 

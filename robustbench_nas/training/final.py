@@ -3,16 +3,21 @@
 import logging
 from collections.abc import Callable, Sequence
 from copy import deepcopy
+from functools import partial
+from typing import NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 from robustbench_nas.core.component import Component
 from robustbench_nas.core.records import Caveat, Epoch, ModelResult
+from robustbench_nas.core.stopwatch import Stopwatch
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.core.values import derive_seed
 from robustbench_nas.data.images import Images
 from robustbench_nas.data.splits import hold_out
+from robustbench_nas.defenses.learned import LearningDefense
 from robustbench_nas.models.building import count_parameters
 from robustbench_nas.training.checkpoints import Checkpoints
 from robustbench_nas.training.held_out import HeldOutCheck, near_chance
@@ -21,6 +26,13 @@ from robustbench_nas.training.trainer import Trainer
 
 COLLAPSE = 0.2
 log = logging.getLogger("robustbench_nas")
+
+
+class Trained(NamedTuple):
+    result: ModelResult
+    attacker: dict[str, Tensor]
+    """The weights, at the kept epoch, of the attacker that the defense trained. Most defenses have none."""
+    seconds_per_epoch: float | None
 
 
 def train(
@@ -35,7 +47,7 @@ def train(
     device: torch.device,
     checkpoints: Checkpoints,
     progress: Callable[[float], None],
-) -> ModelResult:
+) -> Trained:
     """Train `model` in place. It ends with the kept epoch's weights."""
     rest, held = hold_out(images, settings.held_out_images(len(images)), derive_seed(seed, "hold out"))
     trainer = Trainer(
@@ -43,37 +55,50 @@ def train(
     )
     check = HeldOutCheck(held, threat, batch_size=settings.batch_size, seed=seed, device=device)
     adversarial = getattr(trainer.defense, "adversarial", True)
+    attacker = trainer.defense.attacker if isinstance(trainer.defense, LearningDefense) else nn.Module()
+    judged, average = _averaging(trainer, settings.average)
     if settings.compile:
         model.compile()
     epochs: list[Epoch] = []
-    kept_weights = {}
+    kept_state, stopwatch = {}, Stopwatch()
     if saved := checkpoints.restore():
         trainer.load_state_dict(saved["trainer"])
-        epochs, kept_weights = [Epoch(**epoch) for epoch in saved["epochs"]], saved["kept_weights"]
+        average.load_state_dict(saved["average"])
+        epochs, kept_state = [Epoch(**epoch) for epoch in saved["epochs"]], saved["kept"]
         log.info("Resuming after epoch %d.", len(epochs))
 
     for number in range(len(epochs), settings.epochs):
-        loss = trainer.run_epoch(number)
-        robust = check.accuracy(model, pgd_steps=settings.check_steps)
-        epochs.append(Epoch(loss=loss, clean=check.accuracy(model), robust=robust))
+        with stopwatch.lap():
+            loss = trainer.run_epoch(number)
+        robust = check.accuracy(judged, pgd_steps=settings.check_steps)
+        epochs.append(Epoch(loss=loss, clean=check.accuracy(judged), robust=robust))
         log.info("Epoch %d of %d: %s", number + 1, settings.epochs, epochs[-1])
         if _kept_epoch(epochs, settings, adversarial) == number:
-            kept_weights = deepcopy(model.state_dict())
+            kept_state = deepcopy({"model": judged.state_dict(), "attacker": attacker.state_dict()})
         if checkpoints.due():
             history = [epoch.model_dump() for epoch in epochs]
-            checkpoints.save(
-                {"trainer": trainer.state_dict(), "epochs": history, "kept_weights": kept_weights}
-            )
+            state = {"trainer": trainer.state_dict(), "average": average.state_dict()}
+            checkpoints.save(state | {"epochs": history, "kept": kept_state})
         progress((number + 1) / settings.epochs)
 
-    model.load_state_dict(kept_weights)
+    model.load_state_dict(kept_state["model"])
     kept = _kept_epoch(epochs, settings, adversarial)
-    return ModelResult(
+    result = ModelResult(
         parameters=count_parameters(model),
         epochs=tuple(epochs),
         kept_epoch=kept + 1,
         warnings=(*(_collapse(epochs, kept) if adversarial else ()), *_untrained(epochs[kept], classes)),
     )
+    return Trained(result, kept_state["attacker"], stopwatch.pace)
+
+
+def _averaging(trainer: Trainer, decay: float) -> tuple[nn.Module, nn.Module]:
+    """The model to check and keep, and the state that its average needs to resume."""
+    if not decay:
+        return trainer.model, nn.Module()
+    average = AveragedModel(trainer.model, multi_avg_fn=get_ema_multi_avg_fn(decay), use_buffers=True)
+    trainer.after_step = partial(average.update_parameters, trainer.model)
+    return average.module, average
 
 
 def _kept_epoch(epochs: Sequence[Epoch], settings: TrainSettings, adversarial: bool) -> int:

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from robustbench_nas.core.values import Count, Frozen, NonNegative, Positive, Share, Whole
+from robustbench_nas.core.values import KEYED_IF_SET, Count, Frozen, NonNegative, Positive, Share, Whole
 
 _ONE_CYCLE_PEAK = 0.3
 
@@ -29,6 +29,8 @@ class Recipe(Frozen):
     pad: Whole = 0
     flip: bool = False
     cutout: Whole = 0
+    awp: Annotated[Share, KEYED_IF_SET] = 0.0
+    """How far adversarial weight perturbation moves each layer, as a share of its norm."""
     precision: Literal["fp32", "bf16"] = "fp32"
     fused: bool = False
     """Whether to use the fused optimiser on CUDA."""
@@ -51,6 +53,8 @@ class TrainSettings(Recipe):
     check_steps: Count = 10
     """PGD steps of the held-out check after each epoch."""
     keep: Literal["best", "last"] = "best"
+    average: Annotated[Share, Field(lt=1), KEYED_IF_SET] = 0.0
+    """The decay, at each step, of a moving average of the weights. It is what gets checked and kept."""
     compile: bool = False
 
     def held_out_images(self, available: int) -> int:

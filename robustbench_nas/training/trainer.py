@@ -1,7 +1,9 @@
 """Epochs of training under a defense, for searched and fixed networks alike."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,6 +20,7 @@ from robustbench_nas.defenses.protocol import Defense
 from robustbench_nas.plugins.components import create
 from robustbench_nas.training.recipe import Recipe
 from robustbench_nas.training.seeded import seeded_globally
+from robustbench_nas.training.weight_perturbation import worsened
 
 
 class _InBFloat16(nn.Module):
@@ -64,6 +67,7 @@ class Trainer:
         self._network = _InBFloat16(model) if recipe.precision == "bf16" else model
         self._parameters = list(model.parameters())
         self.optimizer = _optimizer(self._parameters, recipe, device)
+        self.after_step: Callable[[], None] = lambda: None
 
     def run_epoch(self, epoch: int) -> float:
         """Train epoch number `epoch`, counted from 0, and give its mean loss."""
@@ -101,17 +105,24 @@ class Trainer:
 
     def _step(self, x: Tensor, y: Tensor, generator: ImageGenerator, done: float) -> Tensor:
         threat = self.threat.with_eps(self.threat.eps * self.recipe.eps_share(done))
-        loss = self.defense(self._network, x, y, threat, generator)
-        if not (isinstance(loss, Tensor) and loss.dim() == 0 and loss.requires_grad):
-            raise PluginError(f"The defense {self._defense_name!r} must return one differentiable loss.")
+        objective, awp = partial(self._loss, x, y, threat, generator), self.recipe.awp
         # To None, not to zero: momentum and weight decay must not move the ops that weren't sampled.
         self.optimizer.zero_grad(set_to_none=True)
-        loss.backward()
+        with worsened(self._parameters, objective(), awp) if awp else nullcontext():
+            loss = objective()
+            loss.backward()
         if self.recipe.clip:
             nn.utils.clip_grad_norm_(self._parameters, self.recipe.clip)
         self.optimizer.param_groups[0]["lr"] = self.recipe.learning_rate(done)
         self.optimizer.step()
+        self.after_step()
         return loss.detach()
+
+    def _loss(self, x: Tensor, y: Tensor, threat: ThreatModel, generator: ImageGenerator) -> Tensor:
+        loss = self.defense(self._network, x, y, threat, generator)
+        if not (isinstance(loss, Tensor) and loss.dim() == 0 and loss.requires_grad):
+            raise PluginError(f"The defense {self._defense_name!r} must return one differentiable loss.")
+        return loss
 
 
 def _optimizer(parameters: list[nn.Parameter], recipe: Recipe, device: torch.device) -> torch.optim.Optimizer:

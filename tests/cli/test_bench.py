@@ -118,4 +118,5 @@ def test_help_list_and_reports_never_import_torch(bench, tmp_path):
         result = subprocess.run(command, capture_output=True, text=True, check=True)
         imported = {line.rsplit("|", 1)[-1].strip() for line in result.stderr.splitlines()}
         assert "typer" in imported
-        assert not imported & {"torch", "sklearn", "matplotlib"}
+        assert not imported & {"torch", "sklearn"}
+        assert arguments[0] == "report" or "matplotlib" not in imported

@@ -1,4 +1,4 @@
-"""The built-in grid, run for real."""
+"""The built-in grids, run for real."""
 
 import json
 import subprocess
@@ -6,24 +6,18 @@ import sys
 
 import pytest
 
+from robustbench_nas.core.shipped import built_in_grids
 from robustbench_nas.runner.grid import load_grid
 from robustbench_nas.runner.plan import make_plan
 from robustbench_nas.store.run_folder import RunFolder
 from tests.command import rbnas
 
+OTHER_GRIDS = [grid for grid in built_in_grids() if grid != "paper_tables"]
+
 
 @pytest.mark.slow
 def test_the_demo_learns_and_a_second_run_computes_nothing(tmp_path):
-    command = [
-        sys.executable,
-        "-m",
-        "robustbench_nas",
-        "bench",
-        "--grid",
-        "paper_tables",
-        "--profile",
-        "demo",
-    ]
+    command = [sys.executable, "-m", "robustbench_nas", "bench", "--grid=paper_tables", "--profile=demo"]
     first, second = (
         subprocess.run([*command, "--out", tmp_path], capture_output=True, text=True, check=True)
         for _ in range(2)
@@ -60,6 +54,24 @@ def test_the_real_profiles_plan(profile, data_dir):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("grid", OTHER_GRIDS)
+def test_every_other_grid_runs_as_a_demo(grid, tmp_path):
+    result = rbnas("bench", "--grid", grid, "--profile", "demo", "--out", tmp_path)
+    assert result.code == 0, result.err
+    assert "not run" not in result.out
+    assert list(tmp_path.glob("report/figures/*.svg"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("profile", ["paper", "laptop"])
+@pytest.mark.parametrize("grid", OTHER_GRIDS)
+def test_every_other_grid_plans_on_real_data(grid, profile, data_dir):
+    sample = ["dataset=restricted-imagenet:folder=imagenet-sample,test_share=0.4"] * ("imagenet" in grid)
+    plan = make_plan(load_grid(grid, profile, sample), (), data_dir)
+    assert {table.columns[-1] for table in plan.tables} == {"cascade"}
+
+
+@pytest.mark.slow
 def test_a_few_steps_of_each_kind_of_paper_stage_run_on_cifar10(tmp_path, data_dir):
     few = [f"{part}.{key}=2" for part in ("search", "train") for key in ("epoch_images", "held_out")]
     few += ["search.trials=2", "train.epochs=1", "train.check_steps=1", "test_images=8"]
@@ -77,16 +89,7 @@ def test_missing_data_with_no_network_is_bad_input_before_any_work(tmp_path, mon
         raise OSError("Network is unreachable")
 
     monkeypatch.setattr("socket.getaddrinfo", offline)
-    flags = [
-        "--profile",
-        "laptop",
-        "--only",
-        "table1",
-        "--out",
-        tmp_path / "run",
-        "--data-dir",
-        tmp_path / "data",
-    ]
+    flags = ["--profile=laptop", "--out", tmp_path / "run", "--data-dir", tmp_path / "data"]
     result = rbnas("bench", "--grid", "paper_tables", *flags)
     assert result.code == 2
     assert "t10k-images-idx3-ubyte.gz" in result.err

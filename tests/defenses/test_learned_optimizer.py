@@ -9,6 +9,7 @@ from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.data.datasets import open_dataset, resolve_dataset
 from robustbench_nas.defenses.adversarial import pgd_examples
 from robustbench_nas.defenses.learned import RNNAdv
+from robustbench_nas.defenses.learned_attacker import _scaled
 from robustbench_nas.defenses.rnn_optimizer import RNNOptimizer
 
 
@@ -24,7 +25,8 @@ def test_the_gradient_of_phi_equals_plain_autograd_through_the_classifier(norm):
     for t in range(1, 6):
         probe = x_adv.detach().requires_grad_()
         (gradient,) = torch.autograd.grad(cross_entropy(model(probe), y).sum(), probe)
-        direction, state = optimizer(gradient, state, threat)
+        direction, state = optimizer(_scaled(gradient, threat), x_adv - x, state)
+        direction = direction if norm == "linf" else threat.steepest(direction)
         x_adv = threat.project(x_adv + 0.04 * direction, x)
         objective = objective + t * cross_entropy(model(x_adv), y).mean()
     expected = torch.autograd.grad(objective, phi)

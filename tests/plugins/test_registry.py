@@ -20,7 +20,7 @@ def test_every_built_in_loads(kind):
 
 def test_options_are_typed_and_defaults_filled_in():
     component = resolve("defenses", "trades: steps=3, step=2/255")
-    assert component.options == {"steps": 3, "step": 2 / 255, "beta": 6.0}
+    assert component.options == {"steps": 3, "step": 2 / 255, "beta": 6.0, "mode": "eval"}
     assert create("defenses", component).step == 2 / 255
     assert resolve("defenses", "trades:beta=6") == resolve("defenses", "trades")
 

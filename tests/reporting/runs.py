@@ -122,9 +122,8 @@ class FakeRun:
         return load_report(self.folder)
 
     def files(self, **about):
-        folder = self.folder.root / "report"
-        write_report(self.report(**about), folder)
-        return {file.name: file.read_text(encoding="utf-8") for file in folder.iterdir()}
+        write_report(self.report(**about), self.folder)
+        return {file.name: file.read_text(encoding="utf-8") for file in self.folder.report_folder.glob("*.*")}
 
     def screen(self, width=80, **about):
         return on_screen(self.report(**about), width)

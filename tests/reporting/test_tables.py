@@ -7,9 +7,10 @@ import pytest
 
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.records import Caveat, Environment, Failure, ModelResult, SearchResult
-from robustbench_nas.core.shipped import published_tables
+from robustbench_nas.core.shipped import built_in_grids, published_tables
 from robustbench_nas.reporting.published import load_published
-from tests.reporting.runs import COLUMNS, GENOTYPE, FakeRun, span
+from robustbench_nas.runner.grid import load_grid
+from tests.reporting.runs import GENOTYPE, FakeRun, span
 
 NOTHING = {"clean": None, "A": None}
 
@@ -137,9 +138,11 @@ def test_published_rows_are_labelled_in_every_format_and_never_ranked(run):
 
 
 @pytest.mark.parametrize("name", published_tables())
-def test_published_figures_fill_the_papers_columns(name):
-    columns = {column for row in load_published(name).rows for column in row.attacks}
-    assert columns == set(COLUMNS[name.removeprefix("abanditnas-")]) - {"cascade"}
+def test_each_published_figure_has_its_column_in_a_built_in_grid(name):
+    tables = [table for grid in built_in_grids() for table in load_grid(grid).tables]
+    table = next(table for table in reversed(tables) if table.head.published == name)
+    columns = {column for block in table.blocks.values() for column in block.attacks}
+    assert {column for row in load_published(name).rows for column in row.attacks} == columns
 
 
 def test_an_unknown_published_entry_suggests_the_nearest():

@@ -39,6 +39,12 @@ def test_inner_levels_win_then_the_profile_then_set(tmp_path):
     assert grid.reduced.startswith("Quick. Changed from the grid: train.cutout=5")
 
 
+def test_a_grid_can_take_a_built_in_grids_settings_without_its_tables(tmp_path):
+    content = 'extends = "paper_tables"\nsetup = "mnist"\nmodels = "LeNet"\nprofiles.laptop.train.epochs = 2'
+    block = only_block(grid_from(tmp_path, content, "laptop"))
+    assert (block.eps, block.train.epochs, block.train.optimizer) == (0.3, 2, "adam")
+
+
 def test_a_file_saved_on_windows_reads_the_same(tmp_path):
     assert grid_from(tmp_path, LAYERED.replace("\n", "\r\n").encode("utf-8-sig")) == grid_from(
         tmp_path, LAYERED
@@ -57,6 +63,7 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path):
         (LAYERED.replace("epochs = 1", "epochs = 0"), "train.epochs = 0"),
         (LAYERED.replace("epochs = 1", "epochs = true"), "train.epochs = True"),
         (LAYERED + "search = 3", "must be a table"),
+        (LAYERED + 'extends = "paper_table"', "Did you mean 'paper_tables'"),
         (LAYERED + "format = 2", "format 2"),
         (LAYERED.replace("main", '"../up"'), "file name"),
         (LAYERED.replace("main", "leaderboard"), "file name"),

@@ -1,3 +1,5 @@
+from functools import reduce
+
 import pytest
 import torch
 from hypothesis import given
@@ -12,7 +14,8 @@ from robustbench_nas.training.checkpoints import Checkpoints
 from robustbench_nas.training.final import train
 from robustbench_nas.training.held_out import HeldOutCheck
 from robustbench_nas.training.recipe import Recipe, TrainSettings
-from robustbench_nas.training.trainer import even_batches
+from robustbench_nas.training.trainer import Trainer, even_batches
+from robustbench_nas.training.weight_perturbation import worsened
 
 QUICK = {"epochs": 3, "epoch_images": 128, "batch_size": 32, "held_out": 40, "check_steps": 1, "lr": 0.01}
 
@@ -33,7 +36,7 @@ def trained(folder, defense="pgd:steps=2", device="cpu", progress=lambda _: None
         checkpoints=Checkpoints(folder / "checkpoint.pt", interval=0),
         progress=progress,
     )
-    return model, result
+    return model, result.result
 
 
 def stop(_):
@@ -50,6 +53,7 @@ def assert_same(first, second):
     [
         {"defense": "rnn-trades:steps=2", "optimizer": "adam", "schedule": "one-cycle", "eps_warmup": 0.5},
         {"defense": "fgsm-rs", "pad": 1, "flip": True, "cutout": 2},
+        {"defense": "l2lda:steps=2,width=2", "average": 0.9, "awp": 0.01},
     ],
 )
 def test_an_interrupted_training_resumes_bit_for_bit(tmp_path, settings):
@@ -130,3 +134,31 @@ def test_a_speed_switch_trains_like_the_plain_path(tmp_path, device, switch, tol
     quick = trained(tmp_path / "b", device=device, dropout=0, **switch)[1]
     assert plain.epochs[-1].loss < plain.epochs[0].loss
     assert [e.loss for e in quick.epochs] == pytest.approx([e.loss for e in plain.epochs], rel=tolerance)
+
+
+def test_the_kept_weights_are_the_moving_average_of_every_step(tmp_path, monkeypatch):
+    steps, step = [], Trainer._step
+
+    def watched(trainer, *batch):
+        loss = step(trainer, *batch)
+        steps.append(trainer.model[0].weight.detach().clone())
+        return loss
+
+    monkeypatch.setattr(Trainer, "_step", watched)
+    model, _ = trained(tmp_path, average=0.75, keep="last")
+    assert len(steps) == 12
+    torch.testing.assert_close(model[0].weight, reduce(lambda old, new: 0.75 * old + 0.25 * new, steps))
+
+
+def test_weight_perturbation_moves_each_layer_uphill_by_its_share_and_back():
+    layer, x = nn.Linear(3, 1), torch.tensor([3.0, 0, -4])
+    weight, bias = layer.weight.detach().clone(), layer.bias.detach().clone()
+    with worsened([*layer.parameters(), nn.Parameter(torch.ones(2, 2))], layer(x).sum(), 0.1):
+        torch.testing.assert_close(layer.weight.detach(), weight + 0.1 * weight.norm() * x / 5)
+        assert torch.equal(layer.bias, bias)
+    assert torch.equal(layer.weight, weight)
+
+
+def test_weight_perturbation_trains_on_a_higher_loss(tmp_path):
+    plain, perturbed = (trained(tmp_path / str(awp), "standard", awp=awp, dropout=0)[1] for awp in (0, 0.05))
+    assert plain.epochs[0].loss + 0.1 < perturbed.epochs[0].loss > perturbed.epochs[-1].loss

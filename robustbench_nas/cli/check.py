@@ -1,0 +1,34 @@
+"""rbnas check."""
+
+from typing import Annotated
+
+import typer
+
+from robustbench_nas.cli.options import stdout
+from robustbench_nas.core.errors import InputError, suggest
+from robustbench_nas.core.text import printable
+from robustbench_nas.plugins.registry import available, singular
+
+
+def check(
+    name: Annotated[str, typer.Argument(help="An op, strategy, defense or attack, with any options.")],
+    kind: Annotated[
+        str | None, typer.Option(help="op, strategy, defense or attack.", show_default="all of that name")
+    ] = None,
+) -> None:
+    """Test a plugin against its contract, and say what is wrong."""
+    from robustbench_nas.testing.contracts import CONTRACTS, find_faults
+
+    kinds = [group for group in CONTRACTS if kind in (None, group, singular(group))]
+    if not kinds:
+        raise InputError(f"There is no contract for {kind!r}. Choose from: op, strategy, defense, attack.")
+    bare = name.partition(":")[0].strip()
+    if not (found := [group for group in kinds if bare in available(group)]):
+        known = [known for group in kinds for known in available(group)]
+        raise InputError(f"There is no {kind or 'plugin'} {bare!r} to check. {suggest(bare, known)}")
+    faults = {group: find_faults(group, name) for group in found}
+    for group, lines in faults.items():
+        verdict = "breaks its contract:" if lines else "keeps its contract."
+        stdout().print(printable("\n- ".join([f"The {singular(group)} {name} {verdict}", *lines])))
+    if any(faults.values()):
+        raise typer.Exit(1)

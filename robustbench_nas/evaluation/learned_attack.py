@@ -1,0 +1,84 @@
+"""The attacker that a defense trained, as an attack on any model."""
+
+from pathlib import Path
+from typing import ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from robustbench_nas.attacks.gradient import reach_caveats
+from robustbench_nas.attacks.losses import log_odds
+from robustbench_nas.attacks.randomness import ImageGenerator
+from robustbench_nas.attacks.worst import Worst
+from robustbench_nas.core.component import Component
+from robustbench_nas.core.errors import InputError
+from robustbench_nas.core.records import AttackFamily, Caveat
+from robustbench_nas.core.threat import ThreatModel
+from robustbench_nas.core.values import Count, Positive
+from robustbench_nas.defenses.learned_attacker import LearnedAttacker
+from robustbench_nas.models.files import read_attacker, read_header
+from robustbench_nas.plugins.components import create
+
+LEARNED = "learned"
+_WHO_TRAINS_ONE = "rnn-adv, rnn-trades and l2lda train one"
+
+
+class LearnedAttack:
+    """`file` is the model file with the attacker. A grid fills it in, from a training with `defense`."""
+
+    family: ClassVar[AttackFamily] = "other"
+
+    def __init__(
+        self,
+        *,
+        steps: Count = 10,
+        step: Positive | None = None,
+        file: str | None = None,
+        defense: str | None = None,
+    ) -> None:
+        self.steps, self.step, self.passes = steps, step, steps + 1
+        if file and defense:
+            raise InputError(
+                "For the attack 'learned', give file=... outside a grid, and defense=... in one."
+            )
+        self._attacker = _saved_attacker(Path(file).expanduser()) if file else None
+
+    def caveats(self, threat: ThreatModel) -> list[Caveat]:
+        return reach_caveats(self.steps, self.step, threat)
+
+    @torch.no_grad()
+    def __call__(
+        self, model: nn.Module, x: Tensor, y: Tensor, threat: ThreatModel, generator: ImageGenerator
+    ) -> Tensor:
+        if self._attacker is None:
+            raise InputError("Say which model file holds the attacker: learned:file=model.safetensors.")
+        attacker, worst = self._attacker.to(x.device), Worst(x)
+        loss, state = worst.watch(model, y, log_odds), attacker.first_state(x, y, generator)
+        step = self.step or threat.default_step(self.steps)
+        for _ in attacker.path(loss, x, x, state, threat, steps=self.steps, step=step):
+            pass  # `worst` sees each iterate.
+        return worst.points
+
+
+def with_attacker_from(file: Path, attack: Component) -> Component:
+    return attack.model_copy(update={"options": attack.options | {"file": str(file), "defense": None}})
+
+
+def new_attacker(defense: Component) -> LearnedAttacker:
+    with torch.random.fork_rng(devices=[]):
+        attacker = getattr(create("defenses", defense), "attacker", None)
+    if not isinstance(attacker, LearnedAttacker):
+        raise InputError(
+            f"The attack 'learned' needs an attacker, and the defense {defense.name!r} has none: "
+            f"{_WHO_TRAINS_ONE}. Name one, as in learned:defense=rnn-adv."
+        )
+    return attacker
+
+
+def _saved_attacker(file: Path) -> LearnedAttacker:
+    header = read_header(file)
+    if not (header and header.defense and (weights := read_attacker(file))):
+        raise InputError(f"{file} holds no attacker: {_WHO_TRAINS_ONE}.")
+    attacker = new_attacker(header.defense)
+    attacker.load_state_dict(weights)
+    return attacker

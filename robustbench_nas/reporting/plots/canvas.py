@@ -1,0 +1,79 @@
+"""What every figure shares: its style, its legend, and its files."""
+
+import io
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from textwrap import fill, shorten
+from typing import Any
+
+from matplotlib import rc_context
+from matplotlib.artist import Artist
+from matplotlib.figure import Figure
+
+from robustbench_nas.reporting.sheet import one_line
+
+# Names are users' text, not formulas; a fixed salt makes equal results give equal files.
+_STYLE: Any = {
+    "text.parse_math": False,
+    "svg.fonttype": "none",
+    "svg.hashsalt": "rbnas",
+    "pdf.fonttype": 42,
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+}
+MARKERS = "osD^vP*X<>"
+_CHARACTERS_AN_INCH = 18
+
+
+@dataclass(frozen=True)
+class Plot:
+    name: str
+    """Its files' stem."""
+    caption: str
+    svg: bytes
+    pdf: bytes
+
+
+@contextmanager
+def styled() -> Iterator[None]:
+    with rc_context(_STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        yield
+
+
+def new_figure(width: float, height: float) -> Figure:
+    return Figure(figsize=(width, height), layout="constrained")
+
+
+def short(text: str) -> str:
+    return shorten(one_line(text), 48, placeholder="...")
+
+
+def add_legend(figure: Figure, handles: Sequence[Artist], labels: Sequence[str]) -> None:
+    # Set afterwards, since matplotlib leaves out a label that starts with an underscore.
+    legend = figure.legend(handles, ["x"] * len(handles), loc="outside right center", frameon=False)
+    for text, label in zip(legend.get_texts(), labels, strict=True):
+        text.set_text(short(label))
+
+
+def svg_of(figure: Figure) -> bytes:
+    return _saved(figure, "svg", {"Date": None})
+
+
+def finished(figure: Figure, name: str, caption: str, reduced: str | None) -> Plot:
+    """A figure travels alone, so it says itself if its run was reduced."""
+    if reduced:
+        width = int(_CHARACTERS_AN_INCH * figure.get_figwidth())
+        figure.supxlabel(fill(f"Reduced run: {one_line(reduced)}", width, max_lines=3), fontsize=6.5)
+    svg = svg_of(figure)
+    figure.set_layout_engine("none")  # The first file has settled the layout.
+    return Plot(name, caption, svg, _saved(figure, "pdf", {"CreationDate": None}))
+
+
+def _saved(figure: Figure, kind: str, metadata: dict[str, Any]) -> bytes:
+    output = io.BytesIO()
+    figure.savefig(output, format=kind, metadata=metadata)
+    return output.getvalue()

@@ -1,0 +1,51 @@
+"""Drawings of a genotype's cells."""
+
+import math
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from robustbench_nas.core.genotype import Cell, Genotype
+from robustbench_nas.reporting.plots.canvas import new_figure, short
+
+_NODE = {"boxstyle": "circle,pad=0.3", "facecolor": "#dbe9f6", "edgecolor": "#2b6ca3"}
+_LABEL = {"boxstyle": "round,pad=0.1", "facecolor": "white", "edgecolor": "none"}
+
+
+def cell_drawings(genotype: Genotype) -> Figure:
+    across = min(3, len(genotype.cells))
+    down = math.ceil(len(genotype.cells) / across)
+    figure = new_figure(max(3 * across, 6), 1.7 * down + 0.3)
+    for number, cell in enumerate(genotype.cells, start=1):
+        axes = figure.add_subplot(down, across, number)
+        axes.set_title(f"Cell {number}" + ", reducing" * cell.reduction, fontsize=9)
+        _draw(axes, cell)
+    return figure
+
+
+def _draw(axes: Axes, cell: Cell) -> None:
+    """Nodes stand in a row, and an edge is an arch as high as it is long."""
+    nodes, along = len(cell.nodes), [step / 24 for step in range(25)]
+    heights = [0.0]
+    for node, edges in enumerate(cell.nodes, start=1):
+        for edge in edges:
+            length = node - edge.source
+            # Neighbouring lengths go to opposite sides, which keeps their labels apart.
+            height = (0.5 + 0.7 * ((length - 1) // 2)) * (1 if length % 2 else -1)
+            xs = [edge.source + length * share for share in along]
+            axes.plot(xs, [height * math.sin(math.pi * share) for share in along], color="#555", linewidth=1)
+            axes.text(
+                edge.source + length / 2,
+                height,
+                short(edge.op),
+                ha="center",
+                va="center",
+                bbox=_LABEL,
+                size=8,
+            )
+            heights.append(height)
+    for node in range(nodes + 1):
+        axes.text(node, 0, str(node), ha="center", va="center", bbox=_NODE)
+    reach = max(1.2, *map(abs, heights)) + 0.2
+    axes.set(xlim=(-0.3, nodes + 0.3), ylim=(-reach, reach))
+    axes.set_axis_off()

@@ -1,0 +1,70 @@
+"""A row of the leaderboard as RobustBench's model-info JSON."""
+
+from typing import Any
+
+from robustbench_nas.core.errors import InputError
+from robustbench_nas.core.records import Outcome
+from robustbench_nas.core.verdict import worst_case
+from robustbench_nas.reporting.cells import heading
+from robustbench_nas.reporting.contests import Setting
+from robustbench_nas.reporting.leaderboard import Entry
+from robustbench_nas.reporting.summary import Report
+from robustbench_nas.store.run_folder import RunFolder
+
+_LISTED = 40
+
+
+def model_info(report: Report, run: RunFolder, row: int | None, seed: int) -> dict[str, Any]:
+    """RobustBench lists single models, so the figures are one seed's. The author fills the empty fields."""
+    setting, entry = _choose(report, row)
+    if seed >= len(entry.models):
+        raise InputError(f"That row has seeds 0 to {len(entry.models) - 1}, not {seed}.")
+    keys = {
+        key
+        for table in run.manifest().tables
+        for planned in table.rows
+        if (planned.test_set, planned.threat) == (setting.test_set, setting.threat)
+        for stages in planned.runs
+        if stages.model == entry.models[seed]
+        for key in (stages.clean, *stages.attacks.values())
+    }
+    records = [run.stage(key).record() for key in sorted(keys)]
+    outcomes = [record.result for record in records if record and isinstance(record.result, Outcome)]
+    if len(outcomes) < len(keys):
+        raise InputError("That model has not faced all of its attacks yet. Run the bench command again.")
+    original = [found for found in outcomes if found.attack == "autoattack" and found.family != "transfer"]
+    notes = [f"{heading(setting)}.", f"'reported' is the worst case over: {', '.join(entry.attacks)}."]
+    notes += [f"Reduced run: {report.run.reduced}"] if report.run.reduced else []
+    notes += dict.fromkeys(f"Warning: {warning.code}." for warning in entry.warnings)
+    return {
+        "link": "",
+        "name": entry.name,
+        "authors": "",
+        "additional_data": False,
+        "number_forward_passes": 1,
+        "dataset": setting.dataset,
+        "venue": "",
+        "architecture": entry.network,
+        "eps": setting.threat.budget,
+        "clean_acc": _percent([found for found in outcomes if found.family == "clean"]),
+        "reported": _percent(outcomes),
+        "autoattack_acc": _percent(original) if original else "",
+        "footnote": " ".join(notes),
+    }
+
+
+def _choose(report: Report, row: int | None) -> tuple[Setting, Entry]:
+    rows = [(ranking.setting, entry) for ranking in report.leaderboard for entry in ranking.rows]
+    if row is None or row > len(rows):
+        lines = [
+            f"{number:4}  {entry.name}: {heading(setting)}"
+            for number, (setting, entry) in enumerate(rows[:_LISTED], start=1)
+        ]
+        raise InputError(
+            "\n".join([f"Choose a --row from 1 to {len(rows)}, in the leaderboard's order.", *lines])
+        )
+    return rows[row - 1]
+
+
+def _percent(outcomes: list[Outcome]) -> str:
+    return f"{100 * worst_case(outcomes).bit_count() / outcomes[0].images:.2f}"

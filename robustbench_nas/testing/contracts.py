@@ -1,0 +1,35 @@
+"""Running each kind of plugin's checks, and wording what they find."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from robustbench_nas.evaluation.isolation import seeded_globals
+from robustbench_nas.plugins.components import create, resolve
+from robustbench_nas.plugins.registry import Kind
+from robustbench_nas.testing import attacks, defenses, ops, strategies
+from robustbench_nas.testing.faults import Cases, Factory, FaultError
+
+CONTRACTS: dict[Kind, Callable[[Factory], Cases]] = {
+    "ops": ops.cases,
+    "strategies": strategies.cases,
+    "defenses": defenses.cases,
+    "attacks": attacks.cases,
+}
+
+
+def find_faults(kind: Kind, plugin: str | Callable[..., Any]) -> list[str]:
+    """Each fault once, with the first case that showed it."""
+    factory = partial(create, kind, resolve(kind, plugin)) if isinstance(plugin, str) else plugin
+    faults: dict[str, str] = {}
+    for case, check in CONTRACTS[kind](factory):
+        try:
+            with seeded_globals(0, torch.device("cpu")):
+                check()
+        except FaultError as error:
+            faults.setdefault(str(error), case)
+        except Exception as error:
+            faults.setdefault(f"it raised {type(error).__name__}: {error}", case)
+    return [f"With {case}, {fault.removesuffix('.')}." for fault, case in faults.items()]

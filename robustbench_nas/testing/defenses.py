@@ -1,0 +1,63 @@
+"""The contract of a defense."""
+
+import io
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from robustbench_nas.core.threat import ThreatModel
+from robustbench_nas.evaluation.isolation import seeded_globals
+from robustbench_nas.testing.faults import Cases, Factory, generator_for, require, small_problem, weights_of
+
+
+def cases(factory: Factory) -> Cases:
+    for eps, norm in ((0.1, "linf"), (0.5, "l2"), (0, "linf")):
+        threat = ThreatModel.parse(eps, norm)
+        yield str(threat), partial(_gives_a_loss, factory, threat)
+    yield "an interrupted training", partial(_resumes, factory, ThreatModel.parse(0.1))
+
+
+def _problem(defense: object) -> tuple[nn.Module, Tensor, Tensor]:
+    model, x, y = small_problem(6, 3)
+    model = defense.wrap(model) if hasattr(defense, "wrap") else model
+    require(isinstance(model, nn.Module), "wrap(model) did not give a torch.nn.Module")
+    return model.train(), x, y
+
+
+def _gives_a_loss(factory: Factory, threat: ThreatModel) -> None:
+    defense = factory()
+    model, x, y = _problem(defense)
+    before, given = weights_of(model), x.clone()
+    loss = defense(model, given, y, threat, generator_for(x))
+    require(isinstance(loss, Tensor) and loss.dim() == 0, "it must return one loss; take the batch's mean")
+    require(loss.isfinite(), "its loss is not finite")
+    require(all(layer.training for layer in model.modules()), "it leaves the model in eval mode")
+    require(torch.equal(given, x), "it writes to the images")
+    require(
+        torch.equal(weights_of(model), before), "it changes the model's weights, which is the trainer's job"
+    )
+    require(loss.requires_grad, "its loss has no gradient")
+    model.zero_grad()
+    loss.backward()
+    gradients = [weight.grad for weight in model.parameters()]
+    require(all(found is not None for found in gradients), "its loss gives some weights no gradient")
+    require(all(found is None or found.isfinite().all() for found in gradients), "its gradient is not finite")
+
+
+def _resumes(factory: Factory, threat: ThreatModel) -> None:
+    defense, resumed = factory(), factory()
+    model, x, y = _problem(defense)
+
+    def next_losses(which: Factory) -> list[float]:
+        with seeded_globals(1, x.device):
+            return [which(model, x.clone(), y, threat, generator_for(x)).sum().item() for _ in range(2)]
+
+    next_losses(defense)
+    if isinstance(defense, nn.Module):
+        torch.save(defense.state_dict(), file := io.BytesIO())
+        resumed.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+    require(
+        next_losses(resumed) == next_losses(defense),
+        "it goes on differently; make it an nn.Module that keeps all its state in its state_dict",
+    )

@@ -1,0 +1,36 @@
+from xml.etree import ElementTree
+
+from robustbench_nas.core.records import Epoch, ModelResult, SearchResult, Trial
+from robustbench_nas.reporting.plots.progress import options_in_play
+from tests.reporting.runs import GENOTYPE, span
+
+TRIALS = [Trial(choice=choice, reward=0.5) for choice in [(0, 1), (1, 2), (1, 3), (1, 3)]]
+SEARCH = SearchResult(genotype=GENOTYPE, ops=["skip", "$op"], trials=TRIALS, distinct_networks=3)
+MODEL = ModelResult(parameters=5, epochs=[Epoch(loss=1, clean=0.5, robust=0.2)] * 2, kept_epoch=2)
+
+
+def texts(file):
+    return {element.text for element in ElementTree.parse(file).iter("{http://www.w3.org/2000/svg}text")}
+
+
+def test_an_option_is_in_play_until_its_last_trial():
+    assert options_in_play(SEARCH) == [[2, 1, 0, 0], [3, 2, 2, 2]]
+
+
+def test_figures_keep_names_as_text_say_what_was_reduced_and_go_when_stale(run):
+    stages = {"search": SEARCH, "model": MODEL, "A": span(50)}
+    run.table(run.row("_$\\x{$ <b>", stages, strategy="abandit"), run.row("网络", {"A": span(9)}))
+    page, folder = run.files(reduced="One epoch.")["index.html"], run.folder.report_folder / "figures"
+    names = {"trade-offs-1", "training-1", "cells-1", "search-1"}
+    assert {file.name for file in folder.iterdir()} == {
+        f"{name}.{kind}" for name in names for kind in ("svg", "pdf")
+    }
+    assert page.count('<img src="data:') == page.count(" src=") == 4
+    assert {"_$\\x{$ <b> + pgd", "网络 + pgd"} <= texts(folder / "trade-offs-1.svg")
+    assert "skip" in texts(folder / "cells-1.svg")
+    assert all("Reduced run: One epoch." in texts(file) for file in folder.glob("*.svg"))
+
+    (folder / "mine.svg").write_text("mine")
+    run.tables.clear()
+    run.files()
+    assert [file.name for file in folder.iterdir()] == ["mine.svg"]
