@@ -12,6 +12,7 @@ from robustbench_nas.attacks.gradient_faults import FAULTY_SHARE
 from robustbench_nas.attacks.protocol import Findings, Pool
 from robustbench_nas.attacks.randomness import ImageGenerator
 from robustbench_nas.attacks.standings import Standings
+from robustbench_nas.attacks.worst import is_random
 from robustbench_nas.core.records import AttackFamily
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.core.values import Positive
@@ -61,6 +62,9 @@ class Cascade:
         faulty = len(blind) > max(1, FAULTY_SHARE * len(pool.x))
         self._use_gradients(standings)
         pool.progress(0.6)
+        if is_random(pool.model) and not faulty:
+            # Square would accept lucky passes, and so undo what the gradients found.
+            return Findings(standings.points)
         survivors = standings.closest_images()
         useless = faulty or self._ranking_fails(standings)
         rows = standings.closest_images() if useless else blind[standings.unbroken[blind]]

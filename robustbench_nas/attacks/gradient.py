@@ -20,7 +20,7 @@ def reach_caveats(steps: int, step: float | None, threat: ThreatModel) -> list[C
     if step is None or steps * step >= threat.eps * (1 - 1e-9):
         return []
     message = (
-        f"{steps} steps of {step:g} move a distance of {steps * step:g} at most, "
+        f"Its steps ({steps} of {step:g}) cover a distance of {steps * step:g} at most, "
         f"less than eps ({threat.eps:g}), so this attack overstates robustness."
     )
     return [Caveat(code=SHORT_REACH, message=message)]

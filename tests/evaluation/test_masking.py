@@ -122,6 +122,14 @@ def test_a_random_model_is_scored_by_most_passes_and_repeats_with_its_seed():
     assert torch.equal(first.robust, second.robust)
 
 
+def test_lucky_passes_of_a_random_model_do_not_pass_for_masking():
+    model, x, y = linear_problem(5, count=300)
+    noisy = Masked(model, MASKS["noise"][0])
+    result = rb.evaluate(noisy, x, y, eps=0.02, attacks=["cascade:effort=0.3"])
+    assert codes(result) == {"random-model"}
+    assert result.robust_accuracy <= (best_margins(model, x, y, ThreatModel.parse(0.02)) <= 0).float().mean()
+
+
 @pytest.mark.parametrize("attack", ["pgd", "cascade:effort=0.1"])
 def test_nan_logits_are_counted_and_never_correct(attack):
     def nan_when_bright(model, x):

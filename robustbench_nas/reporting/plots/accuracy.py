@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter, LogLocator
 
 from robustbench_nas.reporting.leaderboard import Entry
 from robustbench_nas.reporting.plots.canvas import MARKERS, add_legend, new_figure, short
@@ -24,8 +25,9 @@ def trade_offs(entries: Sequence[Entry], parameters: Sequence[float], seconds: S
                 axes.vlines(x, low, high, color=f"C{index}", alpha=0.4)
     by_size.tick_params(which="minor", labelbottom=False)
     by_size.set_xlim(min(filter(None, parameters), default=1) / 3, 3 * max(*parameters, 1))
-    by_size.xaxis.set_major_formatter("{x:,.0f}")
-    by_cost.set_xlim(left=0)
+    by_size.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
+    by_size.xaxis.set_major_formatter(EngFormatter(sep=""))
+    by_cost.set_xlim(0, 1.08 * max(seconds) / 60 or 1)
     add_legend(figure, by_size.lines, [entry.name for entry in entries])
     return figure
 
