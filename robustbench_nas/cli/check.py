@@ -26,7 +26,11 @@ def check(
     if not (found := [group for group in kinds if bare in available(group)]):
         known = [known for group in kinds for known in available(group)]
         raise InputError(f"There is no {kind or 'plugin'} {bare!r} to check. {suggest(bare, known)}")
-    faults = {group: find_faults(group, name) for group in found}
+    try:
+        faults = {group: find_faults(group, name) for group in found}
+    except InputError as error:
+        cure = " To check one kind of plugin of this name, add --kind." * (len(found) > 1)
+        raise InputError(f"{error}{cure}") from None
     for group, lines in faults.items():
         verdict = "breaks its contract:" if lines else "keeps its contract."
         stdout().print(printable("\n- ".join([f"The {singular(group)} {name} {verdict}", *lines])))

@@ -57,20 +57,15 @@ def evaluate(
 
     from robustbench_nas.data.datasets import load_split, open_dataset, resolve_dataset
     from robustbench_nas.evaluation.api import evaluate_images, resolve_attacks
-    from robustbench_nas.evaluation.learned_attack import LEARNED, with_attacker_from
     from robustbench_nas.models.devices import pick_device
     from robustbench_nas.models.loading import open_model
-    from robustbench_nas.plugins.components import create
 
     # Users' code may print, and standard output is for the result.
     with redirect_stdout(sys.stderr), ExitStack() as stack:
-        attacks, place = resolve_attacks(attack or ["cascade"], threat), pick_device(device)
+        attacks = resolve_attacks(attack or ["cascade"], threat, weights or Path(model))
+        place = pick_device(device)
         data = open_dataset(resolve_dataset(dataset), data_dir)
         network = open_model(model, dataset=data, weights=weights, mean=means, std=stds)
-        for name, chosen in attacks.items():
-            if chosen.name == LEARNED and not chosen.options["file"]:
-                attacks[name] = with_attacker_from(weights or Path(model), chosen)
-                create("attacks", attacks[name])
         images = load_split(data, "test", limit)
         examples = None
         if save_images:

@@ -4,7 +4,6 @@ A dataset plugin is `factory(data_dir, **options)`. It returns an object with `i
 `load(split)`, which gives `Images` or a pair (pixels, labels).
 """
 
-import os
 import re
 from functools import cache
 from pathlib import Path
@@ -15,6 +14,7 @@ import torch
 from robustbench_nas.core.component import Component
 from robustbench_nas.core.data_info import DataInfo
 from robustbench_nas.core.errors import InputError, PluginError, suggest
+from robustbench_nas.core.paths import user_path
 from robustbench_nas.data.images import Images, checked_images
 from robustbench_nas.plugins import components
 from robustbench_nas.plugins.registry import available
@@ -39,8 +39,8 @@ def resolve_dataset(text: str, base: Path = Path()) -> Component:
         return component
     with_options = re.fullmatch(r"(.+):([^:/]*=[^:]*)", text)
     written, options = with_options.groups() if with_options else (text, "")
-    path = (base / Path(written).expanduser()).resolve()
-    if not written or not os.path.exists(path):  # noqa: PTH110 - never raises
+    path = user_path(written, base).resolve()
+    if not written or not path.exists():
         names = available("datasets").keys() - _READ_FROM_A_PATH
         raise InputError(f"Unknown dataset {written!r}, and there is no {path}. {suggest(written, names)}")
     component = components.resolve("datasets", f"{'folder' if path.is_dir() else 'npz'}:{options}")
@@ -48,7 +48,7 @@ def resolve_dataset(text: str, base: Path = Path()) -> Component:
 
 
 def open_dataset(component: Component, data_dir: Path | None) -> Dataset:
-    folder = Path(component.path or data_dir or "~/.cache/rbnas").expanduser().resolve()
+    folder = user_path(component.path or data_dir or "~/.cache/rbnas").resolve()
     return _open(component.model_dump_json(), folder)
 
 

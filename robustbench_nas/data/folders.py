@@ -18,7 +18,20 @@ from robustbench_nas.data.images import Images
 from robustbench_nas.data.splits import hold_out, interleaved
 
 _SPLIT_FOLDERS = {"train": ("train", "training"), "test": ("test", "testing", "val", "valid", "validation")}
-_SUFFIXES = (".jpg", ".jpeg", ".png", ".ppm", ".pgm", ".bmp", ".tif", ".tiff", ".webp")
+_SUFFIXES = (
+    ".jpg",
+    ".jpeg",
+    ".png",
+    ".ppm",
+    ".pgm",
+    ".bmp",
+    ".tif",
+    ".tiff",
+    ".webp",
+    ".gif",
+    ".jfif",
+    ".avif",
+)
 _HEADERS_READ = 1000
 _LARGEST_UNRESIZED = 512
 # ImageNet's convention: the shorter side to 256, then the central 224.
@@ -74,8 +87,9 @@ def _find_splits(root: Path) -> dict[str, dict[str, list[Path]]]:
             splits[split] = classes
     if splits:
         return splits
-    has_split_names = any(name in subfolders for name in _SPLIT_FOLDERS["test"])
-    if has_split_names or not (classes := _classes(root)):
+    # Splits without class folders must not pass for two classes.
+    only_splits = subfolders.keys() <= {name for names in _SPLIT_FOLDERS.values() for name in names}
+    if only_splits or {"train", "test"} <= subfolders.keys() or not (classes := _classes(root)):
         raise InputError(
             f"{root} has no class folders with images. Lay it out as CLASS/IMAGE.png, "
             "or as train/CLASS/IMAGE.png and test/CLASS/IMAGE.png."
@@ -97,8 +111,11 @@ def _subfolders(folder: Path) -> list[Path]:
 
 
 def _image_files(folder: Path) -> list[Path]:
+    def refuse(error: OSError) -> None:
+        raise InputError(f"Cannot list {error.filename}: {error.strerror}.")
+
     files = []
-    for parent, subfolders, names in os.walk(folder):
+    for parent, subfolders, names in os.walk(folder, onerror=refuse):
         subfolders[:] = sorted(name for name in subfolders if not _is_hidden(name))
         files += [
             Path(parent, name)

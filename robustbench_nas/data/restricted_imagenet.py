@@ -6,6 +6,7 @@ from typing import Annotated
 from pydantic import Field
 
 from robustbench_nas.core.errors import InputError
+from robustbench_nas.core.paths import user_path
 from robustbench_nas.data.folders import ImageFolder, Side, TestShare
 
 
@@ -17,7 +18,7 @@ def restricted_imagenet(
     test_share: TestShare | None = None,
 ) -> ImageFolder:
     """Read from your own copy of ImageNet: `folder` in the data folder, or an absolute path."""
-    path = data_dir / Path(folder).expanduser()
+    path = user_path(folder, data_dir)
     if not path.is_dir():
         raise InputError(
             f"ImageNet cannot be downloaded, and {path} is not a folder. Put train/ and val/ there, with a "

@@ -45,6 +45,11 @@ class LearnedAttacker(nn.Module):
             yield x_adv, (gradient * x_adv).sum() / len(x)
 
 
+def attacker_of(defense: object) -> LearnedAttacker | None:
+    attacker = getattr(defense, "attacker", None)
+    return attacker if isinstance(attacker, LearnedAttacker) else None
+
+
 def _scaled(gradient: Tensor, threat: ThreatModel) -> Tensor:
     """The gradient over its root mean square in each image. Raw gradients are too small to learn from."""
     gradient = gradient.nan_to_num()

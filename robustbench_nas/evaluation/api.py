@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
 from numbers import Integral
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
@@ -20,6 +21,7 @@ from robustbench_nas.core.verdict import compare_outcomes, worst_case
 from robustbench_nas.data.images import Images, checked_images
 from robustbench_nas.evaluation.evaluator import Receiver, run_attack, setting_caveats
 from robustbench_nas.evaluation.inspection import inspect_model
+from robustbench_nas.evaluation.learned_attack import outside_a_grid
 from robustbench_nas.models.devices import pick_device
 from robustbench_nas.models.normalize import Normalized
 from robustbench_nas.plugins.components import create, resolve
@@ -66,10 +68,14 @@ def evaluate(
     if not isinstance(seed, Integral):
         raise InputError(f"The seed must be a whole number, not {seed!r}.")
     threat = ThreatModel.parse(eps, norm)
+    if mean is not None or std is not None:
+        if any(isinstance(module, Normalized) for module in model.modules()):
+            raise InputError("This model already normalises its input. Leave mean and std out.")
+        model = Normalized(model, mean, std)
     if device is None:
         device = next(chain(model.parameters(), model.buffers()), torch.empty(0)).device
     return evaluate_images(
-        model if mean is None and std is None else Normalized(model, mean, std),
+        model,
         checked_images(images, labels),
         resolve_attacks([attacks] if isinstance(attacks, str) else attacks, threat),
         threat,
@@ -79,11 +85,13 @@ def evaluate(
     )
 
 
-def resolve_attacks(texts: Sequence[str], threat: ThreatModel) -> dict[str, Component]:
+def resolve_attacks(
+    texts: Sequence[str], threat: ThreatModel, model_file: Path | None = None
+) -> dict[str, Component]:
     """Check every attack before any runs."""
     if not texts:
         raise InputError("Name at least one attack, such as 'cascade'.")
-    attacks = {text: resolve("attacks", text) for text in texts}
+    attacks = {text: outside_a_grid(resolve("attacks", text), model_file) for text in texts}
     for attack in attacks.values():
         setting_caveats(create("attacks", attack), threat)
     return attacks

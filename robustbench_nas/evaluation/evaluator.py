@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
+from typing import get_args
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +13,7 @@ from robustbench_nas.attacks.protocol import Attack, Findings, Pool, PoolAttack
 from robustbench_nas.attacks.randomness import ImageGenerator
 from robustbench_nas.core.component import Component
 from robustbench_nas.core.errors import PluginError
-from robustbench_nas.core.records import Caveat, Outcome
+from robustbench_nas.core.records import AttackFamily, Caveat, Outcome
 from robustbench_nas.core.stopwatch import Stopwatch
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.core.values import derive_seed
@@ -22,6 +23,8 @@ from robustbench_nas.evaluation.batching import BatchSize, image_shape, pools
 from robustbench_nas.evaluation.isolation import full_precision, seeded_globals
 from robustbench_nas.evaluation.subject import Subject, examined, nan_caveats
 from robustbench_nas.plugins.components import create
+
+_FAMILIES = [family for family in get_args(AttackFamily) if family not in ("clean", "transfer")]
 
 Receiver = Callable[[Tensor, Tensor], None]
 """Takes the rows of images that an attack broke, and their adversarial versions, on the CPU."""
@@ -78,6 +81,8 @@ def run_attack(
 
 def setting_caveats(attack: Attack, threat: ThreatModel) -> list[Caveat]:
     """An attack's warnings about its own settings. One that cannot serve `threat` raises InputError."""
+    if (family := getattr(attack, "family", "other")) not in _FAMILIES:
+        raise PluginError(f"An attack's family is one of {', '.join(_FAMILIES)}, not {family!r}.")
     return list(attack.caveats(threat)) if hasattr(attack, "caveats") else []
 
 

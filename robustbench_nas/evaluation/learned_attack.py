@@ -12,15 +12,17 @@ from robustbench_nas.attacks.randomness import ImageGenerator
 from robustbench_nas.attacks.worst import Worst
 from robustbench_nas.core.component import Component
 from robustbench_nas.core.errors import InputError
+from robustbench_nas.core.paths import user_path
 from robustbench_nas.core.records import AttackFamily, Caveat
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.core.values import Count, Positive
-from robustbench_nas.defenses.learned_attacker import LearnedAttacker
+from robustbench_nas.defenses.learned_attacker import LearnedAttacker, attacker_of
 from robustbench_nas.models.files import read_attacker, read_header
 from robustbench_nas.plugins.components import create
 
 LEARNED = "learned"
 _WHO_TRAINS_ONE = "rnn-adv, rnn-trades and l2lda train one"
+_NO_FILE = "Say which model file holds the attacker: learned:file=model.safetensors."
 
 
 class LearnedAttack:
@@ -37,11 +39,7 @@ class LearnedAttack:
         defense: str | None = None,
     ) -> None:
         self.steps, self.step, self.passes = steps, step, steps + 1
-        if file and defense:
-            raise InputError(
-                "For the attack 'learned', give file=... outside a grid, and defense=... in one."
-            )
-        self._attacker = _saved_attacker(Path(file).expanduser()) if file else None
+        self._attacker = _saved_attacker(user_path(file)) if file else None
 
     def caveats(self, threat: ThreatModel) -> list[Caveat]:
         return reach_caveats(self.steps, self.step, threat)
@@ -51,7 +49,7 @@ class LearnedAttack:
         self, model: nn.Module, x: Tensor, y: Tensor, threat: ThreatModel, generator: ImageGenerator
     ) -> Tensor:
         if self._attacker is None:
-            raise InputError("Say which model file holds the attacker: learned:file=model.safetensors.")
+            raise InputError(_NO_FILE)
         attacker, worst = self._attacker.to(x.device), Worst(x)
         loss, state = worst.watch(model, y, log_odds), attacker.first_state(x, y, generator)
         step = self.step or threat.default_step(self.steps)
@@ -64,10 +62,23 @@ def with_attacker_from(file: Path, attack: Component) -> Component:
     return attack.model_copy(update={"options": attack.options | {"file": str(file), "defense": None}})
 
 
+def outside_a_grid(attack: Component, model_file: Path | None) -> Component:
+    """Any attack. A learned one without a file takes the judged model's."""
+    if attack.name != LEARNED:
+        return attack
+    if attack.options["defense"]:
+        raise InputError(f"Only a grid can train the attacker of learned:defense=NAME. {_NO_FILE}")
+    if attack.options["file"]:
+        return attack
+    if model_file is None:
+        raise InputError(_NO_FILE)
+    return with_attacker_from(model_file, attack)
+
+
 def new_attacker(defense: Component) -> LearnedAttacker:
     with torch.random.fork_rng(devices=[]):
-        attacker = getattr(create("defenses", defense), "attacker", None)
-    if not isinstance(attacker, LearnedAttacker):
+        attacker = attacker_of(create("defenses", defense))
+    if attacker is None:
         raise InputError(
             f"The attack 'learned' needs an attacker, and the defense {defense.name!r} has none: "
             f"{_WHO_TRAINS_ONE}. Name one, as in learned:defense=rnn-adv."

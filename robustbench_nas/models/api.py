@@ -1,18 +1,17 @@
 """The public ways to make and to reload a model."""
 
 import os
-from pathlib import Path
 
 from torch import nn
 
 from robustbench_nas.core.component import Component
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.genotype import NetworkSize
+from robustbench_nas.core.paths import user_path
 from robustbench_nas.data.datasets import open_dataset, resolve_dataset
-from robustbench_nas.models.building import Architecture, build_model, resolve_model
-from robustbench_nas.models.defended import defended
+from robustbench_nas.models.building import build_model, resolve_model
 from robustbench_nas.models.files import read_header
-from robustbench_nas.models.weights import load_weights
+from robustbench_nas.models.restoring import restore
 
 
 def create_model(name: str, *, dataset: str, seed: int = 0) -> nn.Module:
@@ -23,27 +22,17 @@ def create_model(name: str, *, dataset: str, seed: int = 0) -> nn.Module:
 
 def load_model(path: str | os.PathLike[str]) -> nn.Module:
     """The model in a file that rbnas wrote, on the CPU, in eval mode. It takes pixels in [0, 1]."""
-    file = Path(path).expanduser()
+    file = user_path(path)
     header = read_header(file)
     if header is None:
         raise InputError(
             f"{file} is not a model file of rbnas, so it doesn't say which network it is for. "
             "Name the network too: rbnas evaluate file.py:factory --weights FILE."
         )
-    model = defended(build_model(_inert(header.architecture, file), header.data, seed=0), header.defense)
-    load_weights(model, file)
-    return model.eval()
-
-
-def _inert(architecture: Architecture, file: Path) -> Architecture:
-    """The architecture, such that building it runs no file that it names and downloads nothing."""
-    if not isinstance(architecture, Component):
-        return architecture
-    if architecture.path or ".py:" in architecture.name:
+    architecture = header.architecture
+    if isinstance(architecture, Component) and (architecture.path or ".py:" in architecture.name):
         raise InputError(
             f"{file} holds the weights of {architecture.name!r}, and a model file may not run Python files. "
             f"If you trust that file, name it: rbnas evaluate {architecture.name} --weights {file}"
         )
-    if architecture.options.get("pretrained"):
-        return architecture.model_copy(update={"options": architecture.options | {"pretrained": False}})
-    return architecture
+    return restore(file, header, architecture)

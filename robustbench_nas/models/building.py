@@ -13,6 +13,7 @@ from robustbench_nas.core.component import Component
 from robustbench_nas.core.data_info import DataInfo
 from robustbench_nas.core.errors import InputError, PluginError
 from robustbench_nas.core.genotype import GenotypeNetwork, NetworkSize
+from robustbench_nas.core.paths import user_path
 from robustbench_nas.core.values import derive_seed
 from robustbench_nas.models.cells import genotype_network
 from robustbench_nas.models.factories import call_factory, resolve_factory
@@ -29,7 +30,7 @@ def resolve_model(text: str, size: NetworkSize, base: Path = Path()) -> Architec
     """A registered name with options, "timm:NAME", "file.py:factory", or a genotype file built at `size`."""
     if isinstance(text, str):
         if text.lower().endswith(".json"):
-            genotype = read_genotype(base / Path(text).expanduser())
+            genotype = read_genotype(user_path(text, base))
             with_depth(genotype, size.cells or len(genotype.cells))  # refuses an impossible depth early
             return GenotypeNetwork(genotype=genotype, size=size)
         if factory := resolve_factory(text, base):

@@ -20,3 +20,8 @@ def defended(model: nn.Module, defense: Component | None, *, seed: int = 0) -> n
     if not isinstance(wrapped, nn.Module):
         raise PluginError(f"In the defense {defense.name!r}, wrap(model) must return a torch.nn.Module.")
     return wrapped
+
+
+def wraps(defense: Component) -> bool:
+    with torch.random.fork_rng(devices=[]):
+        return hasattr(create("defenses", defense), "wrap")

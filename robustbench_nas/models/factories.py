@@ -4,8 +4,8 @@ import hashlib
 import inspect
 import re
 import sys
-from collections.abc import Callable
-from contextlib import redirect_stdout
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stdout
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from types import ModuleType
@@ -15,6 +15,7 @@ from torch import nn
 from robustbench_nas.core.component import Component
 from robustbench_nas.core.data_info import DataInfo
 from robustbench_nas.core.errors import InputError, suggest
+from robustbench_nas.core.paths import user_path
 
 _FORM = re.compile(r"(?P<file>.+\.py)(?::(?P<factory>.*))?")
 
@@ -26,7 +27,7 @@ def resolve_factory(text: str, base: Path) -> Component | None:
         return None
     if not (match["factory"] or "").isidentifier():
         raise InputError(f"Name the function or class that makes the model, like {match['file']}:make_model.")
-    path = (base / Path(match["file"]).expanduser()).resolve()
+    path = user_path(match["file"], base).resolve()
     return Component(name=f"{path.name}:{match['factory']}", version=_hash(path), path=str(path))
 
 
@@ -38,7 +39,7 @@ def call_factory(component: Component, info: DataInfo) -> nn.Module:
         raise InputError(f"{path} changed while rbnas was running. Run the command again.")
     try:
         # What the file prints must not end up in the JSON on standard output.
-        with redirect_stdout(sys.stderr):
+        with redirect_stdout(sys.stderr), _own_neighbours(path.parent):
             factory = _find(_run(path, component.version), name)
             takes_info = list(inspect.signature(factory).parameters)[:1] == ["info"]
             return factory(info) if takes_info else factory()
@@ -55,13 +56,28 @@ def _hash(path: Path) -> str:
         raise InputError(f"Cannot read the model file {path}: {error.strerror}.") from None
 
 
+@contextmanager
+def _own_neighbours(folder: Path) -> Iterator[None]:
+    """The file may import from its folder, and another model's may have modules of the same names."""
+    before = set(sys.modules)
+    sys.path.insert(0, str(folder))
+    try:
+        yield
+    finally:
+        sys.path.remove(str(folder))
+        if str(folder) not in sys.path:
+            sys.path.append(str(folder))  # for imports inside `forward`
+        for name in sys.modules.keys() - before:
+            module = vars(sys.modules[name]) if isinstance(sys.modules[name], ModuleType) else {}
+            places = [module.get("__file__"), *module.get("__path__", ())]
+            if any(str(place).startswith(str(folder / name.partition(".")[0])) for place in places):
+                del sys.modules[name]
+
+
 def _run(path: Path, version: str) -> ModuleType:
     spec = spec_from_file_location(f"rbnas_model_{version}", path)
     assert spec is not None
     module = sys.modules[spec.name] = module_from_spec(spec)
-    # As for a script, the file may import its neighbours.
-    if str(path.parent) not in sys.path:
-        sys.path.append(str(path.parent))
     exec(compile(path.read_bytes(), path, "exec"), vars(module))
     return module
 

@@ -1,7 +1,6 @@
 """Opening a trained model for evaluation, whatever form it comes in."""
 
 import logging
-import os
 from pathlib import Path
 
 import torch
@@ -11,14 +10,15 @@ from robustbench_nas.core.component import Component
 from robustbench_nas.core.data_info import DataInfo
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.genotype import NetworkSize
+from robustbench_nas.core.paths import user_path
 from robustbench_nas.data.datasets import Dataset
 from robustbench_nas.models.api import load_model
 from robustbench_nas.models.building import Architecture, build_model, build_network, resolve_model
-from robustbench_nas.models.defended import defended
 from robustbench_nas.models.files import Header, read_header
 from robustbench_nas.models.normalize import Normalized, PerChannel
 from robustbench_nas.models.probing import class_count_cure, misfit, normalises
-from robustbench_nas.models.weights import fill, holds_normalisation, load_weights, read_state
+from robustbench_nas.models.restoring import restore
+from robustbench_nas.models.weights import fill, holds_normalisation, read_state
 
 _CHECKPOINT_SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".bin", ".tar")
 log = logging.getLogger("robustbench_nas")
@@ -32,11 +32,11 @@ def open_model(
     if _names_a_checkpoint(text):
         if weights:
             raise InputError(f"{text} is a file of weights itself. Name a network, or leave --weights out.")
-        model = _from_model_file(Path(text).expanduser(), info)
+        model = _from_model_file(user_path(text), info)
     else:
         architecture = resolve_model(text, NetworkSize())
         if weights:
-            model = _with_weights(architecture, weights.expanduser(), info)
+            model = _with_weights(architecture, user_path(weights), info)
         elif isinstance(architecture, Component) and architecture.name == "timm":
             published = _pretrained(architecture, info)
             model = published.model if normalise else published
@@ -55,11 +55,19 @@ def open_model(
     return model.eval()
 
 
+def identity_of(text: str, weights: Path | None) -> str:
+    """What settles a model apart from its tensors: options and versions, and no path."""
+    if _names_a_checkpoint(text):
+        return repr(read_header(user_path(text)))
+    architecture = resolve_model(text, NetworkSize()).model_dump_json(exclude={"path"})
+    return architecture + repr(weights and read_header(user_path(weights)))
+
+
 def _names_a_checkpoint(text: str) -> bool:
-    path = Path(text).expanduser()
+    path = user_path(text)
     if path.suffix.lower() in (".json", ".py") or text.startswith("timm:"):
         return False
-    return path.suffix.lower() in _CHECKPOINT_SUFFIXES or os.path.isfile(path)  # noqa: PTH113 - never raises
+    return path.suffix.lower() in _CHECKPOINT_SUFFIXES or path.is_file()
 
 
 def _is_users_file(architecture: Architecture) -> bool:
@@ -102,9 +110,7 @@ def _with_our_weights(architecture: Architecture, header: Header, file: Path, in
         if architecture != header.architecture:
             raise InputError(f"{file} is for another network, and says which. Name it alone, as the model.")
         return load_model(file)
-    model = defended(build_model(architecture, info, seed=0), header.defense)
-    load_weights(model, file)
-    return model
+    return restore(file, header, architecture)
 
 
 def _pretrained(architecture: Component, info: DataInfo) -> Normalized:

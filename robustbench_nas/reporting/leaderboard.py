@@ -1,7 +1,7 @@
 """Ranking models by their worst case per image."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from robustbench_nas.core.manifest import Manifest, Row
 from robustbench_nas.core.records import Caveat
@@ -37,6 +37,14 @@ class Ranking(Frozen):
     setting: Setting
     rows: tuple[Entry, ...]
 
+    def networks(self) -> list[str]:
+        """What to call each row's network. Namesakes are told apart by their tables."""
+        namesakes = Counter(entry.name for entry in self.rows)
+        return [
+            f"{entry.network} ({', '.join(entry.tables)})" if namesakes[entry.name] > 1 else entry.network
+            for entry in self.rows
+        ]
+
 
 def rank_models(manifest: Manifest, contests: Contests, results: StageResults) -> tuple[Ranking, ...]:
     tables: dict[str, dict[str, None]] = {}
@@ -44,23 +52,25 @@ def rank_models(manifest: Manifest, contests: Contests, results: StageResults) -
         for run in (run for row in table.rows for run in row.runs):
             tables.setdefault(run.model, {})[table.name] = None
     rankings = []
-    for contest, rows in contests.group(row for table in manifest.tables for row in table.rows):
+    for contest, rows in contests.group(row for table in manifest.tables for row in _told_apart(table.rows)):
         once: dict[frozenset[str], Row] = {}
         for row in rows:
             once.setdefault(frozenset(run.model for run in row.runs), row)
-        entries = [_enter(row, contest, results, tables) for row in _told_apart(list(once.values()))]
+        entries = [_enter(row, contest, results, tables) for row in once.values()]
         ranked = _rank([(entry, sample) for entry, sample in entries if sample])
         unranked = [entry for entry, sample in entries if not sample]
         rankings.append(Ranking(setting=contest.setting, rows=(*ranked, *unranked)))
     return tuple(rankings)
 
 
-def _told_apart(rows: list[Row]) -> list[Row]:
-    """Models that differ by their place in a sweep get it in their names."""
-    namesakes = Counter((row.network, row.defense) for row in rows)
+def _told_apart(rows: Sequence[Row]) -> list[Row]:
+    """A table's rows. Those whose model changes along a sweep get their place in it in their names."""
+    models: dict[tuple[str, str, str], set[str]] = {}
+    for row in rows:
+        models.setdefault((row.network, row.defense, row.dataset), set()).add(row.runs[0].model)
     return [
         row.model_copy(update={"network": f"{row.network} ({row.sweep})"})
-        if row.sweep and namesakes[row.network, row.defense] > 1
+        if row.sweep and len(models[row.network, row.defense, row.dataset]) > 1
         else row
         for row in rows
     ]

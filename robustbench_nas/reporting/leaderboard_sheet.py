@@ -28,12 +28,9 @@ def leaderboard_sheet(report: Report) -> Sheet:
 
 def _section(ranking: Ranking, legend: Legend) -> Section:
     sharing = Counter(entry.rank for entry in ranking.rows)
-    namesakes = Counter((entry.network, entry.defense) for entry in ranking.rows)
     decimals = percent_decimals(ranking.setting)
     rows = []
-    for position, entry in enumerate(ranking.rows, start=1):
-        ambiguous = namesakes[entry.network, entry.defense] > 1
-        network = f"{entry.network} ({', '.join(entry.tables)})" if ambiguous else entry.network
+    for position, (entry, network) in enumerate(zip(ranking.rows, ranking.networks(), strict=True), start=1):
         name = f"{network} + {entry.defense}"
         interval = "–".join(f"{100 * end:.{decimals}f}" for end in entry.interval or ())
         rows.append(

@@ -72,29 +72,24 @@ def write_report(report: Report, run: RunFolder) -> None:
             figure.unlink(missing_ok=True)
     for name in _tables_written_before(folder) - {table.name for table in report.tables}:
         for suffix in _SUFFIXES:
-            (folder / f"{_stem(name)}.{suffix}").unlink(missing_ok=True)
+            (folder / f"{name}.{suffix}").unlink(missing_ok=True)
     for name, content in _files(report, plots):
         write_atomically(folder / name, content)
-
-
-def _stem(table: str) -> str:
-    # No table's name has a dot, so this takes no other table's files.
-    return f"{table}.table" if table.lower() in ("leaderboard", "results") else table
 
 
 def _files(report: Report, plots: Sequence["Plot"]) -> Iterator[tuple[str, str | bytes]]:
     # First, so that it names every table on disk even if writing stops halfway.
     yield "results.json", report.to_json()
     sheets = [leaderboard_sheet(report), *(table_sheet(table, report.run) for table in report.tables)]
-    stems = ["leaderboard", *(_stem(table.name) for table in report.tables)]
+    stems = ["leaderboard", *(table.name for table in report.tables)]
     for stem, sheet in zip(stems, sheets, strict=True):
         yield f"{stem}.md", as_markdown(sheet, report.run.provenance)
         yield f"{stem}.tex", as_latex(sheet, report.run.provenance)
     yield "leaderboard.csv", leaderboard_csv(report)
     yield "leaderboard.json", report.leaderboard_json()
     for table in report.tables:
-        yield f"{_stem(table.name)}.csv", table_csv(table, report.run)
-        yield f"{_stem(table.name)}.json", report.table_json(table)
+        yield f"{table.name}.csv", table_csv(table, report.run)
+        yield f"{table.name}.json", report.table_json(table)
     for plot in plots:
         yield f"figures/{plot.name}.svg", plot.svg
         yield f"figures/{plot.name}.pdf", plot.pdf

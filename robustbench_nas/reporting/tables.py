@@ -91,8 +91,7 @@ def measure_table(table: Table, contests: Contests, results: StageResults) -> Ta
             )
             for contest, rows in contests.group(table.rows)
         ),
-        # Papers give no worst case, so they have nothing to put in a cross.
-        published=load_published(table.published) if table.published and table.layout != "cross" else None,
+        published=load_published(table.published) if table.published else None,
     )
 
 

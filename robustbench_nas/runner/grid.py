@@ -12,6 +12,7 @@ from robustbench_nas.core.errors import InputError, suggest
 from robustbench_nas.core.manifest import TABLE_NAME, SweepPoint
 from robustbench_nas.core.shipped import published_tables
 from robustbench_nas.core.values import digest
+from robustbench_nas.runner.grid_changes import check_aliases_exist, check_parts_exist
 from robustbench_nas.runner.grid_file import (
     Layer,
     find_grid,
@@ -21,7 +22,7 @@ from robustbench_nas.runner.grid_file import (
     read_overrides,
 )
 from robustbench_nas.runner.grid_schema import Block, GridHead, TableHead
-from robustbench_nas.runner.sweep import PLACEHOLDER, substituted
+from robustbench_nas.runner.sweep import substituted
 
 Model = TypeVar("Model", bound=BaseModel)
 MAX_SWEPT_ROWS = 2000
@@ -83,11 +84,18 @@ def settle_grid(
         raise InputError(f"{path.name} has no profile {profile!r}. {suggest(profile, profiles)}")
     layers = [document, profiles.get(profile, {}), read_overrides(settings)]
     whole = merged(*layers, {} if seeds is None else {"seeds": seeds})
-    for layer in layers[1:]:
-        _check_setups_exist(layer, document, path.name)
+    changes = {f"{path.name}, profile {profile}": layers[1], "--set": layers[2]}
+    for source, layer in changes.items():
+        check_parts_exist(layer, document, source)
     head = _validated(GridHead, whole, path.name)
     tables = tuple(_table(name, layers, whole, path.name) for name in whole.get("tables") or [_ONLY_TABLE])
-    _check_aliases_used(layers[-1], tables)
+    if len({table.name.lower() for table in tables}) < len(tables):
+        raise InputError(
+            f"{path.name}: tables' names become file names, so they must differ in more than case."
+        )
+    used = {name for table in tables for block in table.blocks.values() for name in block.names_used()}
+    for source, layer in changes.items():
+        check_aliases_exist(layer, document, used, source)
     notes = [head.reduced, f"Changed from the grid: {', '.join(settings)}." if settings else None]
     return Grid(
         name=path.stem,
@@ -102,23 +110,6 @@ def settle_grid(
     )
 
 
-def _check_setups_exist(layer: Layer, document: Layer, source: str) -> None:
-    """A misspelt setup would otherwise be a new one that no row uses, and change nothing."""
-    known = document.get("setups", {})
-    for name in layer.get("setups", {}):
-        if name not in known:
-            raise InputError(f"{source}: there is no setup {name!r} to change. {suggest(name, known)}")
-
-
-def _check_aliases_used(overrides: Layer, tables: Sequence[GridTable]) -> None:
-    """So would a misspelt alias."""
-    used = {name for table in tables for block in table.blocks.values() for name in block.names_used()}
-    for part in (overrides, *overrides.get("setups", {}).values()):
-        for aliases in part.get("aliases", {}).values():
-            if unused := sorted(aliases.keys() - used):
-                raise InputError(f"--set: no row uses the alias {unused[0]!r}. {suggest(unused[0], used)}")
-
-
 def _table(name: str, layers: Sequence[Layer], whole: Layer, source: str) -> GridTable:
     table = whole.get("tables", {}).get(name, {})
     where = f"{source}, [tables.{name}]" if whole.get("tables") else source
@@ -128,11 +119,8 @@ def _table(name: str, layers: Sequence[Layer], whole: Layer, source: str) -> Gri
             f"and none of {', '.join(_REPORT_FILES)}."
         )
     head = _validated(TableHead, table, where)
-    if head.published is not None and head.published not in published_tables():
-        cure = suggest(head.published, published_tables())
-        raise InputError(f"{where}: there are no published figures called {head.published!r}. {cure}")
-    if head.published is not None and head.layout == "cross":
-        raise InputError(f"{where}: papers give no worst case, so a cross table cannot show their figures.")
+    if head.published is not None:
+        _check_published(head.published, head.layout, where)
     if head.sweep and head.layout == "cross":
         raise InputError(f"{where}: a cross table has no place for a sweep.")
     if len(head.sweep) * len(table.get("rows", ())) > MAX_SWEPT_ROWS:
@@ -147,13 +135,20 @@ def _table(name: str, layers: Sequence[Layer], whole: Layer, source: str) -> Gri
         values = {key: value for key, value in values.items() if key in Block.model_fields}
         if not head.sweep:
             blocks[place] = _validated(Block, values, place)
-        elif substituted(values, 0.0) == values:
-            raise InputError(f"{place}: nothing changes along the sweep. Write {PLACEHOLDER} for its value.")
         for x in head.sweep:
             at = f"{place} at {x!r}"
             blocks[at] = _validated(Block, substituted(values, x), at)
             points[at] = SweepPoint(name=head.sweep_name, value=x)
     return GridTable(name, head, blocks, points)
+
+
+def _check_published(name: str, layout: str, where: str) -> None:
+    entries = published_tables()
+    if name not in entries:
+        raise InputError(f"{where}: there are no published figures called {name!r}. {suggest(name, entries)}")
+    fitting = "attacks" if "clean" in entries[name]["rows"][0] else "time"
+    if layout != fitting:
+        raise InputError(f"{where}: the published figures {name!r} fit only the layout {fitting!r}.")
 
 
 def _parts(layer: Layer, setup: str | None, table_name: str, row: str | None) -> list[Layer]:

@@ -9,7 +9,7 @@ from pydantic import BaseModel
 
 from robustbench_nas.core.errors import InputError, suggest
 from robustbench_nas.core.shipped import built_in_grids
-from robustbench_nas.runner.grid_schema import FileKeys, GridHead, LayerKeys
+from robustbench_nas.runner.grid_schema import FileKeys, GridHead, LayerKeys, Setup
 
 MAX_BYTES = 1_000_000
 Layer = dict[str, Any]
@@ -46,18 +46,20 @@ def parse_grid(text: str, path: Path) -> Layer:
     if document.get("format", newest) != newest:
         raise InputError(f"{path} has format {document['format']!r}; this rbnas reads format {newest}.")
     _check_keys(document, FileKeys, str(path), "")
-    return merged(_settings_of(document["extends"], path), document) if "extends" in document else document
+    return _extended(document, path) if "extends" in document else document
 
 
-def _settings_of(name: Any, source: Path) -> Layer:
-    """All of a built-in grid but its tables."""
-    grids = built_in_grids()
+def _extended(document: Layer, source: Path) -> Layer:
+    """`document` on top of all of a built-in grid but its tables."""
+    name, grids = document["extends"], built_in_grids()
     if not isinstance(name, str) or name not in grids:
         raise InputError(f"{source}: extends must name a built-in grid. {suggest(str(name), grids)}")
     base = parse_grid(read_grid_text(grids[name]), grids[name])
     for layer in (base, *base.get("profiles", {}).values()):
         layer.pop("tables", None)
-    return base
+    # Otherwise a setup that the user cannot see would win over the keys at the top of their file.
+    own = {key: value for key, value in document.items() if key in Setup.model_fields}
+    return merged(base, {"setups": dict.fromkeys(base.get("setups", {}), own)}, document)
 
 
 def read_overrides(settings: Sequence[str]) -> Layer:

@@ -15,6 +15,7 @@ from robustbench_nas.models.building import Architecture
 from robustbench_nas.runner.grid import Grid, GridTable
 from robustbench_nas.runner.grid_schema import BLACK_BOX, Block
 from robustbench_nas.runner.plan_names import ResolvedBlock, ops_of, resolve_block
+from robustbench_nas.runner.sweep import check_sweep_changes
 from robustbench_nas.search.size_cap import SizeCap
 from robustbench_nas.stages.inputs import open_given
 from robustbench_nas.stages.specs import (
@@ -66,6 +67,8 @@ def make_plan(grid: Grid, only: Sequence[str], data_dir: Path | None) -> Plan:
             with _errors_at(place):
                 planner = _BlockPlanner(plan, resolved[place], data, table.points.get(place))
                 rows += planner.rows(range(grid.seeds))
+        with _errors_at(f"{grid.name}, table {table.name}"):
+            check_sweep_changes(rows)
         plan.tables.append(_table(table, [resolved[place] for place in table.blocks], rows))
     return plan
 
@@ -153,7 +156,8 @@ class _BlockPlanner:
                 yield self._row(name, defense, strategy.name, runs)
 
     def _row(self, name: str, defense: str, strategy: str | None, runs: Sequence[SeedRun]) -> Row:
-        trained_apart = self.block.test_eps is not None and not self.block.is_given
+        trained_at_eps = not self.block.is_given and self.resolved.defenses[defense].name != "standard"
+        trained_apart = trained_at_eps and self.block.test_eps is not None
         return Row(
             network=self.block.label or name,
             defense=f"{defense} (trained at {self.block.eps:g})" if trained_apart else defense,

@@ -6,6 +6,7 @@ from pathlib import Path
 from robustbench_nas.core.component import Component
 from robustbench_nas.core.errors import InputError, suggest
 from robustbench_nas.core.genotype import GenotypeNetwork
+from robustbench_nas.core.paths import user_path
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.data.datasets import resolve_dataset
 from robustbench_nas.evaluation.evaluator import setting_caveats
@@ -125,10 +126,10 @@ def _model(block: Block, name: str, folder: Path) -> Architecture:
 
 def _given(block: Block, name: str, folder: Path) -> GivenModel:
     text = block.aliases.models.get(name, name)
-    is_file = ".py:" in text or (folder / text).is_file()
+    is_file = ".py:" in text or user_path(text, folder).is_file()
     return GivenModel(
-        name=str(folder / text) if is_file else text,
-        weights=str(folder / Path(block.weights).expanduser()) if block.weights else None,
+        name=str(user_path(text, folder)) if is_file else text,
+        weights=str(user_path(block.weights, folder)) if block.weights else None,
         mean=block.mean,
         std=block.std,
     )

@@ -32,6 +32,8 @@ def store_manifest(run: RunFolder, plan: Plan, grid: Grid, command: str) -> None
         if earlier.grid_digest == grid.digest and any(table.name not in tables for table in earlier.tables):
             tables = {table.name: table for table in earlier.tables} | tables
             stages = list({stage.key: stage for stage in (*earlier.stages, *stages)}.values())
+            known = command in earlier.command.split(" && ")
+            command = earlier.command if known else f"{earlier.command} && {command}"
     run.write_manifest(
         Manifest(
             grid=grid.name,

@@ -1,6 +1,10 @@
 """Repeating a table's rows for each value of a number."""
 
+from collections.abc import Sequence
 from typing import Any
+
+from robustbench_nas.core.errors import InputError
+from robustbench_nas.core.manifest import Row, SweepPoint
 
 PLACEHOLDER = "{x}"
 
@@ -14,3 +18,18 @@ def substituted(value: Any, x: float) -> Any:
     if isinstance(value, str):
         return value.replace(PLACEHOLDER, str(int(x) if x.is_integer() else x))
     return value
+
+
+def check_sweep_changes(rows: Sequence[Row]) -> None:
+    """Otherwise one result would be shown under several values."""
+    seen: dict[tuple[str, ...], SweepPoint] = {}
+    for row in rows:
+        if row.sweep and (other := seen.setdefault(_stages(row), row.sweep)) != row.sweep:
+            raise InputError(
+                f"{row.network} is the same at {other} and {row.sweep}: nothing changes along the sweep. "
+                f"Write {PLACEHOLDER} for its value, in a key that no profile or --set replaces."
+            )
+
+
+def _stages(row: Row) -> tuple[str, ...]:
+    return (row.runs[0].clean, *row.runs[0].attacks.values())

@@ -22,7 +22,7 @@ from robustbench_nas.search.space import SearchSpace
 from robustbench_nas.search.supernet import Supernet
 from robustbench_nas.strategies.driver import CheckedStrategy, start_strategy
 from robustbench_nas.training.checkpoints import Checkpoints
-from robustbench_nas.training.held_out import HeldOutCheck, near_chance
+from robustbench_nas.training.held_out import HeldOutCheck
 from robustbench_nas.training.seeded import seeded_globally
 from robustbench_nas.training.trainer import Trainer
 
@@ -84,7 +84,7 @@ def search(
         ops=settings.ops,
         trials=tuple(trials),
         distinct_networks=len({trial.choice for trial in trials}),
-        warnings=_uninformative(trials, info.classes),
+        warnings=_uninformative(trials, check),
     )
 
 
@@ -104,9 +104,9 @@ def _replay(strategy: CheckedStrategy, name: str, trials: Sequence[Trial]) -> No
         strategy.tell(trial.choice, trial.reward)
 
 
-def _uninformative(trials: Sequence[Trial], classes: int) -> tuple[Caveat, ...]:
+def _uninformative(trials: Sequence[Trial], check: HeldOutCheck) -> tuple[Caveat, ...]:
     late = median(trial.reward for trial in trials[2 * len(trials) // 3 :])
-    if not near_chance(late, classes):
+    if not check.near_chance(late):
         return ()
     message = (
         f"Rewards stayed near chance (median {late:.1%} in the last third of trials), so the network found "

@@ -15,9 +15,10 @@ from robustbench_nas.evaluation.evaluator import describe, run_attack
 from robustbench_nas.evaluation.inspection import inspect_model
 from robustbench_nas.evaluation.learned_attack import with_attacker_from
 from robustbench_nas.models.building import build_model, count_parameters
-from robustbench_nas.models.defended import defended
+from robustbench_nas.models.defended import defended, wraps
 from robustbench_nas.models.devices import hardware_name, pick_device
 from robustbench_nas.models.files import save_model
+from robustbench_nas.models.restoring import check_restores
 from robustbench_nas.search.loop import search
 from robustbench_nas.stages.inputs import architecture_of, finished_model, open_data, read_spec
 from robustbench_nas.stages.specs import EvaluateSpec, LoadSpec, SearchSpec, TrainSpec
@@ -96,15 +97,16 @@ def _train(spec: TrainSpec, context: _Context) -> tuple[ModelResult, float | Non
         spec.defense,
         spec.threat,
         spec.settings,
-        classes=info.classes,
         seed=derive_seed(spec.seed, "train"),
         device=context.device,
         checkpoints=context.checkpoints,
         progress=context.progress,
     )
     # Otherwise the file opens even where the defense's plugin is not installed.
-    needed = spec.defense if attacker or model is not network else None
+    needed = spec.defense if attacker or wraps(spec.defense) else None
     save_model(context.folder.model_file, model, architecture, info, needed, attacker)
+    restored = finished_model(context.run, spec.key, context.data_dir)
+    check_restores(model.cpu(), restored, images.batch(torch.arange(2), "cpu"))
     return result, pace
 
 

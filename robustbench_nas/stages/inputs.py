@@ -14,11 +14,10 @@ from robustbench_nas.core.genotype import GenotypeNetwork
 from robustbench_nas.core.records import SearchResult
 from robustbench_nas.data.datasets import Dataset, load_split, open_dataset
 from robustbench_nas.data.images import Images
-from robustbench_nas.models.building import Architecture, build_model
-from robustbench_nas.models.defended import defended
+from robustbench_nas.models.building import Architecture
 from robustbench_nas.models.files import read_header
-from robustbench_nas.models.loading import open_model
-from robustbench_nas.models.weights import load_weights
+from robustbench_nas.models.loading import identity_of, open_model
+from robustbench_nas.models.restoring import restore
 from robustbench_nas.stages.specs import SPEC, DataRef, GivenModel, LoadSpec, SearchedNetwork, Spec, TrainSpec
 from robustbench_nas.store.run_folder import RunFolder
 
@@ -38,11 +37,10 @@ def _open_data(data_json: str, data_dir: Path | None) -> tuple[DataInfo, Images]
 
 
 def open_given(given: GivenModel, dataset: Dataset) -> tuple[nn.Module, str]:
-    """A user's model, and a fingerprint of its weights, its normalisation and the file of its code."""
+    """A user's model, and a fingerprint of its weights, its normalisation and its architecture."""
     weights = Path(given.weights) if given.weights else None
     model = open_model(given.name, dataset=dataset, weights=weights, mean=given.mean, std=given.std)
-    file, python, factory = given.name.rpartition(".py:")
-    hasher = hashlib.sha256(Path(f"{file}.py").read_bytes() + factory.encode() if python else b"")
+    hasher = hashlib.sha256(identity_of(given.name, weights).encode())
     hasher.update(repr((given.mean, given.std, [type(part).__name__ for part in model.modules()])).encode())
     for tensor in (*model.parameters(), *model.buffers()):
         hasher.update(tensor.detach().flatten().view(torch.uint8).numpy().data)
@@ -65,17 +63,16 @@ def architecture_of(run: RunFolder, network: SearchedNetwork | GenotypeNetwork |
 def finished_model(run: RunFolder, key: str, data_dir: Path | None) -> nn.Module:
     """The model of the train or load stage `key`."""
     spec = read_spec(run, key)
-    dataset = open_dataset(spec.data.dataset, data_dir)
     if isinstance(spec, LoadSpec):
-        model, fingerprint = open_given(spec.path, dataset)
+        model, fingerprint = open_given(spec.path, open_dataset(spec.data.dataset, data_dir))
         if fingerprint != spec.fingerprint:
             raise InputError(f"The model {spec.path.name} changed after the run was planned. Run it again.")
         return model
     assert isinstance(spec, TrainSpec)
     file = run.stage(key).model_file
+    if (header := read_header(file)) is None:
+        raise InputError(f"{file} is damaged. Delete it, and run the command again.")
     # The file knows its own genotype, even if the search has since been run again on other hardware.
-    header = read_header(file) if isinstance(spec.network, SearchedNetwork) else None
-    architecture = header.architecture if header else architecture_of(run, spec.network)
-    model = defended(build_model(architecture, dataset.info, seed=spec.seed), spec.defense)
-    load_weights(model, file)
-    return model.eval()
+    return restore(
+        file, header, header.architecture if isinstance(spec.network, SearchedNetwork) else spec.network
+    )

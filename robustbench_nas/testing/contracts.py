@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from robustbench_nas.core.errors import InputError
 from robustbench_nas.evaluation.isolation import seeded_globals
 from robustbench_nas.plugins.components import create, resolve
 from robustbench_nas.plugins.registry import Kind
@@ -28,6 +29,8 @@ def find_faults(kind: Kind, plugin: str | Callable[..., Any]) -> list[str]:
         try:
             with seeded_globals(0, torch.device("cpu")):
                 check()
+        except InputError:
+            raise  # It lacks an option or an extra, which is no fault of the plugin.
         except FaultError as error:
             faults.setdefault(str(error), case)
         except Exception as error:

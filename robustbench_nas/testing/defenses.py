@@ -6,9 +6,19 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from robustbench_nas.core.errors import PluginError
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.evaluation.isolation import seeded_globals
-from robustbench_nas.testing.faults import Cases, Factory, generator_for, require, small_problem, weights_of
+from robustbench_nas.models.restoring import check_restores
+from robustbench_nas.testing.faults import (
+    Cases,
+    Factory,
+    FaultError,
+    generator_for,
+    require,
+    small_problem,
+    weights_of,
+)
 
 
 def cases(factory: Factory) -> Cases:
@@ -16,10 +26,12 @@ def cases(factory: Factory) -> Cases:
         threat = ThreatModel.parse(eps, norm)
         yield str(threat), partial(_gives_a_loss, factory, threat)
     yield "an interrupted training", partial(_resumes, factory, ThreatModel.parse(0.1))
+    yield "a saved model", partial(_restores, factory)
 
 
-def _problem(defense: object) -> tuple[nn.Module, Tensor, Tensor]:
-    model, x, y = small_problem(6, 3)
+def _problem(factory: Factory) -> tuple[nn.Module, Tensor, Tensor]:
+    """As in training, the wrapper comes from an instance of its own."""
+    (model, x, y), defense = small_problem(6, 3), factory()
     model = defense.wrap(model) if hasattr(defense, "wrap") else model
     require(isinstance(model, nn.Module), "wrap(model) did not give a torch.nn.Module")
     return model.train(), x, y
@@ -27,7 +39,7 @@ def _problem(defense: object) -> tuple[nn.Module, Tensor, Tensor]:
 
 def _gives_a_loss(factory: Factory, threat: ThreatModel) -> None:
     defense = factory()
-    model, x, y = _problem(defense)
+    model, x, y = _problem(factory)
     before, given = weights_of(model), x.clone()
     loss = defense(model, given, y, threat, generator_for(x))
     require(isinstance(loss, Tensor) and loss.dim() == 0, "it must return one loss; take the batch's mean")
@@ -45,9 +57,18 @@ def _gives_a_loss(factory: Factory, threat: ThreatModel) -> None:
     require(all(found is None or found.isfinite().all() for found in gradients), "its gradient is not finite")
 
 
+def _restores(factory: Factory) -> None:
+    (model, x, _), (restored, _, _) = _problem(factory), _problem(factory)
+    restored.load_state_dict(model.state_dict())
+    try:
+        check_restores(model, restored, x)
+    except PluginError:
+        raise FaultError("its wrapper computes something else; keep every tensor in its state_dict") from None
+
+
 def _resumes(factory: Factory, threat: ThreatModel) -> None:
     defense, resumed = factory(), factory()
-    model, x, y = _problem(defense)
+    model, x, y = _problem(factory)
 
     def next_losses(which: Factory) -> list[float]:
         with seeded_globals(1, x.device):

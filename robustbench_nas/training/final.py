@@ -17,10 +17,10 @@ from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.core.values import derive_seed
 from robustbench_nas.data.images import Images
 from robustbench_nas.data.splits import hold_out
-from robustbench_nas.defenses.learned import LearningDefense
+from robustbench_nas.defenses.learned_attacker import attacker_of
 from robustbench_nas.models.building import count_parameters
 from robustbench_nas.training.checkpoints import Checkpoints
-from robustbench_nas.training.held_out import HeldOutCheck, near_chance
+from robustbench_nas.training.held_out import HeldOutCheck
 from robustbench_nas.training.recipe import TrainSettings
 from robustbench_nas.training.trainer import Trainer
 
@@ -42,7 +42,6 @@ def train(
     threat: ThreatModel,
     settings: TrainSettings,
     *,
-    classes: int,
     seed: int,
     device: torch.device,
     checkpoints: Checkpoints,
@@ -55,7 +54,7 @@ def train(
     )
     check = HeldOutCheck(held, threat, batch_size=settings.batch_size, seed=seed, device=device)
     adversarial = getattr(trainer.defense, "adversarial", True)
-    attacker = trainer.defense.attacker if isinstance(trainer.defense, LearningDefense) else nn.Module()
+    attacker = attacker_of(trainer.defense) or nn.Module()
     judged, average = _averaging(trainer, settings.average)
     if settings.compile:
         model.compile()
@@ -87,7 +86,7 @@ def train(
         parameters=count_parameters(model),
         epochs=tuple(epochs),
         kept_epoch=kept + 1,
-        warnings=(*(_collapse(epochs, kept) if adversarial else ()), *_untrained(epochs[kept], classes)),
+        warnings=(*(_collapse(epochs, kept) if adversarial else ()), *_untrained(epochs[kept], check)),
     )
     return Trained(result, kept_state["attacker"], stopwatch.pace)
 
@@ -120,8 +119,8 @@ def _collapse(epochs: Sequence[Epoch], kept: int) -> list[Caveat]:
     return []
 
 
-def _untrained(kept: Epoch, classes: int) -> list[Caveat]:
-    if not near_chance(kept.clean, classes):
+def _untrained(kept: Epoch, check: HeldOutCheck) -> list[Caveat]:
+    if not check.near_chance(kept.clean):
         return []
     message = (
         f"The kept weights classify only {kept.clean:.1%} of held-out images, which is near chance. "

@@ -35,7 +35,7 @@ class HeldOutCheck:
                     correct += (model(x).argmax(1) == y).sum()
         return correct.item() / len(self.images)
 
-
-def near_chance(accuracy: float, classes: int) -> bool:
-    """Whether `accuracy` has come less than a tenth of the way from guessing to perfect."""
-    return accuracy < 1 / classes + 0.1 * (1 - 1 / classes)
+    def near_chance(self, accuracy: float) -> bool:
+        """Whether `accuracy` has come under a tenth of the way from naming the commonest class to perfect."""
+        chance = int(self.images.labels.bincount().max()) / len(self.images)
+        return accuracy < chance + 0.1 * (1 - chance)

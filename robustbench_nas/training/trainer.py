@@ -106,10 +106,11 @@ class Trainer:
     def _step(self, x: Tensor, y: Tensor, generator: ImageGenerator, done: float) -> Tensor:
         threat = self.threat.with_eps(self.threat.eps * self.recipe.eps_share(done))
         objective, awp = partial(self._loss, x, y, threat, generator), self.recipe.awp
-        # To None, not to zero: momentum and weight decay must not move the ops that weren't sampled.
-        self.optimizer.zero_grad(set_to_none=True)
         with worsened(self._parameters, objective(), awp) if awp else nullcontext():
             loss = objective()
+            # After the defense, whose attack may have called backward. And to None, not to zero:
+            # momentum and weight decay must not move the ops that weren't sampled.
+            self.optimizer.zero_grad(set_to_none=True)
             loss.backward()
         if self.recipe.clip:
             nn.utils.clip_grad_norm_(self._parameters, self.recipe.clip)

@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -76,6 +77,7 @@ def test_tables_run_one_at_a_time_add_up_to_one_report(bench, tmp_path):
     assert "6 computed" in bench("--only", "b").err
     assert "1 computed, 4 reused" in bench("--only", "a").err
     assert [table.name for table in RunFolder(tmp_path / "run").manifest().tables] == ["a", "b"]
+    assert re.search("--only b && .* --only a$", RunFolder(tmp_path / "run").manifest().command)
 
 
 def test_a_users_checkpoint_is_a_row_and_new_weights_are_new_work(bench, tmp_path):

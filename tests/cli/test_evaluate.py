@@ -4,6 +4,7 @@ import sys
 import numpy as np
 import pytest
 import torch
+from huggingface_hub import try_to_load_from_cache
 from PIL import Image
 
 from benchmarks import reference_models
@@ -122,3 +123,14 @@ def test_a_published_checkpoint_is_evaluated_in_one_command(rbnas, data_dir):
     )
     _, out, _ = rbnas(f"{reference_models.__file__}:small_mnist", "--weights", weights, *options, "--json")
     assert json.loads(out)["robust_accuracy"] == 0.937
+
+
+@pytest.mark.slow
+def test_a_pretrained_timm_model_knows_the_imagenet_samples_classes(rbnas, data_dir, monkeypatch):
+    if not try_to_load_from_cache("timm/resnet18.a1_in1k", "model.safetensors"):
+        pytest.skip("needs resnet18.a1_in1k in the Hugging Face cache")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    options = ["--dataset", data_dir / "imagenet-sample", "--eps", "4/255", "--attack", "fgsm", "--json"]
+    result = json.loads(rbnas("timm:resnet18.a1_in1k", *options)[1])
+    assert result["images"] == 47
+    assert result["robust_accuracy"] < 0.3 < 0.7 < result["clean_accuracy"]

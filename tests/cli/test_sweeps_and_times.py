@@ -56,7 +56,6 @@ def test_a_sweep_of_eps_attacks_one_model_at_each_budget(run):
         float(none["Clean (%)"]) == float(none["Min (%)"]) > float(small["Min (%)"]) > float(large["Min (%)"])
     )
     assert float(small["Min (%)"]) == min(float(small["fgsm (%)"]), float(small["pgd:steps=3 (%)"]))
-    assert none["defense"] == "standard (trained at 0.1)"
     assert [line["Min (%)"] for line in lines(run, "budgets", "published")] == [
         "0.0",
         "4.88",

@@ -58,7 +58,7 @@ def test_a_plugin_without_info_is_named(monkeypatch, tmp_path):
         ("mnsit", "Did you mean 'mnist'"),
         ("gone/photos", "there is no .*gone/photos"),
         ("", "Unknown dataset"),
-        ("x" * 5000, "Unknown dataset"),
+        ("x" * 5000, "cannot be a path"),
         ("folder", "by its path"),
         (3, "string"),
     ],

@@ -54,6 +54,15 @@ def test_a_model_file_brings_its_own_attacker_or_says_that_it_has_none(files):
     assert (result.code, "holds no attacker" in result.err) == (2, True)
 
 
+def test_what_cannot_be_honoured_is_refused_before_any_attack(files):
+    flags = ["--dataset", "digits", "--eps", "0.1", "--attack", "fgsm", "--attack", "learned:defense=l2lda"]
+    result = rbnas("evaluate", files["rnn-adv"], *flags)
+    assert (result.code, "Only a grid" in result.err, "Running" in result.err) == (2, True, False)
+    assert rbnas("check", "learned").code == 2
+    with pytest.raises(rb.InputError, match="already normalises"):
+        rb.evaluate(rb.load_model(files["standard"]), torch.rand(1, 1, 8, 8), [0], eps=0.1, mean=0.3, std=0.4)
+
+
 def test_a_grid_refuses_a_defense_that_trains_no_attacker(bench):
     result = rbnas("bench", *bench[1], "--set", "ranking_attack=learned")
     assert (result.code, "'standard' has none" in result.err) == (2, True)

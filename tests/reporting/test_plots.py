@@ -1,6 +1,8 @@
 from xml.etree import ElementTree
 
-from robustbench_nas.core.records import Epoch, ModelResult, SearchResult, Trial
+from robustbench_nas.core.manifest import SweepPoint
+from robustbench_nas.core.records import Caveat, Epoch, ModelResult, SearchResult, Trial
+from robustbench_nas.reporting.plots.accuracy import sweep_curves
 from robustbench_nas.reporting.plots.progress import options_in_play
 from tests.reporting.runs import GENOTYPE, span
 
@@ -34,3 +36,27 @@ def test_figures_keep_names_as_text_say_what_was_reduced_and_go_when_stale(run):
     run.tables.clear()
     run.files()
     assert [file.name for file in folder.iterdir()] == ["mine.svg"]
+
+
+def swept(row, value):
+    return row.model_copy(update={"sweep": SweepPoint(name="steps", value=value)})
+
+
+def test_curves_mark_doubtful_points_and_never_join_two_rows(run):
+    short = run.outcome(span(80), warnings=[Caveat(code="short-reach", message="Too short.")])
+    rows = [
+        swept(run.row(f"net{index}", {"A": result}), 1 + index // 2).model_copy(update={"network": "net"})
+        for index, result in enumerate([short, span(10), span(70), span(5)])
+    ]
+    run.table(*rows)
+    axes = sweep_curves(run.report().tables[0].rows, "steps", "digits").axes[0]
+    drawn = {(*map(round, line.get_ydata()), line.get_markerfacecolor() == "white") for line in axes.lines}
+    assert {(80, 70, False), (10, 5, False), (80, True)} <= drawn
+    run.files()
+    assert any("short-reach" in text for text in texts(run.folder.report_folder / "figures/sweep-main-1.svg"))
+
+
+def test_each_table_gets_its_best_search_drawn(run):
+    run.table(*(run.row(f"net{index}", {"A": span(50)}, strategy="abandit") for index in range(5)))
+    run.table(run.row("last", {"A": span(1)}, strategy="abandit"), name="other")
+    assert "The cells found by last" in run.files()["index.html"]

@@ -34,15 +34,6 @@ def test_a_damaged_earlier_report_is_rewritten(run):
     assert run.files() == before
 
 
-def test_a_table_cannot_overwrite_the_reports_own_files(run):
-    for name in ("results", "leaderboard"):
-        run.table(run.row("net", {"A": span(50)}), name=name)
-    files = run.files()
-    assert len(files) == 3 * 4 + 2
-    assert len(json.loads(files["results.json"])["tables"]) == 2
-    assert "Rank" in files["leaderboard.md"]
-
-
 def test_a_run_in_which_nothing_has_finished_is_reported(run):
     run.table(run.row("net", {"model": None, "clean": None, "A": None}))
     run.table(name="empty", layout="cross")

@@ -40,9 +40,9 @@ def test_inner_levels_win_then_the_profile_then_set(tmp_path):
 
 
 def test_a_grid_can_take_a_built_in_grids_settings_without_its_tables(tmp_path):
-    content = 'extends = "paper_tables"\nsetup = "mnist"\nmodels = "LeNet"\nprofiles.laptop.train.epochs = 2'
+    content = 'extends = "paper_tables"\nsetup = "mnist"\neps = 0.2\nprofiles.laptop.train.epochs = 2'
     block = only_block(grid_from(tmp_path, content, "laptop"))
-    assert (block.eps, block.train.epochs, block.train.optimizer) == (0.3, 2, "adam")
+    assert (block.dataset, block.eps, block.train.epochs, block.train.optimizer) == ("mnist", 0.2, 2, "adam")
 
 
 def test_a_file_saved_on_windows_reads_the_same(tmp_path):
@@ -64,6 +64,8 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path):
         (LAYERED.replace("epochs = 1", "epochs = true"), "train.epochs = True"),
         (LAYERED + "search = 3", "must be a table"),
         (LAYERED + 'extends = "paper_table"', "Did you mean 'paper_tables'"),
+        (LAYERED + "tables.MAIN = {}", "more than case"),
+        (LAYERED + 'tables.b.published = "learned-optimizer-epoch"', "only the layout 'time'"),
         (LAYERED + "format = 2", "format 2"),
         (LAYERED.replace("main", '"../up"'), "file name"),
         (LAYERED.replace("main", "leaderboard"), "file name"),
@@ -84,6 +86,8 @@ def test_a_wrong_file_is_named_with_the_key_and_the_cure(tmp_path, content, mess
         (None, "train.epoch=2", "Did you mean 'epochs'"),
         (None, "setups.bag.eps=0.2", "Did you mean 'big'"),
         (None, "aliases.attacks.PDG=pgd", "no row uses the alias"),
+        (None, "tables.mian.eps=0.2", "Did you mean 'main'"),
+        (None, "tables.main.rows.onyl.eps=0.2", "Did you mean 'only'"),
         (None, "train.epochs", "KEY=VALUE"),
     ],
 )

@@ -48,6 +48,14 @@ def test_a_change_gives_new_keys_to_exactly_the_work_it_affects(plan_with, setti
     assert kinds(plan_with(setting).specs.keys() - plan_with().specs.keys()) == new_stages
 
 
+def test_a_row_says_at_which_eps_it_was_trained_if_it_is_attacked_at_another(plan_with):
+    rows = plan_with("test_eps=0.2", 'defenses=["standard", "pgd"]').tables[0].rows
+    assert [(row.defense, row.threat.eps) for row in rows] == [
+        ("standard", 0.2),
+        ("pgd (trained at 0.1)", 0.2),
+    ]
+
+
 def test_a_stored_spec_keeps_its_key(plan_with):
     for key, spec in plan_with("models=lenet").specs.items():
         assert SPEC.validate_json(spec.model_dump_json()).key == key
@@ -67,6 +75,8 @@ def test_a_copy_differs_from_its_target_by_seed_alone(plan_with):
         (["search.ops=['gabbor']"], "Did you mean 'gabor'"),
         (["models=lennet"], "Did you mean 'lenet'"),
         (["eps=8"], "8/255"),
+        (["strategies=[]", "models=lenet", "weights=~no-such-user/w.pt"], "cannot be a path"),
+        (["strategies=[]", f"models={'n' * 300}", "pretrained=true"], "cannot be a path"),
         (["train.held_out=1000"], "at most half"),
         (["strategies=[]"], "nothing to run"),
         (["seeds=10000", "defenses=['pgd', 'trades', 'standard']"], "limit is 100,000"),

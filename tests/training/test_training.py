@@ -9,6 +9,7 @@ from torch import nn
 from robustbench_nas.core.errors import DivergedError
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.data.datasets import open_dataset, resolve_dataset
+from robustbench_nas.data.images import TensorImages
 from robustbench_nas.plugins.components import resolve
 from robustbench_nas.training.checkpoints import Checkpoints
 from robustbench_nas.training.final import train
@@ -30,7 +31,6 @@ def trained(folder, defense="pgd:steps=2", device="cpu", progress=lambda _: None
         resolve("defenses", defense),
         ThreatModel.parse(0.1),
         TrainSettings(**QUICK | settings),
-        classes=10,
         seed=0,
         device=torch.device(device),
         checkpoints=Checkpoints(folder / "checkpoint.pt", interval=0),
@@ -162,3 +162,24 @@ def test_weight_perturbation_moves_each_layer_uphill_by_its_share_and_back():
 def test_weight_perturbation_trains_on_a_higher_loss(tmp_path):
     plain, perturbed = (trained(tmp_path / str(awp), "standard", awp=awp, dropout=0)[1] for awp in (0, 0.05))
     assert plain.epochs[0].loss + 0.1 < perturbed.epochs[0].loss > perturbed.epochs[-1].loss
+
+
+def test_gradients_that_a_defenses_attack_leaves_behind_stay_out_of_the_update(tmp_path, install_plugin):
+    source = """
+from torch.nn.functional import cross_entropy
+def make(*, untidy: bool):
+    def loss(model, x, y, *_):
+        extra = cross_entropy(model(1 - x), y)
+        if untidy:
+            extra.backward()
+        return cross_entropy(model(x), y)
+    return loss
+"""
+    install_plugin("untidy", source, defenses={"mine": "make"})
+    assert_same(*(trained(tmp_path / flag, f"mine:untidy={flag}") for flag in ("true", "false")))
+
+
+def test_chance_is_the_share_of_the_commonest_class():
+    images = TensorImages(torch.zeros(10, 1, 2, 2), torch.tensor([0] * 6 + [1, 2, 3, 4]))
+    check = HeldOutCheck(images, ThreatModel.parse(0.1), batch_size=4, seed=0, device=torch.device("cpu"))
+    assert [check.near_chance(accuracy) for accuracy in (0.6, 0.7)] == [True, False]

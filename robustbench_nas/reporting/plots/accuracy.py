@@ -1,6 +1,8 @@
-"""Accuracy against size, against cost, and along a sweep."""
+"""Accuracy against size, against cost, and along a sweep. A doubtful point is hollow."""
 
+from collections import Counter
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, LogLocator
@@ -10,45 +12,80 @@ from robustbench_nas.reporting.plots.canvas import MARKERS, add_legend, new_figu
 from robustbench_nas.reporting.tables import MeasuredRow
 
 
-def trade_offs(entries: Sequence[Entry], parameters: Sequence[float], seconds: Sequence[float]) -> Figure:
-    """Worst-case accuracy with its interval. A model that came with its weights has no cost, given as 0."""
-    figure = new_figure(9, 3.4)
+class Contender(NamedTuple):
+    name: str
+    entry: Entry
+    parameters: float
+    minutes: float
+    """0 for a model that came with its weights."""
+
+
+class _Point(NamedTuple):
+    x: float
+    mean: float
+    sd: float
+    doubtful: bool
+
+
+def trade_offs(contenders: Sequence[Contender]) -> Figure:
+    """Worst-case accuracy with its interval."""
+    figure = new_figure(9, 3.6)
     by_size, by_cost = figure.subplots(1, 2, sharey=True)
     by_size.set(xlabel="Parameters", ylabel="Worst-case accuracy (%)", xscale="log")
     by_cost.set(xlabel="Minutes of search and training")
-    for index, entry in enumerate(entries):
+    for index, (_, entry, parameters, minutes) in enumerate(contenders):
         assert entry.worst_case.mean is not None and entry.interval is not None
         mean, (low, high) = 100 * entry.worst_case.mean, (100 * end for end in entry.interval)
-        for axes, x in ((by_size, parameters[index]), (by_cost, seconds[index] / 60)):
-            axes.plot([x or None], [mean], MARKERS[index % len(MARKERS)], color=f"C{index}")
+        fill = "white" if entry.warnings or entry.worst_case.missing else None
+        for axes, x in ((by_size, parameters), (by_cost, minutes)):
+            axes.plot([x or None], [mean], _marker(index), color=f"C{index}", markerfacecolor=fill)
             if x:
                 axes.vlines(x, low, high, color=f"C{index}", alpha=0.4)
+    sizes = [contender.parameters for contender in contenders if contender.parameters] or [1]
+    by_size.set_xlim(min(sizes) / 3, 3 * max(sizes))
     by_size.tick_params(which="minor", labelbottom=False)
-    by_size.set_xlim(min(filter(None, parameters), default=1) / 3, 3 * max(*parameters, 1))
     by_size.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
     by_size.xaxis.set_major_formatter(EngFormatter(sep=""))
-    by_cost.set_xlim(0, 1.08 * max(seconds) / 60 or 1)
-    add_legend(figure, by_size.lines, [entry.name for entry in entries])
+    by_cost.set_xlim(0, 1.08 * max(contender.minutes for contender in contenders) or 1)
+    add_legend(figure, by_size.lines, [contender.name for contender in contenders])
     return figure
 
 
 def sweep_curves(rows: Sequence[MeasuredRow], sweep: str, title: str) -> Figure:
-    """A line for each network, defense and attack; bars are the standard deviation between seeds."""
-    several = len({(row.network, row.defense) for row in rows}) > 1
-    curves: dict[str, list[tuple[float, float, float]]] = {}
-    for row in rows:
-        for column, result in (("Clean", row.clean), *row.attacks.items()):
-            if row.sweep and result.mean is not None:
-                name = f"{column}: {row.network} + {row.defense}" if several else column
-                curves.setdefault(name, []).append(
-                    (row.sweep.value, 100 * result.mean, 100 * (result.sd or 0))
-                )
-    figure = new_figure(6.5, 3.4)
+    """Bars are the standard deviation between seeds."""
+    curves, handles = _curves(rows), []
+    figure = new_figure(6.5, 3.6)
     axes = figure.subplots()
     axes.set(xlabel=short(sweep), ylabel="Accuracy (%)", title=short(title))
-    handles = []
     for index, points in enumerate(curves.values()):
-        x, y, spread = zip(*sorted(points), strict=True)
-        handles.append(axes.errorbar(x, y, spread, marker=MARKERS[index % len(MARKERS)], markersize=4)[0])
+        x, y, spread, _ = zip(*sorted(points), strict=True)
+        handles.append(axes.errorbar(x, y, spread, marker=_marker(index), color=f"C{index}")[0])
+        for point in filter(lambda point: point.doubtful, points):
+            axes.plot(
+                point.x, point.mean, _marker(index), color=f"C{index}", markerfacecolor="white", zorder=3
+            )
     add_legend(figure, handles, list(curves))
     return figure
+
+
+def _curves(rows: Sequence[MeasuredRow]) -> dict[str, list[_Point]]:
+    """One for each network, defense and attack. Rows with the same names get one each."""
+    several = len({(row.network, row.defense) for row in rows}) > 1
+    curves: dict[str, list[_Point]] = {}
+    namesakes: Counter[tuple[str, float]] = Counter()
+    for row in rows:
+        assert row.sweep is not None
+        for column, result in (("Clean", row.clean), *row.attacks.items()):
+            name, x = f"{column}: {row.network} + {row.defense}" if several else column, row.sweep.value
+            namesakes[name, x] += 1
+            name += f" (row {namesakes[name, x]})" * (namesakes[name, x] > 1)
+            if result.mean is not None:
+                doubtful = bool(row.warnings or result.warnings or result.missing)
+                curves.setdefault(name, []).append(
+                    _Point(x, 100 * result.mean, 100 * (result.sd or 0), doubtful)
+                )
+    return curves
+
+
+def _marker(index: int) -> str:
+    return MARKERS[index % len(MARKERS)]

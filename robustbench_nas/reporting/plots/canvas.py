@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from textwrap import fill, shorten
+from textwrap import fill
 from typing import Any
 
 from matplotlib import rc_context
@@ -49,7 +49,7 @@ def new_figure(width: float, height: float) -> Figure:
 
 
 def short(text: str) -> str:
-    return shorten(one_line(text), 48, placeholder="...")
+    return fill(one_line(text), 36, max_lines=4, placeholder="...")
 
 
 def add_legend(figure: Figure, handles: Sequence[Artist], labels: Sequence[str]) -> None:
@@ -63,11 +63,13 @@ def svg_of(figure: Figure) -> bytes:
     return _saved(figure, "svg", {"Date": None})
 
 
-def finished(figure: Figure, name: str, caption: str, reduced: str | None) -> Plot:
-    """A figure travels alone, so it says itself if its run was reduced."""
-    if reduced:
+def finished(figure: Figure, name: str, caption: str, alerts: Sequence[str]) -> Plot:
+    """A figure travels alone, so it carries its own alerts."""
+    if alerts:
         width = int(_CHARACTERS_AN_INCH * figure.get_figwidth())
-        figure.supxlabel(fill(f"Reduced run: {one_line(reduced)}", width, max_lines=3), fontsize=6.5)
+        figure.supxlabel(
+            "\n".join(fill(one_line(alert), width, max_lines=3) for alert in alerts), fontsize=6.5
+        )
     svg = svg_of(figure)
     figure.set_layout_engine("none")  # The first file has settled the layout.
     return Plot(name, caption, svg, _saved(figure, "pdf", {"CreationDate": None}))

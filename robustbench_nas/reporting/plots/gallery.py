@@ -1,15 +1,15 @@
 """Which figures a run gets. A large run gets them for its best rows only."""
 
-from collections.abc import Iterator, Sequence
-from itertools import islice
+from collections.abc import Iterable, Iterator, Sequence
 from statistics import fmean
+from typing import NamedTuple
 
 from matplotlib.figure import Figure
 
-from robustbench_nas.core.records import ModelResult, Record, SearchResult
+from robustbench_nas.core.records import Caveat, ModelResult, Record, SearchResult
 from robustbench_nas.reporting.cells import heading
 from robustbench_nas.reporting.leaderboard import Entry
-from robustbench_nas.reporting.plots.accuracy import sweep_curves, trade_offs
+from robustbench_nas.reporting.plots.accuracy import Contender, sweep_curves, trade_offs
 from robustbench_nas.reporting.plots.canvas import Plot, finished, styled
 from robustbench_nas.reporting.plots.drawings import cell_drawings
 from robustbench_nas.reporting.plots.progress import pruning, training_curves
@@ -18,15 +18,29 @@ from robustbench_nas.reporting.tables import MeasuredRow
 from robustbench_nas.store.run_folder import RunFolder
 
 MOST_ROWS = 10
-MOST_OF_A_KIND = 4
-_Draft = tuple[str, str, Figure]
-"""A name, a caption and a figure."""
+MOST_RANKINGS = 4
+FEWEST_SEARCHES, MOST_SEARCHES = 4, 8
+
+
+class _Draft(NamedTuple):
+    name: str
+    caption: str
+    figure: Figure
+    alerts: Sequence[str] = ()
 
 
 def draw_plots(report: Report, run: RunFolder) -> list[Plot]:
+    reduced = [f"Reduced run: {report.run.reduced}"] if report.run.reduced else []
     with styled():
         drafts = (*_sweeps(report), *_rankings(report, run), *_searches(report, run))
-        return [finished(figure, name, caption, report.run.reduced) for name, caption, figure in drafts]
+        return [
+            finished(figure, name, caption, [*alerts, *reduced]) for name, caption, figure, alerts in drafts
+        ]
+
+
+def _doubts(warnings: Iterable[Caveat], lacks_seeds: bool) -> list[str]:
+    reasons = [*dict.fromkeys(warning.code for warning in warnings), *["unfinished seeds"] * lacks_seeds]
+    return [f"Hollow points are doubtful; see their table: {', '.join(reasons)}."] if reasons else []
 
 
 def _sweeps(report: Report) -> Iterator[_Draft]:
@@ -36,52 +50,57 @@ def _sweeps(report: Report) -> Iterator[_Draft]:
             by_dataset.setdefault(group.setting.dataset, []).extend(group.rows)
         for number, (dataset, rows) in enumerate(by_dataset.items(), start=1):
             if table.sweep_name and any(row.clean.mean is not None for row in rows):
-                yield (
-                    f"sweep-{table.name}-{number}",
-                    table.title,
-                    sweep_curves(rows, table.sweep_name, dataset),
-                )
+                warnings = (warning for row in rows for warning in row.warnings + row.worst_case.warnings)
+                alerts = _doubts(warnings, any(row.worst_case.missing for row in rows))
+                figure = sweep_curves(rows, table.sweep_name, dataset)
+                yield _Draft(f"sweep-{table.name}-{number}", table.title, figure, alerts)
 
 
 def _rankings(report: Report, run: RunFolder) -> Iterator[_Draft]:
-    drawn: set[tuple[str, ...]] = set()
+    drawn: set[frozenset[str]] = set()
     for number, ranking in enumerate(report.leaderboard, start=1):
-        best = {
-            index: (entry, records)
-            for index, entry in enumerate(ranking.rows[:MOST_ROWS])
+        best = [
+            (f"{network} + {entry.defense}", entry, records)
+            for entry, network in zip(ranking.rows[:MOST_ROWS], ranking.networks(), strict=False)
             if entry.rank and (records := _records(run, entry.models))
-        }.values()
+        ]
         # A sweep of eps ranks the same models again and again.
-        models = tuple(sorted(key for entry, _ in best for key in entry.models))
-        if not best or models in drawn or len(drawn) == MOST_OF_A_KIND:
+        models = frozenset(key for _, entry, _ in best for key in entry.models)
+        if not best or models in drawn or len(drawn) == MOST_RANKINGS:
             continue
         drawn.add(models)
         where = heading(ranking.setting) + f"; the best {MOST_ROWS} rows" * (len(ranking.rows) > MOST_ROWS)
         if len(best) > 1:
-            sizes = [fmean(_model(record).parameters for record in records) for _, records in best]
-            costs = [_seconds(entry, records, run) for entry, records in best]
-            caption = f"Accuracy against size and against cost, with 95% intervals: {where}."
-            yield f"trade-offs-{number}", caption, trade_offs([entry for entry, _ in best], sizes, costs)
-        if trained := {
-            entry.name: _model(records[0]) for entry, records in best if _model(records[0]).epochs
-        }:
+            warnings = (warning for _, entry, _ in best for warning in entry.warnings)
+            yield _Draft(
+                f"trade-offs-{number}",
+                f"Accuracy against size and against cost, with 95% intervals: {where}.",
+                trade_offs([_contender(*row, run) for row in best]),
+                _doubts(warnings, any(entry.worst_case.missing for _, entry, _ in best)),
+            )
+        if trained := [(name, _model(records[0])) for name, _, records in best if _model(records[0]).epochs]:
             caption = f"Training, first seed; a dot marks the epoch kept: {where}."
-            yield f"training-{number}", caption, training_curves(trained)
+            yield _Draft(f"training-{number}", caption, training_curves(trained))
 
 
 def _searches(report: Report, run: RunFolder) -> Iterator[_Draft]:
     names: dict[str, str] = {}
+    best_of_table: dict[str, str] = {}
     for ranking in report.leaderboard:
-        for entry in ranking.rows:
-            for key in entry.searches[:1]:
-                names.setdefault(key, f"{entry.network} on {ranking.setting.dataset}, first seed")
-    done = ((name, record.result) for key, name in names.items() for record in _records(run, [key]))
-    for number, (name, search) in enumerate(islice(done, MOST_OF_A_KIND), start=1):
+        for entry in (entry for entry in ranking.rows if entry.searches):
+            names.setdefault(entry.searches[0], f"{entry.network} on {ranking.setting.dataset}, first seed")
+            best_of_table = dict.fromkeys(entry.tables, entry.searches[0]) | best_of_table
+    leaders = [key for key in names if key in best_of_table.values()]
+    chosen = list(dict.fromkeys([*leaders, *names]))[: min(max(len(leaders), FEWEST_SEARCHES), MOST_SEARCHES)]
+    for number, record in enumerate(_records(run, chosen), start=1):
+        search, name = record.result, names[record.key]
         assert isinstance(search, SearchResult)
+        alerts = [f"Warning: {warning.code}." for warning in search.warnings]
         caption = f"The cells found by {name}. Node 0 is a cell's input; its output joins the others."
-        yield f"cells-{number}", caption, cell_drawings(search.genotype)
+        yield _Draft(f"cells-{number}", caption, cell_drawings(search.genotype), alerts)
         if search.trials and search.ops:
-            yield f"search-{number}", f"Rewards, and how the search narrowed: {name}.", pruning(search)
+            caption = f"Rewards, and how the search narrowed: {name}."
+            yield _Draft(f"search-{number}", caption, pruning(search), alerts)
 
 
 def _records(run: RunFolder, keys: Sequence[str]) -> list[Record]:
@@ -93,8 +112,7 @@ def _model(record: Record) -> ModelResult:
     return record.result
 
 
-def _seconds(entry: Entry, trainings: Sequence[Record], run: RunFolder) -> float:
-    if not _model(trainings[0]).epochs:
-        return 0
-    parts = (trainings, _records(run, entry.searches))
-    return sum(fmean(record.seconds for record in records) for records in parts if records)
+def _contender(name: str, entry: Entry, trainings: Sequence[Record], run: RunFolder) -> Contender:
+    work = (trainings, _records(run, entry.searches)) if _model(trainings[0]).epochs else ()
+    minutes = sum(fmean(record.seconds for record in records) for records in work if records) / 60
+    return Contender(name, entry, fmean(_model(record).parameters for record in trainings), minutes)

@@ -1,7 +1,7 @@
 """How training and search went."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Sequence
 
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
@@ -10,7 +10,7 @@ from robustbench_nas.core.records import ModelResult, SearchResult
 from robustbench_nas.reporting.plots.canvas import add_legend, new_figure
 
 
-def training_curves(models: Mapping[str, ModelResult]) -> Figure:
+def training_curves(models: Sequence[tuple[str, ModelResult]]) -> Figure:
     """A dot marks the epoch whose weights were kept."""
     figure = new_figure(9, 3.2)
     panels = figure.subplots(1, 2, sharey=True)
@@ -18,11 +18,11 @@ def training_curves(models: Mapping[str, ModelResult]) -> Figure:
     for axes, measure, title in zip(panels, ("clean", "robust"), ("Clean", "Under PGD"), strict=True):
         axes.set(title=title, xlabel="Epoch")
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-        for model in models.values():
+        for _, model in models:
             values = [100 * getattr(epoch, measure) for epoch in model.epochs]
             kept = [model.kept_epoch - 1] if model.kept_epoch else []
             axes.plot(range(1, len(values) + 1), values, marker="o", markersize=4, markevery=kept)
-    add_legend(figure, panels[0].lines, list(models))
+    add_legend(figure, panels[0].lines, [name for name, _ in models])
     return figure
 
 

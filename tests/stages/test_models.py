@@ -1,0 +1,68 @@
+"""The model that gets attacked is the one that was meant."""
+
+import pytest
+import torch
+
+import robustbench_nas as rb
+from robustbench_nas.data.datasets import open_dataset, resolve_dataset
+from robustbench_nas.stages.inputs import open_given
+from robustbench_nas.stages.specs import GivenModel
+from robustbench_nas.testing import check_defense
+from tests.command import rbnas
+
+WRAPPERS = """
+import torch
+from robustbench_nas.defenses.adversarial import Standard
+
+class InPlace(Standard):
+    def wrap(self, model):
+        model.register_forward_hook(lambda _, __, logits: 0 * logits + torch.arange(logits.shape[1]))
+        return model
+
+class Unsaved(Standard):
+    def wrap(self, model):
+        shift = torch.rand(())
+        model.register_forward_hook(lambda _, __, logits: logits + shift)
+        return model
+"""
+
+
+@pytest.fixture
+def train(tmp_path, install_plugin):
+    install_plugin("wrappers", WRAPPERS, defenses={"in-place": "InPlace", "unsaved": "Unsaved"})
+    short = [f"--set=train.{key}" for key in ("epochs=1", "epoch_images=8", "held_out=8", "check_steps=1")]
+    flags = ["--dataset", "digits", "--eps", "0.1", "--out", tmp_path / "run", "--seed", 1, *short]
+    return lambda defense: rbnas("train", "lenet5", "--defense", defense, *flags)
+
+
+def test_a_wrapper_that_edits_the_model_in_place_is_saved_too(train):
+    assert rb.load_model(train("in-place").out.strip())(torch.rand(1, 1, 8, 8)).tolist() == [list(range(10))]
+
+
+def test_a_model_that_its_file_cannot_restore_fails_its_training(train):
+    result = train("unsaved")
+    assert (result.code, "computes something else" in result.err) == (1, True)
+    with pytest.raises(AssertionError, match="a saved model"):
+        check_defense("unsaved")
+
+
+def given(name, weights=None):
+    model = GivenModel(name=str(name), weights=weights and str(weights), mean=None, std=None)
+    return open_given(model, open_dataset(resolve_dataset("digits"), None))
+
+
+def test_options_that_leave_the_weights_alike_still_make_another_model(tmp_path):
+    torch.save(rb.create_model("abanditnas-6:channels=2", dataset="digits").state_dict(), tmp_path / "w.pt")
+    keys = [
+        given(f"abanditnas-6:channels=2,stem_stride={stride}", tmp_path / "w.pt")[1] for stride in (1, 2, 1)
+    ]
+    assert keys[0] == keys[2] != keys[1]
+
+
+def test_each_python_file_gets_its_own_neighbours(tmp_path):
+    net = "from torch import nn\nfrom parts import Act\ndef make():\n    return nn.Sequential(Act(), {})"
+    for name in ("ReLU", "Tanh"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "parts.py").write_text(f"from torch.nn import {name} as Act")
+        (tmp_path / name / "net.py").write_text(net.format("nn.AdaptiveAvgPool2d((2, 5)), nn.Flatten()"))
+        assert type(given(tmp_path / name / "net.py:make")[0][0]).__name__ == name
