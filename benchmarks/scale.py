@@ -4,7 +4,6 @@ Each figure is a whole command in a new process, imports included. No stage is c
 that get reported are random stand-ins of the paper's size, written to a temporary folder.
 """
 
-import os
 import random
 import subprocess
 import sys
@@ -22,6 +21,10 @@ IMAGES = 10_000
 MODEL = ModelResult(parameters=1, epochs=(Epoch(loss=1, clean=0.5, robust=0.5),) * 200)
 SEEDS = 5
 STAGES_PER_ROW = 5 * SEEDS
+# A child's peak memory starts at its parent's, so a small process stands in between.
+LAUNCHER = """import resource, subprocess, sys
+subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL, check=True)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"""
 
 
 def write_grid(path: Path, stages: int) -> None:
@@ -48,12 +51,9 @@ def fill_with_stand_ins(run: RunFolder, grid_file: Path) -> int:
 
 def measure(*arguments: object) -> str:
     started = time.perf_counter()
-    command = [sys.executable, "-m", "robustbench_nas", *map(str, arguments)]
-    _, status, usage = os.wait4(subprocess.Popen(command, stdout=subprocess.DEVNULL).pid, 0)
-    if status:
-        raise SystemExit(f"{command} failed")
-    wall, cpu = time.perf_counter() - started, usage.ru_utime + usage.ru_stime
-    return f"{wall:5.1f} s wall, {cpu:5.1f} s CPU, {usage.ru_maxrss / 1024:5.0f} MB"
+    command = [sys.executable, "-c", LAUNCHER, sys.executable, "-m", "robustbench_nas", *map(str, arguments)]
+    kilobytes = int(subprocess.check_output(command))
+    return f"{time.perf_counter() - started:5.1f} s, {kilobytes / 1024:5.0f} MB"
 
 
 def main() -> None:

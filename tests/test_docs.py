@@ -1,5 +1,6 @@
 """The examples in the manual work as written."""
 
+import json
 import os
 import re
 import subprocess
@@ -103,3 +104,23 @@ def test_every_command_uses_flags_that_exist(page):
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text(encoding="utf-8"))
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_readmes_leaderboard_is_the_reports():
+    board = json.loads((ROOT / "reports/table1/leaderboard.json").read_text(encoding="utf-8"))["leaderboard"]
+    shown = re.findall(
+        r"^\d\S* +(.+?) !.* ([\d.]+) +([\d.]+) +\S+$", blocks("README.md", "text")[0], re.MULTILINE
+    )
+    assert shown == [
+        (row["network"], f"{100 * row['clean']['mean']:.1f}", f"{100 * row['worst_case']['mean']:.1f}")
+        for row in board[0]["rows"]
+    ]
+
+
+@pytest.mark.slow
+def test_the_readmes_example_evaluates_a_checkpoint(tmp_path, monkeypatch, data_dir):
+    monkeypatch.chdir(tmp_path)
+    Path("net.py").write_text("from benchmarks.reference_models import small_mnist as build")
+    Path("net.pth").symlink_to(data_dir / "checkpoints" / "fast_adversarial_mnist_fgsm.pth")
+    result = rbnas(*blocks("README.md", "sh")[1].split()[1:], "--data-dir", data_dir, "--limit", 100)
+    assert 70 < float(re.search(r"robust +([\d.]+)%", result.out)[1]) < 90

@@ -50,6 +50,8 @@ class Row(Frozen):
     """Equal for rows that are judged on the very same images."""
     threat: ThreatModel
     """That of the attacks."""
+    training_eps: float | None = None
+    """None if it is the attacks' too."""
     sweep: SweepPoint | None = None
     transfer_source: str | None = None
     """Where the row's black-box columns come from: "copy" or a model's name."""

@@ -7,10 +7,11 @@ from robustbench_nas.core.manifest import Manifest, Row
 from robustbench_nas.core.records import Caveat
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.core.values import Frozen
-from robustbench_nas.core.verdict import compare_outcomes
+from robustbench_nas.core.verdict import compare_outcomes, worst_case
 from robustbench_nas.reporting.figures import Gap, distinct
 from robustbench_nas.reporting.stage_results import StageResults
 
+_CHECK_GAP = 0.3
 _LOST_RECORD = Caveat(
     code="lost-record",
     message="The record of this model's search or training is missing or damaged, so any warning in it "
@@ -34,6 +35,7 @@ class Contestant:
 
     built_by: tuple[str, ...]
     clean: str
+    judged_as_trained: bool
     attacks: dict[str, str] = field(default_factory=dict)
     """Column names by stage key."""
 
@@ -47,9 +49,11 @@ class Contest:
 
     def __init__(self, rows: list[Row], results: StageResults) -> None:
         self.models: dict[str, Contestant] = {}
-        for run in (run for row in rows for run in row.runs):
+        for row, run in ((row, run) for row in rows for run in row.runs):
             built_by = (run.search, run.model) if run.search else (run.model,)
-            model = self.models.setdefault(run.model, Contestant(built_by, run.clean))
+            model = self.models.setdefault(
+                run.model, Contestant(built_by, run.clean, row.training_eps is None)
+            )
             for column, key in run.attacks.items():
                 model.attacks.setdefault(key, column)
         self._warnings = {key: _model_warnings(model, results) for key, model in self.models.items()}
@@ -72,9 +76,24 @@ def _model_warnings(model: Contestant, results: StageResults) -> list[Caveat]:
     for work in map(results.work, model.built_by):
         if not isinstance(work, Gap):
             warnings += work.warnings
+            if work.held_out is not None and outcomes and model.judged_as_trained:
+                warnings += _fooled_check(
+                    work.held_out, worst_case(outcomes).bit_count() / outcomes[0].images
+                )
         elif outcomes:
             warnings.append(_LOST_RECORD)
     return warnings + compare_outcomes(outcomes)
+
+
+def _fooled_check(held_out: float, tested: float) -> list[Caveat]:
+    if held_out - tested <= _CHECK_GAP:
+        return []
+    message = (
+        f"The PGD check during training left {held_out:.1%} correct, but the attacks leave {tested:.1%}. "
+        "The network learned to beat only coarse attacks, so its figures say more about its training than "
+        "about its architecture. Train with more and smaller steps."
+    )
+    return [Caveat(code="training-check-fooled", message=message)]
 
 
 class Contests:

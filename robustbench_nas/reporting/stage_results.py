@@ -17,6 +17,8 @@ class Work:
     seconds: float
     environment: Environment
     parameters: int | None
+    held_out: float | None
+    """The kept epoch's accuracy under the training's own PGD check."""
     warnings: tuple[Caveat, ...]
 
 
@@ -45,8 +47,11 @@ class StageResults:
         if isinstance(result, Outcome):
             self._outcomes[key] = result
         else:
-            parameters = result.parameters if isinstance(result, ModelResult) else None
-            self._work[key] = Work(record.seconds, environment, parameters, result.warnings)
+            parameters = held_out = None
+            if isinstance(result, ModelResult):
+                parameters = result.parameters
+                held_out = result.epochs[result.kept_epoch - 1].robust if result.kept_epoch else None
+            self._work[key] = Work(record.seconds, environment, parameters, held_out, result.warnings)
 
     def _gap(self, *keys: str) -> Gap:
         return most_telling(self._gaps[key] for key in keys if key in self._gaps)

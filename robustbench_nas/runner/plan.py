@@ -165,6 +165,7 @@ class _BlockPlanner:
             dataset=self.dataset.info.name,
             test_set=self.test.fingerprint,
             threat=self.resolved.test_threat,
+            training_eps=None if self.resolved.test_threat == self.resolved.threat else self.block.eps,
             sweep=self.point,
             transfer_source=self.block.transfer_from if self.resolved.has_black_box else None,
             runs=tuple(runs),

@@ -1,4 +1,4 @@
-from robustbench_nas.core.records import Caveat, Failure, ModelResult
+from robustbench_nas.core.records import Caveat, Epoch, Failure, ModelResult
 from tests.reporting.runs import span
 
 DIVERGED = Failure(cause="diverged", message="the loss is NaN")
@@ -89,3 +89,13 @@ def test_one_model_attacked_with_two_seeds_is_one_sample(run):
     run.table(row.model_copy(update={"runs": (first, second.model_copy(update={"model": first.model}))}))
     worst_case = run.report().leaderboard[0].rows[0].worst_case
     assert (worst_case.mean, worst_case.seeds) == (0.7, 1)
+
+
+def test_a_training_whose_own_check_was_fooled_is_marked_unless_it_is_attacked_at_another_eps(run):
+    model = ModelResult(parameters=1, epochs=[Epoch(loss=0.1, clean=0.9, robust=0.8)], kept_epoch=1)
+    sound, fooled, apart = (
+        run.row(name, {"model": model, "A": span(left)}) for name, left in (("a", 60), ("b", 40), ("c", 10))
+    )
+    run.table(sound, fooled, apart.model_copy(update={"training_eps": 0.1}))
+    codes = [[warning.code for warning in row.warnings] for row in run.report().leaderboard[0].rows]
+    assert codes == [[], ["training-check-fooled"], []]
