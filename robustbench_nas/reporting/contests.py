@@ -49,11 +49,9 @@ class Contest:
 
     def __init__(self, rows: list[Row], results: StageResults) -> None:
         self.models: dict[str, Contestant] = {}
-        for row, run in ((row, run) for row in rows for run in row.runs):
+        for eps, run in ((row.training_eps, run) for row in rows for run in row.runs):
             built_by = (run.search, run.model) if run.search else (run.model,)
-            model = self.models.setdefault(
-                run.model, Contestant(built_by, run.clean, row.training_eps is None)
-            )
+            model = self.models.setdefault(run.model, Contestant(built_by, run.clean, eps is None))
             for column, key in run.attacks.items():
                 model.attacks.setdefault(key, column)
         self._warnings = {key: _model_warnings(model, results) for key, model in self.models.items()}
