@@ -44,7 +44,9 @@ def parse_grid(text: str, path: Path) -> Layer:
         ) from None
     newest = GridHead().format
     if document.get("format", newest) != newest:
-        raise InputError(f"{path} has format {document['format']!r}; this rbnas reads format {newest}.")
+        raise InputError(
+            f"{path} has format {document['format']!r}; this rbnas reads only format = {newest}."
+        )
     _check_keys(document, FileKeys, str(path), "")
     return _extended(document, path) if "extends" in document else document
 

@@ -1,6 +1,7 @@
 """A table of architectures as problems: one for each column of accuracies."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 from itertools import product
@@ -84,10 +85,13 @@ def _row_of_each_choice(table: TableFile, decisions: list[str]) -> np.ndarray:
     shape = [len(labels) for labels in options]
     if len(rows) < math.prod(shape):
         missing = next(labels for labels in product(*options) if labels not in rows)
+        uses = Counter((name, label) for name in decisions for label in table.columns[name])
+        name, rarest = min(uses, key=uses.__getitem__)
+        line = table.lines[table.columns[name].index(rarest)]
         raise InputError(
             f"a strategy may ask for any of the {' × '.join(map(str, shape))} combinations of options, "
             f"but there are {len(rows)} rows, and none for {dict(zip(decisions, missing, strict=True))}. "
-            "Add the missing rows, and spell each option one way."
+            f"Add the missing rows, and spell each option one way; the rarest is {rarest!r} on line {line}."
         )
     return np.reshape([rows[labels] for labels in product(*options)], shape)
 

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -48,7 +49,7 @@ def _read_text(path: Path) -> str:
             f"it is over the limit of {MAX_MEGABYTES} MB. Remove the columns that you don't need."
         )
     try:
-        return path.read_text(encoding="utf-8-sig")
+        return unicodedata.normalize("NFC", path.read_text(encoding="utf-8-sig"))
     except UnicodeDecodeError:
         raise InputError("it is not UTF-8 text. Save it as CSV UTF-8.") from None
 
