@@ -38,7 +38,7 @@ def write_grid(path: Path, stages: int) -> None:
 def fill_with_stand_ins(run: RunFolder, grid_file: Path) -> int:
     grid = load_grid(str(grid_file))
     plan, draw = make_plan(grid, (), None), random.Random(0)
-    store_manifest(run, plan, grid, "stand-ins")
+    store_manifest(run, plan, grid, "stand-ins", None)
     environment = Environment(device="cpu", hardware="none", threads=1, versions={})
     for key, spec in plan.specs.items():
         outcome = Outcome(

@@ -11,8 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from robustbench_nas.cli.options import DataDir, Device, Json, stderr, stdout
-from robustbench_nas.cli.single_stage import Dataset, Eps, Norm
+from robustbench_nas.cli.options import DataDir, Dataset, Device, Eps, Json, Norm, stderr, stdout
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.text import printable
 

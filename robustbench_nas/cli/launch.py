@@ -17,7 +17,7 @@ from robustbench_nas.runner.estimate import estimate_seconds
 from robustbench_nas.runner.execution import Execution, worker_devices
 from robustbench_nas.runner.grid import Grid
 from robustbench_nas.runner.plan import Plan
-from robustbench_nas.runner.plan_store import store_manifest, store_specs, unfinished
+from robustbench_nas.runner.plan_store import store_manifest, store_specs
 from robustbench_nas.runner.scheduler import Summary, run_stages
 from robustbench_nas.store.run_folder import RunFolder
 
@@ -32,7 +32,7 @@ def launch(
     console = stdout() if dry_run else stderr()
     # A login node may lack the device that its jobs will have.
     device = pick_device(None if execution.slurm else execution.device)
-    costs = estimate_seconds(plan, unfinished(run, plan), device, execution.data_dir)
+    costs = estimate_seconds(plan, list(run.unfinished(plan.stages)), device, execution.data_dir)
     workers = len(worker_devices(execution)) if costs and not execution.slurm else 1
     seconds = max(sum(costs.values()) / workers, _longest_chain(plan, costs))
     if dry_run:
@@ -46,7 +46,7 @@ def launch(
         raise typer.Exit
     if seconds > ASK_ABOVE_HOURS * 3600 and not yes:
         _confirm(grid, seconds)
-    store_manifest(run, plan, grid, shlex.join(["rbnas", *sys.argv[1:]]))
+    store_manifest(run, plan, grid, shlex.join(["rbnas", *sys.argv[1:]]), execution.data_dir)
     store_specs(run, plan)
     summary = run_stages(run, plan.stages, execution, costs=costs, console=console)
     console.print(

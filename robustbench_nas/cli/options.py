@@ -6,6 +6,9 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
+Dataset = Annotated[str, typer.Option(help="A dataset's name, an image folder or an .npz file.")]
+Eps = Annotated[str, typer.Option(help="The perturbation budget, such as 0.3 or 8/255.")]
+Norm = Annotated[str, typer.Option(help="linf or l2.")]
 DataDir = Annotated[
     Path | None,
     typer.Option(

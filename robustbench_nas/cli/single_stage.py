@@ -5,12 +5,9 @@ from typing import Annotated, Any
 
 import typer
 
-from robustbench_nas.cli.options import DataDir, Device, DryRun, Settings, Yes, stderr
+from robustbench_nas.cli.options import DataDir, Dataset, Device, DryRun, Eps, Norm, Settings, Yes, stderr
 from robustbench_nas.core.text import printable
 
-Dataset = Annotated[str, typer.Option(help="A dataset's name, an image folder or an .npz file.")]
-Eps = Annotated[str, typer.Option(help="The perturbation budget, such as 0.3 or 8/255.")]
-Norm = Annotated[str, typer.Option(help="linf or l2.")]
 Defense = Annotated[str, typer.Option(help="The defense to train with.")]
 Seed = Annotated[int, typer.Option(min=0, max=9999)]
 Out = Annotated[Path, typer.Option(help="The run folder.")]
@@ -82,7 +79,8 @@ def _run_one(
     grid = settle_grid(keys | {"ranking_attack": ""}, Path(f"rbnas {kind}"), None, settings or (), seed + 1)
     execution = Execution(device=device, data_dir=data_dir and data_dir.absolute(), workers=1, threads=1)
     check_execution(execution)
-    whole = make_plan(grid, (), execution.data_dir)
+    # No evaluation will run, so the data needs no test images.
+    whole = make_plan(grid, (), execution.data_dir, judged_on="train")
     wanted = whole.tables[0].rows[-1].runs[seed]
     key = wanted.search if kind == "search" and wanted.search else wanted.model
     run = RunFolder(out)

@@ -2,6 +2,10 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from pydantic import ValidationError
 
 
 class InputError(ValueError):
@@ -14,6 +18,10 @@ class PluginError(RuntimeError):
 
 class DivergedError(RuntimeError):
     """Training reached a loss or weights that are not finite."""
+
+
+def first_reason(error: "ValidationError") -> str:
+    return error.errors()[0]["msg"].removeprefix("Value error, ")
 
 
 def suggest(wrong: str, valid: Iterable[str]) -> str:

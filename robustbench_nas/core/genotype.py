@@ -34,6 +34,10 @@ class Genotype(Frozen):
     denoise_after: tuple[int, ...] = ()
     """The cells that a fixed denoising block follows."""
 
+    @property
+    def ops(self) -> list[str]:
+        return sorted({edge.op for cell in self.cells for edges in cell.nodes for edge in edges})
+
 
 class NetworkSize(Frozen):
     """How large a network to build from a genotype."""

@@ -97,6 +97,8 @@ class Record(Frozen):
     environment: Environment
     files: dict[str, int] = Field(default_factory=dict)
     """The size in bytes of each file beside the record that later stages read."""
+    made_from: dict[str, str] = Field(default_factory=dict)
+    """The digest that each parent's model or genotype had. Other hardware trains other weights."""
 
 
 class Failure(Frozen):

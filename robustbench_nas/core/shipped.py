@@ -4,6 +4,8 @@ import tomllib
 from pathlib import Path
 from typing import Any, Literal
 
+from robustbench_nas.core.errors import InputError, suggest
+
 _PACKAGE = Path(__file__).resolve().parents[1]
 
 
@@ -21,3 +23,10 @@ def built_in_grids() -> dict[str, Path]:
 
 def published_tables() -> dict[str, Any]:
     return tomllib.loads((shipped("benchmarks") / "published.toml").read_text(encoding="utf-8"))
+
+
+def published_table(name: str) -> dict[str, Any]:
+    tables = published_tables()
+    if name not in tables:
+        raise InputError(f"There are no published figures called {name!r}. {suggest(name, tables)}")
+    return tables[name]

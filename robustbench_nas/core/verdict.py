@@ -43,6 +43,10 @@ def worst_case(outcomes: Sequence[Outcome]) -> int:
     return reduce(and_, (outcome.mask for outcome in outcomes))
 
 
+def worst_case_accuracy(outcomes: Sequence[Outcome]) -> float:
+    return worst_case(outcomes).bit_count() / outcomes[0].images
+
+
 def compare_outcomes(outcomes: Sequence[Outcome]) -> list[Caveat]:
     """The warnings that only a comparison of one model's outcomes shows; not the outcomes' own."""
     # An attack that cannot reach the edge of the ball is weak by design, and no yardstick.

@@ -9,8 +9,9 @@ import numpy as np
 
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.values import Count
+from robustbench_nas.data.checking import checked_images, has_channels_last
 from robustbench_nas.data.described import describe
-from robustbench_nas.data.images import Images, checked_images, has_channels_last
+from robustbench_nas.data.images import Images
 from robustbench_nas.data.splits import interleaved
 
 # As Keras and MedMNIST name them. A lone pair is a test set.
@@ -42,7 +43,7 @@ class Npz:
         if 1 < classes == len(images.labels.unique_consecutive()) < len(images):
             log.warning(
                 "The %s images of %s are grouped by class. They are taken from each class in turn, "
-                "so that the first few stand for all.",
+                "so that the first few stand for all. Per-image results come in that order, not the file's.",
                 split,
                 self._path.name,
             )

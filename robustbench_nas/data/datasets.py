@@ -4,6 +4,7 @@ A dataset plugin is `factory(data_dir, **options)`. It returns an object with `i
 `load(split)`, which gives `Images` or a pair (pixels, labels).
 """
 
+import os
 import re
 from functools import cache
 from pathlib import Path
@@ -15,7 +16,8 @@ from robustbench_nas.core.component import Component
 from robustbench_nas.core.data_info import DataInfo
 from robustbench_nas.core.errors import InputError, PluginError, suggest
 from robustbench_nas.core.paths import user_path
-from robustbench_nas.data.images import Images, checked_images
+from robustbench_nas.data.checking import checked_images
+from robustbench_nas.data.images import Images
 from robustbench_nas.plugins import components
 from robustbench_nas.plugins.registry import available
 
@@ -48,7 +50,9 @@ def resolve_dataset(text: str, base: Path = Path()) -> Component:
 
 
 def open_dataset(component: Component, data_dir: Path | None) -> Dataset:
-    folder = user_path(component.path or data_dir or "~/.cache/rbnas").resolve()
+    folder = user_path(
+        component.path or data_dir or os.environ.get("RBNAS_DATA_DIR") or "~/.cache/rbnas"
+    ).resolve()
     return _open(component.model_dump_json(), folder)
 
 

@@ -26,6 +26,10 @@ class Defense(Protocol):
     ) -> Tensor: ...
 
 
+def is_adversarial(defense: Defense) -> bool:
+    return getattr(defense, "adversarial", True)
+
+
 @contextmanager
 def attacked_in(mode: AttackMode, model: nn.Module) -> Iterator[None]:
     model.train(mode == "train")

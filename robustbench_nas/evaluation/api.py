@@ -17,11 +17,12 @@ from robustbench_nas.core.component import Component
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.records import Caveat, Outcome
 from robustbench_nas.core.threat import ThreatModel
-from robustbench_nas.core.verdict import compare_outcomes, worst_case
-from robustbench_nas.data.images import Images, checked_images
+from robustbench_nas.core.verdict import compare_outcomes, worst_case, worst_case_accuracy
+from robustbench_nas.data.checking import checked_images
+from robustbench_nas.data.images import Images
+from robustbench_nas.evaluation.attacker_files import outside_a_grid
 from robustbench_nas.evaluation.evaluator import Receiver, run_attack, setting_caveats
 from robustbench_nas.evaluation.inspection import inspect_model
-from robustbench_nas.evaluation.learned_attack import outside_a_grid
 from robustbench_nas.models.devices import pick_device
 from robustbench_nas.models.normalize import Normalized
 from robustbench_nas.plugins.components import create, resolve
@@ -127,10 +128,8 @@ def _summarise(clean: Outcome, attacked: list[Outcome]) -> Evaluation:
     ]
     return Evaluation(
         clean_accuracy=clean.accuracy,
-        robust_accuracy=mask.bit_count() / clean.images,
-        attack_accuracy={
-            outcome.attack: (outcome.mask & clean.mask).bit_count() / clean.images for outcome in attacked
-        },
+        robust_accuracy=worst_case_accuracy([clean, *attacked]),
+        attack_accuracy={outcome.attack: worst_case_accuracy([clean, outcome]) for outcome in attacked},
         warnings=[*clean.warnings, *own, *compare_outcomes([clean, *attacked])],
         robust=torch.tensor([bit == "1" for bit in reversed(f"{mask:0{clean.images}b}")]),
     )

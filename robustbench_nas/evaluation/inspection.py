@@ -15,12 +15,20 @@ from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.core.values import derive_seed
 from robustbench_nas.data.images import Images
 from robustbench_nas.evaluation.batching import BatchSize, image_shape, pools
-from robustbench_nas.evaluation.isolation import full_precision, seeded_globals
-from robustbench_nas.evaluation.subject import AVERAGED_PASSES, VOTING_PASSES, Subject, examined, nan_caveats
+from robustbench_nas.evaluation.isolation import full_precision
+from robustbench_nas.evaluation.subject import (
+    AVERAGED_PASSES,
+    VOTING_PASSES,
+    Subject,
+    examined,
+    nan_caveats,
+    outputs_differ,
+)
+from robustbench_nas.models.seeding import seeded_globals
 
 _PROBED_IMAGES = 32
 _MISLED_SHARE = 0.2  # gradients that are pure noise give 0.5
-_BATCH_CHANGE = 1e-3  # of the largest logit
+_BATCH_CHANGE = 1e-3
 _UNBOUNDED_SHARE = 0.25
 _SATURATED_LEAD = 100  # exp(-104) is zero in float32
 _ANY_IMAGE = ThreatModel(norm="linf", eps=1.0)
@@ -93,6 +101,11 @@ def _probe(
         return f"{int(flags.sum())} of {len(x)} probed images"
 
     overstated = "Gradient attacks overstate its robustness; go by cascade or square."
+    no_gradient = (
+        f"PyTorch cannot differentiate the model, so its gradient counts as zero ({subject.gradient_error})."
+        if subject.gradient_error
+        else f"The model's gradient is zero at {among(zero)}."
+    )
     findings = {
         "batch-dependent": (
             not subject.is_random and _depends_on_batch(subject, x[:batch_size]),
@@ -101,7 +114,7 @@ def _probe(
         ),
         "zero-gradients": (
             zero.sum() > FAULTY_SHARE * len(x),
-            f"The model's gradient is zero at {among(zero)}. {overstated}",
+            f"{no_gradient} {overstated}",
         ),
         "nan-gradients": (
             nan.any(),
@@ -132,7 +145,7 @@ def _depends_on_batch(subject: Subject, x: Tensor) -> bool:
     if not half:
         return False
     first, second = (subject(batch)[:half] for batch in (x, torch.cat([x[:half], 1 - x[half:]])))
-    return bool((first - second).abs().max() > _BATCH_CHANGE * first.abs().max())
+    return outputs_differ(first, second, _BATCH_CHANGE)
 
 
 def _measure(

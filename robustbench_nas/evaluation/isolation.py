@@ -1,11 +1,9 @@
 """Borrowing a user's model, and giving it and the process back as they were."""
 
-import random
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from operator import attrgetter
 
-import numpy as np
 import torch
 from torch import Tensor, backends, nn
 
@@ -40,24 +38,6 @@ def borrowed(model: nn.Module, device: torch.device) -> Iterator[None]:
 
 def _placed(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.to(device, torch.float32 if tensor.is_floating_point() else tensor.dtype)
-
-
-@contextmanager
-def seeded_globals(seed: int, device: torch.device) -> Iterator[None]:
-    """Seeds the global generators, which random models and other libraries draw from, then restores them."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    kind = "mps" if device.type == "mps" else "cuda"
-    # Libraries seed every GPU at once.
-    devices = range(torch.get_device_module(kind).device_count() if device.type == kind else 0)
-    try:
-        with torch.random.fork_rng(devices, device_type=kind):
-            random.seed(seed)
-            np.random.seed(seed % 2**32)
-            (torch.manual_seed if devices else torch.default_generator.manual_seed)(seed)
-            yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
 
 
 @contextmanager

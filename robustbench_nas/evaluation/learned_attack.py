@@ -20,9 +20,8 @@ from robustbench_nas.defenses.learned_attacker import LearnedAttacker, attacker_
 from robustbench_nas.models.files import read_attacker, read_header
 from robustbench_nas.plugins.components import create
 
-LEARNED = "learned"
 _WHO_TRAINS_ONE = "rnn-adv, rnn-trades and l2lda train one"
-_NO_FILE = "Say which model file holds the attacker: learned:file=model.safetensors."
+NO_FILE = "Say which model file holds the attacker: learned:file=model.safetensors."
 
 
 class LearnedAttack:
@@ -49,30 +48,13 @@ class LearnedAttack:
         self, model: nn.Module, x: Tensor, y: Tensor, threat: ThreatModel, generator: ImageGenerator
     ) -> Tensor:
         if self._attacker is None:
-            raise InputError(_NO_FILE)
+            raise InputError(NO_FILE)
         attacker, worst = self._attacker.to(x.device), Worst(x)
         loss, state = worst.watch(model, y, log_odds), attacker.first_state(x, y, generator)
         step = self.step or threat.default_step(self.steps)
         for _ in attacker.path(loss, x, x, state, threat, steps=self.steps, step=step):
             pass  # `worst` sees each iterate.
         return worst.points
-
-
-def with_attacker_from(file: Path, attack: Component) -> Component:
-    return attack.model_copy(update={"options": attack.options | {"file": str(file), "defense": None}})
-
-
-def outside_a_grid(attack: Component, model_file: Path | None) -> Component:
-    """Any attack. A learned one without a file takes the judged model's."""
-    if attack.name != LEARNED:
-        return attack
-    if attack.options["defense"]:
-        raise InputError(f"Only a grid can train the attacker of learned:defense=NAME. {_NO_FILE}")
-    if attack.options["file"]:
-        return attack
-    if model_file is None:
-        raise InputError(_NO_FILE)
-    return with_attacker_from(model_file, attack)
 
 
 def new_attacker(defense: Component) -> LearnedAttacker:

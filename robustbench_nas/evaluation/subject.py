@@ -16,7 +16,7 @@ AVERAGED_PASSES = 8
 VOTING_PASSES = 11
 _SAMPLE_IMAGES = 16
 _SAMPLE_PASSES = 6
-_RANDOM_CHANGE = 1e-4  # of the largest output; rounding on a GPU stays below it
+_RANDOM_CHANGE = 1e-4  # rounding on a GPU stays below it
 
 
 class Subject(nn.Module):
@@ -28,6 +28,7 @@ class Subject(nn.Module):
         self.training = False
         self.gives_probabilities = False
         self.is_random = False
+        self.gradient_error = ""
 
     def forward(self, x: Tensor) -> Tensor:
         logits = self._logits(x)
@@ -39,6 +40,7 @@ class Subject(nn.Module):
         return logits
 
     def _logits(self, x: Tensor) -> Tensor:
+        x = x.detach() if self.gradient_error else x
         # A copy, since some models normalise in place; a flat one, so that the gradient is contiguous.
         output = self.model(x.flatten().clone().view(x.shape)).float()
         return output.clamp_min(torch.finfo(output.dtype).tiny).log() if self.gives_probabilities else output
@@ -73,13 +75,31 @@ def examined(model: nn.Module, images: Images, device: torch.device, batch: Batc
                 "Check that model and dataset belong together, and that labels count from 0."
             )
         subject = Subject(model)
+        subject.is_random = outputs_differ(outputs[0], outputs, _RANDOM_CHANGE)
         numbers = outputs[:, outputs.isfinite().all(2).all(0)]
         if numbers.numel():
-            subject.is_random = bool(
-                (numbers - numbers[0]).abs().max() > _RANDOM_CHANGE * numbers.abs().max()
-            )
             subject.gives_probabilities = bool(numbers.min() >= 0 and (numbers.sum(2) - 1).abs().max() < 1e-3)
+        subject.gradient_error = batch.fit(lambda size: _gradient_error(subject, x[: min(size, 2)]))
         yield subject
+
+
+def outputs_differ(first: Tensor, second: Tensor, share: float) -> bool:
+    """By over `share` of the two leading outputs, so that classes masked with -1e9 hide nothing."""
+    scale = first.topk(2).values.nan_to_num(0, 0, 0).abs().max()
+    return bool(((first - second).abs() > share * first.abs().clamp_min(scale)).any())
+
+
+@torch.enable_grad()
+def _gradient_error(subject: Subject, x: Tensor) -> str:
+    """Why autograd fails on the model, as it does on floor division or `x.numpy()`; else nothing."""
+    x = x.clone().requires_grad_()
+    try:
+        torch.autograd.grad(subject(x).sum(), x, allow_unused=True)
+    except RuntimeError as error:
+        if is_out_of_memory(error):
+            raise
+        return str(error).partition("\n")[0] or type(error).__name__
+    return ""
 
 
 @torch.no_grad()

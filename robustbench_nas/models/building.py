@@ -6,7 +6,6 @@ A model plugin is `factory(info, **options)`. Its network gets normalised images
 
 from pathlib import Path
 
-import torch
 from torch import nn
 
 from robustbench_nas.core.component import Component
@@ -21,6 +20,7 @@ from robustbench_nas.models.genotypes import read_genotype, with_depth
 from robustbench_nas.models.layout import use_fastest_layout
 from robustbench_nas.models.normalize import Normalized
 from robustbench_nas.models.probing import misfit
+from robustbench_nas.models.seeding import seeded_globals
 from robustbench_nas.plugins import components
 
 Architecture = GenotypeNetwork | Component
@@ -46,8 +46,7 @@ def build_model(architecture: Architecture, info: DataInfo, *, seed: int) -> Nor
 
 def build_network(architecture: Architecture, info: DataInfo, *, seed: int) -> nn.Module:
     """What the architecture itself makes, on the CPU, checked against the data, in its fastest layout."""
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(derive_seed(seed, "initial weights"))
+    with seeded_globals(derive_seed(seed, "initial weights")):
         if isinstance(architecture, GenotypeNetwork):
             return genotype_network(architecture, info)
         network = _create(architecture, info)

@@ -1,11 +1,11 @@
 """Defenses that change the model itself, such as by preprocessing its input."""
 
-import torch
 from torch import nn
 
 from robustbench_nas.core.component import Component
 from robustbench_nas.core.errors import PluginError
 from robustbench_nas.core.values import derive_seed
+from robustbench_nas.models.seeding import seeded_globals
 from robustbench_nas.plugins.components import create
 
 
@@ -13,8 +13,7 @@ def defended(model: nn.Module, defense: Component | None, *, seed: int = 0) -> n
     """`model` inside the defense's wrapper, if it has one."""
     if defense is None:
         return model
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(derive_seed(seed, "wrapper"))
+    with seeded_globals(derive_seed(seed, "wrapper")):
         plugin = create("defenses", defense)
         wrapped = plugin.wrap(model) if hasattr(plugin, "wrap") else model
     if not isinstance(wrapped, nn.Module):
@@ -23,5 +22,5 @@ def defended(model: nn.Module, defense: Component | None, *, seed: int = 0) -> n
 
 
 def wraps(defense: Component) -> bool:
-    with torch.random.fork_rng(devices=[]):
+    with seeded_globals(0):
         return hasattr(create("defenses", defense), "wrap")

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from robustbench_nas.core.errors import InputError
+from robustbench_nas.core.errors import InputError, first_reason
 from robustbench_nas.core.genotype import Genotype
 from robustbench_nas.plugins import components
 
@@ -40,9 +40,7 @@ def read_genotype(path: Path) -> Genotype:
     except UnicodeDecodeError:
         raise InputError(f"The genotype {path} is not UTF-8 text. Save it as UTF-8.") from None
     except ValidationError as error:
-        first = error.errors()[0]
-        place = ".".join(map(str, first["loc"])) or "the top"
-        reason = first["msg"].removeprefix("Value error, ")
+        place, reason = ".".join(map(str, error.errors()[0]["loc"])) or "the top", first_reason(error)
         raise InputError(f"{path} is not a genotype that this version reads. At {place}: {reason}.") from None
     try:
         _check(genotype)
@@ -52,7 +50,7 @@ def read_genotype(path: Path) -> Genotype:
 
 
 def _check(genotype: Genotype) -> None:
-    for op in sorted({edge.op for cell in genotype.cells for node in cell.nodes for edge in node}):
+    for op in genotype.ops:
         components.resolve("ops", op)
     if not set(genotype.denoise_after) <= set(range(len(genotype.cells))):
         raise InputError(f"denoise_after must name cells from 0 to {len(genotype.cells) - 1}.")

@@ -10,6 +10,7 @@ from robustbench_nas.core.errors import PluginError
 from robustbench_nas.models.building import Architecture, build_model
 from robustbench_nas.models.defended import defended
 from robustbench_nas.models.files import Header
+from robustbench_nas.models.seeding import seeded_globals
 from robustbench_nas.models.weights import load_weights
 
 
@@ -30,8 +31,7 @@ def check_restores(trained: nn.Module, restored: nn.Module, x: Tensor) -> None:
     """Both are on the CPU. Attacks get the restored model, so it must be the one that was trained."""
     answers = []
     for model in (trained, restored):
-        with torch.random.fork_rng(devices=[]), torch.compiler.set_stance("force_eager"):
-            torch.default_generator.manual_seed(0)
+        with seeded_globals(0), torch.compiler.set_stance("force_eager"):
             answers.append(model.eval()(x.clone()))
     if not torch.allclose(answers[0], answers[1], rtol=1e-3, atol=1e-3, equal_nan=True):
         raise PluginError(

@@ -14,7 +14,7 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from robustbench_nas.core.component import Component
-from robustbench_nas.core.errors import InputError, suggest
+from robustbench_nas.core.errors import InputError, first_reason, suggest
 from robustbench_nas.core.values import parse_number
 from robustbench_nas.plugins.registry import Kind, find, singular
 
@@ -96,8 +96,7 @@ def _first_valid(key: str, adapter: TypeAdapter[Any], candidates: list[Any]) -> 
     try:
         return adapter.validate_python(candidates[-1])
     except ValidationError as error:
-        reason = error.errors()[0]["msg"].removeprefix("Value error, ")
-        raise InputError(f"{key}={candidates[-1]}: {reason}.") from None
+        raise InputError(f"{key}={candidates[-1]}: {first_reason(error)}.") from None
 
 
 def _literal(text: str) -> Any:

@@ -7,7 +7,7 @@ from robustbench_nas.core.manifest import Manifest, Row
 from robustbench_nas.core.records import Caveat
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.core.values import Frozen
-from robustbench_nas.core.verdict import compare_outcomes, worst_case
+from robustbench_nas.core.verdict import compare_outcomes, worst_case_accuracy
 from robustbench_nas.reporting.figures import Gap, distinct
 from robustbench_nas.reporting.stage_results import StageResults
 
@@ -75,9 +75,7 @@ def _model_warnings(model: Contestant, results: StageResults) -> list[Caveat]:
         if not isinstance(work, Gap):
             warnings += work.warnings
             if work.held_out is not None and outcomes and model.judged_as_trained:
-                warnings += _fooled_check(
-                    work.held_out, worst_case(outcomes).bit_count() / outcomes[0].images
-                )
+                warnings += _fooled_check(work.held_out, worst_case_accuracy(outcomes))
         elif outcomes:
             warnings.append(_LOST_RECORD)
     return warnings + compare_outcomes(outcomes)
@@ -98,6 +96,9 @@ class Contests:
     def __init__(self, manifest: Manifest, results: StageResults) -> None:
         grouped = _by_setting(row for table in manifest.tables for row in table.rows)
         self._contests = {key: Contest(rows, results) for key, rows in grouped.items()}
+
+    def of(self, setting: Setting) -> Contest:
+        return self._contests[setting.dataset, setting.test_set, setting.threat]
 
     def group(self, rows: Iterable[Row]) -> list[tuple[Contest, list[Row]]]:
         """The rows by contest, in the order of first appearance."""

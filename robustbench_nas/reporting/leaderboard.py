@@ -14,7 +14,7 @@ from robustbench_nas.reporting.uncertainty import Sample
 
 class Entry(Frozen):
     rank: int | None = None
-    """Tied rows share it. None if no seed has faced all of the row's attacks."""
+    """Tied rows share it. None if the row has no attack, or no seed has faced them all."""
     tied_with_above: bool = False
     """Ties are not transitive, so this can hold for the first row of a rank too."""
     network: str
@@ -80,10 +80,11 @@ def _enter(
     row: Row, contest: Contest, results: StageResults, tables: dict[str, dict[str, None]]
 ) -> tuple[Entry, Sample | None]:
     models = {run.model: contest.models[run.model] for run in row.runs}
-    survivors = [results.survivors(model.outcomes) for model in models.values()]
+    attacked = [model.outcomes for model in models.values() if model.attacks]
+    survivors = map(results.survivors, attacked)
     masks = [mask for mask in survivors if not isinstance(mask, Gap)]
     sample = Sample(masks, contest.setting.images) if masks and contest.setting.images else None
-    worst_case = results.accuracy(model.outcomes for model in models.values())
+    worst_case = results.accuracy(attacked) if attacked else Figure.over([Gap(status="not run")])
     entry = Entry(
         network=row.network,
         defense=row.defense,

@@ -84,4 +84,4 @@ def _rank_notes(ranks: str) -> Iterator[str]:
     if "~" in ranks:
         yield "A rank with ~ is tied with the row above, but is below the first row of that rank."
     if BLANK.text in ranks:
-        yield "A row that lacks any of its attacks has no rank: the worst case of the rest would flatter it."
+        yield "A row with no attack, or one missing, has no rank: its worst case so far would flatter it."

@@ -2,8 +2,7 @@
 
 from pydantic import Field
 
-from robustbench_nas.core.errors import InputError, suggest
-from robustbench_nas.core.shipped import published_tables
+from robustbench_nas.core.shipped import published_table
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.core.values import Frozen
 
@@ -35,7 +34,4 @@ class Published(Frozen):
 
 
 def load_published(name: str) -> Published:
-    entries = published_tables()
-    if name not in entries:
-        raise InputError(f"There are no published figures called {name!r}. {suggest(name, entries)}")
-    return Published.model_validate(entries[name])
+    return Published.model_validate(published_table(name))

@@ -4,10 +4,11 @@ from typing import Any
 
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.records import Outcome
-from robustbench_nas.core.verdict import worst_case
+from robustbench_nas.core.verdict import worst_case_accuracy
 from robustbench_nas.reporting.cells import heading
-from robustbench_nas.reporting.contests import Setting
+from robustbench_nas.reporting.contests import Contests, Setting
 from robustbench_nas.reporting.leaderboard import Entry
+from robustbench_nas.reporting.stage_results import StageResults
 from robustbench_nas.reporting.summary import Report
 from robustbench_nas.store.run_folder import RunFolder
 
@@ -19,18 +20,13 @@ def model_info(report: Report, run: RunFolder, row: int | None, seed: int) -> di
     setting, entry = _choose(report, row)
     if seed >= len(entry.models):
         raise InputError(f"That row has seeds 0 to {len(entry.models) - 1}, not {seed}.")
-    keys = {
-        key
-        for table in run.manifest().tables
-        for planned in table.rows
-        if (planned.test_set, planned.threat) == (setting.test_set, setting.threat)
-        for stages in planned.runs
-        if stages.model == entry.models[seed]
-        for key in (stages.clean, *stages.attacks.values())
-    }
-    records = [run.stage(key).record() for key in sorted(keys)]
-    outcomes = [record.result for record in records if record and isinstance(record.result, Outcome)]
-    if len(outcomes) < len(keys):
+    manifest = run.manifest()
+    results = StageResults(run, manifest)
+    model = Contests(manifest, results).of(setting).models[entry.models[seed]]
+    outcomes = results.outcomes(model.outcomes)
+    if not model.attacks:
+        raise InputError("That model has faced no attack. Add one to the grid.")
+    if len(outcomes) < len(model.outcomes):
         raise InputError("That model has not faced all of its attacks yet. Run the bench command again.")
     original = [found for found in outcomes if found.attack == "autoattack" and found.family != "transfer"]
     notes = [f"{heading(setting)}.", f"'reported' is the worst case over: {', '.join(entry.attacks)}."]
@@ -67,4 +63,4 @@ def _choose(report: Report, row: int | None) -> tuple[Setting, Entry]:
 
 
 def _percent(outcomes: list[Outcome]) -> str:
-    return f"{100 * worst_case(outcomes).bit_count() / outcomes[0].images:.2f}"
+    return f"{100 * worst_case_accuracy(outcomes):.2f}"

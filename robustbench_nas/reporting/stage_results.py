@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from robustbench_nas.core.manifest import Manifest
 from robustbench_nas.core.records import Caveat, Environment, ModelResult, Outcome, Record
-from robustbench_nas.core.verdict import worst_case
+from robustbench_nas.core.verdict import worst_case, worst_case_accuracy
 from robustbench_nas.reporting.figures import Figure, Gap, most_telling
 from robustbench_nas.store.run_folder import RunFolder
 
@@ -85,6 +85,6 @@ class StageResults:
         warnings: list[Caveat] = []
         for keys in dict.fromkeys(seeds):
             outcomes, mask = self.outcomes(keys), self.survivors(keys)
-            values.append(mask if isinstance(mask, Gap) else mask.bit_count() / outcomes[0].images)
+            values.append(mask if isinstance(mask, Gap) else worst_case_accuracy(outcomes))
             warnings += (warning for outcome in outcomes for warning in outcome.warnings)
         return Figure.over(values, warnings)

@@ -150,5 +150,4 @@ def _search_cost(row: Row, results: StageResults) -> SearchCost | None:
 def _search_method(strategy: str | None) -> str:
     if strategy is None:
         return "Fixed"
-    name = strategy.partition(":")[0]
-    return "Anti-Bandit" if name == "abandit" else "Bandit" if name.startswith("ucbnas") else name
+    return "Anti-Bandit" if strategy == "abandit" else "Bandit" if strategy.startswith("ucbnas") else strategy

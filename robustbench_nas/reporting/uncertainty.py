@@ -6,8 +6,8 @@ add in quadrature. More seeds never count as more images.
 
 from collections.abc import Sequence
 from functools import cache
-from math import cos, fsum, hypot, pi, sin, sqrt, tan
-from statistics import NormalDist, fmean
+from math import hypot, sqrt
+from statistics import NormalDist, stdev
 
 CONFIDENCE = 0.95
 _Z = NormalDist().inv_cdf((1 + CONFIDENCE) / 2)
@@ -15,30 +15,15 @@ _Z = NormalDist().inv_cdf((1 + CONFIDENCE) / 2)
 
 def spread(values: Sequence[float]) -> float | None:
     """The sample standard deviation, which one value doesn't have."""
-    if len(values) < 2:
-        return None
-    mean = fmean(values)
-    return sqrt(fsum((value - mean) ** 2 for value in values) / (len(values) - 1))
-
-
-def _t_coverage(angle: float, freedom: int) -> float:
-    """P(|T| < sqrt(freedom) * tan(angle)), by the finite series for whole degrees of freedom."""
-    odd = freedom % 2
-    total, term = 0.0, cos(angle) if odd else 1.0
-    for power in range(odd, freedom - 1, 2):
-        total += term
-        term *= cos(angle) ** 2 * (power + 1) / (power + 2)
-    return 2 / pi * (angle + sin(angle) * total) if odd else sin(angle) * total
+    return stdev(values) if len(values) > 1 else None
 
 
 @cache
 def t_critical(freedom: int) -> float:
-    """Student's two-sided critical value. SciPy has it, but takes longer to import than a report takes."""
-    low, high = 0.0, pi / 2
-    for _ in range(50):
-        middle = (low + high) / 2
-        low, high = (middle, high) if _t_coverage(middle, freedom) < CONFIDENCE else (low, middle)
-    return sqrt(freedom) * tan(low)
+    """Student's two-sided critical value."""
+    from scipy.special import stdtrit  # Slow to import, and one seed needs none.
+
+    return float(stdtrit(freedom, (1 + CONFIDENCE) / 2))
 
 
 def _add_masks(masks: Sequence[int]) -> list[int]:

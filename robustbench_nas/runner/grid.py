@@ -8,9 +8,9 @@ from typing import TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from robustbench_nas.core.errors import InputError, suggest
+from robustbench_nas.core.errors import InputError, first_reason, suggest
 from robustbench_nas.core.manifest import TABLE_NAME, SweepPoint
-from robustbench_nas.core.shipped import published_tables
+from robustbench_nas.core.shipped import published_table
 from robustbench_nas.core.values import digest
 from robustbench_nas.runner.grid_changes import check_aliases_exist, check_parts_exist
 from robustbench_nas.runner.grid_file import (
@@ -143,10 +143,11 @@ def _table(name: str, layers: Sequence[Layer], whole: Layer, source: str) -> Gri
 
 
 def _check_published(name: str, layout: str, where: str) -> None:
-    entries = published_tables()
-    if name not in entries:
-        raise InputError(f"{where}: there are no published figures called {name!r}. {suggest(name, entries)}")
-    fitting = "attacks" if "clean" in entries[name]["rows"][0] else "time"
+    try:
+        figures = published_table(name)
+    except InputError as error:
+        raise InputError(f"{where}: {error}") from None
+    fitting = "attacks" if "clean" in figures["rows"][0] else "time"
     if layout != fitting:
         raise InputError(f"{where}: the published figures {name!r} fit only the layout {fitting!r}.")
 
@@ -166,4 +167,4 @@ def _validated(model: type[Model], values: Layer, where: str) -> Model:
         if first["type"] == "missing":
             raise InputError(f"{where}: the key {key!r} is required.") from None
         given = "" if isinstance(first["input"], dict) else f" = {first['input']!r}"
-        raise InputError(f"{where}: {key}{given}: {first['msg'].removeprefix('Value error, ')}.") from None
+        raise InputError(f"{where}: {key}{given}: {first_reason(error)}.") from None

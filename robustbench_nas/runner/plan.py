@@ -4,14 +4,15 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
 
 from robustbench_nas.core.component import Component
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.manifest import PlannedStage, Row, SeedRun, SweepPoint, Table
 from robustbench_nas.core.values import derive_seed
-from robustbench_nas.data.datasets import load_split, open_dataset
+from robustbench_nas.data.datasets import Split, load_split, open_dataset
+from robustbench_nas.defenses.protocol import is_adversarial
 from robustbench_nas.models.building import Architecture
+from robustbench_nas.plugins.components import create
 from robustbench_nas.runner.grid import Grid, GridTable
 from robustbench_nas.runner.grid_schema import BLACK_BOX, Block
 from robustbench_nas.runner.plan_names import ResolvedBlock, ops_of, resolve_block
@@ -51,7 +52,7 @@ class Plan:
         return Plan([], {k: self.specs[k] for k in needed}, [s for s in self.stages if s.key in needed])
 
 
-def make_plan(grid: Grid, only: Sequence[str], data_dir: Path | None) -> Plan:
+def make_plan(grid: Grid, only: Sequence[str], data_dir: Path | None, *, judged_on: Split = "test") -> Plan:
     tables = grid.only(only)
     blocks = {place: block for table in tables for place, block in table.blocks.items()}
     _refuse_huge(grid, list(blocks.values()))
@@ -65,7 +66,7 @@ def make_plan(grid: Grid, only: Sequence[str], data_dir: Path | None) -> Plan:
         rows: list[Row] = []
         for place in table.blocks:
             with _errors_at(place):
-                planner = _BlockPlanner(plan, resolved[place], data, table.points.get(place))
+                planner = _BlockPlanner(plan, resolved[place], data, table.points.get(place), judged_on)
                 rows += planner.rows(range(grid.seeds))
         with _errors_at(f"{grid.name}, table {table.name}"):
             check_sweep_changes(rows)
@@ -115,9 +116,7 @@ class _DataRefs:
         self.data_dir = data_dir
         self._known: dict[tuple[str, str, int | None], tuple[DataRef, int]] = {}
 
-    def get(
-        self, dataset: Component, split: Literal["train", "test"], limit: int | None
-    ) -> tuple[DataRef, int]:
+    def get(self, dataset: Component, split: Split, limit: int | None) -> tuple[DataRef, int]:
         """The reference, and how many images it stands for."""
         key = (dataset.model_dump_json(), split, limit)
         if key not in self._known:
@@ -130,12 +129,12 @@ class _DataRefs:
 
 class _BlockPlanner:
     def __init__(
-        self, plan: Plan, resolved: ResolvedBlock, data: _DataRefs, point: SweepPoint | None
+        self, plan: Plan, resolved: ResolvedBlock, data: _DataRefs, point: SweepPoint | None, judged_on: Split
     ) -> None:
         self.point = point
         self.plan, self.resolved, self.block, self.data = plan, resolved, resolved.block, data
         self.dataset = open_dataset(resolved.dataset, data.data_dir)
-        self.test, _ = data.get(resolved.dataset, "test", self.block.test_images)
+        self.test, _ = data.get(resolved.dataset, judged_on, self.block.test_images)
 
     def rows(self, seeds: range) -> Iterator[Row]:
         resolved = self.resolved
@@ -156,8 +155,11 @@ class _BlockPlanner:
                 yield self._row(name, defense, strategy.name, runs)
 
     def _row(self, name: str, defense: str, strategy: str | None, runs: Sequence[SeedRun]) -> Row:
-        trained_at_eps = not self.block.is_given and self.resolved.defenses[defense].name != "standard"
-        trained_apart = trained_at_eps and self.block.test_eps is not None
+        trained_apart = (
+            self.block.test_eps is not None
+            and not self.block.is_given
+            and is_adversarial(create("defenses", self.resolved.defenses[defense]))
+        )
         return Row(
             network=self.block.label or name,
             defense=f"{defense} (trained at {self.block.eps:g})" if trained_apart else defense,

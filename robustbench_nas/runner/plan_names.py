@@ -9,8 +9,9 @@ from robustbench_nas.core.genotype import GenotypeNetwork
 from robustbench_nas.core.paths import user_path
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.data.datasets import resolve_dataset
+from robustbench_nas.evaluation.attacker_files import LEARNED
 from robustbench_nas.evaluation.evaluator import setting_caveats
-from robustbench_nas.evaluation.learned_attack import LEARNED, new_attacker
+from robustbench_nas.evaluation.learned_attack import new_attacker
 from robustbench_nas.models.building import Architecture, resolve_model
 from robustbench_nas.plugins.components import create, resolve
 from robustbench_nas.plugins.registry import Kind, available, singular
@@ -80,8 +81,7 @@ def resolve_block(block: Block, folder: Path) -> ResolvedBlock:
 def ops_of(network: object) -> tuple[Component, ...]:
     if not isinstance(network, GenotypeNetwork):
         return ()
-    names = {edge.op for cell in network.genotype.cells for edges in cell.nodes for edge in edges}
-    return tuple(resolve("ops", name) for name in sorted(names))
+    return tuple(resolve("ops", name) for name in network.genotype.ops)
 
 
 def _check_combination(block: Block) -> None:

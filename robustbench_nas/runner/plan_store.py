@@ -1,17 +1,14 @@
 """Writing a plan into a run folder, where workers and reports find it."""
 
 from contextlib import suppress
+from pathlib import Path
 
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.manifest import Manifest
 from robustbench_nas.runner.grid import Grid
-from robustbench_nas.runner.plan import Plan
+from robustbench_nas.runner.plan import Plan, make_plan
 from robustbench_nas.store.atomic import write_atomically
 from robustbench_nas.store.run_folder import RunFolder
-
-
-def unfinished(run: RunFolder, plan: Plan) -> list[str]:
-    return [stage.key for stage in plan.stages if run.stage(stage.key).record() is None]
 
 
 def store_specs(run: RunFolder, plan: Plan) -> None:
@@ -22,16 +19,19 @@ def store_specs(run: RunFolder, plan: Plan) -> None:
             write_atomically(file, content)
 
 
-def store_manifest(run: RunFolder, plan: Plan, grid: Grid, command: str) -> None:
+def store_manifest(run: RunFolder, plan: Plan, grid: Grid, command: str, data_dir: Path | None) -> None:
     """Tables that an earlier `--only` of the very same grid planned stay in the report."""
     tables, stages = {table.name: table for table in plan.tables}, plan.stages
     with suppress(InputError):
         earlier = run.manifest()
         if earlier.tables and not tables:
             return  # A lone search or training may borrow a grid's folder.
-        if earlier.grid_digest == grid.digest and any(table.name not in tables for table in earlier.tables):
-            tables = {table.name: table for table in earlier.tables} | tables
-            stages = list({stage.key: stage for stage in (*earlier.stages, *stages)}.values())
+        others = [table.name for table in earlier.tables if table.name not in tables]
+        if others and earlier.grid_digest == grid.digest:
+            # Planned anew, since their weights, data or plugins may have changed.
+            kept = make_plan(grid, others, data_dir)
+            tables = {table.name: table for table in kept.tables} | tables
+            stages = list({stage.key: stage for stage in (*kept.stages, *stages)}.values())
             known = command in earlier.command.split(" && ")
             command = earlier.command if known else f"{earlier.command} && {command}"
     run.write_manifest(

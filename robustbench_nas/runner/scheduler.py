@@ -47,7 +47,11 @@ def run_stages(
 ) -> Summary:
     """Compute the stages that have no record. Parents come before their children in `stages`."""
     remove_leftovers(run.root)
-    pending = [stage for stage in stages if not _is_finished(run.stage(stage.key))]
+    unfinished = run.unfinished(stages)
+    for key in {stage.key for stage in stages} - unfinished.keys():
+        # A kill may have come between writing the record and deleting this.
+        run.stage(key).checkpoint_file.unlink(missing_ok=True)
+    pending = list(unfinished.values())
     summary = Summary(reused=len(stages) - len(pending))
     if not pending:
         return summary
@@ -61,14 +65,6 @@ def run_stages(
     finally:
         workers.stop()
     return summary
-
-
-def _is_finished(stage: StageFolder) -> bool:
-    if stage.record() is None:
-        return False
-    # A kill may have come between writing the record and deleting this.
-    stage.checkpoint_file.unlink(missing_ok=True)
-    return True
 
 
 def _choose_workers(run: RunFolder, execution: Execution, compute: str) -> Workers:

@@ -16,6 +16,7 @@ from robustbench_nas.core.values import derive_seed
 from robustbench_nas.data.images import Images
 from robustbench_nas.data.splits import hold_out
 from robustbench_nas.models.defended import defended
+from robustbench_nas.models.seeding import seeded_globals
 from robustbench_nas.search.settings import SearchSettings
 from robustbench_nas.search.size_cap import SizeCap
 from robustbench_nas.search.space import SearchSpace
@@ -23,7 +24,6 @@ from robustbench_nas.search.supernet import Supernet
 from robustbench_nas.strategies.driver import CheckedStrategy, start_strategy
 from robustbench_nas.training.checkpoints import Checkpoints
 from robustbench_nas.training.held_out import HeldOutCheck
-from robustbench_nas.training.seeded import seeded_globally
 from robustbench_nas.training.trainer import Trainer
 
 log = logging.getLogger("robustbench_nas")
@@ -48,7 +48,7 @@ def search(
         strategy_component, space.choices, settings.trials, derive_seed(seed, "strategy")
     )
     rest, held = hold_out(images, settings.held_out_images(len(images)), derive_seed(seed, "hold out"))
-    with seeded_globally(derive_seed(seed, "supernet"), device):
+    with seeded_globals(derive_seed(seed, "supernet"), device):
         supernet = Supernet(info, settings)
     network = defended(supernet, defense, seed=seed)
     trainer = Trainer(

@@ -11,9 +11,9 @@ from robustbench_nas.core.records import Environment, ModelResult, Outcome, Reco
 from robustbench_nas.core.stopwatch import Stopwatch
 from robustbench_nas.core.values import derive_seed
 from robustbench_nas.core.version import VERSION
+from robustbench_nas.evaluation.attacker_files import with_attacker_from
 from robustbench_nas.evaluation.evaluator import describe, run_attack
 from robustbench_nas.evaluation.inspection import inspect_model
-from robustbench_nas.evaluation.learned_attack import with_attacker_from
 from robustbench_nas.models.building import build_model, count_parameters
 from robustbench_nas.models.defended import defended, wraps
 from robustbench_nas.models.devices import hardware_name, pick_device
@@ -46,24 +46,28 @@ def compute_stage(
     context = _Context(
         run, folder, pick_device(device), data_dir, Checkpoints(folder.checkpoint_file), progress
     )
+    made_from = {parent: digest for parent in spec.parents if (digest := run.stage(parent).digest())}
     result: Result
-    pace = None
+    pace = product = None
     match spec:
         case SearchSpec():
-            result, files = _search(spec, context), [folder.genotype_file]
+            result, product = _search(spec, context), folder.genotype_file
         case TrainSpec():
-            (result, pace), files = _train(spec, context), [folder.model_file]
+            (result, pace), product = _train(spec, context), folder.model_file
         case LoadSpec():
-            result, files = ModelResult(parameters=count_parameters(finished_model(run, key, data_dir))), []
+            result = ModelResult(parameters=count_parameters(finished_model(run, key, data_dir)))
         case EvaluateSpec():
-            (result, pace), files = _evaluate(spec, context), []
+            result, pace = _evaluate(spec, context)
+    if product:
+        folder.write_digest(product)
     return Record(
         key=key,
         result=result,
         seconds=context.checkpoints.seconds(),
         pace=pace,
         environment=_environment(context.device),
-        files={file.name: file.stat().st_size for file in files},
+        files={product.name: product.stat().st_size} if product else {},
+        made_from=made_from,
     )
 
 

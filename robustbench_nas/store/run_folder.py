@@ -1,6 +1,8 @@
 """The layout of a run folder, and reading what it holds."""
 
+import hashlib
 import json
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,7 +10,7 @@ from pathlib import Path
 from pydantic import BaseModel, ValidationError
 
 from robustbench_nas.core.errors import InputError
-from robustbench_nas.core.manifest import Manifest
+from robustbench_nas.core.manifest import Manifest, PlannedStage
 from robustbench_nas.core.records import Failure, Record
 from robustbench_nas.store.atomic import write_atomically
 
@@ -42,11 +44,15 @@ class StageFolder:
         return self.path / "failure.json"
 
     @property
+    def digest_file(self) -> Path:
+        return self.path / "digest.txt"
+
+    @property
     def log_file(self) -> Path:
         return self.path / "log.txt"
 
     def record(self) -> Record | None:
-        """The stage's result, or None unless it and its files are whole."""
+        """The stage's result, or None unless it and its files are whole, and its parents' files unchanged."""
         try:
             record = Record.model_validate_json(self.record_file.read_bytes())
             whole = all((self.path / name).stat().st_size == size for name, size in record.files.items())
@@ -55,7 +61,22 @@ class StageFolder:
         except ValidationError:
             _refuse_newer(self.record_file, Record)
             return None
-        return record if whole else None
+        current = all(
+            StageFolder(self.path.with_name(parent)).digest() in (None, digest)
+            for parent, digest in record.made_from.items()
+        )
+        return record if whole and current else None
+
+    def digest(self) -> str | None:
+        """A hash of the model or genotype that the stage made last."""
+        try:
+            return self.digest_file.read_text(encoding="utf-8")
+        except FileNotFoundError:
+            return None
+
+    def write_digest(self, file: Path) -> None:
+        with file.open("rb") as content:
+            write_atomically(self.digest_file, hashlib.file_digest(content, "sha256").hexdigest()[:16])
 
     def write_record(self, record: Record) -> None:
         write_atomically(self.record_file, record.model_dump_json())
@@ -84,6 +105,14 @@ class RunFolder:
 
     def stage(self, key: str) -> StageFolder:
         return StageFolder(self.root / "stages" / key)
+
+    def unfinished(self, stages: Iterable[PlannedStage]) -> dict[str, PlannedStage]:
+        """Those without a record, and their dependants, which a new model or genotype may outdate."""
+        found: dict[str, PlannedStage] = {}
+        for stage in stages:
+            if self.stage(stage.key).record() is None or any(parent in found for parent in stage.parents):
+                found[stage.key] = stage
+        return found
 
     def manifest(self) -> Manifest:
         try:

@@ -4,10 +4,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import torch
-
 from robustbench_nas.core.errors import InputError
-from robustbench_nas.evaluation.isolation import seeded_globals
+from robustbench_nas.models.seeding import seeded_globals
 from robustbench_nas.plugins.components import create, resolve
 from robustbench_nas.plugins.registry import Kind
 from robustbench_nas.testing import attacks, defenses, ops, strategies
@@ -27,7 +25,7 @@ def find_faults(kind: Kind, plugin: str | Callable[..., Any]) -> list[str]:
     faults: dict[str, str] = {}
     for case, check in CONTRACTS[kind](factory):
         try:
-            with seeded_globals(0, torch.device("cpu")):
+            with seeded_globals(0):
                 check()
         except InputError:
             raise  # It lacks an option or an extra, which is no fault of the plugin.

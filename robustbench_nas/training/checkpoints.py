@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from robustbench_nas.core.errors import InputError
 from robustbench_nas.store.atomic import write_atomically
 
 FORMAT = 1
@@ -41,7 +42,7 @@ class Checkpoints:
             log.warning("The checkpoint is damaged (%s); starting this stage again.", error)
             return None
         if saved["format"] != FORMAT:
-            raise RuntimeError(f"{self.path} was written by a newer rbnas. Upgrade to resume it.")
+            raise InputError(f"{self.path} was written by a newer rbnas. Upgrade to resume it.")
         self._started -= saved["seconds"]
         return saved["state"]
 

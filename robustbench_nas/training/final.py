@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
+from robustbench_nas.attacks.gradient import reach_caveats
 from robustbench_nas.core.component import Component
 from robustbench_nas.core.records import Caveat, Epoch, ModelResult
 from robustbench_nas.core.stopwatch import Stopwatch
@@ -18,6 +19,7 @@ from robustbench_nas.core.values import derive_seed
 from robustbench_nas.data.images import Images
 from robustbench_nas.data.splits import hold_out
 from robustbench_nas.defenses.learned_attacker import attacker_of
+from robustbench_nas.defenses.protocol import Defense, is_adversarial
 from robustbench_nas.models.building import count_parameters
 from robustbench_nas.training.checkpoints import Checkpoints
 from robustbench_nas.training.held_out import HeldOutCheck
@@ -53,7 +55,7 @@ def train(
         model, rest, defense, threat, settings, epochs=settings.epochs, seed=seed, device=device
     )
     check = HeldOutCheck(held, threat, batch_size=settings.batch_size, seed=seed, device=device)
-    adversarial = getattr(trainer.defense, "adversarial", True)
+    adversarial = is_adversarial(trainer.defense)
     attacker = attacker_of(trainer.defense) or nn.Module()
     judged, average = _averaging(trainer, settings.average)
     if settings.compile:
@@ -86,7 +88,11 @@ def train(
         parameters=count_parameters(model),
         epochs=tuple(epochs),
         kept_epoch=kept + 1,
-        warnings=(*(_collapse(epochs, kept) if adversarial else ()), *_untrained(epochs[kept], check)),
+        warnings=(
+            *_short_reach(trainer.defense, threat),
+            *(_collapse(epochs, kept) if adversarial else ()),
+            *_untrained(epochs[kept], check),
+        ),
     )
     return Trained(result, kept_state["attacker"], stopwatch.pace)
 
@@ -104,6 +110,17 @@ def _kept_epoch(epochs: Sequence[Epoch], settings: TrainSettings, adversarial: b
     if settings.keep == "last":
         return len(epochs) - 1
     return max(range(len(epochs)), key=lambda i: (epochs[i].robust if adversarial else 0, epochs[i].clean, i))
+
+
+def _short_reach(defense: Defense, threat: ThreatModel) -> list[Caveat]:
+    steps, step = getattr(defense, "steps", None), getattr(defense, "step", None)
+    if not (isinstance(steps, int) and isinstance(step, float) and reach_caveats(steps, step, threat)):
+        return []
+    message = (
+        f"The training attack's steps ({steps} of {step:g}) add up to less than eps ({threat.eps:g}), "
+        "so the network met a weaker attack than eps allows. Raise steps or step."
+    )
+    return [Caveat(code="training-short-reach", message=message)]
 
 
 def _collapse(epochs: Sequence[Epoch], kept: int) -> list[Caveat]:

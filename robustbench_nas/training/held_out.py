@@ -8,7 +8,7 @@ from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.core.values import derive_seed
 from robustbench_nas.data.images import Images
 from robustbench_nas.defenses.adversarial import pgd_examples
-from robustbench_nas.training.seeded import seeded_globally
+from robustbench_nas.models.seeding import seeded_globals
 from robustbench_nas.training.trainer import even_batches
 
 
@@ -25,7 +25,7 @@ class HeldOutCheck:
     def accuracy(self, model: nn.Module, *, pgd_steps: int = 0) -> float:
         model.eval()
         correct = torch.zeros((), dtype=torch.int64, device=self.device)
-        with seeded_globally(self.seed, self.device):
+        with seeded_globals(self.seed, self.device):
             for rows in self._batches:
                 x, y = self.images.batch(rows, self.device), self.images.labels[rows].to(self.device)
                 if pgd_steps:

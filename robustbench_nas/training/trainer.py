@@ -17,9 +17,9 @@ from robustbench_nas.core.values import derive_seed
 from robustbench_nas.data.augment import augment
 from robustbench_nas.data.images import Images
 from robustbench_nas.defenses.protocol import Defense
+from robustbench_nas.models.seeding import seeded_globals
 from robustbench_nas.plugins.components import create
 from robustbench_nas.training.recipe import Recipe
-from robustbench_nas.training.seeded import seeded_globally
 from robustbench_nas.training.weight_perturbation import worsened
 
 
@@ -59,7 +59,7 @@ class Trainer:
         self.threat, self.recipe = threat, recipe
         self.epochs, self.seed, self.device = epochs, seed, device
         self._defense_name = defense.name
-        with seeded_globally(derive_seed(seed, "defense"), device):
+        with seeded_globals(derive_seed(seed, "defense"), device):
             self.defense: Defense = create("defenses", defense)
         self._defense_state = (self.defense if isinstance(self.defense, nn.Module) else nn.Module()).to(
             device
@@ -72,7 +72,7 @@ class Trainer:
     def run_epoch(self, epoch: int) -> float:
         """Train epoch number `epoch`, counted from 0, and give its mean loss."""
         self._network.train()
-        with seeded_globally(derive_seed(self.seed, "dropout", epoch), self.device):
+        with seeded_globals(derive_seed(self.seed, "dropout", epoch), self.device):
             loss = torch.stack([self._step(*batch) for batch in self._batches(epoch)]).mean().item()
         if not math.isfinite(loss) or not torch.stack([p.sum() for p in self._parameters]).isfinite().all():
             raise DivergedError(f"Training diverged in epoch {epoch + 1} (loss {loss:g}). Try a lower lr.")

@@ -4,6 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -94,6 +95,50 @@ def test_a_users_checkpoint_is_a_row_and_new_weights_are_new_work(bench, tmp_pat
         run = RunFolder(tmp_path / "run")
         clean = run.stage(run.manifest().tables[0].rows[0].runs[0].clean).record().result
         assert clean.mask.bit_count() == (labels == always).sum()
+
+
+def test_a_table_left_out_by_only_keeps_no_figure_of_replaced_weights(bench, tmp_path):
+    (tmp_path / "tiny.toml").write_text(
+        'dataset = "digits"\neps = 0.1\ntest_images = 8\nranking_attack = "fgsm"\n'
+        'models = ["lenet:width=0.25"]\nweights = "w.pt"\n[tables.a]\n[tables.b]'
+    )
+    for seed, flags in enumerate([(), ("--only", "a")]):
+        model = rb.create_model("lenet:width=0.25", dataset="digits", seed=seed)
+        torch.save(model.model.state_dict(), tmp_path / "w.pt")
+        assert "3 computed" in bench(*flags).err
+    (row,) = json.loads(rbnas("leaderboard", tmp_path / "run", "--json").out)["leaderboard"][0]["rows"]
+    assert row["tables"] == ["a", "b"]
+
+
+def test_a_lost_model_is_attacked_again_only_if_its_successor_differs(bench, tmp_path, monkeypatch):
+    bench()
+    (model,) = tmp_path.glob("run/stages/*/model.safetensors")
+    model.unlink()
+    assert "1 computed, 4 reused" in bench().err
+    model.unlink()
+    # Stands in for other hardware.
+    monkeypatch.setattr("robustbench_nas.training.recipe.Recipe.learning_rate", lambda *_: 0.001)
+    assert "4 computed, 1 reused" in bench().err
+
+
+def test_a_defense_that_draws_from_numpy_or_python_repeats(bench, tmp_path, install_plugin):
+    source = (
+        "import random, numpy\n"
+        "def make():\n    return lambda model, x, *_: model(x * random.random() * numpy.random.rand()).std()"
+    )
+    install_plugin("noisy_defense", source, defenses={"noisy": "make"})
+    for out in ("first", "second"):
+        bench("--set", "defenses=noisy", "--out", tmp_path / out)
+    first, second = tmp_path.glob("*/stages/*/model.safetensors")
+    assert first.read_bytes() == second.read_bytes()
+
+
+def test_training_needs_no_test_images(tmp_path):
+    np.savez(tmp_path / "mine.npz", x_train=torch.rand(40, 1, 8, 8), y_train=np.arange(40) % 2)
+    flags = ["--dataset", tmp_path / "mine.npz", "--eps", 0.3, "--out", tmp_path, "--set=train.epochs=1"]
+    result = rbnas("train", "lenet:width=0.25", "--defense", "pgd:steps=2,step=0.001", *flags)
+    assert result.code == 0, result.err
+    assert "training-short-reach" in result.err
 
 
 def test_search_then_train_give_a_model_that_loads(tmp_path):

@@ -1,5 +1,4 @@
 import json
-import sys
 
 import numpy as np
 import pytest
@@ -8,9 +7,9 @@ from huggingface_hub import try_to_load_from_cache
 from PIL import Image
 
 from benchmarks import reference_models
-from robustbench_nas.cli.main import main
 from robustbench_nas.core.threat import ThreatModel
 from tests.attacks.linear import best_margins, linear_problem
+from tests.command import rbnas
 
 FACTORY = """
 from torch import nn
@@ -23,19 +22,13 @@ MODEL, X, Y = linear_problem(3)
 ROBUST = best_margins(MODEL, X, Y, ThreatModel.parse(0.05)) <= 0
 
 
-@pytest.fixture
-def rbnas(monkeypatch, capsys):
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["rbnas", "evaluate", *map(str, arguments)])
-        with pytest.raises(SystemExit) as ended:
-            main()
-        return ended.value.code, *capsys.readouterr()
-
-    return run
+def run(*arguments):
+    result = rbnas("evaluate", *arguments)
+    return result.code, result.out, result.err
 
 
 @pytest.fixture
-def evaluate(rbnas, tmp_path, monkeypatch):
+def evaluate(tmp_path, monkeypatch):
     """The command, on a user's own factory, checkpoint and images."""
     monkeypatch.chdir(tmp_path)
     (tmp_path / "net.py").write_text(FACTORY)
@@ -44,7 +37,7 @@ def evaluate(rbnas, tmp_path, monkeypatch):
     )
     np.savez("[red]mine.npz", x=X.numpy(), y=Y.numpy())
     own = ("net.py:build", "--weights", "net.pt", "--dataset", "[red]mine.npz", "--eps", "0.05")
-    return lambda *arguments: rbnas(*own, *arguments)
+    return lambda *arguments: run(*own, *arguments)
 
 
 def test_json_is_alone_on_standard_output_and_holds_the_closed_form_verdict(evaluate):
@@ -107,7 +100,7 @@ def test_bad_input_exits_with_2_before_any_attack(evaluate, arguments, cure):
 
 
 @pytest.mark.slow
-def test_a_published_checkpoint_is_evaluated_in_one_command(rbnas, data_dir):
+def test_a_published_checkpoint_is_evaluated_in_one_command(data_dir):
     weights = data_dir / "checkpoints" / reference_models.CHECKPOINTS["fast"]
     options = (
         "--dataset",
@@ -121,16 +114,16 @@ def test_a_published_checkpoint_is_evaluated_in_one_command(rbnas, data_dir):
         "--data-dir",
         data_dir,
     )
-    _, out, _ = rbnas(f"{reference_models.__file__}:small_mnist", "--weights", weights, *options, "--json")
+    _, out, _ = run(f"{reference_models.__file__}:small_mnist", "--weights", weights, *options, "--json")
     assert json.loads(out)["robust_accuracy"] == 0.937
 
 
 @pytest.mark.slow
-def test_a_pretrained_timm_model_knows_the_imagenet_samples_classes(rbnas, data_dir, monkeypatch):
+def test_a_pretrained_timm_model_knows_the_imagenet_samples_classes(data_dir, monkeypatch):
     if not try_to_load_from_cache("timm/resnet18.a1_in1k", "model.safetensors"):
         pytest.skip("needs resnet18.a1_in1k in the Hugging Face cache")
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     options = ["--dataset", data_dir / "imagenet-sample", "--eps", "4/255", "--attack", "fgsm", "--json"]
-    result = json.loads(rbnas("timm:resnet18.a1_in1k", *options)[1])
+    result = json.loads(run("timm:resnet18.a1_in1k", *options)[1])
     assert result["images"] == 47
     assert result["robust_accuracy"] < 0.3 < 0.7 < result["clean_accuracy"]

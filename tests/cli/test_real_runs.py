@@ -84,6 +84,16 @@ def test_a_few_steps_of_each_kind_of_paper_stage_run_on_cifar10(tmp_path, data_d
     assert len(json.loads(search.read_text())["cells"]) == 6
 
 
+@pytest.mark.slow
+def test_a_few_steps_of_the_papers_black_box_rows_run_on_cifar10(tmp_path, data_dir):
+    few = ["train.epoch_images=2", "train.held_out=2", "train.epochs=1", "train.check_steps=1"]
+    few += ["test_images=2", "ranking_attack=fgsm", "attacks=PGD (black-box)", "setup=cifar10"]
+    few += ["models=ABanditNAS-6", "strategies=[]", "transfer_from=ResNet-18"]
+    flags = ["--only", "table2", "--out", tmp_path, "--data-dir", data_dir, "--workers", 1]
+    result = rbnas("bench", "--grid", "paper_tables", *flags, *(f"--set={setting}" for setting in few))
+    assert "5 computed, 0 reused, 0 failed" in result.err
+
+
 def test_missing_data_with_no_network_is_bad_input_before_any_work(tmp_path, monkeypatch):
     def offline(*_, **__):
         raise OSError("Network is unreachable")

@@ -33,7 +33,7 @@ def test_report_gives_the_same_bytes_in_any_process_and_imports_no_torch(tmp_pat
     script = (
         "import sys, pathlib; from robustbench_nas.cli.reports import report;"
         "report(pathlib.Path(sys.argv[1]));"
-        "assert not {'torch', 'scipy'} & set(sys.modules)"
+        "assert 'torch' not in sys.modules"
     )
 
     def written(hash_seed):

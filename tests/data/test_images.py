@@ -3,7 +3,8 @@ import pytest
 import torch
 
 from robustbench_nas.core.errors import InputError
-from robustbench_nas.data.images import TensorImages, checked_images
+from robustbench_nas.data.checking import checked_images
+from robustbench_nas.data.images import TensorImages
 
 X = torch.rand(4, 3, 6, 5, generator=torch.Generator().manual_seed(0))
 Y = torch.tensor([0, 1, 2, 1])

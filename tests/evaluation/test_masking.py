@@ -37,6 +37,8 @@ def hidden_ranking(model, x):
 MASKS = {
     "rounding": (lambda model, x: model((x * 16).round() / 16), {"zero-gradients", "useless-gradients"}),
     "detached": (lambda model, x: model(x.detach()), {"zero-gradients", "useless-gradients"}),
+    "floor division": (lambda model, x: model(x * 255 // 8 * 8 / 255), {"zero-gradients"}),
+    "numpy": (lambda model, x: model(torch.from_numpy(x.numpy())), {"zero-gradients"}),
     "nan gradient": (lambda model, x: model(x + (0 * x).sqrt()), {"nan-gradients", "useless-gradients"}),
     "reversed": (reversed_gradient, {"robust-at-huge-eps", "misleading-gradients", "useless-gradients"}),
     "shattered": (shattered_gradient, {"misleading-gradients"}),
@@ -112,6 +114,17 @@ def test_a_model_that_mixes_the_images_of_a_batch_gives_a_warning():
     model, x, y = linear_problem(2)
     mixing = nn.Sequential(nn.BatchNorm2d(1, track_running_stats=False), model)
     assert "batch-dependent" in codes(rb.evaluate(mixing, x, y, eps=0.05, attacks=["fgsm"]))
+
+
+@pytest.mark.parametrize("unused", [-1e9, -torch.inf])
+def test_masked_classes_change_no_verdict_and_hide_no_randomness(unused):
+    model, x, y = linear_problem(3, count=60)
+    padded = Masked(model, lambda model, x: nn.functional.pad(model(x), (0, 4), value=unused))
+    result = rb.evaluate(padded, x, y, eps=0.05)
+    assert torch.equal(result.robust, best_margins(model, x, y, ThreatModel.parse(0.05)) <= 0)
+    assert not result.warnings
+    noisy = Masked(padded, MASKS["noise"][0])
+    assert "random-model" in codes(rb.evaluate(noisy, x, y, eps=0.05, attacks=["fgsm"]))
 
 
 def test_a_random_model_is_scored_by_most_passes_and_repeats_with_its_seed():

@@ -58,6 +58,11 @@ def test_a_row_that_lacks_an_attack_is_listed_without_rank_or_worst_case(run):
     assert "not run" in files["leaderboard.md"]
 
 
+def test_a_row_that_faced_no_attack_has_no_rank(run):
+    run.table(run.row("untested", {}), run.row("tested", {"A": span(9)}))
+    assert ranks(run) == [("tested", 1), ("untested", None)]
+
+
 def test_only_seeds_that_faced_every_attack_count(run):
     whole, lacking = {"A": span(90), "B": span(40)}, {"A": span(90), "B": None}
     run.table(run.row("net", whole, lacking, {"model": DIVERGED, "clean": None, "A": None, "B": None}))

@@ -76,7 +76,7 @@ def test_search_cost_names_its_device_and_hardware(run):
     run.table(
         run.row("fixed", {"model": ModelResult(parameters=3_274_634)}),
         run.row("a", {"cost": {"seconds": 6948, "environment": gpu}}, strategy="abandit"),
-        run.row("b", {"cost": {"seconds": 12}}, strategy="ucbnas-pruning:repeats=1"),
+        run.row("b", {"cost": {"seconds": 12}}, strategy="ucbnas-pruning"),
         run.row("c", {"model": ModelResult(parameters=420)}, strategy="random"),
     )
     assert cells(run, "fixed")[2:] == ["3.275", "-", "Fixed"]

@@ -78,11 +78,10 @@ def test_it_gains_half_as_much_again_as_abandit_on_sixty_edges():
 
 
 @pytest.mark.slow
-def test_it_beats_random_search_on_real_cells(data_dir):
+def test_on_real_cells_it_beats_random_search_and_evolution(data_dir):
     table = data_dir / "nas-table" / "cells.csv"
     if not table.exists():
         pytest.skip("needs nas-table/cells.csv in the data folder")
-    found = compare(
-        ["surrogate"], load_table(table, "edge*", [], None), budget=47, seeds=range(50), noise=0.01
-    )
-    assert found.overall["surrogate"].against["random"].high < 0
+    problems = load_table(table, "edge*", [], None)
+    found = compare(["surrogate", "evolution"], problems, budget=47, seeds=range(50), noise=0.01)
+    assert all(found.overall["surrogate"].against[rival].high < 0 for rival in ("random", "evolution"))

@@ -136,6 +136,18 @@ def test_a_speed_switch_trains_like_the_plain_path(tmp_path, device, switch, tol
     assert [e.loss for e in quick.epochs] == pytest.approx([e.loss for e in plain.epochs], rel=tolerance)
 
 
+def test_bf16_trains_in_bf16_and_checks_in_float32(tmp_path):
+    seen = set()
+
+    def watch(module, _, output):
+        if isinstance(module, nn.Conv2d):
+            seen.add((module.training, output.dtype))
+
+    with nn.modules.module.register_module_forward_hook(watch):
+        trained(tmp_path, precision="bf16")
+    assert seen == {(True, torch.bfloat16), (False, torch.float32)}
+
+
 def test_the_kept_weights_are_the_moving_average_of_every_step(tmp_path, monkeypatch):
     steps, step = [], Trainer._step
 

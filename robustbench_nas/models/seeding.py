@@ -1,0 +1,28 @@
+"""Seeding code that draws from global generators: initialisers, dropout, plugins and other libraries."""
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+
+_CPU = torch.device("cpu")
+
+
+@contextmanager
+def seeded_globals(seed: int, device: torch.device = _CPU) -> Iterator[None]:
+    """Seeds those of torch, NumPy and Python, then restores them."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    kind = "mps" if device.type == "mps" else "cuda"
+    # Libraries seed every GPU at once.
+    devices = range(torch.get_device_module(kind).device_count() if device.type == kind else 0)
+    try:
+        with torch.random.fork_rng(devices, device_type=kind):
+            random.seed(seed)
+            np.random.seed(seed % 2**32)
+            (torch.manual_seed if devices else torch.default_generator.manual_seed)(seed)
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
