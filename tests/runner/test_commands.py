@@ -25,7 +25,8 @@ def start(run, spawn):
 def test_workers_end_with_their_command(run, start, workers, stop, code):
     plan(run, first={}, a={"parents": ["first"], "gate": "go"}, b={"parents": ["first"], "gate": "go"})
     command = start(workers)
-    wait_until(lambda: read_status(run).counts["running"] == workers)
+    under_way = {"done": 1, "running": workers, "failed": 0, "waiting": 2 - workers}
+    wait_until(lambda: read_status(run).counts == under_way)
     os.killpg(command.pid, stop)
     # Workers share the command's standard error, so it closes only when all have gone.
     assert (command.communicate(timeout=30), command.returncode) == (("", ""), code)
