@@ -68,7 +68,7 @@ def _print_stages(plan: Plan, costs: Mapping[str, float], console: Console) -> N
         f"{clock_time(costs[stage.key]) if stage.key in costs else 'done':>12}  {printable(stage.label)}"
         for stage in plan.stages
     ]
-    console.out("\n".join(lines), highlight=False)
+    print("\n".join(lines), file=console.file)
 
 
 def _print_size(grid: Grid, plan: Plan, costs: Mapping[str, float], console: Console) -> None:

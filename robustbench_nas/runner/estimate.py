@@ -94,7 +94,9 @@ class _Estimator:
 
     def _defense_passes(self, defense: Component, threat: ThreatModel) -> float:
         """Counted, by running the defense on a model that costs nothing."""
-        if (name := defense.model_dump_json()) not in self._passes:
+        # Step sizes and weights change no count, so a sweep over them is counted once.
+        counts = {key: value for key, value in defense.options.items() if not isinstance(value, float)}
+        if (name := f"{defense.name} {counts}") not in self._passes:
             calls: list[None] = []
             model = nn.Sequential(nn.Flatten(), nn.Linear(64, 10))
             model.register_forward_hook(lambda *_: calls.append(None))
@@ -112,14 +114,15 @@ class _Estimator:
         return self._stage_speeds[key]
 
     def _network_speed(self, spec: SearchSpec | TrainSpec | LoadSpec) -> _Speed:
-        dataset = open_dataset(spec.data.dataset, self.data_dir)
+        info, _ = open_data(spec.data, self.data_dir)
         if isinstance(spec, LoadSpec):
-            return _measure(open_given(spec.path, dataset)[0], dataset.info, _EVALUATION_BATCH, self.device)
+            model, _ = open_given(spec.path, open_dataset(spec.data.dataset, self.data_dir))
+            return _measure(model, info, _EVALUATION_BATCH, self.device)
         architecture, batch_size = self._typical_network(spec), spec.settings.batch_size
-        name = f"{architecture.model_dump_json()} {dataset.info} {batch_size} {spec.threads}"
+        name = f"{architecture.model_dump_json()} {info} {batch_size} {spec.threads}"
         if name not in self._speeds:
-            model = build_model(architecture, dataset.info, seed=0)
-            self._speeds[name] = _measure(model, dataset.info, batch_size, self.device)
+            model = build_model(architecture, info, seed=0)
+            self._speeds[name] = _measure(model, info, batch_size, self.device)
         return self._speeds[name]
 
     def _typical_network(self, spec: SearchSpec | TrainSpec) -> Architecture:

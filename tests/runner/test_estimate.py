@@ -1,0 +1,17 @@
+"""Estimates are compared within one plan, where all share one timing of the network."""
+
+import torch
+
+from robustbench_nas.runner.estimate import estimate_seconds
+from robustbench_nas.runner.grid import load_grid
+from robustbench_nas.runner.plan import make_plan
+
+
+def test_a_defenses_steps_change_the_estimate_and_its_weights_do_not(tmp_path):
+    grid = tmp_path / "grid.toml"
+    defenses = ["trades:steps=2,beta=1", "trades:steps=2,beta=6", "trades:steps=8,beta=1"]
+    grid.write_text(f'dataset = "digits"\neps = 0.1\nmodels = ["lenet:width=0.25"]\ndefenses = {defenses}\n')
+    plan = make_plan(load_grid(str(grid)), (), None)
+    trainings = [key for key, spec in plan.specs.items() if spec.kind == "train"]
+    short, weighted, long = estimate_seconds(plan, trainings, torch.device("cpu"), None).values()
+    assert 0 < short == weighted < long
