@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN = .venv/bin
+# A file stays in one process, so that its tests share their fixtures.
+PYTEST = $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 .PHONY: demo setup test test-slow lint
 
@@ -16,10 +18,10 @@ setup: .venv/installed
 	touch $@
 
 test: setup
-	$(BIN)/pytest
+	$(PYTEST)
 
 test-slow: setup
-	$(BIN)/pytest -m "slow and not slurm"
+	$(PYTEST) -m "slow and not slurm"
 
 lint: setup
 	$(BIN)/ruff check .
