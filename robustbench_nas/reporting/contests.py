@@ -86,8 +86,9 @@ def _fooled_check(held_out: float, tested: float) -> list[Caveat]:
         return []
     message = (
         f"The PGD check during training left {held_out:.1%} correct, but the attacks leave {tested:.1%}. "
-        "The network learned to beat only coarse attacks, so its figures say more about its training than "
-        "about its architecture. Train with more and smaller steps."
+        "That check was too weak: raise train.check_steps. If the network was trained against an attack, it "
+        "may have learned to beat coarse ones alone. Then its figures say more about its training than "
+        "about its architecture: train with more and smaller steps."
     )
     return [Caveat(code="training-check-fooled", message=message)]
 
