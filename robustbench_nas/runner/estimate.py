@@ -81,6 +81,8 @@ class _Estimator:
     def _epoch(self, spec: SearchSpec | TrainSpec, images: int, check_steps: int) -> float:
         speed, held = self._speed(spec.key), spec.settings.held_out_images(images)
         step = (self._defense_passes(spec.defense, spec.threat) - 1) * speed.attack + speed.training
+        if spec.settings.awp:  # It runs the defense once more, to find the worse weights.
+            step *= 2
         return (
             spec.settings.images_per_epoch(images - held) * step + held * (check_steps + 0.5) * speed.attack
         )

@@ -15,3 +15,15 @@ def test_a_defenses_steps_change_the_estimate_and_its_weights_do_not(tmp_path):
     trainings = [key for key, spec in plan.specs.items() if spec.kind == "train"]
     short, weighted, long = estimate_seconds(plan, trainings, torch.device("cpu"), None).values()
     assert 0 < short == weighted < long
+
+
+def test_weight_perturbation_about_doubles_the_estimate(tmp_path):
+    grid = tmp_path / "grid.toml"
+    grid.write_text(
+        'dataset = "digits"\neps = 0.1\nmodels = ["lenet:width=0.25"]\n'
+        '[tables.main]\nrows.plain = {}\nrows.awp = { label = "AWP", train.awp = 0.005 }\n'
+    )
+    plan = make_plan(load_grid(str(grid)), (), None)
+    trainings = [key for key, spec in plan.specs.items() if spec.kind == "train"]
+    plain, perturbed = estimate_seconds(plan, trainings, torch.device("cpu"), None).values()
+    assert 1.8 * plain < perturbed < 2 * plain
