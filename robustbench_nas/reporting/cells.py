@@ -34,7 +34,7 @@ def _explain(label: str, rows_by_message: dict[str, list[str]]) -> str:
     message, rows = next(iter(rows_by_message.items()))
     if len(rows_by_message) == 1:
         return f"{label}: {message}"
-    return f"{label} ({len(rows_by_message)} cases, such as {rows[0]}): {message}"
+    return f"{label} (for example, {rows[0]}): {message}"
 
 
 class Legend:

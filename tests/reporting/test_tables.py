@@ -118,6 +118,7 @@ def test_thirty_rows_that_share_a_warning_get_one_note(run):
         assert len(re.findall(r"n\d+ !a", text)) == 30
         assert "ok !a" not in text
         assert text.count("Rewards stayed") == 1
+        assert "(for example, n0 + " in text
     assert files["main.csv"].count("Rewards stayed") == 30
     assert "Rewards stayed at 29." in files["index.html"]
 
