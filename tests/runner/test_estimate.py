@@ -7,23 +7,21 @@ from robustbench_nas.runner.grid import load_grid
 from robustbench_nas.runner.plan import make_plan
 
 
-def test_a_defenses_steps_change_the_estimate_and_its_weights_do_not(tmp_path):
-    grid = tmp_path / "grid.toml"
-    defenses = ["trades:steps=2,beta=1", "trades:steps=2,beta=6", "trades:steps=8,beta=1"]
-    grid.write_text(f'dataset = "digits"\neps = 0.1\nmodels = ["lenet:width=0.25"]\ndefenses = {defenses}\n')
+def training_seconds(folder, keys):
+    grid = folder / "grid.toml"
+    grid.write_text(f'dataset = "digits"\neps = 0.1\nmodels = ["lenet:width=0.25"]\n{keys}\n')
     plan = make_plan(load_grid(str(grid)), (), None)
     trainings = [key for key, spec in plan.specs.items() if spec.kind == "train"]
-    short, weighted, long = estimate_seconds(plan, trainings, torch.device("cpu"), None).values()
+    return estimate_seconds(plan, trainings, torch.device("cpu"), None).values()
+
+
+def test_a_defenses_steps_change_the_estimate_and_its_weights_do_not(tmp_path):
+    defenses = ["trades:steps=2,beta=1", "trades:steps=2,beta=6", "trades:steps=8,beta=1"]
+    short, weighted, long = training_seconds(tmp_path, f"defenses = {defenses}")
     assert 0 < short == weighted < long
 
 
 def test_weight_perturbation_about_doubles_the_estimate(tmp_path):
-    grid = tmp_path / "grid.toml"
-    grid.write_text(
-        'dataset = "digits"\neps = 0.1\nmodels = ["lenet:width=0.25"]\n'
-        '[tables.main]\nrows.plain = {}\nrows.awp = { label = "AWP", train.awp = 0.005 }\n'
-    )
-    plan = make_plan(load_grid(str(grid)), (), None)
-    trainings = [key for key, spec in plan.specs.items() if spec.kind == "train"]
-    plain, perturbed = estimate_seconds(plan, trainings, torch.device("cpu"), None).values()
+    rows = '[tables.main]\nrows.plain = {}\nrows.awp = { label = "AWP", train.awp = 0.005 }'
+    plain, perturbed = training_seconds(tmp_path, rows)
     assert 1.8 * plain < perturbed < 2 * plain
