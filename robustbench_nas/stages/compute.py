@@ -43,10 +43,9 @@ def compute_stage(
 ) -> Record:
     spec, folder = read_spec(run, key), run.stage(key)
     torch.set_num_threads(spec.threads)
-    context = _Context(
-        run, folder, pick_device(device), data_dir, Checkpoints(folder.checkpoint_file), progress
-    )
     made_from = {parent: digest for parent in spec.parents if (digest := run.stage(parent).digest())}
+    checkpoints = Checkpoints(folder.checkpoint_file, made_from=made_from)
+    context = _Context(run, folder, pick_device(device), data_dir, checkpoints, progress)
     result: Result
     pace = product = None
     match spec:

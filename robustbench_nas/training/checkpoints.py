@@ -4,6 +4,7 @@ import io
 import logging
 import time
 import zipfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +20,8 @@ log = logging.getLogger("robustbench_nas")
 class Checkpoints:
     """Saves at most every `interval` seconds, so that very short epochs aren't mostly writing."""
 
-    def __init__(self, path: Path, interval: float = 2.0) -> None:
-        self.path, self.interval = path, interval
+    def __init__(self, path: Path, interval: float = 2.0, made_from: Mapping[str, str] | None = None) -> None:
+        self.path, self.interval, self.made_from = path, interval, dict(made_from or {})
         self._started = time.monotonic()
         self._next_save = self._started
 
@@ -29,7 +30,7 @@ class Checkpoints:
         return time.monotonic() - self._started
 
     def restore(self) -> dict[str, Any] | None:
-        """The saved state, or None if there is none or it is damaged."""
+        """The saved state, or None if there is none or it is damaged or outdated."""
         if not self.path.exists():
             return None
         try:
@@ -43,6 +44,9 @@ class Checkpoints:
             return None
         if saved["format"] != FORMAT:
             raise InputError(f"{self.path} was written by a newer rbnas. Upgrade to resume it.")
+        if saved.get("made_from", self.made_from) != self.made_from:
+            log.warning("The search has since found another network; starting this stage again.")
+            return None
         self._started -= saved["seconds"]
         return saved["state"]
 
@@ -51,6 +55,7 @@ class Checkpoints:
 
     def save(self, state: dict[str, Any]) -> None:
         buffer = io.BytesIO()
-        torch.save({"format": FORMAT, "seconds": self.seconds(), "state": state}, buffer)
+        saved = {"format": FORMAT, "seconds": self.seconds(), "made_from": self.made_from, "state": state}
+        torch.save(saved, buffer)
         write_atomically(self.path, buffer.getvalue())
         self._next_save = time.monotonic() + self.interval

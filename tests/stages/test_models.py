@@ -8,7 +8,7 @@ from robustbench_nas.data.datasets import open_dataset, resolve_dataset
 from robustbench_nas.stages.inputs import open_given
 from robustbench_nas.stages.specs import GivenModel
 from robustbench_nas.testing import check_defense
-from tests.command import rbnas
+from tests.command import TINY_GRID, rbnas
 
 WRAPPERS = """
 import torch
@@ -44,6 +44,19 @@ def test_a_model_that_its_file_cannot_restore_fails_its_training(train):
     assert (result.code, "computes something else" in result.err) == (1, True)
     with pytest.raises(AssertionError, match="a saved model"):
         check_defense("unsaved")
+
+
+def test_a_training_starts_again_if_its_search_has_since_found_another_network(tmp_path, monkeypatch):
+    (tmp_path / "tiny.toml").write_text(TINY_GRID)
+    command = ["bench", "--grid", tmp_path / "tiny.toml", "--out", tmp_path, "--workers", 1]
+    with monkeypatch.context() as patch:
+        patch.setattr("robustbench_nas.stages.compute.save_model", lambda *_: 1 / 0)
+        assert rbnas(*command).code == 1
+    (checkpoint,) = tmp_path.glob("stages/train-*/checkpoint.pt")
+    (digest,) = tmp_path.glob("stages/search-*/digest.txt")
+    digest.write_text("another")
+    assert rbnas(*command).code == 0
+    assert checkpoint.with_name("log.txt").read_text().count("Epoch 1 of 1") == 2
 
 
 def given(name, weights=None):
