@@ -12,9 +12,10 @@ from robustbench_nas.core.errors import InputError, first_reason, suggest
 from robustbench_nas.core.manifest import TABLE_NAME, SweepPoint
 from robustbench_nas.core.shipped import published_table
 from robustbench_nas.core.values import digest
-from robustbench_nas.runner.grid_changes import check_aliases_exist, check_parts_exist
+from robustbench_nas.runner.grid_changes import check_aliases_exist, check_parts_exist, replaced_keys
 from robustbench_nas.runner.grid_file import (
     Layer,
+    extended,
     find_grid,
     merged,
     parse_grid,
@@ -38,6 +39,8 @@ class GridTable:
     """By the place in the file that errors should name."""
     points: dict[str, SweepPoint]
     """Where each block of a sweep stands in it."""
+    replaced: frozenset[str]
+    """The file's own keys that lose to a profile that it inherits."""
 
 
 @dataclass(frozen=True)
@@ -71,13 +74,14 @@ def load_grid(
 
 
 def settle_grid(
-    document: Layer,
+    own: Layer,
     path: Path,
     profile: str | None,
     settings: Sequence[str],
     seeds: int | None,
     text: str | None = None,
 ) -> Grid:
+    document = extended(own, path)
     profiles = document.get("profiles", {})
     profile = profile or _validated(GridHead, document, path.name).default_profile
     if profile is not None and profile not in profiles:
@@ -88,7 +92,10 @@ def settle_grid(
     for source, layer in changes.items():
         check_parts_exist(layer, document, source)
     head = _validated(GridHead, whole, path.name)
-    tables = tuple(_table(name, layers, whole, path.name) for name in whole.get("tables") or [_ONLY_TABLE])
+    written = [own, own.get("profiles", {}).get(profile, {}), layers[2]]
+    tables = tuple(
+        _table(name, layers, written, whole, path.name) for name in whole.get("tables") or [_ONLY_TABLE]
+    )
     if len({table.name.lower() for table in tables}) < len(tables):
         raise InputError(
             f"{path.name}: tables' names become file names, so they must differ in more than case."
@@ -110,7 +117,9 @@ def settle_grid(
     )
 
 
-def _table(name: str, layers: Sequence[Layer], whole: Layer, source: str) -> GridTable:
+def _table(
+    name: str, layers: Sequence[Layer], written: Sequence[Layer], whole: Layer, source: str
+) -> GridTable:
     table = whole.get("tables", {}).get(name, {})
     where = f"{source}, [tables.{name}]" if whole.get("tables") else source
     if not re.fullmatch(TABLE_NAME, name) or name.lower() in _REPORT_FILES:
@@ -125,21 +134,21 @@ def _table(name: str, layers: Sequence[Layer], whole: Layer, source: str) -> Gri
         raise InputError(f"{where}: a cross table has no place for a sweep.")
     if len(head.sweep) * len(table.get("rows", ())) > MAX_SWEPT_ROWS:
         raise InputError(f"{where}: rows times sweep values may be at most {MAX_SWEPT_ROWS:,}.")
-    blocks, points = {}, {}
+    blocks, points, replaced = {}, {}, set[str]()
     for row in table.get("rows") or [None]:
         place = where if row is None else f"{source}, [tables.{name}.rows.{row}]"
-        setup = merged(*(part for layer in layers for part in _parts(layer, None, name, row))).get("setup")
+        setup = _block_values(layers, None, name, row).get("setup")
         if setup is not None and str(setup) not in (setups := whole.get("setups", {})):
             raise InputError(f"{place}: there is no setup {setup!r}. {suggest(str(setup), setups)}")
-        values = merged(*(part for layer in layers for part in _parts(layer, setup, name, row)))
-        values = {key: value for key, value in values.items() if key in Block.model_fields}
+        values = _block_values(layers, setup, name, row)
+        replaced.update(replaced_keys(_block_values(written, setup, name, row), values))
         if not head.sweep:
             blocks[place] = _validated(Block, values, place)
         for x in head.sweep:
             at = f"{place} at {x!r}"
             blocks[at] = _validated(Block, substituted(values, x), at)
             points[at] = SweepPoint(name=head.sweep_name, value=x)
-    return GridTable(name, head, blocks, points)
+    return GridTable(name, head, blocks, points, frozenset(replaced))
 
 
 def _check_published(name: str, layout: str, where: str) -> None:
@@ -150,6 +159,11 @@ def _check_published(name: str, layout: str, where: str) -> None:
     fitting = "attacks" if "clean" in figures["rows"][0] else "time"
     if layout != fitting:
         raise InputError(f"{where}: the published figures {name!r} fit only the layout {fitting!r}.")
+
+
+def _block_values(layers: Sequence[Layer], setup: str | None, table_name: str, row: str | None) -> Layer:
+    values = merged(*(part for layer in layers for part in _parts(layer, setup, table_name, row)))
+    return {key: value for key, value in values.items() if key in Block.model_fields}
 
 
 def _parts(layer: Layer, setup: str | None, table_name: str, row: str | None) -> list[Layer]:

@@ -1,4 +1,4 @@
-"""Checking that a profile or `--set` changes only what exists. A misspelt name would change nothing."""
+"""Finding what a user wrote in a grid, a profile or `--set` that would change nothing."""
 
 from collections.abc import Collection, Iterator
 
@@ -23,6 +23,14 @@ def check_aliases_exist(changes: Layer, document: Layer, used: Collection[str], 
     for name in _aliases(changes):
         if name not in known:
             raise InputError(f"{source}: no row uses the alias {name!r}. {suggest(name, used)}")
+
+
+def replaced_keys(written: Layer, settled: Layer) -> Iterator[str]:
+    for key, value in written.items():
+        if isinstance(value, dict) and isinstance(settled.get(key), dict):
+            yield from (f"{key}.{inner}" for inner in replaced_keys(value, settled[key]))
+        elif value != settled.get(key):
+            yield key
 
 
 def _aliases(layer: Layer) -> Iterator[str]:

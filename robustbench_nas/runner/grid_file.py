@@ -48,20 +48,29 @@ def parse_grid(text: str, path: Path) -> Layer:
             f"{path} has format {document['format']!r}; this rbnas reads only format = {newest}."
         )
     _check_keys(document, FileKeys, str(path), "")
-    return _extended(document, path) if "extends" in document else document
+    return document
 
 
-def _extended(document: Layer, source: Path) -> Layer:
-    """`document` on top of all of a built-in grid but its tables."""
+def extended(document: Layer, source: Path) -> Layer:
+    """`document` on top of all of the built-in grid that it extends but its tables."""
+    if "extends" not in document:
+        return document
     name, grids = document["extends"], built_in_grids()
     if not isinstance(name, str) or name not in grids:
         raise InputError(f"{source}: extends must name a built-in grid. {suggest(str(name), grids)}")
-    base = parse_grid(read_grid_text(grids[name]), grids[name])
-    for layer in (base, *base.get("profiles", {}).values()):
-        layer.pop("tables", None)
-    # Otherwise a setup that the user cannot see would win over the keys at the top of their file.
-    own = {key: value for key, value in document.items() if key in Setup.model_fields}
-    return merged(base, {"setups": dict.fromkeys(base.get("setups", {}), own)}, document)
+    base = extended(parse_grid(read_grid_text(grids[name]), grids[name]), grids[name])
+    profiles = {
+        profile: _inherited(layer, document.get("profiles", {}).get(profile, {}))
+        for profile, layer in base.get("profiles", {}).items()
+    }
+    return merged(_inherited(base, document) | {"profiles": profiles}, document)
+
+
+def _inherited(base: Layer, own: Layer) -> Layer:
+    # Otherwise a setup that the user cannot see would win over the keys that they wrote.
+    general = {key: value for key, value in own.items() if key in Setup.model_fields}
+    setups = {name: merged(setup, general) for name, setup in base.get("setups", {}).items()}
+    return {key: value for key, value in base.items() if key != "tables"} | {"setups": setups}
 
 
 def read_overrides(settings: Sequence[str]) -> Layer:

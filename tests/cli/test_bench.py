@@ -40,6 +40,14 @@ def test_a_dry_run_estimates_and_writes_nothing(bench, tmp_path):
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.parametrize(("key", "warns"), [("train.lr", True), ("profiles.demo.train.lr", False)])
+def test_a_key_that_an_inherited_profile_replaces_is_named(bench, tmp_path, key, warns):
+    grid = f'extends = "paper_tables"\nsetup = "mnist"\nmodels = ["LeNet"]\n{key} = 0.5'
+    (tmp_path / "tiny.toml").write_text(grid)
+    result = bench("--profile", "demo", "--dry-run")
+    assert (result.code, "replaces your train.lr" in result.err) == (0, warns)
+
+
 def test_a_plan_of_many_hours_needs_consent_and_names_the_other_profiles(bench, tmp_path):
     (tmp_path / "tiny.toml").write_text(TINY_GRID + "[profiles.quick]")
     result = bench("--set", "train.epochs=100000000")

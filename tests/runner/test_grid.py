@@ -45,6 +45,35 @@ def test_a_grid_can_take_a_built_in_grids_settings_without_its_tables(tmp_path):
     assert (block.dataset, block.eps, block.train.epochs, block.train.optimizer) == ("mnist", 0.2, 2, "adam")
 
 
+def test_a_grids_own_profile_wins_over_the_setups_of_an_inherited_one(tmp_path):
+    content = (
+        'extends = "paper_tables"\nsetup = "mnist"\nprofiles.laptop.aliases.defenses.pgd = "pgd:steps=5"'
+    )
+    grid = grid_from(tmp_path, content, "laptop")
+    assert only_block(grid).aliases.defenses["pgd"] == "pgd:steps=5"
+    assert not grid.tables[0].replaced
+
+
+@pytest.mark.parametrize(
+    ("profile", "settings", "replaced"),
+    [
+        ("paper", [], set()),
+        ("laptop", [], {"train.lr"}),
+        ("laptop", ["train.lr=0.5"], set()),
+        ("demo", [], {"train.lr", "train.epochs", "eps"}),
+    ],
+)
+def test_keys_that_lose_to_an_inherited_profile_are_found(tmp_path, profile, settings, replaced):
+    content = """\
+extends = "paper_tables"
+setup = "mnist"
+eps = 0.2
+tables.main.rows.slow.train = { lr = 0.003, epochs = 50, clip = 1 }
+profiles.laptop.train.epochs = 2
+"""
+    assert grid_from(tmp_path, content, profile, settings).tables[0].replaced == replaced
+
+
 def test_a_file_saved_on_windows_reads_the_same(tmp_path):
     assert grid_from(tmp_path, LAYERED.replace("\n", "\r\n").encode("utf-8-sig")) == grid_from(
         tmp_path, LAYERED
