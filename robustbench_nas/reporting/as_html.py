@@ -1,5 +1,6 @@
 """The whole report as one page that works offline."""
 
+import re
 from base64 import b64encode
 from collections.abc import Iterator, Sequence
 from html import escape
@@ -91,7 +92,9 @@ def _asset(name: str) -> str:
 def as_html(report: Report, sheets: Sequence[Sheet], plots: Sequence["Plot"]) -> str:
     run = report.run
     title = _text(f"{run.grid} ({run.profile})" if run.profile else run.grid)
-    links = {f"sheet{number}": sheet.title.partition(". ")[0] for number, sheet in enumerate(sheets)}
+    links = {
+        f"sheet{number}": re.split(r"(?<!Fig)\. ", sheet.title)[0] for number, sheet in enumerate(sheets)
+    }
     links |= {"warnings": "Warnings", "figures": "Figures", "reproduce": "How to reproduce this"}
     return "\n".join(
         [

@@ -84,7 +84,7 @@ def _enter(
     survivors = map(results.survivors, attacked)
     masks = [mask for mask in survivors if not isinstance(mask, Gap)]
     sample = Sample(masks, contest.setting.images) if masks and contest.setting.images else None
-    worst_case = results.accuracy(attacked) if attacked else Figure.over([Gap(status="not run")])
+    worst_case = results.worst_case(attacked)
     entry = Entry(
         network=row.network,
         defense=row.defense,

@@ -79,6 +79,10 @@ class StageResults:
         outcomes = self.outcomes(keys)
         return worst_case(outcomes) if len(outcomes) == len(keys) else self._gap(*keys)
 
+    def worst_case(self, attacked: list[tuple[str, ...]]) -> Figure:
+        """`accuracy` of the seeds that face an attack. With none, clean accuracy must not stand in."""
+        return self.accuracy(attacked) if attacked else Figure.over([Gap(status="not run")])
+
     def accuracy(self, seeds: Iterable[tuple[str, ...]]) -> Figure:
         """Worst-case accuracy, given each seed's outcomes. Seeds that share their stages count once."""
         values: list[float | Gap] = []

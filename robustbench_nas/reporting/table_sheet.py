@@ -1,7 +1,7 @@
 """A table's figures, laid out for reading."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from math import floor, log10
 
 from robustbench_nas.reporting.cells import BLANK, NETWORK, Legend, heading
@@ -112,9 +112,18 @@ def _cross_layout(table: TableResult, legend: Legend) -> tuple[list[Column], lis
     defenses = list(dict.fromkeys(row.defense for row in table.rows))
     columns = [NETWORK, *(Column(defense, block="defenses") for defense in defenses)]
     sections = [_cross_section(group, defenses, legend) for group in table.measured]
-    attacks = ", ".join(column_title(name, table) for name in table.columns) or "no attack"
-    note = f"Clean / worst-case accuracy in percent. The worst case is per image, over: {attacks}."
-    return columns, sections, [note]
+    return columns, sections, list(_cross_notes(table))
+
+
+def _cross_notes(table: TableResult) -> Iterator[str]:
+    def listed(columns: Iterable[str]) -> str:
+        return ", ".join(column_title(name, table) for name in columns) or "no attack"
+
+    attacks = listed(table.columns)
+    yield f"Clean / worst-case accuracy in percent. The worst case is per image, over: {attacks}."
+    for row in table.rows:
+        if len(row.attacks) < len(table.columns):
+            yield f"{_network(row)} + {row.defense} did not face them all. It faced: {listed(row.attacks)}."
 
 
 def _cross_section(group: Group, defenses: list[str], legend: Legend) -> Section:

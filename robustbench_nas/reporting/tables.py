@@ -29,7 +29,7 @@ class MeasuredRow(Frozen):
     clean: Figure
     attacks: dict[str, Figure]
     worst_case: Figure
-    """Over this table's columns."""
+    """Over the row's attacks in this table."""
     parameters: Figure
     search_cost: SearchCost | None
     search_method: str
@@ -119,7 +119,9 @@ def _measure_row(row: Row, table: Table, contest: Contest, results: StageResults
         sweep=row.sweep,
         clean=results.accuracy((run.clean,) for run in row.runs),
         attacks={column: results.accuracy((key,) for key in keys) for column, keys in stages.items()},
-        worst_case=results.accuracy((run.clean, *run.attacks.values()) for run in row.runs),
+        worst_case=results.worst_case(
+            [(run.clean, *run.attacks.values()) for run in row.runs if run.attacks]
+        ),
         parameters=Figure.over([work if isinstance(work, Gap) else work.parameters or 0 for work in models]),
         search_cost=_search_cost(row, results),
         search_method=_search_method(row.strategy),

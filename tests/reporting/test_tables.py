@@ -105,6 +105,18 @@ def test_the_cross_has_clean_and_worst_case_for_each_pair(run):
     assert cells(run, "b") == ["-", "100.0 / 20.0"]
 
 
+def test_the_cross_names_rows_with_fewer_attacks_and_never_calls_clean_accuracy_the_worst_case(run):
+    run.table(
+        run.row("all", {"A": span(80), "B": span(70)}),
+        run.row("some", {"A": span(80)}),
+        run.row("none", {"clean": span(95)}),
+        layout="cross",
+    )
+    assert cells(run, "none") == ["95.0 / not run"]
+    notes = re.findall(r"(\w+) \+ pgd did not face them all. It faced: (.*)\.", run.files()["main.md"])
+    assert notes == [("some", "A"), ("none", "no attack")]
+
+
 def test_thirty_rows_that_share_a_warning_get_one_note(run):
     def seed(index):
         warning = Caveat(code="near-chance", message=f"Rewards stayed at {index}.")
