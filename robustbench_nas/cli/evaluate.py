@@ -54,6 +54,7 @@ def evaluate(
     threat, threshold = ThreatModel.parse(eps, norm), _share(fail_under)
     means, stds = _numbers("--mean", mean), _numbers("--std", std)
 
+    from robustbench_nas.core.genotype import NetworkSize
     from robustbench_nas.data.datasets import load_split, open_dataset, resolve_dataset
     from robustbench_nas.evaluation.api import evaluate_images, resolve_attacks
     from robustbench_nas.models.devices import pick_device
@@ -64,7 +65,7 @@ def evaluate(
         attacks = resolve_attacks(attack or ["cascade"], threat, weights or Path(model))
         place = pick_device(device)
         data = open_dataset(resolve_dataset(dataset), data_dir)
-        network = open_model(model, dataset=data, weights=weights, mean=means, std=stds)
+        network = open_model(model, dataset=data, weights=weights, mean=means, std=stds, size=NetworkSize())
         images = load_split(data, "test", limit)
         examples = None
         if save_images:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import chain
 from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -23,8 +22,9 @@ from robustbench_nas.data.images import Images
 from robustbench_nas.evaluation.attacker_files import outside_a_grid
 from robustbench_nas.evaluation.evaluator import Receiver, run_attack, setting_caveats
 from robustbench_nas.evaluation.inspection import inspect_model
-from robustbench_nas.models.devices import pick_device
+from robustbench_nas.models.devices import device_of, pick_device
 from robustbench_nas.models.normalize import Normalized
+from robustbench_nas.models.probing import normalises
 from robustbench_nas.plugins.components import create, resolve
 
 if TYPE_CHECKING:
@@ -68,20 +68,18 @@ def evaluate(
         raise InputError(f"The model must be a torch.nn.Module, not a {type(model).__name__}.")
     if not isinstance(seed, Integral):
         raise InputError(f"The seed must be a whole number, not {seed!r}.")
-    threat = ThreatModel.parse(eps, norm)
+    threat, checked = ThreatModel.parse(eps, norm), checked_images(images, labels)
     if mean is not None or std is not None:
-        if any(isinstance(module, Normalized) for module in model.modules()):
+        if normalises(model, checked.batch(torch.arange(1), "cpu").shape[1:]):
             raise InputError("This model already normalises its input. Leave mean and std out.")
         model = Normalized(model, mean, std)
-    if device is None:
-        device = next(chain(model.parameters(), model.buffers()), torch.empty(0)).device
     return evaluate_images(
         model,
-        checked_images(images, labels),
+        checked,
         resolve_attacks([attacks] if isinstance(attacks, str) else attacks, threat),
         threat,
         seed=int(seed),
-        device=pick_device(device),
+        device=pick_device(device_of(model) if device is None else device),
         batch_size=batch_size,
     )
 

@@ -1,5 +1,6 @@
 """The public ways to make and to reload a model."""
 
+import operator
 import os
 
 from torch import nn
@@ -17,7 +18,9 @@ from robustbench_nas.models.restoring import restore
 def create_model(name: str, *, dataset: str, seed: int = 0) -> nn.Module:
     """A new model for `dataset`'s images and classes. It takes pixels in [0, 1] and normalises inside."""
     architecture = resolve_model(name, NetworkSize())
-    return build_model(architecture, open_dataset(resolve_dataset(dataset), None).info, seed=seed)
+    return build_model(
+        architecture, open_dataset(resolve_dataset(dataset), None).info, seed=operator.index(seed)
+    )
 
 
 def load_model(path: str | os.PathLike[str]) -> nn.Module:

@@ -2,6 +2,7 @@
 
 import platform
 import re
+from itertools import chain
 from pathlib import Path
 
 import torch
@@ -24,6 +25,10 @@ def pick_device(name: str | torch.device | None) -> torch.device:
     if int(match[2] or 0) >= counts[match[1]]:
         raise InputError(f"This machine has no device {text!r}. Use auto or {' or '.join(present)}.")
     return torch.device(text)
+
+
+def device_of(model: torch.nn.Module) -> torch.device:
+    return next(chain(model.parameters(), model.buffers()), torch.empty(0)).device
 
 
 def hardware_name(device: torch.device) -> str:

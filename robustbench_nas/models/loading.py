@@ -25,16 +25,23 @@ log = logging.getLogger("robustbench_nas")
 
 
 def open_model(
-    text: str, *, dataset: Dataset, weights: Path | None, mean: PerChannel | None, std: PerChannel | None
+    text: str,
+    *,
+    dataset: Dataset,
+    weights: Path | None,
+    mean: PerChannel | None,
+    std: PerChannel | None,
+    size: NetworkSize,
 ) -> nn.Module:
     """A model with real weights, in eval mode, that takes `dataset`'s pixels in [0, 1]."""
     info, normalise = dataset.info, mean is not None or std is not None
+    shape = (info.channels, info.height, info.width)
     if _names_a_checkpoint(text):
         if weights:
             raise InputError(f"{text} is a file of weights itself. Name a network, or leave --weights out.")
         model = _from_model_file(user_path(text), info)
     else:
-        architecture = resolve_model(text, NetworkSize())
+        architecture = resolve_model(text, size)
         if weights:
             model = _with_weights(architecture, user_path(weights), info)
         elif isinstance(architecture, Component) and architecture.name == "timm":
@@ -42,12 +49,12 @@ def open_model(
             model = published.model if normalise else published
         else:
             model = _self_loading(text, architecture, info)
-        if not (normalise or normalises(model, info) or _is_users_file(architecture)):
+        if not (normalise or normalises(model, shape) or _is_users_file(architecture)):
             log.warning(
                 "%s gets plain pixels. If it was trained on normalised ones, give --mean and --std.", text
             )
     if normalise:
-        if normalises(model, info):
+        if normalises(model, shape):
             raise InputError(f"{text} already normalises its input. Leave mean and std out.")
         model = Normalized(model, mean, std)
     if reason := misfit(model, info):
@@ -55,11 +62,11 @@ def open_model(
     return model.eval()
 
 
-def identity_of(text: str, weights: Path | None) -> str:
+def identity_of(text: str, weights: Path | None, size: NetworkSize) -> str:
     """What settles a model apart from its tensors: options and versions, and no path."""
     if _names_a_checkpoint(text):
         return repr(read_header(user_path(text)))
-    architecture = resolve_model(text, NetworkSize()).model_dump_json(exclude={"path"})
+    architecture = resolve_model(text, size).model_dump_json(exclude={"path"})
     return architecture + repr(weights and read_header(user_path(weights)))
 
 

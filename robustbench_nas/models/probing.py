@@ -1,5 +1,6 @@
 """Trying a model on blank images, to see whether it fits the data and what it does with it."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 from unittest.mock import patch
@@ -9,14 +10,16 @@ from torch import Tensor, nn
 
 from robustbench_nas.core.data_info import DataInfo
 from robustbench_nas.core.errors import InputError, PluginError
+from robustbench_nas.models.devices import device_of
+from robustbench_nas.models.seeding import seeded_globals
 
 _IMAGES = 2
 
 
 def misfit(model: nn.Module, info: DataInfo) -> str | None:
-    """Why `model`, on the CPU, cannot classify such images; None if it can."""
+    """Why `model` cannot classify such images; None if it can."""
     try:
-        logits = _answer(model, info)
+        logits = _answer(model, (info.channels, info.height, info.width))
     except (InputError, PluginError):
         raise
     except Exception as error:
@@ -39,38 +42,41 @@ def class_count_cure(model_classes: int, info: DataInfo) -> str:
     return f" (if your folder or .npz only lacks the last classes, add :classes={model_classes} to its path)"
 
 
-def normalises(model: nn.Module, info: DataInfo) -> bool:
-    """Whether some layer holds a mean and a std of pixels, under their usual names, and uses them."""
+def normalises(model: nn.Module, shape: Sequence[int]) -> bool:
+    """Whether some layer holds a mean and a std of such images, under their usual names, and uses them."""
     for module in model.modules():
-        mean, std = (_per_channel(module, names, info) for names in (("mean", "mu"), ("std", "sigma")))
-        if mean and std and _is_used(module, mean, model, info):
+        mean, std = (_per_channel(module, names, shape[0]) for names in (("mean", "mu"), ("std", "sigma")))
+        if mean and std and _is_used(module, mean, model, shape):
             return True
     return False
 
 
-def _per_channel(module: nn.Module, names: tuple[str, ...], info: DataInfo) -> str | None:
+def _per_channel(module: nn.Module, names: tuple[str, ...], channels: int) -> str | None:
     for name in names:
         with suppress(TypeError, ValueError, RuntimeError):
-            if torch.as_tensor(getattr(module, name, None)).numel() in (1, info.channels):
+            if torch.as_tensor(getattr(module, name, None)).numel() in (1, channels):
                 return name
     return None
 
 
-def _is_used(module: nn.Module, name: str, model: nn.Module, info: DataInfo) -> bool:
-    """Whether a NaN in its place reaches the logits."""
+def _is_used(module: nn.Module, name: str, model: nn.Module, shape: Sequence[int]) -> bool:
+    """Whether a NaN in its place reaches the logits, or breaks the model on the way."""
     value = getattr(module, name)
-    nans = torch.full(torch.as_tensor(value).shape, torch.nan)
+    nans = torch.as_tensor(value) * torch.nan
     # An entry here hides a buffer or a parameter of the same name.
     with patch.dict(vars(module), {name: nans if isinstance(value, Tensor) else nans.tolist()}):
-        return misfit(model, info) is not None or bool(_answer(model, info).isnan().any())
+        try:
+            return bool(_answer(model, shape).isnan().any())
+        except Exception:
+            return True
 
 
-def _answer(model: nn.Module, info: DataInfo) -> Any:
+def _answer(model: nn.Module, shape: Sequence[int]) -> Any:
     """The model's output in eval mode. Its modes and the global random state are kept."""
-    modes = [(module, module.training) for module in model.modules()]
+    modes, device = [(module, module.training) for module in model.modules()], device_of(model)
     try:
-        with torch.no_grad(), torch.random.fork_rng(devices=[]):
-            return model.eval()(torch.full((_IMAGES, info.channels, info.height, info.width), 0.5))
+        with torch.no_grad(), seeded_globals(0, device):
+            return model.eval()(torch.full((_IMAGES, *shape), 0.5, device=device))
     finally:
         for module, training in modes:
             module.training = training

@@ -132,4 +132,5 @@ def _given(block: Block, name: str, folder: Path) -> GivenModel:
         weights=str(user_path(block.weights, folder)) if block.weights else None,
         mean=block.mean,
         std=block.std,
+        size=block.network,
     )

@@ -39,8 +39,10 @@ def _open_data(data_json: str, data_dir: Path | None) -> tuple[DataInfo, Images]
 def open_given(given: GivenModel, dataset: Dataset) -> tuple[nn.Module, str]:
     """A user's model, and a fingerprint of its weights, its normalisation and its architecture."""
     weights = Path(given.weights) if given.weights else None
-    model = open_model(given.name, dataset=dataset, weights=weights, mean=given.mean, std=given.std)
-    hasher = hashlib.sha256(identity_of(given.name, weights).encode())
+    model = open_model(
+        given.name, dataset=dataset, weights=weights, mean=given.mean, std=given.std, size=given.size
+    )
+    hasher = hashlib.sha256(identity_of(given.name, weights, given.size).encode())
     hasher.update(repr((given.mean, given.std, [type(part).__name__ for part in model.modules()])).encode())
     for tensor in (*model.parameters(), *model.buffers()):
         hasher.update(tensor.detach().flatten().view(torch.uint8).numpy().data)

@@ -75,6 +75,7 @@ class GivenModel(Frozen):
     weights: str | None
     mean: tuple[float, ...] | None
     std: tuple[float, ...] | None
+    size: NetworkSize = NetworkSize()
 
 
 class LoadSpec(_Stage):

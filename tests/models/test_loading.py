@@ -77,7 +77,9 @@ def linear(tmp_path, monkeypatch):
 
 
 def opened(text, weights=None, *, dataset=Digits, mean=None, std=None):
-    return open_model(text, dataset=dataset, weights=weights and Path(weights), mean=mean, std=std)
+    return open_model(
+        text, dataset=dataset, weights=weights and Path(weights), mean=mean, std=std, size=NetworkSize()
+    )
 
 
 def trained_by_rbnas(name):
@@ -104,6 +106,8 @@ def test_a_model_that_normalises_by_itself_is_not_normalised_twice(linear):
     assert torch.equal(opened("net.py:Normalising", "own.pt")(X), linear((X - 0.5) / 0.25))
     with pytest.raises(InputError, match="already normalises"):
         opened("net.py:Normalising", "own.pt", mean=0.5, std=0.25)
+    with pytest.raises(InputError, match="already normalises"):
+        rb.evaluate(opened("net.py:Normalising", "own.pt"), X, torch.zeros(len(X)).long(), eps=0.1, std=0.25)
     with pytest.raises(InputError, match="already normalises"):
         opened("net.py:with_transform", mean=0.5, std=0.25)
 

@@ -1,10 +1,16 @@
 """The model that gets attacked is the one that was meant."""
 
+import numpy as np
 import pytest
 import torch
 
 import robustbench_nas as rb
+from robustbench_nas.core.genotype import GenotypeNetwork, NetworkSize
 from robustbench_nas.data.datasets import open_dataset, resolve_dataset
+from robustbench_nas.models.building import build_model
+from robustbench_nas.models.published import SIX_CELLS
+from robustbench_nas.runner.grid_schema import Block
+from robustbench_nas.runner.plan_names import resolve_block
 from robustbench_nas.stages.inputs import open_given
 from robustbench_nas.stages.specs import GivenModel
 from robustbench_nas.testing import check_defense
@@ -70,6 +76,23 @@ def test_options_that_leave_the_weights_alike_still_make_another_model(tmp_path)
         given(f"abanditnas-6:channels=2,stem_stride={stride}", tmp_path / "w.pt")[1] for stride in (1, 2, 1)
     ]
     assert keys[0] == keys[2] != keys[1]
+
+
+def test_a_genotype_with_weights_is_built_at_the_grids_size(tmp_path):
+    data = open_dataset(resolve_dataset("digits"), None)
+    size = NetworkSize(channels=2, stem_stride=2)
+    model = build_model(GenotypeNetwork(genotype=SIX_CELLS, size=size), data.info, seed=0).eval()
+    torch.save(model.state_dict(), tmp_path / "w.pt")
+    (tmp_path / "cells.json").write_text(SIX_CELLS.model_dump_json())
+    block = Block(dataset="digits", eps=0.1, models="cells.json", weights="w.pt", network=size)
+    opened, _ = open_given(resolve_block(block, tmp_path).given["cells.json"], data)
+    x = data.load("test").batch(torch.arange(4), "cpu")
+    assert torch.equal(opened(x), model(x))
+
+
+def test_a_numpy_seed_gives_the_same_model():
+    first, second = (rb.create_model("lenet5", dataset="digits", seed=seed) for seed in (1, np.int64(1)))
+    torch.testing.assert_close(first.state_dict(), second.state_dict())
 
 
 def test_each_python_file_gets_its_own_neighbours(tmp_path):
