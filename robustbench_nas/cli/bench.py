@@ -8,7 +8,6 @@ import typer
 
 from robustbench_nas.cli.options import DataDir, Device, DryRun, Settings, Yes, stderr, stdout
 from robustbench_nas.core.errors import InputError
-from robustbench_nas.core.shipped import built_in_grids
 from robustbench_nas.core.text import printable
 
 
@@ -51,14 +50,8 @@ def bench(
     from robustbench_nas.runner.grid import load_grid
 
     settled = load_grid(grid, profile, settings or (), seeds)
-    tables = settled.only(only or ())
-    replaced = sorted({key for table in tables for key in table.replaced})
-    if replaced and grid not in built_in_grids():
-        warning = (
-            f"Warning: the inherited profile {settled.profile} replaces your {', '.join(replaced)}. "
-            f"To keep your values, write them under [profiles.{settled.profile}]."
-        )
-        stderr().print(printable(warning), style="yellow", soft_wrap=True)
+    for warning in settled.warnings:
+        stderr().print(printable(f"Warning: {warning}"), style="yellow", soft_wrap=True)
     given = {"partition": partition, "gpus": gpus, "minutes": time_limit, "memory_gb": memory}
     given |= {"account": account, "qos": qos, "constraint": constraint}
     job: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
@@ -68,7 +61,7 @@ def bench(
         device=device,
         data_dir=data_dir and data_dir.absolute(),
         workers=workers,
-        threads=max(block.threads for table in tables for block in table.blocks.values()),
+        threads=max(block.threads for table in settled.only(only or ()) for block in table.blocks.values()),
         slurm=SlurmOptions(**job) if executor is Executor.slurm else None,
     )
     check_execution(execution)

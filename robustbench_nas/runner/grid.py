@@ -1,7 +1,7 @@
 """A grid with its profile and overrides applied: tables made of fully settled blocks."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
@@ -10,13 +10,14 @@ from pydantic import BaseModel, ValidationError
 
 from robustbench_nas.core.errors import InputError, first_reason, suggest
 from robustbench_nas.core.manifest import TABLE_NAME, SweepPoint
-from robustbench_nas.core.shipped import published_table
+from robustbench_nas.core.shipped import built_in_grids, published_table
 from robustbench_nas.core.values import digest
-from robustbench_nas.runner.grid_changes import check_aliases_exist, check_parts_exist, replaced_keys
+from robustbench_nas.runner.grid_changes import check_parts_exist, replaced_keys, unused_aliases
 from robustbench_nas.runner.grid_file import (
     Layer,
     extended,
     find_grid,
+    flattened,
     merged,
     parse_grid,
     read_grid_text,
@@ -56,6 +57,8 @@ class Grid:
     digest: str
     text: str | None
     tables: tuple[GridTable, ...]
+    warnings: tuple[str, ...]
+    """Of what the file says to no effect."""
 
     def only(self, names: Sequence[str]) -> tuple[GridTable, ...]:
         known = [table.name for table in self.tables]
@@ -81,18 +84,18 @@ def settle_grid(
     seeds: int | None,
     text: str | None = None,
 ) -> Grid:
-    document = extended(own, path)
+    document, overrides = extended(own, path), read_overrides(settings)
     profiles = document.get("profiles", {})
-    profile = profile or _validated(GridHead, document, path.name).default_profile
+    profile = profile or _validated(GridHead, document | overrides, path.name).default_profile
     if profile is not None and profile not in profiles:
         raise InputError(f"{path.name} has no profile {profile!r}. {suggest(profile, profiles)}")
-    layers = [document, profiles.get(profile, {}), read_overrides(settings)]
-    whole = merged(*layers, {} if seeds is None else {"seeds": seeds})
-    changes = {f"{path.name}, profile {profile}": layers[1], "--set": layers[2]}
-    for source, layer in changes.items():
-        check_parts_exist(layer, document, source)
+    overrides |= {} if seeds is None else {"seeds": seeds}
+    own_profile = own.get("profiles", {}).get(profile, {})
+    layers, written = [document, profiles.get(profile, {}), overrides], [own, own_profile, overrides]
+    check_parts_exist(layers[1], document, f"{path.name}, profile {profile}")
+    check_parts_exist(overrides, document, "--set")
+    whole = merged(*layers)
     head = _validated(GridHead, whole, path.name)
-    written = [own, own.get("profiles", {}).get(profile, {}), layers[2]]
     tables = tuple(
         _table(name, layers, written, whole, path.name) for name in whole.get("tables") or [_ONLY_TABLE]
     )
@@ -100,10 +103,14 @@ def settle_grid(
         raise InputError(
             f"{path.name}: tables' names become file names, so they must differ in more than case."
         )
-    used = {name for table in tables for block in table.blocks.values() for name in block.names_used()}
-    for source, layer in changes.items():
-        check_aliases_exist(layer, document, used, source)
-    notes = [head.reduced, f"Changed from the grid: {', '.join(settings)}." if settings else None]
+    if unused := unused_aliases(overrides, _blocks(tables)):
+        raise InputError(f"--set: {unused[0]}")
+    is_users = path not in built_in_grids().values()
+    notes = [head.reduced]
+    if is_users and own_profile and "reduced" in layers[1] and "reduced" not in own_profile:
+        # The inherited sentence may no longer hold.
+        notes += [f"Changed from that profile: {', '.join(flattened(own_profile))}."]
+    notes += [f"Changed from the grid: {', '.join(settings)}." if settings else None]
     return Grid(
         name=path.stem,
         folder=path.parent.resolve(),
@@ -111,10 +118,27 @@ def settle_grid(
         smaller_profiles=tuple(profiles)[list(profiles).index(profile) + 1 if profile else 0 :],
         seeds=head.seeds,
         reduced=" ".join(filter(None, notes)) or None,
-        digest=digest(repr([*layers, head.seeds])),
+        digest=digest(repr([*layers[:2], overrides | {"seeds": head.seeds}])),
         text=text,
         tables=tables,
+        warnings=tuple(_warnings(merged(*written), whole, tables, profile)) if is_users else (),
     )
+
+
+def _blocks(tables: Sequence[GridTable]) -> list[Block]:
+    return [block for table in tables for block in table.blocks.values()]
+
+
+def _warnings(
+    written: Layer, whole: Layer, tables: Sequence[GridTable], profile: str | None
+) -> Iterator[str]:
+    yield from unused_aliases(written, _blocks(tables))
+    head = {key: value for key, value in written.items() if key in GridHead.model_fields}
+    if replaced := replaced_keys(head, whole).union(*(table.replaced for table in tables)):
+        yield (
+            f"the inherited profile {profile} replaces your {', '.join(sorted(replaced))}. "
+            f"To keep your values, write them under [profiles.{profile}]."
+        )
 
 
 def _table(

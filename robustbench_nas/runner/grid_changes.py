@@ -1,10 +1,10 @@
 """Finding what a user wrote in a grid, a profile or `--set` that would change nothing."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator, Sequence
 
 from robustbench_nas.core.errors import InputError, suggest
-from robustbench_nas.plugins.registry import KINDS, available
-from robustbench_nas.runner.grid_file import Layer
+from robustbench_nas.runner.grid_file import Layer, flattened
+from robustbench_nas.runner.grid_schema import Block
 
 _NAMED_PARTS = {"setups": "setup", "tables": "table", "rows": "row"}
 
@@ -18,24 +18,27 @@ def check_parts_exist(changes: Layer, original: Layer, source: str) -> None:
             check_parts_exist(inner, known[name], source)
 
 
-def check_aliases_exist(changes: Layer, document: Layer, used: Collection[str], source: str) -> None:
-    known = {*used, *_aliases(document), *(name for kind in KINDS for name in available(kind))}
-    for name in _aliases(changes):
-        if name not in known:
-            raise InputError(f"{source}: no row uses the alias {name!r}. {suggest(name, used)}")
+def unused_aliases(layer: Layer, blocks: Sequence[Block]) -> list[str]:
+    """A sentence for each alias in `layer` that no block uses."""
+    used: dict[str, set[str]] = {}
+    for block in blocks:
+        for kind, names in block.names_used().items():
+            used.setdefault(kind, set()).update(names)
+    return [
+        f"no row uses the alias {name!r} among its {kind}. {suggest(name, sorted(used[kind]))}"
+        for kind, name in dict.fromkeys(_aliases(layer))
+        if name not in used[kind]
+    ]
 
 
-def replaced_keys(written: Layer, settled: Layer) -> Iterator[str]:
-    for key, value in written.items():
-        if isinstance(value, dict) and isinstance(settled.get(key), dict):
-            yield from (f"{key}.{inner}" for inner in replaced_keys(value, settled[key]))
-        elif value != settled.get(key):
-            yield key
+def replaced_keys(written: Layer, settled: Layer) -> set[str]:
+    final = flattened(settled)
+    return {key for key, value in flattened(written).items() if final.get(key) != value}
 
 
-def _aliases(layer: Layer) -> Iterator[str]:
-    for aliases in layer.get("aliases", {}).values():
-        yield from aliases
+def _aliases(layer: Layer) -> Iterator[tuple[str, str]]:
+    for kind, aliases in layer.get("aliases", {}).items():
+        yield from ((kind, name) for name in aliases)
     for key in _NAMED_PARTS:
         for inner in layer.get(key, {}).values():
             yield from _aliases(inner)

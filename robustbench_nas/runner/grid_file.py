@@ -102,6 +102,17 @@ def merged(*layers: Layer) -> Layer:
     return result
 
 
+def flattened(layer: Layer) -> Layer:
+    """Each value under its dotted key."""
+    result: Layer = {}
+    for key, value in layer.items():
+        if isinstance(value, dict):
+            result |= {f"{key}.{inner}": leaf for inner, leaf in flattened(value).items()}
+        else:
+            result[key] = value
+    return result
+
+
 def _with_leaf(path: Any, leaf: Any) -> Any:
     return {key: _with_leaf(rest, leaf) for key, rest in path.items()} if isinstance(path, dict) else leaf
 

@@ -1,5 +1,6 @@
 """The keys of a grid file."""
 
+import re
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
@@ -67,15 +68,16 @@ class Block(Setup):
         """Whether the models come with their weights, and so are not trained."""
         return self.pretrained or self.weights is not None
 
-    def names_used(self) -> set[str]:
-        attacks = [name.removesuffix(BLACK_BOX) for name in (*self.attacks, self.ranking_attack)]
+    def names_used(self) -> dict[str, set[str]]:
+        """By kind, the names that an alias could stand behind."""
+        attacks = {name.removesuffix(BLACK_BOX) for name in (*self.attacks, self.ranking_attack) if name}
+        options = ",".join(self.aliases.attacks.get(name, name) for name in attacks)
+        teachers = re.findall(r"\bdefense\s*=\s*([^,]*[^,\s])", options)
         return {
-            *self.strategies,
-            *self.models,
-            *self.defenses,
-            *attacks,
-            self.search.defense,
-            self.transfer_from,
+            "strategies": {*self.strategies},
+            "models": {*self.models, self.transfer_from} - {COPY},
+            "defenses": {*self.defenses, self.search.defense, *teachers},
+            "attacks": attacks,
         }
 
 

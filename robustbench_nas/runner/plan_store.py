@@ -1,14 +1,18 @@
 """Writing a plan into a run folder, where workers and reports find it."""
 
+import logging
 from contextlib import suppress
 from pathlib import Path
 
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.manifest import Manifest
+from robustbench_nas.core.text import printable
 from robustbench_nas.runner.grid import Grid
 from robustbench_nas.runner.plan import Plan, make_plan
 from robustbench_nas.store.atomic import write_atomically
 from robustbench_nas.store.run_folder import RunFolder
+
+log = logging.getLogger("robustbench_nas")
 
 
 def store_specs(run: RunFolder, plan: Plan) -> None:
@@ -28,8 +32,7 @@ def store_manifest(run: RunFolder, plan: Plan, grid: Grid, command: str, data_di
             return  # A lone search or training may borrow a grid's folder.
         others = [table.name for table in earlier.tables if table.name not in tables]
         if others and earlier.grid_digest == grid.digest:
-            # Planned anew, since their weights, data or plugins may have changed.
-            kept = make_plan(grid, others, data_dir)
+            kept = _planned_anew(grid, others, data_dir)
             tables = {table.name: table for table in kept.tables} | tables
             stages = list({stage.key: stage for stage in (*kept.stages, *stages)}.values())
             known = command in earlier.command.split(" && ")
@@ -46,3 +49,14 @@ def store_manifest(run: RunFolder, plan: Plan, grid: Grid, command: str, data_di
             stages=tuple(stages),
         )
     )
+
+
+def _planned_anew(grid: Grid, tables: list[str], data_dir: Path | None) -> Plan:
+    """Their weights, data or plugins may have changed."""
+    try:
+        return make_plan(grid, tables, data_dir)
+    except InputError as error:
+        log.warning(
+            "The report leaves out %s; the results are kept. %s", ", ".join(tables), printable(str(error))
+        )
+        return Plan()

@@ -118,6 +118,21 @@ def test_a_table_left_out_by_only_keeps_no_figure_of_replaced_weights(bench, tmp
     assert row["tables"] == ["a", "b"]
 
 
+def test_a_table_that_can_no_longer_be_planned_leaves_the_report_with_a_warning(bench, tmp_path, caplog):
+    (tmp_path / "tiny.toml").write_text(
+        'dataset = "digits"\neps = 0.1\ntest_images = 8\nranking_attack = "fgsm"\n'
+        'models = ["lenet:width=0.25"]\ntables.a.weights = "a.pt"\ntables.b.weights = "b.pt"'
+    )
+    for name in "ab":
+        torch.save(
+            rb.create_model("lenet:width=0.25", dataset="digits").state_dict(), tmp_path / f"{name}.pt"
+        )
+    bench()
+    (tmp_path / "b.pt").unlink()
+    assert bench("--only", "a").code == 0
+    assert re.search("leaves out b.*b.pt", caplog.text)
+
+
 def test_a_lost_model_is_attacked_again_only_if_its_successor_differs(bench, tmp_path, monkeypatch):
     bench()
     (model,) = tmp_path.glob("run/stages/*/model.safetensors")

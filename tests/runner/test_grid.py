@@ -46,12 +46,16 @@ def test_a_grid_can_take_a_built_in_grids_settings_without_its_tables(tmp_path):
 
 
 def test_a_grids_own_profile_wins_over_the_setups_of_an_inherited_one(tmp_path):
-    content = (
-        'extends = "paper_tables"\nsetup = "mnist"\nprofiles.laptop.aliases.defenses.pgd = "pgd:steps=5"'
-    )
+    content = """\
+extends = "paper_tables"
+setup = "mnist"
+defenses = ["pgd"]
+profiles.laptop.aliases.defenses.pgd = "pgd:steps=5"
+"""
     grid = grid_from(tmp_path, content, "laptop")
     assert only_block(grid).aliases.defenses["pgd"] == "pgd:steps=5"
-    assert not grid.tables[0].replaced
+    assert grid.reduced.endswith("Changed from that profile: aliases.defenses.pgd.")
+    assert not grid.warnings
 
 
 @pytest.mark.parametrize(
@@ -72,6 +76,30 @@ tables.main.rows.slow.train = { lr = 0.003, epochs = 50, clip = 1 }
 profiles.laptop.train.epochs = 2
 """
     assert grid_from(tmp_path, content, profile, settings).tables[0].replaced == replaced
+
+
+@pytest.mark.parametrize(
+    ("content", "warning"),
+    [
+        ('extends = "strategy_study"\nseeds = 10\nmodels = "lenet"', "demo replaces your seeds"),
+        (LAYERED + 'aliases.defenses.PGD = "pgd:steps=40"', "alias 'PGD'"),
+        (LAYERED + 'aliases.attacks.pgd = "pgd:steps=40"', "alias 'pgd' among its attacks"),
+        (LAYERED + 'attacks = "pgd (black-box)"\naliases.attacks."pgd (black-box)" = "bim"', "alias 'pgd (b"),
+    ],
+    ids=["seeds", "case", "kind", "black-box"],
+)
+def test_what_a_file_says_to_no_effect_gets_a_warning(tmp_path, content, warning):
+    (message,) = grid_from(tmp_path, f"{content}\nprofiles.demo = {{}}", "demo").warnings
+    assert warning in message
+
+
+def test_an_alias_that_only_a_learned_attack_names_is_in_use(tmp_path):
+    content = LAYERED + 'attacks = "learned:defense=Mine,steps=2"\naliases.defenses.Mine = "l2lda"'
+    assert not grid_from(tmp_path, content).warnings
+
+
+def test_set_can_choose_the_profile(tmp_path):
+    assert grid_from(tmp_path, LAYERED, None, ["default_profile=quick"]).profile == "quick"
 
 
 def test_a_file_saved_on_windows_reads_the_same(tmp_path):
@@ -115,6 +143,7 @@ def test_a_wrong_file_is_named_with_the_key_and_the_cure(tmp_path, content, mess
         (None, "train.epoch=2", "Did you mean 'epochs'"),
         (None, "setups.bag.eps=0.2", "Did you mean 'big'"),
         (None, "aliases.attacks.PDG=pgd", "no row uses the alias"),
+        (None, "aliases.attacks.pgd=pgd:steps=1000", "no row uses the alias"),
         (None, "tables.mian.eps=0.2", "Did you mean 'main'"),
         (None, "tables.main.rows.onyl.eps=0.2", "Did you mean 'only'"),
         (None, "train.epochs", "KEY=VALUE"),
