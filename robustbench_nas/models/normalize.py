@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from robustbench_nas.core.errors import InputError
+from robustbench_nas.models.devices import device_of
 
 PerChannel = float | Sequence[float] | Tensor
 
@@ -29,7 +30,7 @@ class Normalized(nn.Module):
             )
         self.model = model
         self.training = model.training
-        device = next((weight.device for weight in model.parameters()), None)
+        device = device_of(model)
         self.register_buffer("mean", torch.tensor(means, device=device).view(-1, 1, 1))
         self.register_buffer("std", torch.tensor(stds, device=device).view(-1, 1, 1))
 

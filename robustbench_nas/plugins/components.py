@@ -27,7 +27,7 @@ def resolve(kind: Kind, text: str) -> Component:
     plugin = find(kind, name)
     factory = plugin.load()
     try:
-        options = _settle(factory, _split_options(written))
+        options = _settle(factory, split_options(written))
     except InputError as error:
         raise InputError(f"In the {singular(kind)} {text!r}: {error}") from None
     version = str(getattr(factory, "version", 1))
@@ -47,7 +47,7 @@ def create(kind: Kind, component: Component, *arguments: Any) -> Any:
     return factory(*arguments, **options)
 
 
-def _split_options(written: str) -> dict[str, str]:
+def split_options(written: str) -> dict[str, str]:
     options: dict[str, str] = {}
     for position, item in enumerate(filter(str.strip, written.split(","))):
         key, equals, value = (part.strip() for part in item.partition("="))

@@ -1,13 +1,14 @@
 """The keys of a grid file."""
 
-import re
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
+from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.genotype import NetworkSize
 from robustbench_nas.core.manifest import Layout, TableName
 from robustbench_nas.core.values import Count, Frozen, Number
+from robustbench_nas.plugins.components import split_options
 from robustbench_nas.search.settings import SearchSettings
 from robustbench_nas.training.recipe import TrainSettings
 
@@ -71,14 +72,21 @@ class Block(Setup):
     def names_used(self) -> dict[str, set[str]]:
         """By kind, the names that an alias could stand behind."""
         attacks = {name.removesuffix(BLACK_BOX) for name in (*self.attacks, self.ranking_attack) if name}
-        options = ",".join(self.aliases.attacks.get(name, name) for name in attacks)
-        teachers = re.findall(r"\bdefense\s*=\s*([^,]*[^,\s])", options)
+        teachers = filter(None, (_teacher(self.aliases.attacks.get(name, name)) for name in attacks))
         return {
             "strategies": {*self.strategies},
             "models": {*self.models, self.transfer_from} - {COPY},
             "defenses": {*self.defenses, self.search.defense, *teachers},
             "attacks": attacks,
         }
+
+
+def _teacher(attack: str) -> str | None:
+    """The defense that a learned attack names."""
+    try:
+        return split_options(attack.partition(":")[2]).get("defense")
+    except InputError:
+        return None  # Planning reports it, with its place in the file.
 
 
 class TableHead(Frozen):
