@@ -1,0 +1,83 @@
+"""Short seeded runs of every defense, strategy and attack give the numbers that they were released with.
+
+A change that fails here alters what a plugin computes. If that is meant, raise the plugin's `version`, so that
+stored results are computed again, and change its entry in numbers.json.
+"""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+import robustbench_nas as rb
+from robustbench_nas.data.digits import Digits
+from tests.command import TINY_GRID, rbnas
+
+PINNED = json.loads(Path(__file__).with_name("numbers.json").read_text(encoding="utf-8"))
+MODEL = next(Path(__file__).parents[1].glob("formats/v1/run/stages/*/model.safetensors"))
+# Other kinds of CPU sum in another order.
+ROUNDING = 1e-3
+
+TRAINING = ["epochs=2", "batch_size=16", "epoch_images=48", "held_out=16", "check_steps=1", "lr=0.05"]
+AUGMENTATION = ["pad=1", "flip=true", "cutout=2", "eps_warmup=0.5"]
+
+
+def result_of(path):
+    return json.loads(Path(path).with_name("result.json").read_text(encoding="utf-8"))["result"]
+
+
+def training_losses(case, folder):
+    defense, norm, *settings = case.split()
+    flags = [f"--set=train.{setting}" for setting in (*TRAINING, *AUGMENTATION, *settings)]
+    flags += ["--dataset=digits", "--eps=0.2", f"--norm={norm}", f"--defense={defense}", "--device=cpu"]
+    done = rbnas("train", f"{Path(__file__).with_name('network.py')}:smooth", "--out", folder, *flags)
+    return [epoch["loss"] for epoch in result_of(done.out.strip())["epochs"]]
+
+
+def choices_tried(strategy):
+    tried = []
+
+    def reward(choice):
+        tried.append("".join(map(str, choice)))
+        return (choice[0] + 2 * (choice[1] == 1) + 0.37 * choice[2]) / 5
+
+    best = rb.optimize(strategy, choices=[3, 3, 3], reward=reward, budget=12, seed=1)
+    return " ".join([*tried, "->", "".join(map(str, best))])
+
+
+def verdicts(case):
+    attack, norm = case.format(model=MODEL).rsplit(" ", 1)
+    images = Digits(Path()).load("test")
+    x, y, eps = images.batch(torch.arange(48), "cpu"), images.labels[:48], {"linf": 0.08, "l2": 0.4}[norm]
+    result = rb.evaluate(rb.load_model(MODEL), x, y, eps=eps, norm=norm, attacks=[attack])
+    return "".join(str(int(robust)) for robust in result.robust)
+
+
+def search_trials(folder):
+    (folder / "grid.toml").write_text(TINY_GRID)
+    rbnas("bench", "--grid", folder / "grid.toml", "--out", folder, "--workers=1", "--device=cpu")
+    result = result_of(next(folder.glob("stages/search-*/result.json")))
+    return {"trials": result["trials"], "genotype": result["genotype"]}
+
+
+@pytest.mark.parametrize(("case", "losses"), PINNED["defenses"].items(), ids=PINNED["defenses"])
+def test_a_defense_gives_its_losses(case, losses, tmp_path):
+    assert training_losses(case, tmp_path) == pytest.approx(losses, rel=ROUNDING)
+
+
+@pytest.mark.parametrize("strategy", PINNED["strategies"])
+def test_a_strategy_tries_its_choices(strategy):
+    assert choices_tried(strategy) == PINNED["strategies"][strategy]
+
+
+@pytest.mark.parametrize(
+    "case",
+    [pytest.param(case, marks=[pytest.mark.slow] * ("autoattack" in case)) for case in PINNED["attacks"]],
+)
+def test_an_attack_gives_its_verdicts(case):
+    assert verdicts(case) == PINNED["attacks"][case]
+
+
+def test_a_search_gives_its_rewards_and_genotype(tmp_path):
+    assert search_trials(tmp_path) == PINNED["search"]
