@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 import robustbench_nas as rb
 from benchmarks.reference_models import first_test_images, reference_case
-from robustbench_nas.attacks.foreign import NORM_NAMES
+from robustbench_nas.attacks.adapters.common import NORM_NAMES
 from robustbench_nas.core.threat import ThreatModel
 
 SEEDS = (0, 1, 2)

@@ -14,7 +14,7 @@ import torch
 import robustbench_nas as rb
 from benchmarks.cascade_accuracy import CASES, left_by_autoattack
 from benchmarks.reference_models import reference_case
-from robustbench_nas.models.devices import hardware_name
+from robustbench_nas.runtime.devices import hardware_name
 
 TARGET = 10
 

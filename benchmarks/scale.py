@@ -12,9 +12,9 @@ import time
 from pathlib import Path
 
 from robustbench_nas.core.records import Environment, Epoch, ModelResult, Outcome, Record
-from robustbench_nas.runner.grid import load_grid
-from robustbench_nas.runner.plan import make_plan
-from robustbench_nas.runner.plan_store import store_manifest
+from robustbench_nas.grids.grid import load_grid
+from robustbench_nas.planning.plan import make_plan
+from robustbench_nas.planning.storing import store_manifest
 from robustbench_nas.store.run_folder import RunFolder
 
 IMAGES = 10_000

@@ -12,9 +12,9 @@ import typer
 
 from robustbench_nas.cli.main import app
 from robustbench_nas.core.genotype import Genotype
-from robustbench_nas.runner.grid import load_grid
-from robustbench_nas.runner.grid_schema import Block, TableHead
-from robustbench_nas.runner.plan import make_plan
+from robustbench_nas.grids.grid import load_grid
+from robustbench_nas.grids.schema import Block, TableHead
+from robustbench_nas.planning.plan import make_plan
 from tests.attacks.linear import linear_problem
 from tests.command import TINY_GRID, rbnas
 

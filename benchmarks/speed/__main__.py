@@ -13,10 +13,10 @@ from benchmarks.speed.attack_race import pgd_attack
 from benchmarks.speed.timing import Side, Times, race, ratios
 from benchmarks.speed.training_races import learned_optimizer, pgd_training, search_trial
 from benchmarks.speed.workloads import Workload
-from robustbench_nas.models.devices import hardware_name, pick_device
 from robustbench_nas.plugins.components import resolve
+from robustbench_nas.runtime.devices import hardware_name, pick_device
 from robustbench_nas.search.settings import SearchSettings
-from robustbench_nas.search.space import SearchSpace
+from robustbench_nas.search.spaces.cells import SearchSpace
 from robustbench_nas.strategies.driver import start_strategy
 
 

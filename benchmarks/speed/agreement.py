@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from benchmarks.speed.plain_training import PlainTrainer
-from robustbench_nas.evaluation.isolation import full_precision
+from robustbench_nas.runtime.precision import full_precision
 from robustbench_nas.training.trainer import Trainer
 
 

@@ -11,9 +11,9 @@ from benchmarks.speed.training_races import CIFAR_STEP, CIFAR_THREAT, abanditnas
 from benchmarks.speed.workloads import Workload
 from robustbench_nas.data.images import Images
 from robustbench_nas.evaluation.evaluator import run_attack
-from robustbench_nas.evaluation.isolation import full_precision
 from robustbench_nas.plugins.components import resolve
-from robustbench_nas.training.recipe import Recipe
+from robustbench_nas.runtime.precision import full_precision
+from robustbench_nas.training.settings import LoopSettings
 
 _STEPS = 20
 
@@ -22,7 +22,7 @@ def pgd_attack(work: Workload) -> list[Side]:
     """Each side classifies the clean images, takes every step on every image, and scores the result."""
     model, plain, images = abanditnas_6(work)
     device, labels = work.device, images.labels
-    batches = loader(images.pixels, labels, Recipe(batch_size=work.batch_size), device, shuffle=False)
+    batches = loader(images.pixels, labels, LoopSettings(batch_size=work.batch_size), device, shuffle=False)
     their_attack = torchattacks.PGD(plain.eval(), CIFAR_THREAT.eps, CIFAR_STEP, _STEPS)
 
     def theirs() -> None:

@@ -8,13 +8,13 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, Dataset
 from torchvision import transforms
 
-from robustbench_nas.training.recipe import Recipe
+from robustbench_nas.training.settings import LoopSettings
 
 
 class PlainImages(Dataset):
     """Serves images as torchvision's MNIST and CIFAR10 do: from an array, through PIL and transforms."""
 
-    def __init__(self, pixels: Tensor, labels: Tensor, recipe: Recipe) -> None:
+    def __init__(self, pixels: Tensor, labels: Tensor, recipe: LoopSettings) -> None:
         self.pixels = np.ascontiguousarray(pixels.permute(0, 2, 3, 1).squeeze(3).numpy())
         self.labels = labels.tolist()
         steps = [transforms.RandomCrop(pixels.shape[2:], recipe.pad)] if recipe.pad else []
@@ -32,7 +32,9 @@ class PlainImages(Dataset):
         return x, self.labels[index]
 
 
-def loader(pixels: Tensor, labels: Tensor, recipe: Recipe, device: torch.device, shuffle: bool) -> DataLoader:
+def loader(
+    pixels: Tensor, labels: Tensor, recipe: LoopSettings, device: torch.device, shuffle: bool
+) -> DataLoader:
     on_gpu = device.type == "cuda"
     return DataLoader(
         PlainImages(pixels, labels, recipe),
@@ -47,7 +49,9 @@ def loader(pixels: Tensor, labels: Tensor, recipe: Recipe, device: torch.device,
 class PlainTrainer:
     """One step is FGSM-RS, and more are PGD."""
 
-    def __init__(self, model: nn.Module, recipe: Recipe, *, eps: float, steps: int, step: float) -> None:
+    def __init__(
+        self, model: nn.Module, recipe: LoopSettings, *, eps: float, steps: int, step: float
+    ) -> None:
         self.model, self.clip = model, recipe.clip
         self.eps, self.steps, self.step = eps, steps, step
         self.optimizer = torch.optim.SGD(

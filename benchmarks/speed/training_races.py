@@ -18,13 +18,13 @@ from robustbench_nas.core.genotype import Genotype
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.data.downloads import CIFAR10, MNIST
 from robustbench_nas.data.images import TensorImages
-from robustbench_nas.models.published import SIX_CELLS
+from robustbench_nas.models.zoo.published import SIX_CELLS
 from robustbench_nas.plugins.components import resolve
+from robustbench_nas.search.scorers.supernet import Supernet
 from robustbench_nas.search.settings import SearchSettings
-from robustbench_nas.search.space import SearchSpace
-from robustbench_nas.search.supernet import Supernet
+from robustbench_nas.search.spaces.cells import SearchSpace
 from robustbench_nas.training.held_out import HeldOutCheck
-from robustbench_nas.training.recipe import Recipe, TrainSettings
+from robustbench_nas.training.settings import LoopSettings, TrainSettings
 from robustbench_nas.training.trainer import Trainer
 
 CIFAR_THREAT, CIFAR_STEP = ThreatModel.parse(0.031), 0.0078
@@ -44,7 +44,7 @@ class _Training:
     ours: nn.Module
     plain: nn.Module
     images: TensorImages
-    recipe: Recipe
+    recipe: LoopSettings
     threat: ThreatModel
     defense: str
     steps: int
@@ -69,7 +69,7 @@ class _Training:
             difference = step_difference(self._trainer(batch, recipe), self.plain_trainer())
             yield name, self._trainer(self.images, recipe), difference, _TOLERANCE[recipe.precision]
 
-    def _trainer(self, images: TensorImages, recipe: Recipe) -> Trainer:
+    def _trainer(self, images: TensorImages, recipe: LoopSettings) -> Trainer:
         return _trainer(self.ours, images, self.defense, self.threat, recipe, self.work.device)
 
 
@@ -118,7 +118,7 @@ def learned_optimizer(work: Workload) -> list[Side]:
     losses, epochs = [], []
     for defense in ("pgd:steps=10", "rnn-adv:steps=10"):
         trainer = partial(_trainer, model, defense=defense, threat=CIFAR_THREAT, device=work.device)
-        losses.append(trainer(batch, recipe=Recipe(batch_size=work.batch_size)).run_epoch(0))
+        losses.append(trainer(batch, recipe=LoopSettings(batch_size=work.batch_size)).run_epoch(0))
         epochs.append(partial(trainer(images, recipe=recipe).run_epoch, 0))
     return [Side("pgd", epochs[0]), Side("rnn-adv", epochs[1], abs(losses[1] / losses[0] - 1), 0.1)]
 
@@ -141,7 +141,7 @@ def _trainer(
     images: TensorImages,
     defense: str,
     threat: ThreatModel,
-    recipe: Recipe,
+    recipe: LoopSettings,
     device: torch.device,
 ) -> Trainer:
     model = deepcopy(model)

@@ -7,10 +7,10 @@ from typing import ClassVar
 import torch
 from torch import Tensor, nn
 
-from robustbench_nas.attacks.descent import Loss, loss_and_gradient
+from robustbench_nas.attacks.ascent import Loss, loss_and_gradient
+from robustbench_nas.attacks.best_iterate import BestIterate, until_fooled
 from robustbench_nas.attacks.losses import log_odds, rivals, targeted_ratio
 from robustbench_nas.attacks.randomness import ImageGenerator
-from robustbench_nas.attacks.worst import Worst, until_fooled
 from robustbench_nas.core.records import AttackFamily
 from robustbench_nas.core.threat import ThreatModel, per_image
 from robustbench_nas.core.values import Count
@@ -34,11 +34,11 @@ class APGD:
     def __call__(
         self, model: nn.Module, x: Tensor, y: Tensor, threat: ThreatModel, generator: ImageGenerator
     ) -> Tensor:
-        def attempt(index: int, rows: Tensor) -> Worst:
-            worst = Worst(x[rows])
-            loss = worst.watch(model, y[rows], log_odds)
+        def attempt(index: int, rows: Tensor) -> BestIterate:
+            best = BestIterate(x[rows])
+            loss = best.watch(model, y[rows], log_odds)
             auto_ascend(loss, x[rows], threat, generator.fork(index, rows=rows), self.steps)
-            return worst
+            return best
 
         return until_fooled(x, self.restarts, attempt)
 
@@ -61,11 +61,11 @@ class TargetedAPGD:
         with torch.no_grad():
             targets = rivals(model(x), y)[:, : self.targets]
 
-        def attempt(index: int, rows: Tensor) -> Worst:
-            worst = Worst(x[rows])
-            loss = worst.watch(model, y[rows], partial(targeted_ratio, target=targets[rows, index]))
+        def attempt(index: int, rows: Tensor) -> BestIterate:
+            best = BestIterate(x[rows])
+            loss = best.watch(model, y[rows], partial(targeted_ratio, target=targets[rows, index]))
             auto_ascend(loss, x[rows], threat, generator.fork(index, rows=rows), self.steps)
-            return worst
+            return best
 
         return until_fooled(x, targets.shape[1], attempt)
 
@@ -74,7 +74,7 @@ def auto_ascend(loss: Loss, x: Tensor, threat: ThreatModel, generator: ImageGene
     """Take `loss` along Auto-PGD's path from a random start. Nothing here waits for the device."""
     previous = point = threat.sample(x, generator)
     value, gradient = loss_and_gradient(loss, point)
-    best, best_gradient = Worst(point), Worst(gradient)
+    best, best_gradient = BestIterate(point), BestIterate(gradient)
     best.offer(point, value)
     best_gradient.offer(gradient, value)
     step = torch.full_like(value, 2 * threat.eps)

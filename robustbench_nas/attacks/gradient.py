@@ -6,10 +6,10 @@ from typing import ClassVar
 import torch
 from torch import Tensor, nn
 
-from robustbench_nas.attacks.descent import ascend
+from robustbench_nas.attacks.ascent import ascend
+from robustbench_nas.attacks.best_iterate import BestIterate, until_fooled
 from robustbench_nas.attacks.losses import log_odds, margin
 from robustbench_nas.attacks.randomness import ImageGenerator
-from robustbench_nas.attacks.worst import Worst, until_fooled
 from robustbench_nas.core.records import AttackFamily, Caveat
 from robustbench_nas.core.threat import ThreatModel, per_image
 from robustbench_nas.core.values import Count, NonNegative, Positive
@@ -66,16 +66,16 @@ class _Iterative:
         threat: ThreatModel,
         start: Tensor,
         momentum: float = 0.0,
-    ) -> Worst:
+    ) -> BestIterate:
         """The most misclassified iterate; the last one for an image that none fooled."""
-        worst = Worst(x)
-        loss = worst.watch(model, y, self._criterion)
+        best = BestIterate(x)
+        loss = best.watch(model, y, self._criterion)
         step = self.step or threat.default_step(self.steps)
         last = ascend(loss, x, start, threat, steps=self.steps, step=step, momentum=momentum)
         with torch.no_grad():
             loss(last)
-        worst.points = torch.where(per_image(worst.scores > 0, x), worst.points, last)
-        return worst
+        best.points = torch.where(per_image(best.scores > 0, x), best.points, last)
+        return best
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -114,7 +114,7 @@ class PGD(_Iterative):
     def __call__(
         self, model: nn.Module, x: Tensor, y: Tensor, threat: ThreatModel, generator: ImageGenerator
     ) -> Tensor:
-        def attempt(index: int, rows: Tensor) -> Worst:
+        def attempt(index: int, rows: Tensor) -> BestIterate:
             start = threat.sample(x[rows], generator.fork("start", index, rows=rows))
             return self._run(model, x[rows], y[rows], threat, start)
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from robustbench_nas.attacks.descent import loss_and_gradient
+from robustbench_nas.attacks.ascent import loss_and_gradient
 from robustbench_nas.attacks.losses import margin
 from robustbench_nas.attacks.randomness import ImageGenerator
 from robustbench_nas.core.threat import ThreatModel

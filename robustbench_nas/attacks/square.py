@@ -9,8 +9,8 @@ from typing import ClassVar
 import torch
 from torch import Tensor, nn
 
+from robustbench_nas.attacks.best_iterate import BestIterate, harm
 from robustbench_nas.attacks.randomness import ImageGenerator
-from robustbench_nas.attacks.worst import Worst, harm
 from robustbench_nas.core.records import AttackFamily
 from robustbench_nas.core.threat import ThreatModel, per_image
 from robustbench_nas.core.values import Count
@@ -73,23 +73,23 @@ def search(
     generator: ImageGenerator,
     areas: Sequence[float],
     proposals: int = 1,
-) -> Worst:
+) -> BestIterate:
     """One pass for each of `areas`, which tries `proposals` squares on each image and keeps the best.
 
     Nothing here waits for the device.
     """
-    worst = Worst(start)
-    worst.offer(start, harm(model(start), y))
+    best = BestIterate(start)
+    best.offer(start, harm(model(start), y))
     propose = _propose_linf if threat.norm == "linf" else _propose_l2
     draws = generator.uniform(proposals, len(areas), 5 + x.shape[1]).flatten(0, 1)
     x_wide, y_wide = x.repeat_interleave(proposals, 0), y.repeat_interleave(proposals)
     first_proposal = torch.arange(len(x), device=x.device) * proposals
     for area, draw in zip(areas, draws.unbind(1), strict=True):
         side = min(max(1, round(math.sqrt(area * x.shape[2] * x.shape[3]))), *x.shape[2:])
-        candidates = propose(x_wide, worst.points.repeat_interleave(proposals, 0), threat, side, draw)
+        candidates = propose(x_wide, best.points.repeat_interleave(proposals, 0), threat, side, draw)
         scores, chosen = harm(model(candidates), y_wide).view(-1, proposals).max(1)
-        worst.offer(candidates[first_proposal + chosen], scores)
-    return worst
+        best.offer(candidates[first_proposal + chosen], scores)
+    return best
 
 
 def _propose_linf(x: Tensor, current: Tensor, threat: ThreatModel, side: int, draw: Tensor) -> Tensor:

@@ -46,8 +46,8 @@ def bench(
     yes: Yes = False,
 ) -> None:
     """Search, train and attack what a grid names, then report. The same command resumes."""
-    from robustbench_nas.runner.execution import Execution, SlurmOptions, check_execution
-    from robustbench_nas.runner.grid import load_grid
+    from robustbench_nas.execution.options import Execution, SlurmOptions, check_execution
+    from robustbench_nas.grids.grid import load_grid
 
     settled = load_grid(grid, profile, settings or (), seeds)
     for warning in settled.warnings:
@@ -67,9 +67,9 @@ def bench(
     check_execution(execution)
 
     from robustbench_nas.cli.launch import launch
+    from robustbench_nas.planning.plan import make_plan
     from robustbench_nas.reporting.report import load_report, write_report
     from robustbench_nas.reporting.terminal import print_leaderboard, print_tables
-    from robustbench_nas.runner.plan import make_plan
     from robustbench_nas.store.run_folder import RunFolder
 
     run = RunFolder(out or Path("runs", "-".join(filter(None, [settled.name, settled.profile]))))

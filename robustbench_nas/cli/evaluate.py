@@ -57,8 +57,8 @@ def evaluate(
     from robustbench_nas.core.genotype import NetworkSize
     from robustbench_nas.data.datasets import load_split, open_dataset, resolve_dataset
     from robustbench_nas.evaluation.api import evaluate_images, resolve_attacks
-    from robustbench_nas.models.devices import pick_device
-    from robustbench_nas.models.loading import open_model
+    from robustbench_nas.models.io.loading import open_model
+    from robustbench_nas.runtime.devices import pick_device
 
     # Users' code may print, and standard output is for the result.
     with redirect_stdout(sys.stderr), ExitStack() as stack:

@@ -11,14 +11,14 @@ from rich.console import Console
 from robustbench_nas.cli.options import stderr, stdout
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.text import printable
-from robustbench_nas.models.devices import hardware_name, pick_device
-from robustbench_nas.runner.display import clock_time
-from robustbench_nas.runner.estimate import estimate_seconds
-from robustbench_nas.runner.execution import Execution, worker_devices
-from robustbench_nas.runner.grid import Grid
-from robustbench_nas.runner.plan import Plan
-from robustbench_nas.runner.plan_store import store_manifest, store_specs
-from robustbench_nas.runner.scheduler import Summary, run_stages
+from robustbench_nas.execution.display import clock_time
+from robustbench_nas.execution.options import Execution, worker_devices
+from robustbench_nas.execution.scheduler import Summary, run_stages
+from robustbench_nas.grids.grid import Grid
+from robustbench_nas.planning.estimate import estimate_seconds
+from robustbench_nas.planning.plan import Plan
+from robustbench_nas.planning.storing import store_manifest, store_specs
+from robustbench_nas.runtime.devices import hardware_name, pick_device
 from robustbench_nas.store.run_folder import RunFolder
 
 ASK_ABOVE_HOURS = 4

@@ -71,9 +71,9 @@ def _run_one(
     yes: bool,
 ) -> None:
     from robustbench_nas.cli.launch import launch
-    from robustbench_nas.runner.execution import Execution, check_execution
-    from robustbench_nas.runner.grid import settle_grid
-    from robustbench_nas.runner.plan import make_plan
+    from robustbench_nas.execution.options import Execution, check_execution
+    from robustbench_nas.grids.grid import settle_grid
+    from robustbench_nas.planning.plan import make_plan
     from robustbench_nas.store.run_folder import RunFolder
 
     grid = settle_grid(keys | {"ranking_attack": ""}, Path(f"rbnas {kind}"), None, settings or (), seed + 1)

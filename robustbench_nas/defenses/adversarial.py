@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
-from robustbench_nas.attacks.descent import ascend, loss_and_gradient
+from robustbench_nas.attacks.ascent import ascend, loss_and_gradient
 from robustbench_nas.attacks.losses import cross_entropy
 from robustbench_nas.attacks.randomness import ImageGenerator
 from robustbench_nas.core.threat import ThreatModel

@@ -5,16 +5,16 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor, nn
 
-from robustbench_nas.attacks.descent import Loss
+from robustbench_nas.attacks.ascent import Loss
+from robustbench_nas.attacks.learned.attacker import LearnedAttacker
+from robustbench_nas.attacks.learned.rnn_optimizer import RNNOptimizer
+from robustbench_nas.attacks.learned.unet_generator import UNetGenerator
 from robustbench_nas.attacks.losses import cross_entropy
 from robustbench_nas.attacks.randomness import ImageGenerator
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.core.values import Count, NonNegative, Positive
-from robustbench_nas.defenses.learned_attacker import LearnedAttacker
 from robustbench_nas.defenses.protocol import AttackMode, attacked_in
-from robustbench_nas.defenses.rnn_optimizer import RNNOptimizer
 from robustbench_nas.defenses.trades import divergence_from_clean, nudged, trades_loss
-from robustbench_nas.defenses.unet_generator import UNetGenerator
 
 Attacker = TypeVar("Attacker", bound=LearnedAttacker)
 

@@ -22,10 +22,10 @@ from robustbench_nas.data.images import Images
 from robustbench_nas.evaluation.attacker_files import outside_a_grid
 from robustbench_nas.evaluation.evaluator import Receiver, run_attack, setting_caveats
 from robustbench_nas.evaluation.inspection import inspect_model
-from robustbench_nas.models.devices import device_of, pick_device
 from robustbench_nas.models.normalize import Normalized
 from robustbench_nas.models.probing import normalises
 from robustbench_nas.plugins.components import create, resolve
+from robustbench_nas.runtime.devices import device_of, pick_device
 
 if TYPE_CHECKING:
     import numpy as np

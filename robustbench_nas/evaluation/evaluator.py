@@ -20,10 +20,10 @@ from robustbench_nas.core.values import derive_seed
 from robustbench_nas.core.verdict import GRADIENT_FREE_GAIN
 from robustbench_nas.data.images import Images
 from robustbench_nas.evaluation.batching import BatchSize, image_shape, pools
-from robustbench_nas.evaluation.isolation import full_precision
 from robustbench_nas.evaluation.subject import Subject, examined, nan_caveats
-from robustbench_nas.models.seeding import seeded_globals
 from robustbench_nas.plugins.components import create
+from robustbench_nas.runtime.precision import full_precision
+from robustbench_nas.runtime.seeding import seeded_globals
 
 _FAMILIES = [family for family in get_args(AttackFamily) if family not in ("clean", "transfer")]
 

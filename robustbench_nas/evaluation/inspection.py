@@ -5,7 +5,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from robustbench_nas.attacks.descent import ascend
+from robustbench_nas.attacks.ascent import ascend
 from robustbench_nas.attacks.gradient import MarginPGD
 from robustbench_nas.attacks.gradient_faults import FAULTY_SHARE, gradient_faults
 from robustbench_nas.attacks.losses import margin
@@ -15,7 +15,6 @@ from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.core.values import derive_seed
 from robustbench_nas.data.images import Images
 from robustbench_nas.evaluation.batching import BatchSize, image_shape, pools
-from robustbench_nas.evaluation.isolation import full_precision
 from robustbench_nas.evaluation.subject import (
     AVERAGED_PASSES,
     VOTING_PASSES,
@@ -24,7 +23,8 @@ from robustbench_nas.evaluation.subject import (
     nan_caveats,
     outputs_differ,
 )
-from robustbench_nas.models.seeding import seeded_globals
+from robustbench_nas.runtime.precision import full_precision
+from robustbench_nas.runtime.seeding import seeded_globals
 
 _PROBED_IMAGES = 32
 _MISLED_SHARE = 0.2  # gradients that are pure noise give 0.5

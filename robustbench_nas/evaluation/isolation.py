@@ -1,11 +1,10 @@
-"""Borrowing a user's model, and giving it and the process back as they were."""
+"""Borrowing a user's model, and giving it back as it was."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from operator import attrgetter
+from contextlib import contextmanager
 
 import torch
-from torch import Tensor, backends, nn
+from torch import Tensor, nn
 
 
 @contextmanager
@@ -38,16 +37,3 @@ def borrowed(model: nn.Module, device: torch.device) -> Iterator[None]:
 
 def _placed(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.to(device, torch.float32 if tensor.is_floating_point() else tensor.dtype)
-
-
-@contextmanager
-def full_precision(device: torch.device) -> Iterator[None]:
-    """Plain float32 with autograd on, whatever the caller has set: no autocast, no TF32."""
-    with ExitStack() as stack:
-        stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.enable_grad())
-        stack.enter_context(torch.autocast(device.type, enabled=False))
-        for backend in attrgetter("cuda.matmul", "cudnn.conv", "mkldnn.matmul", "mkldnn.conv")(backends):
-            stack.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
-            backend.fp32_precision = "ieee"
-        yield

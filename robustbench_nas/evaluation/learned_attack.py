@@ -6,18 +6,18 @@ from typing import ClassVar
 import torch
 from torch import Tensor, nn
 
+from robustbench_nas.attacks.best_iterate import BestIterate
 from robustbench_nas.attacks.gradient import reach_caveats
+from robustbench_nas.attacks.learned.attacker import LearnedAttacker, attacker_of
 from robustbench_nas.attacks.losses import log_odds
 from robustbench_nas.attacks.randomness import ImageGenerator
-from robustbench_nas.attacks.worst import Worst
 from robustbench_nas.core.component import Component
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.paths import user_path
 from robustbench_nas.core.records import AttackFamily, Caveat
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.core.values import Count, Positive
-from robustbench_nas.defenses.learned_attacker import LearnedAttacker, attacker_of
-from robustbench_nas.models.files import read_attacker, read_header
+from robustbench_nas.models.io.files import read_attacker, read_header
 from robustbench_nas.plugins.components import create
 
 _WHO_TRAINS_ONE = "rnn-adv, rnn-trades and l2lda train one"
@@ -49,12 +49,12 @@ class LearnedAttack:
     ) -> Tensor:
         if self._attacker is None:
             raise InputError(NO_FILE)
-        attacker, worst = self._attacker.to(x.device), Worst(x)
-        loss, state = worst.watch(model, y, log_odds), attacker.first_state(x, y, generator)
+        attacker, best = self._attacker.to(x.device), BestIterate(x)
+        loss, state = best.watch(model, y, log_odds), attacker.first_state(x, y, generator)
         step = self.step or threat.default_step(self.steps)
         for _ in attacker.path(loss, x, x, state, threat, steps=self.steps, step=step):
-            pass  # `worst` sees each iterate.
-        return worst.points
+            pass  # `best` sees each iterate.
+        return best.points
 
 
 def new_attacker(defense: Component) -> LearnedAttacker:

@@ -11,8 +11,8 @@ from robustbench_nas.core.genotype import NetworkSize
 from robustbench_nas.core.paths import user_path
 from robustbench_nas.data.datasets import open_dataset, resolve_dataset
 from robustbench_nas.models.building import build_model, resolve_model
-from robustbench_nas.models.files import read_header
-from robustbench_nas.models.restoring import restore
+from robustbench_nas.models.io.files import read_header
+from robustbench_nas.models.io.restoring import restore
 
 
 def create_model(name: str, *, dataset: str, seed: int = 0) -> nn.Module:

@@ -14,14 +14,14 @@ from robustbench_nas.core.errors import InputError, PluginError
 from robustbench_nas.core.genotype import GenotypeNetwork, NetworkSize
 from robustbench_nas.core.paths import user_path
 from robustbench_nas.core.values import derive_seed
-from robustbench_nas.models.cells import genotype_network
+from robustbench_nas.models.cells.genotypes import read_genotype, with_depth
+from robustbench_nas.models.cells.network import genotype_network
 from robustbench_nas.models.factories import call_factory, resolve_factory
-from robustbench_nas.models.genotypes import read_genotype, with_depth
 from robustbench_nas.models.layout import use_fastest_layout
 from robustbench_nas.models.normalize import Normalized
 from robustbench_nas.models.probing import misfit
-from robustbench_nas.models.seeding import seeded_globals
 from robustbench_nas.plugins import components
+from robustbench_nas.runtime.seeding import seeded_globals
 
 Architecture = GenotypeNetwork | Component
 

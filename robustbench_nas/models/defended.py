@@ -5,8 +5,8 @@ from torch import nn
 from robustbench_nas.core.component import Component
 from robustbench_nas.core.errors import PluginError
 from robustbench_nas.core.values import derive_seed
-from robustbench_nas.models.seeding import seeded_globals
 from robustbench_nas.plugins.components import create
+from robustbench_nas.runtime.seeding import seeded_globals
 
 
 def defended(model: nn.Module, defense: Component | None, *, seed: int = 0) -> nn.Module:

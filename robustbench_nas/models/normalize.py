@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from robustbench_nas.core.errors import InputError
-from robustbench_nas.models.devices import device_of
+from robustbench_nas.runtime.devices import device_of
 
 PerChannel = float | Sequence[float] | Tensor
 

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from robustbench_nas.core.data_info import DataInfo
 from robustbench_nas.core.errors import InputError, PluginError
-from robustbench_nas.models.devices import device_of
-from robustbench_nas.models.seeding import seeded_globals
+from robustbench_nas.runtime.devices import device_of
+from robustbench_nas.runtime.seeding import seeded_globals
 
 _IMAGES = 2
 

@@ -16,11 +16,11 @@ from robustbench_nas.core.values import derive_seed
 from robustbench_nas.data.images import Images
 from robustbench_nas.data.splits import hold_out
 from robustbench_nas.models.defended import defended
-from robustbench_nas.models.seeding import seeded_globals
+from robustbench_nas.runtime.seeding import seeded_globals
+from robustbench_nas.search.scorers.supernet import Supernet
 from robustbench_nas.search.settings import SearchSettings
 from robustbench_nas.search.size_cap import SizeCap
-from robustbench_nas.search.space import SearchSpace
-from robustbench_nas.search.supernet import Supernet
+from robustbench_nas.search.spaces.cells import SearchSpace
 from robustbench_nas.strategies.driver import CheckedStrategy, start_strategy
 from robustbench_nas.training.checkpoints import Checkpoints
 from robustbench_nas.training.held_out import HeldOutCheck

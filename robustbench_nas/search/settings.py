@@ -6,10 +6,10 @@ from pydantic import Field, model_validator
 
 from robustbench_nas.core.genotype import PAPER_OPS, NetworkSize
 from robustbench_nas.core.values import Count, Share, Whole
-from robustbench_nas.training.recipe import Recipe
+from robustbench_nas.training.settings import LoopSettings
 
 
-class SearchSettings(Recipe):
+class SearchSettings(LoopSettings):
     batch_size: Annotated[int, Field(ge=2)] = 512
     defense: str = "fgsm-rs"
     ops: tuple[str, ...] = Field(default=PAPER_OPS, min_length=1)

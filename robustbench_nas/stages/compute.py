@@ -16,9 +16,9 @@ from robustbench_nas.evaluation.evaluator import describe, run_attack
 from robustbench_nas.evaluation.inspection import inspect_model
 from robustbench_nas.models.building import build_model, count_parameters
 from robustbench_nas.models.defended import defended, wraps
-from robustbench_nas.models.devices import hardware_name, pick_device
-from robustbench_nas.models.files import save_model
-from robustbench_nas.models.restoring import check_restores
+from robustbench_nas.models.io.files import save_model
+from robustbench_nas.models.io.restoring import check_restores
+from robustbench_nas.runtime.devices import hardware_name, pick_device
 from robustbench_nas.search.loop import search
 from robustbench_nas.stages.inputs import architecture_of, finished_model, open_data, read_spec
 from robustbench_nas.stages.specs import EvaluateSpec, LoadSpec, SearchSpec, TrainSpec

@@ -15,9 +15,9 @@ from robustbench_nas.core.records import SearchResult
 from robustbench_nas.data.datasets import Dataset, load_split, open_dataset
 from robustbench_nas.data.images import Images
 from robustbench_nas.models.building import Architecture
-from robustbench_nas.models.files import read_header
-from robustbench_nas.models.loading import identity_of, open_model
-from robustbench_nas.models.restoring import restore
+from robustbench_nas.models.io.files import read_header
+from robustbench_nas.models.io.loading import identity_of, open_model
+from robustbench_nas.models.io.restoring import restore
 from robustbench_nas.stages.specs import SPEC, DataRef, GivenModel, LoadSpec, SearchedNetwork, Spec, TrainSpec
 from robustbench_nas.store.run_folder import RunFolder
 

@@ -11,7 +11,7 @@ from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.core.values import KEYED_IF_SET, Frozen, digest
 from robustbench_nas.search.settings import SearchSettings
 from robustbench_nas.search.size_cap import SizeCap
-from robustbench_nas.training.recipe import TrainSettings
+from robustbench_nas.training.settings import TrainSettings
 
 
 class DataRef(Frozen):

@@ -9,7 +9,7 @@ from robustbench_nas.attacks.protocol import Attack
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.evaluation.evaluator import setting_caveats
-from robustbench_nas.models.seeding import seeded_globals
+from robustbench_nas.runtime.seeding import seeded_globals
 from robustbench_nas.testing.faults import Cases, Factory, generator_for, require, small_problem, weights_of
 
 _THREATS = (ThreatModel.parse(0.3), ThreatModel.parse(3, "l2"))

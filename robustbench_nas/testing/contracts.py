@@ -5,9 +5,9 @@ from functools import partial
 from typing import Any
 
 from robustbench_nas.core.errors import InputError
-from robustbench_nas.models.seeding import seeded_globals
 from robustbench_nas.plugins.components import create, resolve
 from robustbench_nas.plugins.registry import Kind
+from robustbench_nas.runtime.seeding import seeded_globals
 from robustbench_nas.testing import attacks, defenses, ops, strategies
 from robustbench_nas.testing.faults import Cases, Factory, FaultError
 

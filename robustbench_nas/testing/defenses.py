@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from robustbench_nas.core.errors import PluginError
 from robustbench_nas.core.threat import ThreatModel
-from robustbench_nas.models.restoring import check_restores
-from robustbench_nas.models.seeding import seeded_globals
+from robustbench_nas.models.io.restoring import check_restores
+from robustbench_nas.runtime.seeding import seeded_globals
 from robustbench_nas.testing.faults import (
     Cases,
     Factory,

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 from robustbench_nas.attacks.gradient import reach_caveats
+from robustbench_nas.attacks.learned.attacker import attacker_of
 from robustbench_nas.core.component import Component
 from robustbench_nas.core.records import Caveat, Epoch, ModelResult
 from robustbench_nas.core.stopwatch import Stopwatch
@@ -18,12 +19,11 @@ from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.core.values import derive_seed
 from robustbench_nas.data.images import Images
 from robustbench_nas.data.splits import hold_out
-from robustbench_nas.defenses.learned_attacker import attacker_of
 from robustbench_nas.defenses.protocol import Defense, is_adversarial
 from robustbench_nas.models.building import count_parameters
 from robustbench_nas.training.checkpoints import Checkpoints
 from robustbench_nas.training.held_out import HeldOutCheck
-from robustbench_nas.training.recipe import TrainSettings
+from robustbench_nas.training.settings import TrainSettings
 from robustbench_nas.training.trainer import Trainer
 
 COLLAPSE = 0.2

@@ -8,7 +8,7 @@ from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.core.values import derive_seed
 from robustbench_nas.data.images import Images
 from robustbench_nas.defenses.adversarial import pgd_examples
-from robustbench_nas.models.seeding import seeded_globals
+from robustbench_nas.runtime.seeding import seeded_globals
 from robustbench_nas.training.trainer import even_batches
 
 

@@ -17,9 +17,9 @@ from robustbench_nas.core.values import derive_seed
 from robustbench_nas.data.augment import augment
 from robustbench_nas.data.images import Images
 from robustbench_nas.defenses.protocol import Defense
-from robustbench_nas.models.seeding import seeded_globals
 from robustbench_nas.plugins.components import create
-from robustbench_nas.training.recipe import Recipe
+from robustbench_nas.runtime.seeding import seeded_globals
+from robustbench_nas.training.settings import LoopSettings
 from robustbench_nas.training.weight_perturbation import worsened
 
 
@@ -49,14 +49,14 @@ class Trainer:
         images: Images,
         defense: Component,
         threat: ThreatModel,
-        recipe: Recipe,
+        settings: LoopSettings,
         *,
         epochs: int,
         seed: int,
         device: torch.device,
     ) -> None:
         self.model, self.images = model.to(device), images.to(device)
-        self.threat, self.recipe = threat, recipe
+        self.threat, self.settings = threat, settings
         self.epochs, self.seed, self.device = epochs, seed, device
         self._defense_name = defense.name
         with seeded_globals(derive_seed(seed, "defense"), device):
@@ -64,9 +64,9 @@ class Trainer:
         self._defense_state = (self.defense if isinstance(self.defense, nn.Module) else nn.Module()).to(
             device
         )
-        self._network = _InBFloat16(model) if recipe.precision == "bf16" else model
+        self._network = _InBFloat16(model) if settings.precision == "bf16" else model
         self._parameters = list(model.parameters())
-        self.optimizer = _optimizer(self._parameters, recipe, device)
+        self.optimizer = _optimizer(self._parameters, settings, device)
         self.after_step: Callable[[], None] = lambda: None
 
     def run_epoch(self, epoch: int) -> float:
@@ -89,32 +89,32 @@ class Trainer:
         return {"model": self.model, "optimizer": self.optimizer, "defense": self._defense_state}
 
     def _batches(self, epoch: int) -> Iterator[tuple[Tensor, Tensor, ImageGenerator, float]]:
-        recipe = self.recipe
+        settings = self.settings
         shuffler = torch.Generator().manual_seed(derive_seed(self.seed, "batches", epoch))
         order = torch.randperm(len(self.images), generator=shuffler)
-        batches = even_batches(order[: recipe.images_per_epoch(len(order))], recipe.batch_size)
+        batches = even_batches(order[: settings.images_per_epoch(len(order))], settings.batch_size)
         attack_seed = derive_seed(self.seed, "attack", epoch)
         for number, rows in enumerate(batches):
             x = self.images.batch(rows, self.device)
             yield (
-                augment(x, shuffler, pad=recipe.pad, flip=recipe.flip, cutout=recipe.cutout),
+                augment(x, shuffler, pad=settings.pad, flip=settings.flip, cutout=settings.cutout),
                 self.images.labels[rows].to(self.device),
                 ImageGenerator(attack_seed, rows.to(self.device)),
                 (epoch + (number + 0.5) / len(batches)) / self.epochs,
             )
 
     def _step(self, x: Tensor, y: Tensor, generator: ImageGenerator, done: float) -> Tensor:
-        threat = self.threat.with_eps(self.threat.eps * self.recipe.eps_share(done))
-        objective, awp = partial(self._loss, x, y, threat, generator), self.recipe.awp
+        threat = self.threat.with_eps(self.threat.eps * self.settings.eps_share(done))
+        objective, awp = partial(self._loss, x, y, threat, generator), self.settings.awp
         with worsened(self._parameters, objective(), awp) if awp else nullcontext():
             loss = objective()
             # After the defense, whose attack may have called backward. And to None, not to zero:
             # momentum and weight decay must not move the ops that weren't sampled.
             self.optimizer.zero_grad(set_to_none=True)
             loss.backward()
-        if self.recipe.clip:
-            nn.utils.clip_grad_norm_(self._parameters, self.recipe.clip)
-        self.optimizer.param_groups[0]["lr"] = self.recipe.learning_rate(done)
+        if self.settings.clip:
+            nn.utils.clip_grad_norm_(self._parameters, self.settings.clip)
+        self.optimizer.param_groups[0]["lr"] = self.settings.learning_rate(done)
         self.optimizer.step()
         self.after_step()
         return loss.detach()
@@ -126,18 +126,24 @@ class Trainer:
         return loss
 
 
-def _optimizer(parameters: list[nn.Parameter], recipe: Recipe, device: torch.device) -> torch.optim.Optimizer:
-    fused_on_cuda = recipe.fused and device.type == "cuda"
-    if recipe.optimizer == "adam":
+def _optimizer(
+    parameters: list[nn.Parameter], settings: LoopSettings, device: torch.device
+) -> torch.optim.Optimizer:
+    fused_on_cuda = settings.fused and device.type == "cuda"
+    if settings.optimizer == "adam":
         return torch.optim.Adam(
             parameters,
-            lr=recipe.lr,
-            betas=(recipe.momentum, 0.999),
-            weight_decay=recipe.weight_decay,
+            lr=settings.lr,
+            betas=(settings.momentum, 0.999),
+            weight_decay=settings.weight_decay,
             fused=fused_on_cuda or device.type == "cpu" or None,
         )
     sgd = torch.optim.SGD(
-        parameters, recipe.lr, recipe.momentum, weight_decay=recipe.weight_decay, fused=fused_on_cuda or None
+        parameters,
+        settings.lr,
+        settings.momentum,
+        weight_decay=settings.weight_decay,
+        fused=fused_on_cuda or None,
     )
     # The fused step fails if only some parameters have momentum yet, as happens in a search.
     for parameter in parameters:

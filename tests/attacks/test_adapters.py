@@ -7,8 +7,8 @@ import torchattacks
 from torch import nn
 
 import robustbench_nas as rb
-from robustbench_nas.attacks.autoattack import AutoAttack
-from robustbench_nas.attacks.torchattacks_adapter import _catalogue
+from robustbench_nas.attacks.adapters.autoattack import AutoAttack
+from robustbench_nas.attacks.adapters.torchattacks import _catalogue
 from robustbench_nas.core.threat import ThreatModel
 from tests.attacks.linear import best_margins, generator_for, linear_problem
 

@@ -6,8 +6,8 @@ from torch import nn
 
 import robustbench_nas as rb
 from benchmarks.reference_models import reference_case
-from robustbench_nas.attacks.boundary import walk_boundary
-from robustbench_nas.attacks.cascade import Cascade
+from robustbench_nas.attacks.cascade.attack import Cascade
+from robustbench_nas.attacks.cascade.boundary import walk_boundary
 from robustbench_nas.attacks.protocol import Pool
 from robustbench_nas.core.threat import ThreatModel
 from tests.attacks.linear import best_margins, generator_for, linear_problem

@@ -7,7 +7,7 @@ from torch import nn
 
 import robustbench_nas as rb
 from benchmarks.reference_models import reference_case
-from robustbench_nas.attacks.descent import ascend, loss_and_gradient
+from robustbench_nas.attacks.ascent import ascend, loss_and_gradient
 from robustbench_nas.attacks.gradient import BIM, FGSM, MIFGSM, PGD
 from robustbench_nas.attacks.losses import cross_entropy, log_odds, margin
 from robustbench_nas.core.threat import ThreatModel

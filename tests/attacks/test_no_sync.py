@@ -5,10 +5,10 @@ import torch
 
 from robustbench_nas.attacks import square
 from robustbench_nas.attacks.apgd import auto_ascend
-from robustbench_nas.attacks.descent import ascend
+from robustbench_nas.attacks.ascent import ascend
+from robustbench_nas.attacks.best_iterate import BestIterate
 from robustbench_nas.attacks.losses import log_odds
 from robustbench_nas.attacks.randomness import ImageGenerator
-from robustbench_nas.attacks.worst import Worst
 from robustbench_nas.core.threat import ThreatModel
 from tests.attacks.linear import linear_problem
 
@@ -18,11 +18,11 @@ from tests.attacks.linear import linear_problem
 def test_no_step_reads_a_value_back(norm):
     model, x, y = (item.to("meta") for item in linear_problem(3, count=2))
     threat, generator = ThreatModel.parse(0.1, norm), ImageGenerator(0, torch.arange(2, device="meta"))
-    worst = Worst(x)
-    loss = worst.watch(model, y, log_odds)
+    best = BestIterate(x)
+    loss = best.watch(model, y, log_odds)
     auto_ascend(loss, x, threat, generator, steps=2)
     ends = [
-        worst.points,
+        best.points,
         ascend(loss, x, x, threat, steps=2, step=0.1, momentum=1.0),
         square.search(model, x, y, x, threat, generator, [0.1, 0.2], proposals=2).points,
     ]

@@ -7,8 +7,8 @@ import sys
 import pytest
 
 from robustbench_nas.core.shipped import built_in_grids
-from robustbench_nas.runner.grid import load_grid
-from robustbench_nas.runner.plan import make_plan
+from robustbench_nas.grids.grid import load_grid
+from robustbench_nas.planning.plan import make_plan
 from robustbench_nas.store.run_folder import RunFolder
 from tests.command import rbnas
 

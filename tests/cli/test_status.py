@@ -8,7 +8,7 @@ from robustbench_nas.cli import status as status_module
 from robustbench_nas.cli.status import status
 from robustbench_nas.store.claims import claim
 from robustbench_nas.store.run_folder import RunFolder
-from tests.runner.fakes import execute, key, plan
+from tests.execution.fakes import execute, key, plan
 
 
 @pytest.fixture

@@ -3,14 +3,14 @@ import torch
 from torch import nn
 
 from benchmarks.reference_models import load_reference
+from robustbench_nas.attacks.learned.attacker import _scaled
+from robustbench_nas.attacks.learned.rnn_optimizer import RNNOptimizer
 from robustbench_nas.attacks.losses import cross_entropy
 from robustbench_nas.attacks.randomness import ImageGenerator
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.data.datasets import open_dataset, resolve_dataset
 from robustbench_nas.defenses.adversarial import pgd_examples
 from robustbench_nas.defenses.learned import RNNAdv
-from robustbench_nas.defenses.learned_attacker import _scaled
-from robustbench_nas.defenses.rnn_optimizer import RNNOptimizer
 
 
 @pytest.mark.parametrize("norm", ["linf", "l2"])

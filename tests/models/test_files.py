@@ -8,9 +8,9 @@ from robustbench_nas.core.component import Component
 from robustbench_nas.core.genotype import GenotypeNetwork, NetworkSize
 from robustbench_nas.data.digits import Digits
 from robustbench_nas.models.building import build_model, resolve_model
-from robustbench_nas.models.files import save_model
+from robustbench_nas.models.io.files import save_model
 from robustbench_nas.models.normalize import Normalized
-from robustbench_nas.models.published import SIX_CELLS
+from robustbench_nas.models.zoo.published import SIX_CELLS
 from tests.models.helpers import built, disturbed
 
 X = torch.rand(3, 1, 8, 8, generator=torch.Generator().manual_seed(0))

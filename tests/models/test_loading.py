@@ -15,8 +15,8 @@ from robustbench_nas.data.datasets import open_dataset, resolve_dataset
 from robustbench_nas.data.digits import Digits
 from robustbench_nas.data.downloads import CIFAR10
 from robustbench_nas.models.building import build_model, resolve_model
-from robustbench_nas.models.files import save_model
-from robustbench_nas.models.loading import open_model
+from robustbench_nas.models.io.files import save_model
+from robustbench_nas.models.io.loading import open_model
 
 X = torch.rand(3, 1, 8, 8, generator=torch.Generator().manual_seed(0))
 SOURCE = """

@@ -6,8 +6,8 @@ from safetensors.torch import save_file
 from torch import nn
 
 from robustbench_nas.core.errors import InputError
+from robustbench_nas.models.io.weights import load_weights
 from robustbench_nas.models.normalize import Normalized
-from robustbench_nas.models.weights import load_weights
 
 
 def network(outputs=2):

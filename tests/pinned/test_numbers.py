@@ -1,7 +1,7 @@
 """Short seeded runs of every defense, strategy and attack give the numbers that they were released with.
 
-A change that fails here alters what a plugin computes. If that is meant, raise the plugin's `version`, so that
-stored results are computed again, and change its entry in numbers.json.
+A change that fails here alters what a plugin computes. If that is meant, raise the plugin's `version`, so
+that stored results are computed again, and change its entry in numbers.json.
 """
 
 import json

@@ -8,10 +8,10 @@ from robustbench_nas.data.datasets import open_dataset, resolve_dataset
 from robustbench_nas.models.building import build_model, count_parameters
 from robustbench_nas.plugins.components import resolve
 from robustbench_nas.search.loop import search
+from robustbench_nas.search.scorers.supernet import Supernet
 from robustbench_nas.search.settings import SearchSettings
 from robustbench_nas.search.size_cap import SizeCap
-from robustbench_nas.search.space import SearchSpace
-from robustbench_nas.search.supernet import Supernet
+from robustbench_nas.search.spaces.cells import SearchSpace
 from robustbench_nas.training.checkpoints import Checkpoints
 from robustbench_nas.training.trainer import Trainer
 

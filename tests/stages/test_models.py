@@ -7,10 +7,10 @@ import torch
 import robustbench_nas as rb
 from robustbench_nas.core.genotype import GenotypeNetwork, NetworkSize
 from robustbench_nas.data.datasets import open_dataset, resolve_dataset
+from robustbench_nas.grids.schema import Block
 from robustbench_nas.models.building import build_model
-from robustbench_nas.models.published import SIX_CELLS
-from robustbench_nas.runner.grid_schema import Block
-from robustbench_nas.runner.plan_names import resolve_block
+from robustbench_nas.models.zoo.published import SIX_CELLS
+from robustbench_nas.planning.names import resolve_block
 from robustbench_nas.stages.inputs import open_given
 from robustbench_nas.stages.specs import GivenModel
 from robustbench_nas.testing import check_defense

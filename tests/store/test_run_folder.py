@@ -2,7 +2,7 @@ import pytest
 
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.store.run_folder import RunFolder
-from tests.runner.fakes import key, manifest, record
+from tests.execution.fakes import key, manifest, record
 
 
 @pytest.fixture

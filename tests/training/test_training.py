@@ -14,7 +14,7 @@ from robustbench_nas.plugins.components import resolve
 from robustbench_nas.training.checkpoints import Checkpoints
 from robustbench_nas.training.final import train
 from robustbench_nas.training.held_out import HeldOutCheck
-from robustbench_nas.training.recipe import Recipe, TrainSettings
+from robustbench_nas.training.settings import LoopSettings, TrainSettings
 from robustbench_nas.training.trainer import Trainer, even_batches
 from robustbench_nas.training.weight_perturbation import worsened
 
@@ -103,10 +103,10 @@ def test_the_cosine_schedule_is_torchs_and_one_cycle_peaks_once():
     optimizer = torch.optim.SGD([nn.Parameter(torch.zeros(1))], lr=0.025)
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 10)
     for step in range(10):
-        assert Recipe().learning_rate(step / 10) == pytest.approx(scheduler.get_last_lr()[0])
+        assert LoopSettings().learning_rate(step / 10) == pytest.approx(scheduler.get_last_lr()[0])
         optimizer.step()
         scheduler.step()
-    cycle = Recipe(schedule="one-cycle", lr=1, eps_warmup=0.3)
+    cycle = LoopSettings(schedule="one-cycle", lr=1, eps_warmup=0.3)
     assert [cycle.learning_rate(done) for done in (0, 0.15, 0.3, 0.65, 1)] == pytest.approx(
         [0, 0.5, 1, 0.5, 0]
     )

@@ -1,0 +1,63 @@
+"""Remembering the most harmful point that an attack passed through."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from robustbench_nas.attacks.ascent import Loss
+from robustbench_nas.attacks.losses import margin
+from robustbench_nas.core.threat import per_image
+
+Criterion = Callable[[Tensor, Tensor], Tensor]
+"""From logits and labels to one loss for each image."""
+
+
+def harm(logits: Tensor, y: Tensor) -> Tensor:
+    """The margin, except that NaN logits, which are never correct, count as the worst harm."""
+    return margin(logits, y).nan_to_num(nan=torch.finfo(logits.dtype).max)
+
+
+def is_random(model: nn.Module) -> bool:
+    """The evaluator finds this out, and marks the model that it hands to attacks."""
+    return getattr(model, "is_random", False)
+
+
+class BestIterate:
+    """For each image, the point of highest score so far."""
+
+    def __init__(self, x: Tensor) -> None:
+        self.points = x
+        self.scores = x.new_full((len(x),), -torch.inf)
+
+    def offer(self, points: Tensor, scores: Tensor) -> None:
+        higher = scores > self.scores
+        self.points = torch.where(per_image(higher, points), points, self.points)
+        self.scores = torch.where(higher, scores, self.scores)
+
+    def watch(self, model: nn.Module, y: Tensor, criterion: Criterion) -> Loss:
+        """A loss to ascend, which offers every point that it sees, scored by its harm.
+
+        A random model's highest score is mostly luck, so with one the latest point is kept.
+        """
+
+        def loss(x_adv: Tensor) -> Tensor:
+            logits = model(x_adv)
+            if is_random(model):
+                self.scores = torch.full_like(self.scores, -torch.inf)
+            self.offer(x_adv.detach(), harm(logits.detach(), y))
+            return criterion(logits, y)
+
+        return loss
+
+
+def until_fooled(x: Tensor, attempts: int, attempt: Callable[[int, Tensor], BestIterate]) -> Tensor:
+    """Call `attempt(index, rows)` again and again, on the rows of `x` that are still classified correctly."""
+    x_adv, rows = x.clone(), torch.arange(len(x), device=x.device)
+    for index in range(attempts):
+        found = attempt(index, rows)
+        x_adv[rows] = found.points
+        rows = rows[found.scores <= 0]
+        if not len(rows):
+            break
+    return x_adv

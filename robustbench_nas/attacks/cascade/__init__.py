@@ -1,0 +1,1 @@
+"""The cascade, our suite of attacks."""

@@ -1,0 +1,195 @@
+"""The cascade: cheap attacks on every image, and costly ones only where an image can still be broken."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated, ClassVar
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+
+from robustbench_nas.attacks.best_iterate import is_random
+from robustbench_nas.attacks.cascade.margins import PoolMargins
+from robustbench_nas.attacks.gradient_faults import FAULTY_SHARE
+from robustbench_nas.attacks.protocol import Findings, Pool
+from robustbench_nas.attacks.randomness import ImageGenerator
+from robustbench_nas.core.records import AttackFamily
+from robustbench_nas.core.threat import ThreatModel
+from robustbench_nas.core.values import Positive
+
+_SURVEY_STEPS = 5
+_SURVEY_CLASSES = 24  # further blocks of this many follow while they break images
+_CLIMBS = ((20, 0.5), (100, 0.1))  # steps, and the pairs per surviving image that are tried on hope
+_RESTARTS = (30, 0.1)
+_APPROACHES = (50, 0.25)
+_REFINE_QUERIES = 250
+_REFINE_AREAS = (0.045, 0.012, 0.02, 0.005, 0.03, 0.012, 0.005)  # on MNIST, squares of side 2 to 6
+_REFINE_SHARE = 0.25
+_WIDENING = 8  # each image that Square breaks earns this many others a place in its next rounds
+_SQUARE_QUERIES = 5000
+_CONTROLS = 16
+_RETRY_STEPS, _RETRIED_CLASSES = 60, 2
+_FIRST_GROUP = 32
+_REACH = 1.5  # times the largest gain seen
+_ROUNDS = 10
+_PATIENCE = 3
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cascade:
+    """Targeted gradient attacks and Square, on the images closest to breaking."""
+
+    family: ClassVar[AttackFamily] = "suite"
+    effort: Annotated[Positive, Field(le=100)] = 1.0
+    """Scales the number of steps, queries and rounds."""
+
+    @property
+    def passes(self) -> float:
+        return 25 + 125 * self.effort
+
+    def __call__(
+        self, model: nn.Module, x: Tensor, y: Tensor, threat: ThreatModel, generator: ImageGenerator
+    ) -> Tensor:
+        return self.attack_pool(Pool(model, x, y, threat, generator, batch_size=len(x))).x_adv
+
+    def attack_pool(self, pool: Pool) -> Findings:
+        if pool.threat.eps == 0:
+            return Findings(pool.x)
+        margins = PoolMargins(pool)
+        self._survey(margins)
+        pool.progress(0.4)
+        blind = margins.without_gradient()
+        faulty = len(blind) > max(1, FAULTY_SHARE * len(pool.x))
+        self._use_gradients(margins)
+        pool.progress(0.6)
+        if is_random(pool.model) and not faulty:
+            # Square would accept lucky passes, and so undo what the gradients found.
+            return Findings(margins.points)
+        survivors = margins.closest_images()
+        useless = faulty or self._ranking_fails(margins)
+        rows = margins.closest_images() if useless else blind[margins.unbroken[blind]]
+        margins.search_afresh(rows, self._scaled(_SQUARE_QUERIES))
+        pool.progress(0.7)
+        self._repeat(margins, lambda idle: self._refine(margins, len(survivors) - _left(margins), idle))
+        gain = _beyond_gradients(margins, survivors[~margins.unbroken[survivors]])
+        return Findings(margins.points, gain, gradients_useless=faulty or (useless and gain > 1))
+
+    def _survey(self, margins: PoolMargins) -> None:
+        """A few steps toward each wrong class. The likeliest goes first: it settles a weak model."""
+        steps, classes = self._scaled(_SURVEY_STEPS), margins.targets.shape[1]
+        margins.climb(margins.pairs_at(range(1)), steps)
+        for first in range(1, classes, _SURVEY_CLASSES):
+            before = _left(margins)
+            margins.climb(margins.pairs_at(range(first, first + _SURVEY_CLASSES)), steps)
+            if _left(margins) == before:
+                break
+
+    def _use_gradients(self, margins: PoolMargins) -> None:
+        def sweep(move: Callable[[Tensor, int], None], steps: int, share: float) -> bool:
+            pairs = margins.closest_pairs()
+            return _sweep(
+                margins,
+                pairs,
+                margins.rows_of(pairs),
+                score=lambda group: margins.pair_scores[group],
+                move=lambda group: move(group, self._scaled(steps)),
+                hope=int(share * _left(margins)),
+            )
+
+        if margins.pool.threat.norm == "l2":
+            self._repeat(margins, lambda _: sweep(margins.approach, *_APPROACHES))
+        for budget in _CLIMBS:
+            sweep(margins.climb, *budget)
+        self._repeat(margins, lambda _: sweep(margins.climb, *_RESTARTS))
+
+    def _refine(self, margins: PoolMargins, broken_by_square: int, idle: int) -> bool:
+        rows = margins.closest_images()
+        hope = int(_REFINE_SHARE * len(rows) / 2**idle)
+        return _sweep(
+            margins,
+            rows,
+            rows,
+            score=lambda group: margins.scores[group],
+            move=lambda group: margins.refine(group, self._areas()),
+            hope=hope,
+            owed=min(hope, _WIDENING * broken_by_square),
+        )
+
+    def _ranking_fails(self, margins: PoolMargins) -> bool:
+        """Whether Square breaks images far down the ranking about as often as those at its top."""
+        rows = margins.closest_images()
+        count = min(_CONTROLS, len(rows) // 2)
+        if count < 2:
+            return False
+        far = rows[len(rows) // 2 :]
+        top, controls = rows[:count], far[torch.linspace(0, len(far) - 1, count).long()]
+        margins.refine(torch.cat([top, controls]), self._areas())
+        at_top, far_down = (int((~margins.unbroken[group]).sum()) for group in (top, controls))
+        return far_down >= 2 and 2 * far_down >= at_top
+
+    def _repeat(self, margins: PoolMargins, sweep: Callable[[int], bool]) -> None:
+        """Sweep for as long as that breaks images, and a few times more while some seem within reach.
+
+        `sweep` is told how many sweeps in a row have broken nothing.
+        """
+        idle = 0
+        for _ in range(self._scaled(_ROUNDS, least=2)):
+            before = _left(margins)
+            promising = sweep(idle)
+            idle = idle + 1 if _left(margins) == before else 0
+            if idle >= (self._scaled(_PATIENCE, least=1) if promising else 1):
+                break
+
+    def _areas(self) -> list[float]:
+        return [_REFINE_AREAS[query % len(_REFINE_AREAS)] for query in range(self._scaled(_REFINE_QUERIES))]
+
+    def _scaled(self, budget: int, least: int = 3) -> int:
+        return max(least, round(budget * self.effort))
+
+
+def _sweep(
+    margins: PoolMargins,
+    ranked: Tensor,
+    rows: Tensor,
+    *,
+    score: Callable[[Tensor], Tensor],
+    move: Callable[[Tensor], None],
+    hope: int,
+    owed: int = 0,
+) -> bool:
+    """Apply `move` down `ranked`, whose images are `rows`. Returns whether any item is still within reach.
+
+    It tries the first `owed` items, and goes twice as far down as the last one that it broke. Beyond
+    that it tries `hope` items in all, and only those within reach of the gains that it has seen.
+    """
+    group = max(_FIRST_GROUP, margins.free_rows)
+    start, owed, reach, before = 0, max(owed, group), 0.0, score(ranked)
+    while start < len(ranked):
+        hoped = min(hope, int((before + reach > 0).sum()))
+        if start >= max(owed, hoped):
+            break
+        stop = min(max(owed, start + group, min(hoped, 2 * start)), len(ranked))
+        places = torch.arange(start, stop, device=rows.device)
+        places, start = places[margins.unbroken[rows[places]]], stop
+        if len(places):
+            move(ranked[places])
+            after = score(ranked[places])
+            reach = max(reach, _REACH * float((after - before[places]).nan_to_num(0, 0, 0).max()))
+            owed = max([owed, *(2 * places[after > 0] + 2).tolist()])
+    return bool((margins.unbroken[rows] & (score(ranked) + reach > 0)).any())
+
+
+def _beyond_gradients(margins: PoolMargins, rows: Tensor) -> int:
+    """How many of these broken images one more gradient attack still misses.
+
+    It ignores `effort`, or a hurried gradient stage would pass for masking.
+    """
+    if len(rows) < 2:  # one image is never a warning
+        return len(rows)
+    pairs = margins.best_pairs(rows, _RETRIED_CLASSES)
+    margins.climb(pairs.flatten(), _RETRY_STEPS)
+    return int((margins.pair_scores[pairs] <= 0).all(1).sum())
+
+
+def _left(margins: PoolMargins) -> int:
+    return int(margins.unbroken.sum())

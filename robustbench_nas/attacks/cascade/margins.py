@@ -1,0 +1,170 @@
+"""How close each image of a pool is to being misclassified, and the moves that bring it closer."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from robustbench_nas.attacks import square
+from robustbench_nas.attacks.ascent import Loss, ascend
+from robustbench_nas.attacks.best_iterate import BestIterate, harm
+from robustbench_nas.attacks.cascade.boundary import walk_boundary
+from robustbench_nas.attacks.gradient_faults import gradient_faults
+from robustbench_nas.attacks.losses import margin, rivals, targeted_margin
+from robustbench_nas.attacks.protocol import Pool
+from robustbench_nas.attacks.randomness import ImageGenerator
+
+_FREE_PIXELS = 8192  # a pass over fewer pixels than this costs about as much as one over this many
+_MOST_PROPOSALS = 4
+_NOISE_DEVIATIONS = 3
+
+_Path = Callable[[Loss, Loss, Tensor, Tensor], Tensor]
+"""(a loss that records its points, the same loss for points outside the ball, x, start) -> the end point."""
+
+
+class PoolMargins:
+    """A pair is an image and a wrong class, numbered `row * wrong classes + rank of the class`.
+
+    Scores are logit margins, less the model's noise: an image is broken once its score is positive.
+    """
+
+    def __init__(self, pool: Pool) -> None:
+        self.pool = pool
+        with torch.no_grad():
+            logits, again = (
+                torch.cat([pool.model(x) for x in pool.x.split(pool.batch_size)]) for _ in range(2)
+            )
+        # A random model is fooled only by a margin that chance cannot explain.
+        change = (margin(logits, pool.y) - margin(again, pool.y)).nan_to_num(0, 0, 0)
+        self._noise = _NOISE_DEVIATIONS * change.square().mean().sqrt()
+        self.targets = rivals(logits, pool.y)
+        self.points = pool.x.clone()
+        self.scores = harm(logits, pool.y) - self._noise
+        self.pair_scores = logits.new_full((self.targets.numel(),), -torch.inf)
+        self.free_rows = _FREE_PIXELS // pool.x.shape[2:].numel()
+        self._moves = 0
+
+    @property
+    def unbroken(self) -> Tensor:
+        return self.scores <= 0
+
+    def closest_images(self) -> Tensor:
+        """The rows of unbroken images, closest first."""
+        order = self.scores.argsort(descending=True, stable=True)
+        return order[self.unbroken[order]]
+
+    def closest_pairs(self) -> Tensor:
+        """The pairs of unbroken images, closest first."""
+        order = self.pair_scores.argsort(descending=True, stable=True)
+        return order[self.unbroken[self.rows_of(order)]]
+
+    def rows_of(self, pairs: Tensor) -> Tensor:
+        return pairs // self.targets.shape[1]
+
+    def pairs_at(self, ranks: range) -> Tensor:
+        """The unbroken images' pairs with the classes of these ranks."""
+        numbers = torch.arange(self.targets.numel(), device=self.targets.device).view_as(self.targets)
+        return numbers[self.unbroken, ranks.start : ranks.stop].flatten()
+
+    def best_pairs(self, rows: Tensor, count: int) -> Tensor:
+        """For each of `rows`, its closest pairs."""
+        classes = self.targets.shape[1]
+        ranks = self.pair_scores.view(-1, classes)[rows].topk(min(count, classes)).indices
+        return rows[:, None] * classes + ranks
+
+    def without_gradient(self) -> Tensor:
+        """The rows of unbroken images whose gradient is zero or not finite."""
+        pool, generator, rows = self.pool, self._next_generator(), self.closest_images()
+        faults = [
+            gradient_faults(pool.model, pool.x[part], pool.y[part], pool.threat, generator.fork(rows=part))
+            for part in self._batches(rows)
+        ]
+        return rows[torch.cat([zero | nan for zero, nan in faults])] if faults else rows
+
+    def climb(self, pairs: Tensor, steps: int) -> None:
+        """Gradient steps toward each pair's class, from a new random start."""
+        threat = self.pool.threat
+
+        def step(index: int) -> float:
+            # The first step crosses the ball, which in L-infinity solves a linear model.
+            return threat.eps * (1 + math.cos(math.pi * index / steps))
+
+        def path(watched: Loss, _: Loss, x: Tensor, start: Tensor) -> Tensor:
+            return ascend(watched, x, start, threat, steps=steps, step=step)
+
+        self._follow(pairs, path)
+
+    def approach(self, pairs: Tensor, steps: int) -> None:
+        """A walk along each pair's decision boundary, which counts only where it ends."""
+        self._follow(
+            pairs, lambda _, lead, x, start: walk_boundary(lead, x, start, self.pool.threat, steps=steps)
+        )
+
+    def _follow(self, pairs: Tensor, path: _Path) -> None:
+        seed, classes = self._next_generator().seed, self.targets.shape[1]
+        for part in self._batches(pairs):
+            ids = self.pool.generator.image_ids[self.rows_of(part)] * classes + part % classes
+            self._follow_batch(part, path, ImageGenerator(seed, ids))
+
+    def _follow_batch(self, pairs: Tensor, path: _Path, generator: ImageGenerator) -> None:
+        rows, model = self.rows_of(pairs), self.pool.model
+        x, y, target = self.pool.x[rows], self.pool.y[rows], self.targets.flatten()[pairs]
+        best, leads = BestIterate(x), []
+
+        def noted_lead(logits: Tensor, y: Tensor) -> Tensor:
+            lead = targeted_margin(logits, y, target)
+            leads.append(lead.detach().nan_to_num(nan=-torch.inf) - self._noise)
+            return lead
+
+        watched = best.watch(model, y, noted_lead)
+        start = self.pool.threat.sample(x, generator)
+        last = path(watched, lambda x_adv: targeted_margin(model(x_adv), y, target), x, start)
+        with torch.no_grad():
+            watched(last)
+        self.pair_scores[pairs] = torch.stack([self.pair_scores[pairs], *leads]).amax(0)
+        self._record(rows, best)
+
+    def refine(self, rows: Tensor, areas: Sequence[float]) -> None:
+        """Square's search, from the worst point known for each image."""
+        pool, generator = self.pool, self._next_generator()
+        # With few small images, several proposals share a pass at little cost.
+        proposals = min(max(1, self.free_rows // len(rows)), _MOST_PROPOSALS)
+        for part in self._batches(rows):
+            x, y, start, own = pool.x[part], pool.y[part], self.points[part], generator.fork(rows=part)
+            found = square.search(
+                self._in_batches, x, y, start, pool.threat, own, areas[::proposals], proposals
+            )
+            self._record(part, found)
+
+    def search_afresh(self, rows: Tensor, queries: int) -> None:
+        """The whole Square attack, which owes nothing to gradients."""
+        pool, generator = self.pool, self._next_generator()
+        for part in self._batches(rows):
+            x, y = pool.x[part], pool.y[part]
+            found = BestIterate(x)
+            x_adv = square.Square(queries=queries)(pool.model, x, y, pool.threat, generator.fork(rows=part))
+            with torch.no_grad():
+                found.offer(x_adv, harm(pool.model(x_adv), y))
+            self._record(part, found)
+
+    def _record(self, rows: Tensor, found: BestIterate) -> None:
+        """Keep each image's highest score and its point. A row may appear several times."""
+        scores = found.scores - self._noise
+        highest = self.scores.scatter_reduce(0, rows, scores, "amax")
+        places = torch.arange(len(rows), device=rows.device).masked_fill(scores < highest[rows], len(rows))
+        first = torch.full_like(self.pool.y, len(rows)).scatter_reduce(0, rows, places, "amin")
+        improved = highest > self.scores
+        self.points[improved] = found.points[first[improved]]
+        self.scores = highest
+
+    def _in_batches(self, x: Tensor) -> Tensor:
+        return torch.cat([self.pool.model(part) for part in x.split(self.pool.batch_size)])
+
+    def _batches(self, items: Tensor) -> Iterator[Tensor]:
+        if len(items):
+            yield from items.tensor_split(math.ceil(len(items) / self.pool.batch_size))
+
+    def _next_generator(self) -> ImageGenerator:
+        self._moves += 1
+        return self.pool.generator.fork("move", self._moves)

@@ -1,0 +1,1 @@
+"""Attackers with trained weights."""

@@ -1,0 +1,96 @@
+"""One try at one stage: claim it, compute it, and store its record or its failure."""
+
+import errno
+import logging
+import pkgutil
+import traceback
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
+
+from robustbench_nas.core.errors import DivergedError, InputError, PluginError
+from robustbench_nas.core.records import Failure, Record
+from robustbench_nas.execution.messages import Assignment, Report
+from robustbench_nas.store.claims import ClaimedError, claim, this_process
+from robustbench_nas.store.run_folder import RunFolder, StageFolder
+
+MAX_MESSAGE_LENGTH = 2000
+# A plugin that calls sys.exit fails its own stage, not the run.
+STAGE_ERRORS = (Exception, SystemExit)
+
+logger = logging.getLogger("robustbench_nas")
+
+
+def attempt(assignment: Assignment, key: str, progress: Callable[[float], None]) -> Report:
+    run = RunFolder(assignment.root)
+    stage = run.stage(key)
+
+    def compute() -> Record:
+        function = pkgutil.resolve_name(assignment.compute)
+        return function(run, key, device=assignment.device, data_dir=assignment.data_dir, progress=progress)
+
+    try:
+        with claim(stage):
+            return Report(event="reused") if stage.record() else _compute_and_store(stage, compute)
+    except ClaimedError:
+        return Report(event="claimed")
+    except (OSError, InputError) as error:
+        return Report(event="failed", failure=describe_error(error))
+
+
+def describe_error(error: BaseException) -> Failure:
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        advice = "Free some space, then run the same command to go on."
+        return Failure(cause="disk", message=_storable(f"The disk is full ({error}). {advice}"))
+    speaks_for_itself = isinstance(error, DivergedError | InputError | PluginError)
+    message = _storable(str(error) if speaks_for_itself else f"{type(error).__name__}: {error}")
+    return Failure(cause="diverged" if isinstance(error, DivergedError) else "error", message=message)
+
+
+def _storable(text: str) -> str:
+    return text[:MAX_MESSAGE_LENGTH].encode(errors="backslashreplace").decode()
+
+
+def _compute_and_store(stage: StageFolder, compute: Callable[[], Record]) -> Report:
+    try:
+        stage.failure_file.unlink(missing_ok=True)
+        # A record whose model was damaged must not come to vouch for the new model.
+        stage.record_file.unlink(missing_ok=True)
+        with _output_to_log(stage):
+            logger.info("Started by %s", this_process())
+            record = compute()
+            logger.info("Finished")
+        stage.write_record(record)
+    except STAGE_ERRORS as error:
+        failure = describe_error(error)
+        # On a full disk this fails too, and the report alone carries the news.
+        with suppress(OSError):
+            stage.write_failure(failure)
+        return Report(event="failed", failure=failure)
+    stage.checkpoint_file.unlink(missing_ok=True)
+    return Report(event="computed")
+
+
+@contextmanager
+def _output_to_log(stage: StageFolder) -> Iterator[None]:
+    with (
+        stage.log_file.open("a", buffering=1, encoding="utf-8", errors="backslashreplace") as log,
+        redirect_stdout(log),
+        redirect_stderr(log),
+        warnings.catch_warnings(),  # Each stage's log gets a warning, not the first one's alone.
+    ):
+        handler = logging.StreamHandler(log)
+        handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+        level, propagate = logger.level, logger.propagate
+        logger.addHandler(handler)
+        logger.setLevel(logging.INFO)
+        logger.propagate = False
+        try:
+            yield
+        except STAGE_ERRORS:
+            traceback.print_exc()
+            raise
+        finally:
+            logger.removeHandler(handler)
+            logger.setLevel(level)
+            logger.propagate = propagate

@@ -1,0 +1,1 @@
+"""The places where workers run: this process, other processes, and Slurm jobs."""

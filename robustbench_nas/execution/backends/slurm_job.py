@@ -1,0 +1,39 @@
+"""A worker inside a Slurm job."""
+
+import signal
+import time
+from collections.abc import Iterator
+
+from robustbench_nas.execution.backends.mailbox import Mailbox
+from robustbench_nas.execution.messages import Assignment
+from robustbench_nas.execution.worker import serve
+
+IDLE_SECONDS = 60
+"""A job gives its node back after this long without a stage, as when its scheduler was killed."""
+PAUSE_SECONDS = 0.05
+PROGRESS_SECONDS = 2
+
+
+def work_in_job(assignment: Assignment, orders: Mailbox, reports: Mailbox, minutes: int) -> None:
+    # submitit ignores this signal, so a cancelled job would hold its stage until Slurm lost patience.
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    # Whatever stage a job takes has half the time limit or more to reach a checkpoint or its end.
+    keys = take_orders(orders, until=time.monotonic() + 60 * minutes / 2)
+    serve(
+        assignment,
+        keys,
+        lambda report: reports.post(report.model_dump_json()),
+        progress_seconds=PROGRESS_SECONDS,
+    )
+
+
+def take_orders(orders: Mailbox, *, until: float) -> Iterator[str]:
+    """Keys, until the job idles, or has had a stage and is past `until`."""
+    idle_since = time.monotonic()
+    while time.monotonic() - idle_since < IDLE_SECONDS:
+        for key in orders.collect():
+            yield key
+            idle_since = time.monotonic()
+            if idle_since > until:
+                return
+        time.sleep(PAUSE_SECONDS)

@@ -1,0 +1,113 @@
+"""Showing a run: live bars on a terminal, and plain lines anywhere else."""
+
+import copy
+import time
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import NamedTuple
+
+from rich.console import Console
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Column, Table
+from rich.text import Text
+
+from robustbench_nas.core.manifest import PlannedStage
+from robustbench_nas.core.text import printable
+from robustbench_nas.execution.forecast import Forecast
+
+MAX_BARS = 12
+QUIET_SECONDS = 60
+"""Off a terminal, running stages are listed after this long without a line."""
+
+
+class _State(NamedTuple):
+    """One value, because another thread draws it."""
+
+    bars: list[tuple[str, float]]
+    notes: list[str]
+    time_left: str
+
+
+class Display:
+    def __init__(self, console: Console, stages: Sequence[PlannedStage], forecast: Forecast) -> None:
+        # A console follows sys.stderr, which an inline stage points at its log.
+        self._console = copy.copy(console)
+        self._console.file = console.file
+        self._labels = {stage.key: printable(stage.label).replace("\n", " ") for stage in stages}
+        self._forecast = forecast
+        self._settled = 0
+        self._began = self._last_line = time.monotonic()
+        self._state = _State([], [], "")
+        self._live: Live | None = None
+
+    def __enter__(self) -> "Display":
+        if self._console.is_terminal and not self._console.is_dumb_terminal:
+            self._live = Live(
+                console=self._console,
+                get_renderable=self._bars,
+                refresh_per_second=2,
+                transient=True,
+                redirect_stdout=False,
+                redirect_stderr=False,
+            )
+            self._live.start()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        if self._live:
+            self._live.stop()
+
+    def done(self, key: str, how: str) -> None:
+        self._settled += 1
+        if not self._live:
+            self._line(f"{self._labels[key]}: {how}{self._time_left()}")
+
+    def failed(self, key: str, why: str, skipped: int) -> None:
+        self._settled += 1 + skipped
+        dependants = f"\nStages skipped because they need it: {skipped}" if skipped else ""
+        self._line(f"{self._labels[key]}: failed. {why}{dependants}", "red")
+
+    def warn(self, message: str, key: str | None = None) -> None:
+        self._line(f"{self._labels[key]}: {message}" if key else message, "yellow")
+
+    def update(self, running: Sequence[str], elsewhere: int, starting: int) -> None:
+        bars = [(self._labels[key], self._forecast.share(key)) for key in running[:MAX_BARS]]
+        counts = {
+            "more running": len(running) - len(bars),
+            "running in another command": elsewhere,
+            f"worker{'s' * (starting > 1)} yet to start": starting,
+        }
+        notes = [f"{count} {what}" for what, count in counts.items() if count]
+        self._state = _State(bars, notes, self._time_left())
+        if not self._live and (bars or notes) and time.monotonic() - self._last_line > QUIET_SECONDS:
+            shares = [f"{label}: {share:.0%}" for label, share in bars]
+            self._line("; ".join(shares + notes) + self._state.time_left)
+
+    def _line(self, text: str, style: str = "") -> None:
+        self._last_line = time.monotonic()
+        count = "" if self._live else f"[{self._settled}/{len(self._labels)}] "
+        self._console.print(Text(count + printable(text), style), soft_wrap=True)
+
+    def _time_left(self) -> str:
+        seconds, over = self._forecast.seconds_left(), self._settled == len(self._labels)
+        return "" if seconds is None or over else f", about {clock_time(seconds)} left"
+
+    def _bars(self) -> Table:
+        bars, notes, time_left = self._state
+        table = Table.grid(Column(ratio=1, no_wrap=True), Column(width=10), Column(width=4), padding=(0, 1))
+        table.width = min(self._console.width, 120)
+        total, elapsed = len(self._labels), clock_time(time.monotonic() - self._began)
+        heading = Text(f"{self._settled} of {total} stages in {elapsed}{time_left}", "bold")
+        table.add_row(heading, ProgressBar(total, self._settled))
+        for label, share in bars:
+            table.add_row(Text(f"  {label}"), ProgressBar(1.0, share), Text(f"{share:4.0%}"))
+        for note in notes:
+            table.add_row(Text(f"  {note}", "dim"))
+        return table
+
+
+def clock_time(seconds: float) -> str:
+    """Like 0:04:05, or like 3.2 days."""
+    days = round(seconds) / (24 * 3600)
+    return f"{days:,.1f} days" if days >= 1 else str(timedelta(seconds=round(seconds)))

@@ -1,0 +1,217 @@
+"""Getting every stage of a plan done, each after its parents."""
+
+import time
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from rich.console import Console
+
+from robustbench_nas.core.manifest import PlannedStage
+from robustbench_nas.core.records import Failure
+from robustbench_nas.execution.backends.inline import InlineWorker
+from robustbench_nas.execution.backends.processes import ProcessWorkers
+from robustbench_nas.execution.display import Display, clock_time
+from robustbench_nas.execution.forecast import Forecast
+from robustbench_nas.execution.messages import Assignment, Report, Workers
+from robustbench_nas.execution.options import DEFAULT_SLURM_JOBS, Execution, worker_devices
+from robustbench_nas.execution.ready_queue import ReadyQueue
+from robustbench_nas.execution.worker_pool import WorkerPool
+from robustbench_nas.store.atomic import remove_leftovers
+from robustbench_nas.store.claims import ClaimedError, claim, holder
+from robustbench_nas.store.run_folder import RunFolder, StageFolder
+
+MAX_LOSSES = 4
+"""How many workers in a row a stage may lose without getting further."""
+WATCH_SECONDS = 0.5
+
+
+@dataclass
+class Summary:
+    computed: int = 0
+    reused: int = 0
+    """Finished before, or meanwhile by another command."""
+    failed: dict[str, Failure] = field(default_factory=dict)
+    skipped: list[str] = field(default_factory=list)
+
+
+def run_stages(
+    run: RunFolder,
+    stages: Sequence[PlannedStage],
+    execution: Execution,
+    *,
+    costs: Mapping[str, float],
+    console: Console,
+    compute: str = "robustbench_nas.stages.compute:compute_stage",
+) -> Summary:
+    """Compute the stages that have no record. Parents come before their children in `stages`."""
+    remove_leftovers(run.root)
+    unfinished = run.unfinished(stages)
+    for key in {stage.key for stage in stages} - unfinished.keys():
+        # A kill may have come between writing the record and deleting this.
+        run.stage(key).checkpoint_file.unlink(missing_ok=True)
+    pending = list(unfinished.values())
+    summary = Summary(reused=len(stages) - len(pending))
+    if not pending:
+        return summary
+    workers = _choose_workers(run, execution, compute)
+    forecast = Forecast({stage.key: costs[stage.key] for stage in pending}, workers.size)
+    try:
+        with Display(console, pending, forecast) as display:
+            if execution.slurm and execution.slurm.gpus > 1:
+                display.warn("A job computes on one of its GPUs. To use more at once, raise --workers.")
+            _Scheduler(
+                run, ReadyQueue(pending, costs), WorkerPool(workers), forecast, display, summary
+            ).work()
+    finally:
+        workers.stop()
+    return summary
+
+
+def _choose_workers(run: RunFolder, execution: Execution, compute: str) -> Workers:
+    def assignment(device: str) -> Assignment:
+        return Assignment(
+            root=run.root.absolute(), device=device, data_dir=execution.data_dir, compute=compute
+        )
+
+    if execution.slurm:
+        from robustbench_nas.execution.backends.slurm import (
+            SlurmWorkers,  # It needs submitit, which is an extra.
+        )
+
+        size = execution.workers or DEFAULT_SLURM_JOBS
+        return SlurmWorkers(assignment(execution.device), execution.slurm, size=size, cpus=execution.threads)
+    assignments = [assignment(device) for device in worker_devices(execution)]
+    return ProcessWorkers(assignments) if len(assignments) > 1 else InlineWorker(assignments[0])
+
+
+@dataclass(frozen=True)
+class _Start:
+    """How a stage stood when it was handed to a worker."""
+
+    time: float
+    share: float
+    checkpoint: int | None
+
+
+@dataclass
+class _Scheduler:
+    run: RunFolder
+    queue: ReadyQueue
+    pool: WorkerPool
+    forecast: Forecast
+    display: Display
+    summary: Summary
+    starts: dict[str, _Start] = field(default_factory=dict)
+    losses: Counter[str] = field(default_factory=Counter)
+    elsewhere: dict[str, float] = field(default_factory=dict)
+    """When to look again at each stage that another command holds."""
+
+    def work(self) -> None:
+        while self.queue:
+            self._watch_other_commands()
+            self._hand_out()
+            self._show()
+            if self.queue:
+                self.pool.listen(self._hear)
+
+    def _hand_out(self) -> None:
+        while self.queue.ready and (self.pool.idle or self.pool.has_room(self.queue.ready)):
+            key = self.queue.take()
+            stage = self.run.stage(key)
+            if stage.record():
+                self._reuse(key)
+            elif holder(stage):
+                self.elsewhere[key] = time.monotonic() + WATCH_SECONDS
+            elif self.pool.idle:
+                self.starts[key] = _Start(time.monotonic(), self.forecast.share(key), _checkpoint_time(stage))
+                self.forecast.start(key, resumed=self.starts[key].checkpoint is not None)
+                self.pool.assign(key)
+            else:
+                self.queue.put_back(key)
+                self.pool.start_worker()
+
+    def _watch_other_commands(self) -> None:
+        for key in [key for key, due in self.elsewhere.items() if due <= time.monotonic()]:
+            stage = self.run.stage(key)
+            if holder(stage):
+                self.elsewhere[key] = time.monotonic() + WATCH_SECONDS
+                continue
+            del self.elsewhere[key]
+            if failure := stage.failure():
+                self._fail(key, failure)
+            else:
+                self.queue.put_back(key)
+
+    def _hear(self, key: str | None, report: Report) -> None:
+        if key is None:
+            if report.failure:
+                self.display.warn(report.failure.message)
+        elif report.event == "progress":
+            self.forecast.advance(key, report.share)
+            self._show()
+        else:
+            self._conclude(key, report, self.starts.pop(key))
+
+    def _conclude(self, key: str, report: Report, start: _Start) -> None:
+        if report.event == "computed":
+            self.forecast.advance(key, 1.0)
+        self.forecast.pause(key)
+        match report:
+            case Report(event="computed"):
+                self.summary.computed += 1
+                self.queue.finish(key)
+                self.display.done(key, f"done in {clock_time(time.monotonic() - start.time)}")
+            case Report(event="reused"):
+                self._reuse(key)
+            case Report(event="claimed"):
+                self.elsewhere[key] = time.monotonic() + WATCH_SECONDS
+            case Report(event="failed", failure=Failure() as failure):
+                self._fail(key, failure)
+            case Report(event="lost", failure=Failure() as failure):
+                self._retry(key, start, failure.message)
+            case Report(event="left"):
+                self.queue.put_back(key)
+
+    def _retry(self, key: str, start: _Start, how: str) -> None:
+        stage = self.run.stage(key)
+        # A long training outlasts many time limits. One that saves the same epoch for ever gets no further.
+        got_further = _checkpoint_time(stage) != start.checkpoint and self.forecast.share(key) > start.share
+        self.losses[key] = 0 if got_further else self.losses[key] + 1
+        if self.losses[key] < MAX_LOSSES or stage.record():
+            self.display.warn(f"{how} Trying again.", key)
+            self.queue.put_back(key)
+            return
+        message = (
+            f"Stopped {MAX_LOSSES} times in a row before it could save any progress. {how} "
+            "It may need more memory, or a longer time limit."
+        )
+        failure = Failure(cause="killed", message=message)
+        with suppress(ClaimedError, OSError), claim(stage):
+            stage.write_failure(failure)
+        self._fail(key, failure)
+
+    def _reuse(self, key: str) -> None:
+        self.summary.reused += 1
+        self.queue.finish(key)
+        self.forecast.drop(key)
+        self.display.done(key, "already done")
+
+    def _fail(self, key: str, failure: Failure) -> None:
+        skipped = self.queue.fail(key)
+        self.summary.failed[key] = failure
+        self.summary.skipped += skipped
+        for dropped in (key, *skipped):
+            self.forecast.drop(dropped)
+        self.display.failed(key, f"{failure.message}\nLog: {self.run.stage(key).log_file}", len(skipped))
+
+    def _show(self) -> None:
+        self.display.update(list(self.starts), len(self.elsewhere), len(self.pool.starting))
+
+
+def _checkpoint_time(stage: StageFolder) -> int | None:
+    try:
+        return stage.checkpoint_file.stat().st_mtime_ns
+    except FileNotFoundError:
+        return None

@@ -1,0 +1,60 @@
+"""Keeping as many workers as there is work for, and knowing which stage each one has."""
+
+from collections.abc import Callable
+
+from robustbench_nas.execution.messages import Report, Workers
+
+MAX_FAILED_STARTS = 5
+"""Beyond one for each slot, since a single mishap can end every worker at once."""
+
+
+class WorkerPool:
+    def __init__(self, workers: Workers) -> None:
+        self._workers = workers
+        self._empty = list(reversed(range(workers.size)))
+        self._failed_starts = 0
+        self.starting: set[int] = set()
+        self.idle: list[int] = []
+        self.busy: dict[int, str] = {}
+
+    def has_room(self, waiting_stages: int) -> bool:
+        """Whether one more worker may start, and would find a stage."""
+        return bool(self._empty) and len(self.starting) < waiting_stages and not self._starts_keep_failing()
+
+    def start_worker(self) -> None:
+        slot = self._empty.pop()
+        self.starting.add(slot)
+        self._workers.launch(slot)
+
+    def assign(self, key: str) -> None:
+        slot = self.idle.pop()
+        self.busy[slot] = key
+        self._workers.send(slot, key)
+
+    def listen(self, hear: Callable[[str | None, Report], None]) -> None:
+        """Pass on each report, with the key of the stage that its worker had."""
+        self._workers.listen(lambda slot, report: hear(self._note(slot, report), report))
+
+    def _note(self, slot: int, report: Report) -> str | None:
+        if report.event == "progress":
+            return self.busy[slot]
+        if slot in self.starting:
+            self.starting.remove(slot)
+            self._note_start(report)
+        elif report.ends_worker:
+            self._failed_starts = 0  # If a cap on jobs stopped the hiring, there is room under it now.
+            if slot in self.idle:
+                self.idle.remove(slot)
+        (self._empty if report.ends_worker else self.idle).append(slot)
+        return self.busy.pop(slot, None)
+
+    def _note_start(self, report: Report) -> None:
+        self._failed_starts = self._failed_starts + 1 if report.failure else 0
+        if report.failure and self._starts_keep_failing() and not (self.starting or self.idle or self.busy):
+            raise ChildProcessError(
+                f"{self._failed_starts} workers in a row ended before they could start. "
+                f"{report.failure.message} Finished stages are kept: run the same command to go on."
+            )
+
+    def _starts_keep_failing(self) -> bool:
+        return self._failed_starts >= MAX_FAILED_STARTS + self._workers.size

@@ -1,0 +1,1 @@
+"""From a grid file to checked blocks: its schema, profiles, sweeps and aliases."""

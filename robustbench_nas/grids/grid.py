@@ -1,0 +1,208 @@
+"""A grid with its profile and overrides applied: tables made of fully settled blocks."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from robustbench_nas.core.errors import InputError, first_reason, suggest
+from robustbench_nas.core.manifest import TABLE_NAME, SweepPoint
+from robustbench_nas.core.shipped import built_in_grids, published_table
+from robustbench_nas.core.values import digest
+from robustbench_nas.grids.changes import check_parts_exist, replaced_keys, unused_aliases
+from robustbench_nas.grids.reading import (
+    Layer,
+    extended,
+    find_grid,
+    flattened,
+    merged,
+    parse_grid,
+    read_grid_text,
+    read_overrides,
+)
+from robustbench_nas.grids.schema import Block, GridHead, TableHead
+from robustbench_nas.grids.sweep import substituted
+
+Model = TypeVar("Model", bound=BaseModel)
+MAX_SWEPT_ROWS = 2000
+_ONLY_TABLE = "table"
+_REPORT_FILES = ("index", "leaderboard", "results")
+
+
+@dataclass(frozen=True)
+class GridTable:
+    name: str
+    head: TableHead
+    blocks: dict[str, Block]
+    """By the place in the file that errors should name."""
+    points: dict[str, SweepPoint]
+    """Where each block of a sweep stands in it."""
+    replaced: frozenset[str]
+    """The file's own keys that lose to a profile that it inherits."""
+
+
+@dataclass(frozen=True)
+class Grid:
+    name: str
+    folder: Path
+    """What the grid's relative paths start from."""
+    profile: str | None
+    smaller_profiles: tuple[str, ...]
+    """Those that the file lists after this one."""
+    seeds: int
+    reduced: str | None
+    digest: str
+    text: str | None
+    tables: tuple[GridTable, ...]
+    warnings: tuple[str, ...]
+    """Of what the file says to no effect."""
+
+    def only(self, names: Sequence[str]) -> tuple[GridTable, ...]:
+        known = [table.name for table in self.tables]
+        for name in names:
+            if name not in known:
+                raise InputError(f"The grid {self.name} has no table {name!r}. {suggest(name, known)}")
+        return tuple(table for table in self.tables if not names or table.name in names)
+
+
+def load_grid(
+    name: str, profile: str | None = None, settings: Sequence[str] = (), seeds: int | None = None
+) -> Grid:
+    path = find_grid(name)
+    text = read_grid_text(path)
+    return settle_grid(parse_grid(text, path), path, profile, settings, seeds, text)
+
+
+def settle_grid(
+    own: Layer,
+    path: Path,
+    profile: str | None,
+    settings: Sequence[str],
+    seeds: int | None,
+    text: str | None = None,
+) -> Grid:
+    document, overrides = extended(own, path), read_overrides(settings)
+    profiles = document.get("profiles", {})
+    profile = profile or _validated(GridHead, document | overrides, path.name).default_profile
+    if profile is not None and profile not in profiles:
+        raise InputError(f"{path.name} has no profile {profile!r}. {suggest(profile, profiles)}")
+    overrides |= {} if seeds is None else {"seeds": seeds}
+    own_profile = own.get("profiles", {}).get(profile, {})
+    layers, written = [document, profiles.get(profile, {}), overrides], [own, own_profile, overrides]
+    check_parts_exist(layers[1], document, f"{path.name}, profile {profile}")
+    check_parts_exist(overrides, document, "--set")
+    whole = merged(*layers)
+    head = _validated(GridHead, whole, path.name)
+    tables = tuple(
+        _table(name, layers, written, whole, path.name) for name in whole.get("tables") or [_ONLY_TABLE]
+    )
+    if len({table.name.lower() for table in tables}) < len(tables):
+        raise InputError(
+            f"{path.name}: tables' names become file names, so they must differ in more than case."
+        )
+    if unused := unused_aliases(overrides, _blocks(tables)):
+        raise InputError(f"--set: {unused[0]}")
+    is_users = path not in built_in_grids().values()
+    notes = [head.reduced]
+    if is_users and own_profile and "reduced" in layers[1] and "reduced" not in own_profile:
+        # The inherited sentence may no longer hold.
+        notes += [f"Changed from that profile: {', '.join(flattened(own_profile))}."]
+    notes += [f"Changed from the grid: {', '.join(settings)}." if settings else None]
+    return Grid(
+        name=path.stem,
+        folder=path.parent.resolve(),
+        profile=profile,
+        smaller_profiles=tuple(profiles)[list(profiles).index(profile) + 1 if profile else 0 :],
+        seeds=head.seeds,
+        reduced=" ".join(filter(None, notes)) or None,
+        digest=digest(repr([*layers[:2], overrides | {"seeds": head.seeds}])),
+        text=text,
+        tables=tables,
+        warnings=tuple(_warnings(merged(*written), whole, tables, profile)) if is_users else (),
+    )
+
+
+def _blocks(tables: Sequence[GridTable]) -> list[Block]:
+    return [block for table in tables for block in table.blocks.values()]
+
+
+def _warnings(
+    written: Layer, whole: Layer, tables: Sequence[GridTable], profile: str | None
+) -> Iterator[str]:
+    yield from unused_aliases(written, _blocks(tables))
+    head = {key: value for key, value in written.items() if key in GridHead.model_fields}
+    if replaced := replaced_keys(head, whole).union(*(table.replaced for table in tables)):
+        yield (
+            f"the inherited profile {profile} replaces your {', '.join(sorted(replaced))}. "
+            f"To keep your values, write them under [profiles.{profile}]."
+        )
+
+
+def _table(
+    name: str, layers: Sequence[Layer], written: Sequence[Layer], whole: Layer, source: str
+) -> GridTable:
+    table = whole.get("tables", {}).get(name, {})
+    where = f"{source}, [tables.{name}]" if whole.get("tables") else source
+    if not re.fullmatch(TABLE_NAME, name) or name.lower() in _REPORT_FILES:
+        raise InputError(
+            f"{where}: a table's name becomes a file name. Use letters, digits, - and _, "
+            f"and none of {', '.join(_REPORT_FILES)}."
+        )
+    head = _validated(TableHead, table, where)
+    if head.published is not None:
+        _check_published(head.published, head.layout, where)
+    if head.sweep and head.layout == "cross":
+        raise InputError(f"{where}: a cross table has no place for a sweep.")
+    if len(head.sweep) * len(table.get("rows", ())) > MAX_SWEPT_ROWS:
+        raise InputError(f"{where}: rows times sweep values may be at most {MAX_SWEPT_ROWS:,}.")
+    blocks, points, replaced = {}, {}, set[str]()
+    for row in table.get("rows") or [None]:
+        place = where if row is None else f"{source}, [tables.{name}.rows.{row}]"
+        setup = _block_values(layers, None, name, row).get("setup")
+        if setup is not None and str(setup) not in (setups := whole.get("setups", {})):
+            raise InputError(f"{place}: there is no setup {setup!r}. {suggest(str(setup), setups)}")
+        values = _block_values(layers, setup, name, row)
+        replaced.update(replaced_keys(_block_values(written, setup, name, row), values))
+        if not head.sweep:
+            blocks[place] = _validated(Block, values, place)
+        for x in head.sweep:
+            at = f"{place} at {x!r}"
+            blocks[at] = _validated(Block, substituted(values, x), at)
+            points[at] = SweepPoint(name=head.sweep_name, value=x)
+    return GridTable(name, head, blocks, points, frozenset(replaced))
+
+
+def _check_published(name: str, layout: str, where: str) -> None:
+    try:
+        figures = published_table(name)
+    except InputError as error:
+        raise InputError(f"{where}: {error}") from None
+    fitting = "attacks" if "clean" in figures["rows"][0] else "time"
+    if layout != fitting:
+        raise InputError(f"{where}: the published figures {name!r} fit only the layout {fitting!r}.")
+
+
+def _block_values(layers: Sequence[Layer], setup: str | None, table_name: str, row: str | None) -> Layer:
+    values = merged(*(part for layer in layers for part in _parts(layer, setup, table_name, row)))
+    return {key: value for key, value in values.items() if key in Block.model_fields}
+
+
+def _parts(layer: Layer, setup: str | None, table_name: str, row: str | None) -> list[Layer]:
+    """What one layer says about one block, from the most general to the most particular."""
+    table = layer.get("tables", {}).get(table_name, {})
+    return [layer, layer.get("setups", {}).get(setup, {}), table, table.get("rows", {}).get(row, {})]
+
+
+def _validated(model: type[Model], values: Layer, where: str) -> Model:
+    try:
+        return model.model_validate({key: values[key] for key in values if key in model.model_fields})
+    except ValidationError as error:
+        first = error.errors()[0]
+        key = ".".join(part for part in first["loc"] if isinstance(part, str))
+        if first["type"] == "missing":
+            raise InputError(f"{where}: the key {key!r} is required.") from None
+        given = "" if isinstance(first["input"], dict) else f" = {first['input']!r}"
+        raise InputError(f"{where}: {key}{given}: {first_reason(error)}.") from None

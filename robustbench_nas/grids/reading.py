@@ -1,0 +1,132 @@
+"""Reading a grid file and `--set` overrides into plain tables whose keys are all known."""
+
+import tomllib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, get_args, get_origin
+
+from pydantic import BaseModel
+
+from robustbench_nas.core.errors import InputError, suggest
+from robustbench_nas.core.shipped import built_in_grids
+from robustbench_nas.grids.schema import FileKeys, GridHead, LayerKeys, Setup
+
+MAX_BYTES = 1_000_000
+Layer = dict[str, Any]
+
+
+def find_grid(name: str) -> Path:
+    if Path(name).is_file():
+        return Path(name)
+    if name in built_in_grids():
+        return built_in_grids()[name]
+    raise InputError(
+        f"There is no grid file or built-in grid called {name!r}. {suggest(name, built_in_grids())}"
+    )
+
+
+def read_grid_text(path: Path) -> str:
+    if path.stat().st_size > MAX_BYTES:
+        raise InputError(f"{path} is over the limit of {MAX_BYTES:,} bytes for a grid.")
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+
+
+def parse_grid(text: str, path: Path) -> Layer:
+    try:
+        document = tomllib.loads(text)
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise InputError(
+            f"{path} is not valid TOML: {error}. Names and fractions need straight quotes, as in "
+            'eps = "8/255", and decimals need a point.'
+        ) from None
+    newest = GridHead().format
+    if document.get("format", newest) != newest:
+        raise InputError(
+            f"{path} has format {document['format']!r}; this rbnas reads only format = {newest}."
+        )
+    _check_keys(document, FileKeys, str(path), "")
+    return document
+
+
+def extended(document: Layer, source: Path) -> Layer:
+    """`document` on top of all of the built-in grid that it extends but its tables."""
+    if "extends" not in document:
+        return document
+    name, grids = document["extends"], built_in_grids()
+    if not isinstance(name, str) or name not in grids:
+        raise InputError(f"{source}: extends must name a built-in grid. {suggest(str(name), grids)}")
+    base = extended(parse_grid(read_grid_text(grids[name]), grids[name]), grids[name])
+    profiles = {
+        profile: _inherited(layer, document.get("profiles", {}).get(profile, {}))
+        for profile, layer in base.get("profiles", {}).items()
+    }
+    return merged(_inherited(base, document) | {"profiles": profiles}, document)
+
+
+def _inherited(base: Layer, own: Layer) -> Layer:
+    # Otherwise a setup that the user cannot see would win over the keys that they wrote.
+    general = {key: value for key, value in own.items() if key in Setup.model_fields}
+    setups = {name: merged(setup, general) for name, setup in base.get("setups", {}).items()}
+    return {key: value for key, value in base.items() if key != "tables"} | {"setups": setups}
+
+
+def read_overrides(settings: Sequence[str]) -> Layer:
+    layer: Layer = {}
+    for setting in settings:
+        key, equals, value = setting.partition("=")
+        try:
+            path = tomllib.loads(f"{key} = 0")
+        except tomllib.TOMLDecodeError:
+            equals = ""
+        if not equals:
+            raise InputError(f"Write --set {setting} as KEY=VALUE, such as train.epochs=5.")
+        try:
+            parsed = tomllib.loads(f"value = {value}")["value"]
+        except tomllib.TOMLDecodeError:
+            parsed = value.strip()  # The shell has eaten the quotes.
+        layer = merged(layer, _with_leaf(path, parsed))
+    _check_keys(layer, LayerKeys, "--set", "")
+    return layer
+
+
+def merged(*layers: Layer) -> Layer:
+    """Later values win. Tables merge key by key; lists are replaced."""
+    result: Layer = {}
+    for layer in layers:
+        for key, value in layer.items():
+            both_tables = isinstance(value, dict) and isinstance(result.get(key), dict)
+            result[key] = merged(result[key], value) if both_tables else value
+    return result
+
+
+def flattened(layer: Layer) -> Layer:
+    """Each value under its dotted key."""
+    result: Layer = {}
+    for key, value in layer.items():
+        if isinstance(value, dict):
+            result |= {f"{key}.{inner}": leaf for inner, leaf in flattened(value).items()}
+        else:
+            result[key] = value
+    return result
+
+
+def _with_leaf(path: Any, leaf: Any) -> Any:
+    return {key: _with_leaf(rest, leaf) for key, rest in path.items()} if isinstance(path, dict) else leaf
+
+
+def _check_keys(value: Any, schema: Any, source: str, where: str) -> None:
+    is_model = isinstance(schema, type) and issubclass(schema, BaseModel)
+    if not is_model and get_origin(schema) is not dict:
+        return
+    if not isinstance(value, dict):
+        raise InputError(f"{source}: {where[:-1]} must be a table, written under [{where[:-1]}].")
+    for key, inner in value.items():
+        if is_model and key not in schema.model_fields:
+            misplaced = key in LayerKeys.model_fields and where
+            cure = f"Move it above [{where[:-1]}]." if misplaced else suggest(key, schema.model_fields)
+            raise InputError(f"{source}: unknown key {where + key!r}. {cure}")
+        inner_schema = schema.model_fields[key].annotation if is_model else get_args(schema)[1]
+        _check_keys(inner, inner_schema, source, f"{where}{key}.")

@@ -1,0 +1,121 @@
+"""The keys of a grid file."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from robustbench_nas.core.errors import InputError
+from robustbench_nas.core.genotype import NetworkSize
+from robustbench_nas.core.manifest import Layout, TableName
+from robustbench_nas.core.values import Count, Frozen, Number
+from robustbench_nas.plugins.components import split_options
+from robustbench_nas.search.settings import SearchSettings
+from robustbench_nas.training.settings import TrainSettings
+
+BLACK_BOX = " (black-box)"
+COPY = "copy"
+
+
+def _as_list(value: Any) -> Any:
+    return value if isinstance(value, list) else [value]
+
+
+Names = Annotated[tuple[str, ...], BeforeValidator(_as_list)]
+Numbers = Annotated[tuple[Number, ...], BeforeValidator(_as_list)]
+
+
+class Aliases(Frozen):
+    """Names for tables to show, and what each stands for."""
+
+    strategies: dict[str, str] = Field(default_factory=dict)
+    models: dict[str, str] = Field(default_factory=dict)
+    defenses: dict[str, str] = Field(default_factory=dict)
+    attacks: dict[str, str] = Field(default_factory=dict)
+
+
+class Setup(Frozen):
+    """What to cross, and how. These keys may stand at any level of a grid; the innermost wins."""
+
+    dataset: str
+    eps: Number
+    test_eps: Number | None = None
+    norm: str = "linf"
+    test_images: Count | None = None
+    strategies: Names = ()
+    models: Names = ()
+    defenses: Names = ("pgd",)
+    attacks: Names = ()
+    ranking_attack: str = "cascade"
+    transfer_from: str = COPY
+    label: str | None = None
+    pretrained: bool = False
+    weights: str | None = None
+    mean: Numbers | None = None
+    std: Numbers | None = None
+    threads: Annotated[Count, Field(le=256)] = 1
+    aliases: Aliases = Aliases()
+    search: SearchSettings = SearchSettings()
+    network: NetworkSize = NetworkSize()
+    train: TrainSettings = TrainSettings()
+
+
+class Block(Setup):
+    """Some rows of a table."""
+
+    setup: str | None = None
+
+    @property
+    def is_given(self) -> bool:
+        """Whether the models come with their weights, and so are not trained."""
+        return self.pretrained or self.weights is not None
+
+    def names_used(self) -> dict[str, set[str]]:
+        """By kind, the names that an alias could stand behind."""
+        attacks = {name.removesuffix(BLACK_BOX) for name in (*self.attacks, self.ranking_attack) if name}
+        teachers = filter(None, (_teacher(self.aliases.attacks.get(name, name)) for name in attacks))
+        return {
+            "strategies": {*self.strategies},
+            "models": {*self.models, self.transfer_from} - {COPY},
+            "defenses": {*self.defenses, self.search.defense, *teachers},
+            "attacks": attacks,
+        }
+
+
+def _teacher(attack: str) -> str | None:
+    """The defense that a learned attack names."""
+    try:
+        return split_options(attack.partition(":")[2]).get("defense")
+    except InputError:
+        return None  # Planning reports it, with its place in the file.
+
+
+class TableHead(Frozen):
+    title: str | None = None
+    layout: Layout = "attacks"
+    show_cost: bool = True
+    show_minimum: bool = False
+    sweep: Annotated[Numbers, Field(max_length=100)] = ()
+    sweep_name: str = "x"
+    published: str | None = None
+
+
+class GridHead(Frozen):
+    format: Literal[1] = 1
+    seeds: Annotated[int, Field(ge=1, le=10_000, strict=True)] = 1
+    reduced: str | None = None
+    default_profile: str | None = None
+
+
+# The three below are never built. They say where each key may stand.
+class TableKeys(Block, TableHead):
+    rows: dict[str, Block]
+
+
+class LayerKeys(Block, GridHead):
+    setups: dict[str, Setup]
+    tables: dict[TableName, TableKeys]
+
+
+class FileKeys(LayerKeys):
+    extends: str
+    profiles: dict[str, LayerKeys]

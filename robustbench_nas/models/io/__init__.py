@@ -1,0 +1,1 @@
+"""Saving models, and opening those that users bring."""

@@ -1,0 +1,62 @@
+"""Writing a plan into a run folder, where workers and reports find it."""
+
+import logging
+from contextlib import suppress
+from pathlib import Path
+
+from robustbench_nas.core.errors import InputError
+from robustbench_nas.core.manifest import Manifest
+from robustbench_nas.core.text import printable
+from robustbench_nas.grids.grid import Grid
+from robustbench_nas.planning.plan import Plan, make_plan
+from robustbench_nas.store.atomic import write_atomically
+from robustbench_nas.store.run_folder import RunFolder
+
+log = logging.getLogger("robustbench_nas")
+
+
+def store_specs(run: RunFolder, plan: Plan) -> None:
+    """Finished stages get theirs too: a child reads its parent's spec, whose paths may have moved."""
+    for key, spec in plan.specs.items():
+        file, content = run.stage(key).spec_file, spec.model_dump_json().encode()
+        if not file.exists() or file.read_bytes() != content:
+            write_atomically(file, content)
+
+
+def store_manifest(run: RunFolder, plan: Plan, grid: Grid, command: str, data_dir: Path | None) -> None:
+    """Tables that an earlier `--only` of the very same grid planned stay in the report."""
+    tables, stages = {table.name: table for table in plan.tables}, plan.stages
+    with suppress(InputError):
+        earlier = run.manifest()
+        if earlier.tables and not tables:
+            return  # A lone search or training may borrow a grid's folder.
+        others = [table.name for table in earlier.tables if table.name not in tables]
+        if others and earlier.grid_digest == grid.digest:
+            kept = _planned_anew(grid, others, data_dir)
+            tables = {table.name: table for table in kept.tables} | tables
+            stages = list({stage.key: stage for stage in (*kept.stages, *stages)}.values())
+            known = command in earlier.command.split(" && ")
+            command = earlier.command if known else f"{earlier.command} && {command}"
+    run.write_manifest(
+        Manifest(
+            grid=grid.name,
+            profile=grid.profile,
+            grid_digest=grid.digest,
+            grid_text=grid.text,
+            command=command,
+            reduced=grid.reduced,
+            tables=tuple(tables[table.name] for table in grid.tables if table.name in tables),
+            stages=tuple(stages),
+        )
+    )
+
+
+def _planned_anew(grid: Grid, tables: list[str], data_dir: Path | None) -> Plan:
+    """Their weights, data or plugins may have changed."""
+    try:
+        return make_plan(grid, tables, data_dir)
+    except InputError as error:
+        log.warning(
+            "The report leaves out %s; the results are kept. %s", ", ".join(tables), printable(str(error))
+        )
+        return Plan()

@@ -1,0 +1,1 @@
+"""What a computation runs on and with: devices, seeds and precision."""

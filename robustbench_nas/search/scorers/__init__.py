@@ -1,0 +1,1 @@
+"""How a search judges the networks that it tries."""

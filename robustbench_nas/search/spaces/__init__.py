@@ -1,0 +1,1 @@
+"""Search spaces, which turn a strategy's choices into networks."""

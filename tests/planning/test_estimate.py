@@ -1,0 +1,27 @@
+"""Estimates are compared within one plan, where all share one timing of the network."""
+
+import torch
+
+from robustbench_nas.grids.grid import load_grid
+from robustbench_nas.planning.estimate import estimate_seconds
+from robustbench_nas.planning.plan import make_plan
+
+
+def training_seconds(folder, keys):
+    grid = folder / "grid.toml"
+    grid.write_text(f'dataset = "digits"\neps = 0.1\nmodels = ["lenet:width=0.25"]\n{keys}\n')
+    plan = make_plan(load_grid(str(grid)), (), None)
+    trainings = [key for key, spec in plan.specs.items() if spec.kind == "train"]
+    return estimate_seconds(plan, trainings, torch.device("cpu"), None).values()
+
+
+def test_a_defenses_steps_change_the_estimate_and_its_weights_do_not(tmp_path):
+    defenses = ["trades:steps=2,beta=1", "trades:steps=2,beta=6", "trades:steps=8,beta=1"]
+    short, weighted, long = training_seconds(tmp_path, f"defenses = {defenses}")
+    assert 0 < short == weighted < long
+
+
+def test_weight_perturbation_about_doubles_the_estimate(tmp_path):
+    rows = '[tables.main]\nrows.plain = {}\nrows.awp = { label = "AWP", train.awp = 0.005 }'
+    plain, perturbed = training_seconds(tmp_path, rows)
+    assert 1.8 * plain < perturbed < 2 * plain
