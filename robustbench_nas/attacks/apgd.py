@@ -11,8 +11,9 @@ from robustbench_nas.attacks.ascent import Loss, loss_and_gradient
 from robustbench_nas.attacks.best_iterate import BestIterate, until_fooled
 from robustbench_nas.attacks.losses import log_odds, rivals, targeted_ratio
 from robustbench_nas.attacks.randomness import ImageGenerator
+from robustbench_nas.core.norms import per_image
 from robustbench_nas.core.records import AttackFamily
-from robustbench_nas.core.threat import ThreatModel, per_image
+from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.core.values import Count
 
 _NEW_MOVE = 0.75  # the rest of each move repeats the last one

@@ -5,7 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from robustbench_nas.core.threat import ThreatModel, per_image
+from robustbench_nas.core.norms import per_image
+from robustbench_nas.core.threat import ThreatModel
 
 Loss = Callable[[Tensor], Tensor]
 """From a batch of images to one loss for each."""

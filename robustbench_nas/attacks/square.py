@@ -11,8 +11,9 @@ from torch import Tensor, nn
 
 from robustbench_nas.attacks.best_iterate import BestIterate, harm
 from robustbench_nas.attacks.randomness import ImageGenerator
+from robustbench_nas.core.norms import per_image
 from robustbench_nas.core.records import AttackFamily
-from robustbench_nas.core.threat import ThreatModel, per_image
+from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.core.values import Count
 
 _FIRST_AREA = 0.8
@@ -55,9 +56,15 @@ def area_at(query: float) -> float:
 
 def first_guess(x: Tensor, threat: ThreatModel, generator: ImageGenerator) -> Tensor:
     """Vertical stripes in L-infinity, tiles of random sign in L2."""
+    return {"linf": _stripes, "l2": _tiles}[threat.norm](x, threat, generator)
+
+
+def _stripes(x: Tensor, threat: ThreatModel, generator: ImageGenerator) -> Tensor:
+    return threat.project(x + threat.eps * _signs(generator.uniform(x.shape[1], 1, x.shape[3])), x)
+
+
+def _tiles(x: Tensor, threat: ThreatModel, generator: ImageGenerator) -> Tensor:
     _, channels, height, width = x.shape
-    if threat.norm == "linf":
-        return threat.project(x + threat.eps * _signs(generator.uniform(channels, 1, width)), x)
     down, across = ((torch.arange(size, device=x.device) + 0.5) * _TILES / size for size in (height, width))
     tiles = _signs(generator.uniform(channels, _TILES, _TILES))[:, :, down.long()][:, :, :, across.long()]
     return _onto_sphere(tiles * _dipole(down.frac()[:, None], across.frac()), x, threat)
@@ -80,7 +87,7 @@ def search(
     """
     best = BestIterate(start)
     best.offer(start, harm(model(start), y))
-    propose = _propose_linf if threat.norm == "linf" else _propose_l2
+    propose = {"linf": _propose_linf, "l2": _propose_l2}[threat.norm]
     draws = generator.uniform(proposals, len(areas), 5 + x.shape[1]).flatten(0, 1)
     x_wide, y_wide = x.repeat_interleave(proposals, 0), y.repeat_interleave(proposals)
     first_proposal = torch.arange(len(x), device=x.device) * proposals

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
 from robustbench_nas.core.errors import InputError
+from robustbench_nas.core.norms import NORMS, PIXEL_TOLERANCE, NormName
 from robustbench_nas.core.values import Frozen, parse_number
 
 if TYPE_CHECKING:
@@ -12,19 +13,19 @@ if TYPE_CHECKING:
 
     from robustbench_nas.attacks.randomness import ImageGenerator
 
-PIXEL_TOLERANCE = 1e-6  # a few float32 roundings of a value in [0, 1]
-_TINY = 1e-30
-
-
-def per_image(values: Tensor, like: Tensor) -> Tensor:
-    """One value per image, shaped to broadcast over the batch `like`."""
-    return values.reshape(-1, *[1] * (like.dim() - 1))
-
 
 class ThreatModel(Frozen):
-    """Images in [0, 1] may move by at most `eps` in `norm`. Methods take batches."""
+    """Images in [0, 1] may move by at most `eps` in `norm`. Methods take batches.
 
-    norm: Literal["linf", "l2"]
+    Attacks and defenses are handed one, and make their perturbations with it.
+
+    >>> threat = rb.ThreatModel.parse("8/255")
+    >>> x_adv = threat.project(images + 0.1, images)
+    >>> bool(threat.allows(x_adv, images).all())
+    True
+    """
+
+    norm: NormName
     eps: float
 
     @classmethod
@@ -37,8 +38,8 @@ class ThreatModel(Frozen):
         if not 0 <= budget < float("inf"):
             raise InputError(f"eps must be finite and at least 0, not {eps}.")
         name = str(norm).lower()
-        if name not in ("linf", "l2"):
-            raise InputError(f"Unknown norm {norm!r}. Choose from: linf, l2.")
+        if name not in NORMS:
+            raise InputError(f"Unknown norm {norm!r}. Choose from: {', '.join(NORMS)}.")
         if name == "linf" and budget > 1:
             raise InputError(
                 f"eps {budget:g} is more than the whole pixel range, [0, 1]. Did you mean {budget:g}/255?"
@@ -64,45 +65,22 @@ class ThreatModel(Frozen):
 
     def size(self, delta: Tensor) -> Tensor:
         """The norm of each perturbation."""
-        flat = delta.flatten(1)
-        return flat.abs().amax(1) if self.norm == "linf" else flat.norm(dim=1)
+        return NORMS[self.norm].size(delta)
 
     def steepest(self, gradient: Tensor) -> Tensor:
         """The unit-norm step that gains most along `gradient`; zero where it is zero or NaN."""
-        gradient = gradient.nan_to_num()
-        if self.norm == "linf":
-            return gradient.sign()
-        # Scaled first: the squares of a saturated model's gradients underflow.
-        scaled = gradient / per_image(gradient.flatten(1).abs().amax(1).clamp_min(_TINY), gradient)
-        return scaled / per_image(self.size(scaled).clamp_min(_TINY), scaled)
+        return NORMS[self.norm].steepest(gradient.nan_to_num())
 
     def project(self, x_adv: Tensor, x: Tensor) -> Tensor:
         """The image nearest to `x_adv` that is in both the ball around `x` and the pixel range."""
-        if self.norm == "linf":
-            return x_adv.clamp(x - self.eps, x + self.eps).clamp(0, 1)
-        delta = x_adv - x
-        wanted, room = delta.flatten(1).square(), (x_adv.clamp(0, 1) - x).flatten(1).square()
-        # Pixels that stop at 0 or 1 leave budget to the others. Newton's method finds the squared
-        # shrink factor from below, so each round stays inside the ball.
-        factor = (self.eps**2 / wanted.sum(1, keepdim=True).clamp_min(1e-12)).clamp(max=1)
-        for _ in range(4):
-            stopped = factor * wanted >= room
-            spare = (self.eps**2 - (room * stopped).sum(1, keepdim=True)).clamp_min(0)
-            moving = (wanted * ~stopped).sum(1, keepdim=True).clamp_min(1e-12)
-            factor = (spare / moving).clamp(min=factor).clamp(max=1)
-        return (x + delta * per_image(factor.clamp_min(_TINY).sqrt(), x)).clamp(0, 1)
+        return NORMS[self.norm].project(x_adv, x, self.eps)
 
     def sample(self, x: Tensor, generator: ImageGenerator) -> Tensor:
         """A random allowed image near each `x`: uniform in L-infinity, of uniform radius in L2."""
-        if self.norm == "linf":
-            delta = 2 * generator.uniform(*x.shape[1:]) - 1
-        else:
-            delta = self.steepest(generator.normal(*x.shape[1:])) * per_image(generator.uniform(), x)
-        return (x + self.eps * delta).clamp(0, 1)
+        return (x + self.eps * NORMS[self.norm].sample(x, generator)).clamp(0, 1)
 
     def allows(self, x_adv: Tensor, x: Tensor) -> Tensor:
         """Whether each image is in the ball and the pixel range, up to rounding. NaN is not."""
-        slack = PIXEL_TOLERANCE if self.norm == "linf" else 1e-5 * (1 + self.eps)
         pixels = x_adv.flatten(1)
         in_range = (pixels.amin(1) >= -PIXEL_TOLERANCE) & (pixels.amax(1) <= 1 + PIXEL_TOLERANCE)
-        return in_range & (self.size(x_adv - x) <= self.eps + slack)
+        return in_range & (self.size(x_adv - x) <= self.eps + NORMS[self.norm].slack(self.eps))

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from robustbench_nas.attacks.ascent import Loss, loss_and_gradient
 from robustbench_nas.attacks.best_iterate import BestIterate
-from robustbench_nas.core.threat import ThreatModel, per_image
+from robustbench_nas.core.norms import per_image
+from robustbench_nas.core.threat import ThreatModel
 
 _OVERSHOOT = 2.0
 _FIRST_SHRINK, _LAST_SHRINK = 0.3, 0.1

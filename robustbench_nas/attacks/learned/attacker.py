@@ -7,7 +7,8 @@ from torch import Tensor, nn
 
 from robustbench_nas.attacks.ascent import Loss, loss_and_gradient
 from robustbench_nas.attacks.randomness import ImageGenerator
-from robustbench_nas.core.threat import ThreatModel, per_image
+from robustbench_nas.core.norms import per_image
+from robustbench_nas.core.threat import ThreatModel
 
 # Sign steps are best in L-infinity, so there the input keeps only a trace of the gradient's size.
 _LINF_COMPRESSION = 0.1
