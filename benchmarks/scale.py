@@ -11,7 +11,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from robustbench_nas.core.records import Environment, Epoch, ModelResult, Outcome, Record
+from robustbench_nas.core.records import Environment, Record
+from robustbench_nas.core.results import Epoch, ModelResult, Outcome
 from robustbench_nas.grids.grid import load_grid
 from robustbench_nas.planning.plan import make_plan
 from robustbench_nas.planning.storing import store_manifest

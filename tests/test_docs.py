@@ -33,7 +33,7 @@ def test_the_example_grids_plan(tmp_path, index, rows):
 
 
 def test_every_grid_key_is_documented():
-    page = (ROOT / "docs/grids.md").read_text(encoding="utf-8")
+    page = "".join(page.read_text(encoding="utf-8") for page in ROOT.glob("docs/*.md"))
     sections = [Block.model_fields[name].annotation for name in ("search", "train", "network")]
     keys = {key for model in (Block, TableHead, *sections) for key in model.model_fields}
     assert [key for key in keys if not re.search(rf"[`\[]{key}\b", page)] == []

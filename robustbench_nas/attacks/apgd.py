@@ -12,7 +12,7 @@ from robustbench_nas.attacks.best_iterate import BestIterate, until_fooled
 from robustbench_nas.attacks.losses import log_odds, rivals, targeted_ratio
 from robustbench_nas.attacks.randomness import ImageGenerator
 from robustbench_nas.core.norms import per_image
-from robustbench_nas.core.records import AttackFamily
+from robustbench_nas.core.results import AttackFamily
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.core.values import Count
 

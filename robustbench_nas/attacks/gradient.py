@@ -11,7 +11,7 @@ from robustbench_nas.attacks.best_iterate import BestIterate, until_fooled
 from robustbench_nas.attacks.losses import log_odds, margin
 from robustbench_nas.attacks.randomness import ImageGenerator
 from robustbench_nas.core.norms import per_image
-from robustbench_nas.core.records import AttackFamily, Caveat
+from robustbench_nas.core.results import AttackFamily, Caveat
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.core.values import Count, NonNegative, Positive
 from robustbench_nas.core.verdict import SHORT_REACH

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from robustbench_nas.attacks.best_iterate import BestIterate, harm
 from robustbench_nas.attacks.randomness import ImageGenerator
 from robustbench_nas.core.norms import per_image
-from robustbench_nas.core.records import AttackFamily
+from robustbench_nas.core.results import AttackFamily
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.core.values import Count
 

@@ -145,7 +145,7 @@ def _progress() -> Iterator[Callable[[str, float], None]]:
 
 
 def _summary(result: Evaluation, model: str, dataset: str, threat: ThreatModel, seed: int) -> dict[str, Any]:
-    from robustbench_nas.core.records import Outcome
+    from robustbench_nas.core.results import Outcome
     from robustbench_nas.reporting.uncertainty import Sample
 
     robust = result.robust.tolist()

@@ -1,79 +1,11 @@
 """What a stage leaves behind: a record of its result, or of its failure."""
 
-from collections.abc import Sequence
-from typing import Annotated, Literal
+from typing import Literal
 
 from pydantic import Field
 
-from robustbench_nas.core.genotype import Genotype
+from robustbench_nas.core.results import Result
 from robustbench_nas.core.values import Frozen
-
-
-class Caveat(Frozen):
-    """A reason to doubt a number. Users know it as a warning."""
-
-    code: str
-    message: str
-
-
-AttackFamily = Literal["clean", "one-step", "iterative", "gradient-free", "transfer", "suite", "other"]
-
-
-class Outcome(Frozen):
-    """Which images a model still classifies correctly under one attack, or under none."""
-
-    kind: Literal["outcome"] = "outcome"
-    attack: str
-    family: AttackFamily
-    images: int
-    correct: str = Field(pattern="^[0-9a-f]+$")
-    """A hexadecimal number whose bit i is set if image i is correct, both clean and attacked."""
-    warnings: tuple[Caveat, ...] = ()
-
-    @staticmethod
-    def pack(correct: Sequence[bool]) -> str:
-        return f"{int(''.join('1' if flag else '0' for flag in reversed(correct)), 2):x}"
-
-    @property
-    def mask(self) -> int:
-        return int(self.correct, 16)
-
-    @property
-    def accuracy(self) -> float:
-        return self.mask.bit_count() / self.images
-
-
-class Trial(Frozen):
-    choice: tuple[int, ...]
-    reward: float
-
-
-class SearchResult(Frozen):
-    kind: Literal["search"] = "search"
-    genotype: Genotype
-    ops: tuple[str, ...] = ()
-    """Option i of any decision is the op `ops[i % len(ops)]`."""
-    trials: tuple[Trial, ...]
-    distinct_networks: int
-    warnings: tuple[Caveat, ...] = ()
-
-
-class Epoch(Frozen):
-    loss: float
-    clean: float
-    robust: float
-    """Accuracy under PGD. Like `clean`, it is measured on held-out training images."""
-
-
-class ModelResult(Frozen):
-    """A trained model. One that came with its weights has no epochs."""
-
-    kind: Literal["model"] = "model"
-    parameters: int
-    epochs: tuple[Epoch, ...] = ()
-    kept_epoch: int | None = None
-    """The epoch, counted from 1, whose weights were saved."""
-    warnings: tuple[Caveat, ...] = ()
 
 
 class Environment(Frozen):
@@ -81,9 +13,6 @@ class Environment(Frozen):
     hardware: str
     threads: int
     versions: dict[str, str]
-
-
-Result = Annotated[SearchResult | ModelResult | Outcome, Field(discriminator="kind")]
 
 
 class Record(Frozen):

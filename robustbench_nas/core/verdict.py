@@ -6,7 +6,7 @@ from functools import reduce
 from math import erfc, sqrt
 from operator import and_
 
-from robustbench_nas.core.records import AttackFamily, Caveat, Outcome
+from robustbench_nas.core.results import AttackFamily, Caveat, Outcome
 
 SHORT_REACH = "short-reach"
 """The code of the warning that an attack's steps cannot add up to eps."""

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from robustbench_nas.core.component import Component
 from robustbench_nas.core.errors import InputError
-from robustbench_nas.core.records import Caveat, Outcome
+from robustbench_nas.core.results import Caveat, Outcome
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.core.verdict import compare_outcomes, worst_case, worst_case_accuracy
 from robustbench_nas.data.checking import checked_images

@@ -13,7 +13,7 @@ from robustbench_nas.attacks.protocol import Attack, Findings, Pool, PoolAttack
 from robustbench_nas.attacks.randomness import ImageGenerator
 from robustbench_nas.core.component import Component
 from robustbench_nas.core.errors import PluginError
-from robustbench_nas.core.records import AttackFamily, Caveat, Outcome
+from robustbench_nas.core.results import AttackFamily, Caveat, Outcome
 from robustbench_nas.core.stopwatch import Stopwatch
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.core.values import derive_seed

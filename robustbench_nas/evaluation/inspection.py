@@ -10,7 +10,7 @@ from robustbench_nas.attacks.gradient import MarginPGD
 from robustbench_nas.attacks.gradient_faults import FAULTY_SHARE, gradient_faults
 from robustbench_nas.attacks.losses import margin
 from robustbench_nas.attacks.randomness import ImageGenerator
-from robustbench_nas.core.records import Caveat, Outcome
+from robustbench_nas.core.results import Caveat, Outcome
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.core.values import derive_seed
 from robustbench_nas.data.images import Images

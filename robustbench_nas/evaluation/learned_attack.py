@@ -14,7 +14,7 @@ from robustbench_nas.attacks.randomness import ImageGenerator
 from robustbench_nas.core.component import Component
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.paths import user_path
-from robustbench_nas.core.records import AttackFamily, Caveat
+from robustbench_nas.core.results import AttackFamily, Caveat
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.core.values import Count, Positive
 from robustbench_nas.models.io.files import read_attacker, read_header

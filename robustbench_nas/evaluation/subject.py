@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from robustbench_nas.core.errors import InputError
-from robustbench_nas.core.records import Caveat
+from robustbench_nas.core.results import Caveat
 from robustbench_nas.data.images import Images
 from robustbench_nas.evaluation.batching import BatchSize, is_out_of_memory
 from robustbench_nas.evaluation.isolation import borrowed

@@ -4,7 +4,7 @@ import csv
 import io
 from collections.abc import Iterable, Iterator, Sequence
 
-from robustbench_nas.core.records import Caveat
+from robustbench_nas.core.results import Caveat
 from robustbench_nas.reporting.contests import Setting
 from robustbench_nas.reporting.figures import Figure
 from robustbench_nas.reporting.published import Published, PublishedRow

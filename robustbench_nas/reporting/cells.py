@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from string import ascii_lowercase
 
-from robustbench_nas.core.records import Caveat
+from robustbench_nas.core.results import Caveat
 from robustbench_nas.reporting.contests import Setting
 from robustbench_nas.reporting.figures import Figure, distinct
 from robustbench_nas.reporting.sheet import Cell, Column

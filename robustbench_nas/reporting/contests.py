@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from robustbench_nas.core.manifest import Manifest, Row
-from robustbench_nas.core.records import Caveat
+from robustbench_nas.core.results import Caveat
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.core.values import Frozen
 from robustbench_nas.core.verdict import compare_outcomes, worst_case_accuracy

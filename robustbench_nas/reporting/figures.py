@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from statistics import fmean
 from typing import Literal
 
-from robustbench_nas.core.records import Caveat
+from robustbench_nas.core.results import Caveat
 from robustbench_nas.core.values import Frozen
 from robustbench_nas.reporting.uncertainty import spread
 

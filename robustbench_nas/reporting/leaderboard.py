@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from robustbench_nas.core.manifest import Manifest, Row
-from robustbench_nas.core.records import Caveat
+from robustbench_nas.core.results import Caveat
 from robustbench_nas.core.values import Frozen
 from robustbench_nas.reporting.contests import Contest, Contests, Setting
 from robustbench_nas.reporting.figures import Figure, Gap, distinct

@@ -3,7 +3,7 @@
 from typing import Any
 
 from robustbench_nas.core.errors import InputError
-from robustbench_nas.core.records import Outcome
+from robustbench_nas.core.results import Outcome
 from robustbench_nas.core.verdict import worst_case_accuracy
 from robustbench_nas.reporting.cells import heading
 from robustbench_nas.reporting.contests import Contests, Setting

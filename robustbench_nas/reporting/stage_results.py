@@ -4,7 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from robustbench_nas.core.manifest import Manifest
-from robustbench_nas.core.records import Caveat, Environment, ModelResult, Outcome, Record
+from robustbench_nas.core.records import Environment, Record
+from robustbench_nas.core.results import Caveat, ModelResult, Outcome
 from robustbench_nas.core.verdict import worst_case, worst_case_accuracy
 from robustbench_nas.reporting.figures import Figure, Gap, most_telling
 from robustbench_nas.store.run_folder import RunFolder

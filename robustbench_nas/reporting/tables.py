@@ -1,7 +1,8 @@
 """The figures of a manifest's tables."""
 
 from robustbench_nas.core.manifest import Layout, Row, SweepPoint, Table
-from robustbench_nas.core.records import Caveat, Environment
+from robustbench_nas.core.records import Environment
+from robustbench_nas.core.results import Caveat
 from robustbench_nas.core.values import Frozen
 from robustbench_nas.reporting.contests import Contest, Contests, Setting
 from robustbench_nas.reporting.figures import Figure, Gap

@@ -10,7 +10,7 @@ from torch import nn
 from robustbench_nas.core.component import Component
 from robustbench_nas.core.data_info import DataInfo
 from robustbench_nas.core.errors import PluginError
-from robustbench_nas.core.records import Caveat, SearchResult, Trial
+from robustbench_nas.core.results import Caveat, SearchResult, Trial
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.core.values import derive_seed
 from robustbench_nas.data.images import Images

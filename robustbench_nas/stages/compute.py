@@ -7,7 +7,8 @@ from pathlib import Path
 
 import torch
 
-from robustbench_nas.core.records import Environment, ModelResult, Outcome, Record, Result, SearchResult
+from robustbench_nas.core.records import Environment, Record
+from robustbench_nas.core.results import ModelResult, Outcome, Result, SearchResult
 from robustbench_nas.core.stopwatch import Stopwatch
 from robustbench_nas.core.values import derive_seed
 from robustbench_nas.core.version import VERSION

@@ -11,7 +11,7 @@ from robustbench_nas.core.component import Component
 from robustbench_nas.core.data_info import DataInfo
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.genotype import GenotypeNetwork
-from robustbench_nas.core.records import SearchResult
+from robustbench_nas.core.results import SearchResult
 from robustbench_nas.data.datasets import Dataset, load_split, open_dataset
 from robustbench_nas.data.images import Images
 from robustbench_nas.models.building import Architecture

@@ -13,7 +13,7 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from robustbench_nas.attacks.gradient import reach_caveats
 from robustbench_nas.attacks.learned.attacker import attacker_of
 from robustbench_nas.core.component import Component
-from robustbench_nas.core.records import Caveat, Epoch, ModelResult
+from robustbench_nas.core.results import Caveat, Epoch, ModelResult
 from robustbench_nas.core.stopwatch import Stopwatch
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.core.values import derive_seed

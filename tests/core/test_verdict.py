@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from robustbench_nas.core.records import Caveat, Outcome
+from robustbench_nas.core.results import Caveat, Outcome
 from robustbench_nas.core.verdict import compare_outcomes, worst_case
 
 

@@ -15,7 +15,8 @@ from rich.console import Console
 
 from robustbench_nas.core.errors import DivergedError, InputError
 from robustbench_nas.core.manifest import Manifest, PlannedStage
-from robustbench_nas.core.records import Environment, ModelResult, Record
+from robustbench_nas.core.records import Environment, Record
+from robustbench_nas.core.results import ModelResult
 from robustbench_nas.core.values import digest
 from robustbench_nas.execution.options import Execution
 from robustbench_nas.execution.scheduler import run_stages

@@ -7,15 +7,8 @@ from rich.console import Console
 
 from robustbench_nas.core.genotype import Cell, Edge, Genotype
 from robustbench_nas.core.manifest import Manifest, PlannedStage, Row, SeedRun, Table
-from robustbench_nas.core.records import (
-    Caveat,
-    Environment,
-    Failure,
-    ModelResult,
-    Outcome,
-    Record,
-    SearchResult,
-)
+from robustbench_nas.core.records import Environment, Failure, Record
+from robustbench_nas.core.results import Caveat, ModelResult, Outcome, SearchResult
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.core.values import digest
 from robustbench_nas.reporting.report import load_report, write_report

@@ -9,7 +9,8 @@ import pytest
 from markdown_it import MarkdownIt
 from rich.cells import cell_len
 
-from robustbench_nas.core.records import Caveat, Failure, ModelResult
+from robustbench_nas.core.records import Failure
+from robustbench_nas.core.results import Caveat, ModelResult
 from tests.reporting.runs import FakeRun, paper_like, span
 
 NAMES = [

@@ -1,4 +1,5 @@
-from robustbench_nas.core.records import Caveat, Epoch, Failure, ModelResult
+from robustbench_nas.core.records import Failure
+from robustbench_nas.core.results import Caveat, Epoch, ModelResult
 from tests.reporting.runs import span
 
 DIVERGED = Failure(cause="diverged", message="the loss is NaN")

@@ -1,7 +1,7 @@
 from xml.etree import ElementTree
 
 from robustbench_nas.core.manifest import SweepPoint
-from robustbench_nas.core.records import Caveat, Epoch, ModelResult, SearchResult, Trial
+from robustbench_nas.core.results import Caveat, Epoch, ModelResult, SearchResult, Trial
 from robustbench_nas.reporting.plots.accuracy import sweep_curves
 from robustbench_nas.reporting.plots.progress import options_in_play
 from tests.reporting.runs import GENOTYPE, span

@@ -1,6 +1,6 @@
 import json
 
-from robustbench_nas.core.records import Outcome
+from robustbench_nas.core.results import Outcome
 from tests.command import rbnas
 from tests.reporting.runs import span
 

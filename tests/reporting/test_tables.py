@@ -6,7 +6,8 @@ import re
 import pytest
 
 from robustbench_nas.core.errors import InputError
-from robustbench_nas.core.records import Caveat, Environment, Failure, ModelResult, SearchResult
+from robustbench_nas.core.records import Environment, Failure
+from robustbench_nas.core.results import Caveat, ModelResult, SearchResult
 from robustbench_nas.core.shipped import built_in_grids, published_tables
 from robustbench_nas.grids.grid import load_grid
 from robustbench_nas.reporting.published import load_published

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from robustbench_nas.core.records import Outcome
+from robustbench_nas.core.results import Outcome
 from robustbench_nas.reporting.uncertainty import Sample, t_critical
 from tests.reporting.runs import span
 

@@ -16,7 +16,7 @@ from robustbench_nas.attacks.adapters.common import (
 from robustbench_nas.attacks.protocol import Findings, Pool
 from robustbench_nas.attacks.randomness import ImageGenerator
 from robustbench_nas.core.errors import InputError
-from robustbench_nas.core.records import AttackFamily
+from robustbench_nas.core.results import AttackFamily
 from robustbench_nas.core.threat import ThreatModel
 
 _SMALLEST_L2_SIDE = 5  # its L2 Square starts from five tiles a side

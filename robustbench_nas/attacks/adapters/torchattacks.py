@@ -16,7 +16,7 @@ from robustbench_nas.attacks.adapters.common import (
 from robustbench_nas.attacks.gradient import reach_caveats
 from robustbench_nas.attacks.randomness import ImageGenerator
 from robustbench_nas.core.errors import InputError, PluginError, suggest
-from robustbench_nas.core.records import AttackFamily, Caveat
+from robustbench_nas.core.results import AttackFamily, Caveat
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.core.values import derive_seed
 

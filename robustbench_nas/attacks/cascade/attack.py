@@ -13,7 +13,7 @@ from robustbench_nas.attacks.cascade.margins import PoolMargins
 from robustbench_nas.attacks.gradient_faults import FAULTY_SHARE
 from robustbench_nas.attacks.protocol import Findings, Pool
 from robustbench_nas.attacks.randomness import ImageGenerator
-from robustbench_nas.core.records import AttackFamily
+from robustbench_nas.core.results import AttackFamily
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.core.values import Positive
 

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from matplotlib.figure import Figure
 
-from robustbench_nas.core.records import Caveat, ModelResult, Record, SearchResult
+from robustbench_nas.core.records import Record
+from robustbench_nas.core.results import Caveat, ModelResult, SearchResult
 from robustbench_nas.reporting.cells import heading
 from robustbench_nas.reporting.leaderboard import Entry
 from robustbench_nas.reporting.plots.accuracy import Contender, sweep_curves, trade_offs

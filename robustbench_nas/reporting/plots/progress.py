@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from robustbench_nas.core.records import ModelResult, SearchResult
+from robustbench_nas.core.results import ModelResult, SearchResult
 from robustbench_nas.reporting.plots.canvas import add_legend, new_figure
 
 
