@@ -41,7 +41,9 @@ def report(folder: RunDir) -> None:
 def export(
     folder: RunDir,
     row: Annotated[int | None, typer.Option(min=1, help="Counted from the leaderboard's top.")] = None,
-    seed: Annotated[int, typer.Option(min=0, help="Which of the row's models.")] = 0,
+    seed: Annotated[
+        int | None, typer.Option(min=0, help="Which of the row's models.", show_default="the first")
+    ] = None,
 ) -> None:
     """Print a row of the leaderboard as RobustBench's model-info JSON."""
     from robustbench_nas.reporting.report import load_report

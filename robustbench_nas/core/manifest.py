@@ -61,6 +61,8 @@ class Row(Frozen):
 class Table(Frozen):
     name: TableName
     title: str
+    caption: str | None = None
+    """Stands in for the title in LaTeX."""
     layout: Layout = "attacks"
     columns: tuple[str, ...]
     show_cost: bool = True
@@ -72,7 +74,7 @@ class Table(Frozen):
 
 
 class Manifest(Frozen):
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 2
     grid: str
     profile: str | None
     grid_digest: str

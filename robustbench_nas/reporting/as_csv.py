@@ -9,7 +9,7 @@ from robustbench_nas.reporting.contests import Setting
 from robustbench_nas.reporting.figures import Figure
 from robustbench_nas.reporting.published import Published, PublishedRow
 from robustbench_nas.reporting.sheet import one_line
-from robustbench_nas.reporting.summary import Report, RunInfo
+from robustbench_nas.reporting.summary import RunInfo, RunResults
 from robustbench_nas.reporting.table_sheet import column_title
 from robustbench_nas.reporting.tables import Group, MeasuredRow, TableResult
 
@@ -42,13 +42,13 @@ def table_csv(table: TableResult, run: RunInfo) -> str:
     return csv_text([*header, "warnings", "source", *_RUN], lines)
 
 
-def leaderboard_csv(report: Report) -> str:
+def leaderboard_csv(report: RunResults) -> str:
     header = [*_SETTING, "rank", "tied_with_above", *_ROW, *_figure_header("Clean")]
     header += [*_figure_header("Worst case"), "95% low (%)", "95% high (%)", "attacks", "warnings", *_RUN]
     return csv_text(header, _leaderboard_lines(report))
 
 
-def _leaderboard_lines(report: Report) -> Iterator[Line]:
+def _leaderboard_lines(report: RunResults) -> Iterator[Line]:
     for ranking in report.leaderboard:
         for entry in ranking.rows:
             ends = zip(("95% low (%)", "95% high (%)"), entry.interval or (), strict=False)

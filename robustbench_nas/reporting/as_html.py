@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from robustbench_nas.core.text import printable
 from robustbench_nas.reporting.cells import heading
 from robustbench_nas.reporting.sheet import Cell, Column, Sheet, one_line
-from robustbench_nas.reporting.summary import Report, RunInfo
+from robustbench_nas.reporting.summary import RunInfo, RunResults
 from robustbench_nas.reporting.tables import describe_hardware
 
 if TYPE_CHECKING:
@@ -44,7 +44,7 @@ def _sheet(sheet: Sheet, anchor: str) -> Iterator[str]:
     yield "</ul>"
 
 
-def _all_warnings(report: Report) -> Iterator[str]:
+def _all_warnings(report: RunResults) -> Iterator[str]:
     """Each row's own messages, of which a table's notes give one example."""
     by_code: dict[str, dict[str, list[str]]] = {}
     for ranking in report.leaderboard:
@@ -89,7 +89,14 @@ def _asset(name: str) -> str:
     return Path(__file__).with_name(name).read_text(encoding="utf-8")
 
 
-def as_html(report: Report, sheets: Sequence[Sheet], plots: Sequence["Plot"]) -> str:
+def as_notebook_html(report: RunResults, sheets: Sequence[Sheet]) -> str:
+    """A fragment without a script, whose styles reach nothing outside it."""
+    lines = [line for sheet in sheets for line in _sheet(sheet, "")]
+    body = "\n".join(lines).replace(' id=""', "")
+    return f'<div class="rbnas-report"><style>{_asset("notebook.css")}</style>{body}</div>'
+
+
+def as_html(report: RunResults, sheets: Sequence[Sheet], plots: Sequence["Plot"]) -> str:
     run = report.run
     title = _text(f"{run.grid} ({run.profile})" if run.profile else run.grid)
     links = {

@@ -13,8 +13,12 @@ NETWORK = Column("Network", numeric=False)
 _LONGEST_FAILURE = 200
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
 def heading(setting: Setting, *, with_eps: bool = True) -> str:
-    images = f", {setting.images:,} test image{'s' * (setting.images != 1)}" if setting.images else ""
+    images = f", {counted(setting.images, 'test image')}" if setting.images else ""
     return f"{setting.dataset}, {setting.threat if with_eps else setting.threat.norm}{images}"
 
 

@@ -63,6 +63,9 @@ class Contest:
             images=done[0].images if done else None,
         )
 
+    def model_warnings(self, key: str) -> tuple[Caveat, ...]:
+        return tuple(self._warnings[key])
+
     def warnings(self, row: Row) -> tuple[Caveat, ...]:
         """Those about the row's models, as opposed to one attack on them."""
         return distinct(warning for run in row.runs for warning in self._warnings[run.model])

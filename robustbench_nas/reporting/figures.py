@@ -1,8 +1,10 @@
 """A reported number: its mean over seeds, and why any seed is missing."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping
 from statistics import fmean
 from typing import Literal
+
+from pydantic import Field
 
 from robustbench_nas.core.results import Caveat
 from robustbench_nas.core.values import Frozen
@@ -17,6 +19,7 @@ class Gap(Frozen):
 
     status: Status
     message: str | None = None
+    seed: int | None = None
 
 
 def most_telling(gaps: Iterable[Gap]) -> Gap:
@@ -33,17 +36,32 @@ class Figure(Frozen):
     missing: tuple[Gap, ...]
     """One for each seed that is not."""
     warnings: tuple[Caveat, ...]
+    by_seed: dict[int, float]
+    """The values that are in the mean."""
+    warnings_by_seed: dict[int, tuple[Caveat, ...]] = Field(exclude=True)
 
     @classmethod
-    def over(cls, seeds: Sequence[float | Gap], warnings: Iterable[Caveat] = ()) -> "Figure":
-        values = [seed for seed in seeds if not isinstance(seed, Gap)]
+    def over(
+        cls, seeds: Mapping[int, float | Gap], warnings: Mapping[int, tuple[Caveat, ...]] | None = None
+    ) -> "Figure":
+        done = {seed: value for seed, value in seeds.items() if not isinstance(value, Gap)}
+        values, warnings = list(done.values()), warnings or {}
         return cls(
             mean=fmean(values) if values else None,
             sd=spread(values),
             seeds=len(values),
-            missing=tuple(seed for seed in seeds if isinstance(seed, Gap)),
-            warnings=distinct(warnings),
+            missing=tuple(
+                gap.model_copy(update={"seed": seed}) for seed, gap in seeds.items() if isinstance(gap, Gap)
+            ),
+            warnings=distinct(warning for found in warnings.values() for warning in found),
+            by_seed=done,
+            warnings_by_seed=dict(warnings),
         )
+
+    @classmethod
+    def not_run(cls) -> "Figure":
+        """Stands for a number that no seed is planned to give."""
+        return cls.over({}).model_copy(update={"missing": (Gap(status="not run"),)})
 
     @property
     def planned(self) -> int:

@@ -25,6 +25,7 @@ class Entry(Frozen):
     attacks: tuple[str, ...]
     tables: tuple[str, ...]
     models: tuple[str, ...]
+    model_by_seed: dict[int, str]
     searches: tuple[str, ...]
     warnings: tuple[Caveat, ...]
 
@@ -80,20 +81,22 @@ def _enter(
     row: Row, contest: Contest, results: StageResults, tables: dict[str, dict[str, None]]
 ) -> tuple[Entry, Sample | None]:
     models = {run.model: contest.models[run.model] for run in row.runs}
-    attacked = [model.outcomes for model in models.values() if model.attacks]
-    survivors = map(results.survivors, attacked)
+    by_seed = {run.seed: models[run.model] for run in row.runs}
+    attacked = {seed: model.outcomes for seed, model in by_seed.items() if model.attacks}
+    survivors = map(results.survivors, dict.fromkeys(attacked.values()))
     masks = [mask for mask in survivors if not isinstance(mask, Gap)]
     sample = Sample(masks, contest.setting.images) if masks and contest.setting.images else None
-    worst_case = results.worst_case(attacked)
+    worst_case = results.accuracy(attacked)
     entry = Entry(
         network=row.network,
         defense=row.defense,
-        clean=results.accuracy((model.clean,) for model in models.values()),
+        clean=results.accuracy({seed: (model.clean,) for seed, model in by_seed.items()}),
         worst_case=worst_case,
         interval=sample.interval() if sample else None,
         attacks=tuple(dict.fromkeys(name for model in models.values() for name in model.attacks.values())),
         tables=tuple(dict.fromkeys(name for key in models for name in tables[key])),
         models=tuple(models),
+        model_by_seed={run.seed: run.model for run in row.runs},
         searches=tuple(run.search for run in row.runs if run.search),
         warnings=distinct(contest.warnings(row) + worst_case.warnings),
     )

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from robustbench_nas.reporting.cells import BLANK, Legend, heading, percent_decimals
 from robustbench_nas.reporting.leaderboard import Entry, Ranking
 from robustbench_nas.reporting.sheet import Cell, Column, Section, Sheet
-from robustbench_nas.reporting.summary import Report
+from robustbench_nas.reporting.summary import RunResults
 
 _COLUMNS = [
     Column("Rank", numeric=False),
@@ -18,7 +18,7 @@ _COLUMNS = [
 ]
 
 
-def leaderboard_sheet(report: Report) -> Sheet:
+def leaderboard_sheet(report: RunResults) -> Sheet:
     legend = Legend()
     sections = [_section(ranking, legend) for ranking in report.leaderboard]
     ranks = "".join(row[0].text for section in sections for row in section.rows)

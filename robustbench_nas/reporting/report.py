@@ -5,20 +5,23 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from pydantic import BaseModel, ValidationError
 
 from robustbench_nas.core.manifest import TableName
 from robustbench_nas.reporting.as_csv import leaderboard_csv, table_csv
-from robustbench_nas.reporting.as_html import as_html
+from robustbench_nas.reporting.as_html import as_html, as_notebook_html
 from robustbench_nas.reporting.as_latex import as_latex
 from robustbench_nas.reporting.as_markdown import as_markdown
+from robustbench_nas.reporting.cells import counted
 from robustbench_nas.reporting.contests import Contests
 from robustbench_nas.reporting.leaderboard import rank_models
 from robustbench_nas.reporting.leaderboard_sheet import leaderboard_sheet
+from robustbench_nas.reporting.records import flat_records
+from robustbench_nas.reporting.sheet import Sheet
 from robustbench_nas.reporting.stage_results import StageResults
-from robustbench_nas.reporting.summary import Report, RunInfo
+from robustbench_nas.reporting.summary import RunInfo, RunResults
 from robustbench_nas.reporting.table_sheet import table_sheet
 from robustbench_nas.reporting.tables import measure_table
 from robustbench_nas.store.atomic import write_atomically
@@ -29,6 +32,38 @@ if TYPE_CHECKING:
 
 _SUFFIXES = ("md", "tex", "csv", "json")
 _OUR_FIGURE = re.compile(r"(sweep-.+|trade-offs|training|cells|search)-\d+\.(svg|pdf)")
+
+
+class Report(RunResults):
+    """The results of a run, from `rb.bench` or `rb.load_report`. In a notebook it shows its tables.
+
+    `run`, `tables` and `leaderboard` hold what the fields of those names hold in results.json.
+
+    >>> worst = [record for record in report.records() if record["attack"] == "worst case"]
+    >>> all(0 <= record["accuracy"] <= 1 for record in worst)
+    True
+    """
+
+    def records(self) -> list[dict[str, Any]]:
+        """One flat dict for each row of each table, seed and attack, as `pandas.DataFrame` takes them.
+
+        `attack` is a column's name, "clean", or "worst case" (per image, over the row's attacks in that
+        table). `accuracy` is a fraction, or None if `status` is not "done". No published figure is included.
+
+        >>> sorted(report.records()[0].keys() & {"network", "defense", "attack", "seed", "accuracy"})
+        ['accuracy', 'attack', 'defense', 'network', 'seed']
+        """
+        return list(flat_records(self))
+
+    def __repr__(self) -> str:
+        rows = sum(len(ranking.rows) for ranking in self.leaderboard)
+        size = f"{counted(len(self.tables), 'table')}, {counted(rows, 'row')} on the leaderboard"
+        return f"<Report of {self.run.title!r}: {size}{', reduced' * bool(self.run.reduced)}>"
+
+    __str__ = __repr__
+
+    def _repr_html_(self) -> str:
+        return as_notebook_html(self, _sheets(self))
 
 
 @contextmanager
@@ -77,10 +112,14 @@ def write_report(report: Report, run: RunFolder) -> None:
         write_atomically(folder / name, content)
 
 
+def _sheets(report: Report) -> list[Sheet]:
+    return [leaderboard_sheet(report), *(table_sheet(table, report.run) for table in report.tables)]
+
+
 def _files(report: Report, plots: Sequence["Plot"]) -> Iterator[tuple[str, str | bytes]]:
     # First, so that it names every table on disk even if writing stops halfway.
     yield "results.json", report.to_json()
-    sheets = [leaderboard_sheet(report), *(table_sheet(table, report.run) for table in report.tables)]
+    sheets = _sheets(report)
     stems = ["leaderboard", *(table.name for table in report.tables)]
     for stem, sheet in zip(stems, sheets, strict=True):
         yield f"{stem}.md", as_markdown(sheet, report.run.provenance)

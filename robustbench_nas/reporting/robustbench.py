@@ -9,20 +9,18 @@ from robustbench_nas.reporting.cells import heading
 from robustbench_nas.reporting.contests import Contests, Setting
 from robustbench_nas.reporting.leaderboard import Entry
 from robustbench_nas.reporting.stage_results import StageResults
-from robustbench_nas.reporting.summary import Report
+from robustbench_nas.reporting.summary import RunResults
 from robustbench_nas.store.run_folder import RunFolder
 
 _LISTED = 40
 
 
-def model_info(report: Report, run: RunFolder, row: int | None, seed: int) -> dict[str, Any]:
+def model_info(report: RunResults, run: RunFolder, row: int | None, seed: int | None) -> dict[str, Any]:
     """RobustBench lists single models, so the figures are one seed's. The author fills the empty fields."""
     setting, entry = _choose(report, row)
-    if seed >= len(entry.models):
-        raise InputError(f"That row has seeds 0 to {len(entry.models) - 1}, not {seed}.")
     manifest = run.manifest()
     results = StageResults(run, manifest)
-    model = Contests(manifest, results).of(setting).models[entry.models[seed]]
+    model = Contests(manifest, results).of(setting).models[_model_key(entry, seed)]
     outcomes = results.outcomes(model.outcomes)
     if not model.attacks:
         raise InputError("That model has faced no attack. Add one to the grid.")
@@ -49,7 +47,7 @@ def model_info(report: Report, run: RunFolder, row: int | None, seed: int) -> di
     }
 
 
-def _choose(report: Report, row: int | None) -> tuple[Setting, Entry]:
+def _choose(report: RunResults, row: int | None) -> tuple[Setting, Entry]:
     rows = [(ranking.setting, entry) for ranking in report.leaderboard for entry in ranking.rows]
     if row is None or row > len(rows):
         lines = [
@@ -60,6 +58,17 @@ def _choose(report: Report, row: int | None) -> tuple[Setting, Entry]:
             "\n".join([f"Choose a --row from 1 to {len(rows)}, in the leaderboard's order.", *lines])
         )
     return rows[row - 1]
+
+
+def _model_key(entry: Entry, seed: int | None) -> str:
+    if seed is None:
+        return entry.models[0]
+    if seed not in entry.model_by_seed:
+        seeds = list(entry.model_by_seed)
+        counted = len(seeds) > 1 and seeds == list(range(len(seeds)))
+        named = f"0 to {seeds[-1]}" if counted else ", ".join(map(str, seeds))
+        raise InputError(f"That row has seeds {named}, not {seed}.")
+    return entry.model_by_seed[seed]
 
 
 def _percent(outcomes: list[Outcome]) -> str:

@@ -1,7 +1,8 @@
 """The result of each of a run's stages, or the reason that it has none. Each record is read once."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
+from typing import TypeVar
 
 from robustbench_nas.core.manifest import Manifest
 from robustbench_nas.core.records import Environment, Record
@@ -9,6 +10,8 @@ from robustbench_nas.core.results import Caveat, ModelResult, Outcome
 from robustbench_nas.core.verdict import worst_case, worst_case_accuracy
 from robustbench_nas.reporting.figures import Figure, Gap, most_telling
 from robustbench_nas.store.run_folder import RunFolder
+
+_Stages = TypeVar("_Stages", bound=Hashable)
 
 
 @dataclass(frozen=True)
@@ -64,10 +67,21 @@ class StageResults:
     def work(self, key: str) -> Work | Gap:
         return self._work.get(key) or self._gap(key)
 
-    def pace(self, keys: Iterable[str], units: int = 1) -> Figure | None:
+    def cost(self, keys: Mapping[int, str], amount: Callable[[Work], float]) -> Figure:
+        """An amount that each seed's search or training has, such as its seconds."""
+        works = {seed: self.work(key) for seed, key in _once(keys).items()}
+        return Figure.over(
+            {seed: work if isinstance(work, Gap) else amount(work) for seed, work in works.items()}
+        )
+
+    def pace(self, keys: Mapping[int, str], units: int = 1) -> Figure | None:
         """Seconds for so many epochs or images. None if the stages are done, and had nothing to time."""
-        paces = [self._paces[key] if key in self._paces else self._gap(key) for key in dict.fromkeys(keys)]
-        timed = [pace if isinstance(pace, Gap) else pace * units for pace in paces if pace is not None]
+        timed: dict[int, float | Gap] = {}
+        for seed, key in _once(keys).items():
+            if key not in self._paces:
+                timed[seed] = self._gap(key)
+            elif (pace := self._paces[key]) is not None:
+                timed[seed] = pace * units
         return Figure.over(timed) if timed else None
 
     def outcomes(self, keys: Iterable[str]) -> list[Outcome]:
@@ -80,16 +94,20 @@ class StageResults:
         outcomes = self.outcomes(keys)
         return worst_case(outcomes) if len(outcomes) == len(keys) else self._gap(*keys)
 
-    def worst_case(self, attacked: list[tuple[str, ...]]) -> Figure:
-        """`accuracy` of the seeds that face an attack. With none, clean accuracy must not stand in."""
-        return self.accuracy(attacked) if attacked else Figure.over([Gap(status="not run")])
-
-    def accuracy(self, seeds: Iterable[tuple[str, ...]]) -> Figure:
-        """Worst-case accuracy, given each seed's outcomes. Seeds that share their stages count once."""
-        values: list[float | Gap] = []
-        warnings: list[Caveat] = []
-        for keys in dict.fromkeys(seeds):
+    def accuracy(self, seeds: Mapping[int, tuple[str, ...]]) -> Figure:
+        """The share of images that are correct in all of a seed's outcomes, given their stages' keys."""
+        values: dict[int, float | Gap] = {}
+        warnings: dict[int, tuple[Caveat, ...]] = {}
+        for seed, keys in _once(seeds).items():
             outcomes, mask = self.outcomes(keys), self.survivors(keys)
-            values.append(mask if isinstance(mask, Gap) else worst_case_accuracy(outcomes))
-            warnings += (warning for outcome in outcomes for warning in outcome.warnings)
-        return Figure.over(values, warnings)
+            values[seed] = mask if isinstance(mask, Gap) else worst_case_accuracy(outcomes)
+            warnings[seed] = tuple(warning for outcome in outcomes for warning in outcome.warnings)
+        return Figure.over(values, warnings) if values else Figure.not_run()
+
+
+def _once(seeds: Mapping[int, _Stages]) -> dict[int, _Stages]:
+    """Seeds that share their stages are one sample, which goes under the first of them."""
+    first: dict[_Stages, int] = {}
+    for seed, stages in seeds.items():
+        first.setdefault(stages, seed)
+    return {seed: stages for stages, seed in first.items()}

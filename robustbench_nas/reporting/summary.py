@@ -19,6 +19,10 @@ class RunInfo(Frozen):
     environments: tuple[Environment, ...]
 
     @property
+    def title(self) -> str:
+        return f"{self.grid} ({self.profile})" if self.profile else self.grid
+
+    @property
     def hardware(self) -> str:
         return "; ".join(dict.fromkeys(map(describe_hardware, self.environments))) or "nothing has run"
 
@@ -27,7 +31,7 @@ class RunInfo(Frozen):
         return (f"Command: {self.command}", f"Hardware: {self.hardware}")
 
 
-class Report(Frozen):
+class RunResults(Frozen):
     format: Literal[1] = 1
     run: RunInfo
     tables: tuple[TableResult, ...]

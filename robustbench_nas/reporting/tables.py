@@ -1,5 +1,7 @@
 """The figures of a manifest's tables."""
 
+from pydantic import Field
+
 from robustbench_nas.core.manifest import Layout, Row, SweepPoint, Table
 from robustbench_nas.core.records import Environment
 from robustbench_nas.core.results import Caveat
@@ -37,6 +39,9 @@ class MeasuredRow(Frozen):
     timing: Timing | None
     """Only in a table of times."""
     warnings: tuple[Caveat, ...]
+    warnings_by_seed: dict[int, tuple[Caveat, ...]] = Field(exclude=True)
+    models: dict[int, str]
+    """The stage key of each seed's model."""
 
     @property
     def label(self) -> str:
@@ -58,6 +63,7 @@ class Group(Frozen):
 class TableResult(Frozen):
     name: str
     title: str
+    caption: str | None
     layout: Layout
     columns: tuple[str, ...]
     black_box: tuple[str, ...]
@@ -80,6 +86,7 @@ def measure_table(table: Table, contests: Contests, results: StageResults) -> Ta
     return TableResult(
         name=table.name,
         title=table.title,
+        caption=table.caption,
         layout=table.layout,
         columns=table.columns,
         black_box=tuple(column for column in table.columns if _is_black_box(column, table, results)),
@@ -108,9 +115,9 @@ def _is_black_box(column: str, table: Table, results: StageResults) -> bool:
 
 
 def _measure_row(row: Row, table: Table, contest: Contest, results: StageResults) -> MeasuredRow:
-    models = [results.work(key) for key in dict.fromkeys(run.model for run in row.runs)]
+    models = {run.seed: run.model for run in row.runs}
     stages = {
-        column: [run.attacks[column] for run in row.runs if column in run.attacks]
+        column: {run.seed: run.attacks[column] for run in row.runs if column in run.attacks}
         for column in dict.fromkeys(column for run in row.runs for column in run.attacks)
     }
     return MeasuredRow(
@@ -118,33 +125,41 @@ def _measure_row(row: Row, table: Table, contest: Contest, results: StageResults
         defense=row.defense,
         transfer_source=row.transfer_source,
         sweep=row.sweep,
-        clean=results.accuracy((run.clean,) for run in row.runs),
-        attacks={column: results.accuracy((key,) for key in keys) for column, keys in stages.items()},
-        worst_case=results.worst_case(
-            [(run.clean, *run.attacks.values()) for run in row.runs if run.attacks]
+        clean=results.accuracy({run.seed: (run.clean,) for run in row.runs}),
+        attacks={
+            column: results.accuracy({seed: (key,) for seed, key in keys.items()})
+            for column, keys in stages.items()
+        },
+        # Without an attack there is no worst case: clean accuracy must not stand in for it.
+        worst_case=results.accuracy(
+            {run.seed: (run.clean, *run.attacks.values()) for run in row.runs if run.attacks}
         ),
-        parameters=Figure.over([work if isinstance(work, Gap) else work.parameters or 0 for work in models]),
+        parameters=results.cost(models, lambda work: work.parameters or 0),
         search_cost=_search_cost(row, results),
         search_method=_search_method(row.strategy),
-        timing=_timing(row, stages, results) if table.layout == "time" else None,
+        timing=_timing(models, stages, results) if table.layout == "time" else None,
         warnings=contest.warnings(row),
+        warnings_by_seed={seed: contest.model_warnings(key) for seed, key in models.items()},
+        models=models,
     )
 
 
-def _timing(row: Row, stages: dict[str, list[str]], results: StageResults) -> Timing:
+def _timing(models: dict[int, str], stages: dict[str, dict[int, str]], results: StageResults) -> Timing:
     return Timing(
-        epoch=results.pace(run.model for run in row.runs),
+        epoch=results.pace(models),
         attacks={column: results.pace(keys, 100) for column, keys in stages.items()},
     )
 
 
 def _search_cost(row: Row, results: StageResults) -> SearchCost | None:
-    searches = [results.work(key) for key in dict.fromkeys(run.search for run in row.runs) if key]
+    searches = {run.seed: run.search for run in row.runs if run.search}
     if not searches:
         return None
-    environments = [work.environment for work in searches if not isinstance(work, Gap)]
+    environments = [
+        work.environment for work in map(results.work, searches.values()) if not isinstance(work, Gap)
+    ]
     return SearchCost(
-        seconds=Figure.over([work if isinstance(work, Gap) else work.seconds for work in searches]),
+        seconds=results.cost(searches, lambda work: work.seconds),
         devices=tuple(sorted({environment.device for environment in environments})),
         hardware=tuple(sorted(set(map(describe_hardware, environments)))),
     )

@@ -13,7 +13,7 @@ from rich.text import Text
 from robustbench_nas.reporting.cells import BLANK
 from robustbench_nas.reporting.leaderboard_sheet import leaderboard_sheet
 from robustbench_nas.reporting.sheet import Cell, Column, Sheet, one_line
-from robustbench_nas.reporting.summary import Report
+from robustbench_nas.reporting.summary import RunResults
 from robustbench_nas.reporting.table_sheet import table_sheet
 
 _GUTTER = 2
@@ -27,12 +27,12 @@ _HEADING = Style(color="cyan", italic=True)
 _Line = list[Segment]
 
 
-def print_tables(report: Report, console: Console) -> None:
+def print_tables(report: RunResults, console: Console) -> None:
     for table in report.tables:
         print_sheet(table_sheet(table, report.run), console)
 
 
-def print_leaderboard(report: Report, console: Console) -> None:
+def print_leaderboard(report: RunResults, console: Console) -> None:
     print_sheet(leaderboard_sheet(report), console, report.run.provenance)
 
 

@@ -68,7 +68,7 @@ class FakeRun:
         strategy = options.get("strategy")
         runs = [
             self._seed(dict(given), (network, dataset, eps, seed), defense, test_set, strategy)
-            for seed, given in enumerate(seeds)
+            for seed, given in zip(options.get("seeds", range(len(seeds))), seeds, strict=True)
         ]
         return Row(
             network=network,

@@ -36,19 +36,19 @@ def test_a_record_needs_its_files_whole(stage):
 
 
 def test_a_newer_record_is_an_error(stage):
-    stage.record_file.write_text('{"format": 2, "novelty": true}')
-    with pytest.raises(InputError, match=r"result\.json has format 2"):
+    stage.record_file.write_text('{"format": 99, "novelty": true}')
+    with pytest.raises(InputError, match=r"result\.json has format 99"):
         stage.record()
 
 
 def test_a_newer_manifest_is_neither_read_nor_overwritten(tmp_path):
     run = RunFolder(tmp_path)
-    run.manifest_file.write_text('{"format": 2}')
+    run.manifest_file.write_text('{"format": 99}')
     with pytest.raises(InputError, match="Upgrade rbnas"):
         run.manifest()
     with pytest.raises(InputError, match="Upgrade rbnas"):
         run.write_manifest(manifest())
-    assert run.manifest_file.read_text() == '{"format": 2}'
+    assert run.manifest_file.read_text() == '{"format": 99}'
 
 
 def test_a_damaged_manifest_is_named_and_can_be_rewritten(tmp_path):

@@ -14,7 +14,7 @@ from robustbench_nas.reporting.plots.accuracy import Contender, sweep_curves, tr
 from robustbench_nas.reporting.plots.canvas import Plot, finished, styled
 from robustbench_nas.reporting.plots.drawings import cell_drawings
 from robustbench_nas.reporting.plots.progress import pruning, training_curves
-from robustbench_nas.reporting.summary import Report
+from robustbench_nas.reporting.summary import RunResults
 from robustbench_nas.reporting.tables import MeasuredRow
 from robustbench_nas.store.run_folder import RunFolder
 
@@ -30,7 +30,7 @@ class _Draft(NamedTuple):
     alerts: Sequence[str] = ()
 
 
-def draw_plots(report: Report, run: RunFolder) -> list[Plot]:
+def draw_plots(report: RunResults, run: RunFolder) -> list[Plot]:
     reduced = [f"Reduced run: {report.run.reduced}"] if report.run.reduced else []
     with styled():
         drafts = (*_sweeps(report), *_rankings(report, run), *_searches(report, run))
@@ -44,7 +44,7 @@ def _doubts(warnings: Iterable[Caveat], lacks_seeds: bool) -> list[str]:
     return [f"Hollow points are doubtful; see their table: {', '.join(reasons)}."] if reasons else []
 
 
-def _sweeps(report: Report) -> Iterator[_Draft]:
+def _sweeps(report: RunResults) -> Iterator[_Draft]:
     for table in report.tables:
         by_dataset: dict[str, list[MeasuredRow]] = {}
         for group in table.measured:
@@ -57,7 +57,7 @@ def _sweeps(report: Report) -> Iterator[_Draft]:
                 yield _Draft(f"sweep-{table.name}-{number}", table.title, figure, alerts)
 
 
-def _rankings(report: Report, run: RunFolder) -> Iterator[_Draft]:
+def _rankings(report: RunResults, run: RunFolder) -> Iterator[_Draft]:
     drawn: set[frozenset[str]] = set()
     for number, ranking in enumerate(report.leaderboard, start=1):
         best = [
@@ -84,7 +84,7 @@ def _rankings(report: Report, run: RunFolder) -> Iterator[_Draft]:
             yield _Draft(f"training-{number}", caption, training_curves(trained))
 
 
-def _searches(report: Report, run: RunFolder) -> Iterator[_Draft]:
+def _searches(report: RunResults, run: RunFolder) -> Iterator[_Draft]:
     names: dict[str, str] = {}
     best_of_table: dict[str, str] = {}
     for ranking in report.leaderboard:
