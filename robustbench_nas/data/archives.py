@@ -9,7 +9,7 @@ import numpy as np
 
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.values import Count
-from robustbench_nas.data.checking import checked_images, has_channels_last
+from robustbench_nas.data.checking import as_tensor, channels_first, checked_images
 from robustbench_nas.data.described import describe
 from robustbench_nas.data.images import Images
 from robustbench_nas.data.splits import interleaved
@@ -74,8 +74,4 @@ def _read(path: Path) -> dict[str, Images]:
 
 
 def _as_images(pixels: np.ndarray, labels: np.ndarray) -> Images:
-    if pixels.ndim == 3:
-        pixels = pixels[:, None]
-    elif pixels.ndim == 4 and has_channels_last(pixels.shape):
-        pixels = pixels.transpose(0, 3, 1, 2)
-    return checked_images(pixels, labels)
+    return checked_images(channels_first(as_tensor(pixels, "images")), labels)

@@ -1,26 +1,47 @@
-"""Checking the tensors and arrays that users give as images and labels."""
+"""Checking the tensors, arrays, datasets and loaders that users give as images and labels."""
 
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
+from torch.utils.data import DataLoader, Dataset, IterableDataset, RandomSampler
 
 from robustbench_nas.core.errors import InputError
-from robustbench_nas.data.images import TensorImages
+from robustbench_nas.data.files import eight_bit
+from robustbench_nas.data.images import Images, TensorImages
+from robustbench_nas.runtime.seeding import seeded_globals
 
 _ROUNDING = 1e-5
+_MOST_BYTES_IN_MEMORY = 2**30
+_NOT_DATASETS = (Tensor, np.ndarray, str, Mapping)
+_ITEM_KEYS = (("image", "images", "img", "pixel_values", "x"), ("label", "labels", "target", "targets", "y"))
+
+
+def images_from(value: Any) -> Images:
+    """A pair (images, labels), a torch `Dataset` or a `DataLoader`, read once and checked."""
+    if isinstance(value, Images):
+        return value
+    if isinstance(value, tuple | list) and len(value) == 2 and not isinstance(value[0], tuple | Mapping):
+        return checked_images(*value)
+    # Loaders and random transforms draw from the global generators, which the user's code owns.
+    with seeded_globals(0):
+        return _gathered(_batches(value))
 
 
 def checked_images(images: Any, labels: Any) -> TensorImages:
     """A user's tensors or arrays as `Images`. The originals are never written to."""
-    pixels = _as_tensor(images, "images")
+    pixels = as_tensor(images, "images")
     _check_shape(tuple(pixels.shape))
-    classes = _checked_labels(_as_tensor(labels, "labels"), len(pixels))
+    classes = _checked_labels(as_tensor(labels, "labels"), len(pixels))
     return TensorImages(_checked_range(pixels), classes)
 
 
-def _as_tensor(values: Any, what: str) -> Tensor:
+def as_tensor(values: Any, what: str) -> Tensor:
     if isinstance(values, Tensor):
         return values.detach()
     try:
@@ -40,13 +61,20 @@ def _check_shape(shape: tuple[int, ...]) -> None:
         raise InputError(f"{wanted} Use images[:, None] for greyscale images, or image[None] for one image.")
     if len(shape) != 4:
         raise InputError(wanted)
-    if has_channels_last(shape):
+    if _has_channels_last(shape):
         raise InputError(
             f"{wanted} Move the channels: permute(0, 3, 1, 2), or NumPy's transpose(0, 3, 1, 2)."
         )
 
 
-def has_channels_last(shape: tuple[int, ...]) -> bool:
+def channels_first(pixels: Tensor) -> Tensor:
+    """Files and datasets also keep images as (count, height, width), or with the channels last."""
+    if pixels.ndim == 3:
+        return pixels[:, None]
+    return pixels.permute(0, 3, 1, 2) if pixels.ndim == 4 and _has_channels_last(pixels.shape) else pixels
+
+
+def _has_channels_last(shape: tuple[int, ...]) -> bool:
     return shape[3] in (1, 3) and shape[1] > 4
 
 
@@ -84,3 +112,82 @@ def _checked_labels(labels: Tensor, count: int) -> Tensor:
     if (labels.is_floating_point() and (indices != labels).any()) or indices.min() < 0:
         raise InputError("Labels must be class indices: whole numbers from 0 up.")
     return indices
+
+
+def _batches(source: Any) -> Iterator[tuple[Tensor, Tensor]]:
+    if isinstance(source, DataLoader):
+        for batch in _unshuffled(source):
+            images, labels = _image_and_label(batch)
+            yield channels_first(as_tensor(images, "images")), as_tensor(labels, "labels")
+        return
+    mode = None
+    for item in _items(source):
+        image, label = _image_and_label(item)
+        if isinstance(image, Image.Image):
+            mode = mode or ("L" if Image.getmodebase(image.mode) == "L" else "RGB")
+            image = np.array(eight_bit(image, "An image").convert("RGB" if image.mode == "RGB" else mode))
+        yield channels_first(as_tensor(image, "images")[None]), as_tensor(label, "labels")[None]
+
+
+def _unshuffled(loader: DataLoader[Any]) -> DataLoader[Any]:
+    """Results for each image are of use only in an order that the user knows: the dataset's."""
+    sampler = loader.sampler
+    if type(sampler) is not RandomSampler or sampler.replacement or len(sampler) != len(sampler.data_source):
+        return loader
+    return DataLoader(
+        loader.dataset,
+        loader.batch_size,
+        num_workers=loader.num_workers,
+        collate_fn=loader.collate_fn,
+        worker_init_fn=loader.worker_init_fn,
+    )
+
+
+def _items(source: Any) -> Iterable[Any]:
+    if isinstance(source, IterableDataset):
+        return source
+    is_indexed = hasattr(source, "__len__") and hasattr(source, "__getitem__")
+    if not is_indexed or (not isinstance(source, Dataset) and isinstance(source, _NOT_DATASETS)):
+        raise InputError(
+            "Give the data as images with their labels, a torch Dataset with a length, or a DataLoader; "
+            f"a {type(source).__name__} alone is none of these."
+        )
+    return (source[index] for index in range(len(source)))
+
+
+def _image_and_label(item: Any) -> tuple[Any, Any]:
+    if isinstance(item, tuple | list) and len(item) >= 2:
+        return item[0], item[1]
+    if isinstance(item, Mapping):
+        images, labels = ([item[key] for key in item if str(key).lower() in names] for names in _ITEM_KEYS)
+        if len(images) == len(labels) == 1:
+            return images[0], labels[0]
+    found = f"the keys {list(item)}" if isinstance(item, Mapping) else f"a {type(item).__name__}"
+    raise InputError(f"The data must give (image, label), or the keys 'image' and 'label'; it gives {found}.")
+
+
+def _gathered(batches: Iterator[tuple[Tensor, Tensor]]) -> TensorImages:
+    """Pixels that would crowd the memory stay in a temporary file, which is mapped."""
+    first = next(batches, None)
+    if first is None:
+        raise InputError("There are no images: the dataset or loader is empty.")
+    if first[0].is_floating_point():
+        checked_images(*first)  # Normalised images are refused before the rest is read.
+    layout, labels = (tuple(first[0].shape[1:]), first[0].dtype), []
+    with tempfile.SpooledTemporaryFile(_MOST_BYTES_IN_MEMORY) as file:
+        for pixels, classes in chain([first], batches):
+            if (found := (tuple(pixels.shape[1:]), pixels.dtype)) != layout:
+                raise InputError(
+                    f"The images differ in shape or type: {layout} and {found}. "
+                    "Give the dataset a transform that converts, resizes and crops them all alike."
+                )
+            stored = (pixels.float() if pixels.is_floating_point() else pixels).cpu().contiguous().numpy()
+            file.write(stored.data)
+            labels.append(classes.cpu().clone())
+        if file.tell() > _MOST_BYTES_IN_MEMORY:
+            file.flush()
+            flat: np.ndarray = np.memmap(file, stored.dtype, "c")
+        else:
+            file.seek(0)
+            flat = np.frombuffer(file.read(), stored.dtype)
+    return checked_images(flat.reshape(-1, *layout[0]), torch.cat(labels))

@@ -1,8 +1,9 @@
 """Images that stay on disk, one a file, and are decoded by the batch."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+import os
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +17,18 @@ from robustbench_nas.core.errors import InputError
 from robustbench_nas.data.images import Images, TensorImages, as_floats
 
 _MOST_BYTES_KEPT = 2**30
+_FEWEST_THREADS, _MOST_THREADS = 2, 16
+
+
+@contextmanager
+def decoding_threads() -> Iterator[Executor]:
+    """Pillow decodes without Python's lock, so threads run in parallel. Work not yet begun is dropped."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    threads = ThreadPoolExecutor(min(max(cores, _FEWEST_THREADS), _MOST_THREADS), "rbnas-decoder")
+    try:
+        yield threads
+    finally:
+        threads.shutdown(cancel_futures=True)
 
 
 @contextmanager
@@ -38,7 +51,7 @@ class Decoder:
     def __call__(self, path: Path) -> np.ndarray:
         """uint8, channels first."""
         with opened(path) as stored:
-            image = _eight_bit(stored, path).convert("L" if self.channels == 1 else "RGB")
+            image = eight_bit(stored, path).convert("L" if self.channels == 1 else "RGB")
         if self.crop:
             image = _central_square(image, self.width, self.crop)
         elif image.size != (self.width, self.height):
@@ -80,16 +93,29 @@ class FileImages:
             self._fingerprint = hasher.hexdigest()[:16]
         return self._fingerprint
 
-    def _decoded(self, rows: Tensor) -> Tensor:
+    def start_decoding(self, rows: Tensor, threads: Executor) -> Callable[[], Tensor]:
+        """The function returned waits for the threads, and gives the uint8 pixels."""
         decoder = self._decoder
         pixels = np.empty((len(rows), decoder.channels, decoder.height, decoder.width), np.uint8)
-        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-            for index, image in enumerate(pool.map(decoder, (self._paths[row] for row in rows.tolist()))):
-                pixels[index] = image
-        return torch.from_numpy(pixels)
+
+        def decode(place: np.ndarray, row: int) -> None:
+            place[:] = decoder(self._paths[row])
+
+        tasks = [threads.submit(decode, *pair) for pair in zip(pixels, rows.tolist(), strict=True)]
+
+        def finish() -> Tensor:
+            for task in tasks:
+                task.result()
+            return torch.from_numpy(pixels)
+
+        return finish
+
+    def _decoded(self, rows: Tensor) -> Tensor:
+        with decoding_threads() as threads:
+            return self.start_decoding(rows, threads)()
 
 
-def _eight_bit(image: Image.Image, path: Path) -> Image.Image:
+def eight_bit(image: Image.Image, path: Path | str) -> Image.Image:
     """Pillow's own conversion clips deeper pixels at 255."""
     if image.mode.startswith("I;16"):
         return Image.fromarray((np.asarray(image) / 257).round().astype(np.uint8))
