@@ -16,6 +16,10 @@ class PluginError(RuntimeError):
     """A plugin broke its contract. The message names it."""
 
 
+class DeviceError(RuntimeError):
+    """A device cannot run a network, or computes something else than the CPU. The message says where."""
+
+
 class DivergedError(RuntimeError):
     """Training reached a loss or weights that are not finite."""
 

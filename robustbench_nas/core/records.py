@@ -15,8 +15,18 @@ class Environment(Frozen):
     versions: dict[str, str]
 
 
+class SelfCheck(Frozen):
+    """A GPU computed what the CPU does for one network. A check that fails leaves no record."""
+
+    gaps: dict[str, float] = Field(default_factory=dict)
+    """How far the logits and gradients were from the CPU's, as a share of their size. It is empty for a
+    network that is random or cannot be copied, which is only compared call by call."""
+    avoided: tuple[str, ...] = ()
+    """The calls that were wrong in the channels-last layout, and so ran in the default one."""
+
+
 class Record(Frozen):
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 2
     key: str
     result: Result
     seconds: float
@@ -28,6 +38,8 @@ class Record(Frozen):
     """The size in bytes of each file beside the record that later stages read."""
     made_from: dict[str, str] = Field(default_factory=dict)
     """The digest that each parent's model or genotype had. Other hardware trains other weights."""
+    self_checks: tuple[SelfCheck, ...] = ()
+    """There are none on the CPU, and none in format 1."""
 
 
 class Failure(Frozen):

@@ -20,6 +20,7 @@ from robustbench_nas.models.defended import defended, wraps
 from robustbench_nas.models.io.files import save_model
 from robustbench_nas.models.io.restoring import check_restores
 from robustbench_nas.runtime.devices import hardware_name, pick_device
+from robustbench_nas.runtime.self_check import collected_self_checks
 from robustbench_nas.search.loop import search
 from robustbench_nas.stages.inputs import architecture_of, finished_model, open_data, read_spec
 from robustbench_nas.stages.specs import EvaluateSpec, LoadSpec, SearchSpec, TrainSpec
@@ -49,15 +50,16 @@ def compute_stage(
     context = _Context(run, folder, pick_device(device), data_dir, checkpoints, progress)
     result: Result
     pace = product = None
-    match spec:
-        case SearchSpec():
-            result, product = _search(spec, context), folder.genotype_file
-        case TrainSpec():
-            (result, pace), product = _train(spec, context), folder.model_file
-        case LoadSpec():
-            result = ModelResult(parameters=count_parameters(finished_model(run, key, data_dir)))
-        case EvaluateSpec():
-            result, pace = _evaluate(spec, context)
+    with collected_self_checks() as self_checks:
+        match spec:
+            case SearchSpec():
+                result, product = _search(spec, context), folder.genotype_file
+            case TrainSpec():
+                (result, pace), product = _train(spec, context), folder.model_file
+            case LoadSpec():
+                result = ModelResult(parameters=count_parameters(finished_model(run, key, data_dir)))
+            case EvaluateSpec():
+                result, pace = _evaluate(spec, context)
     if product:
         folder.write_digest(product)
     return Record(
@@ -68,6 +70,7 @@ def compute_stage(
         environment=_environment(context.device),
         files={product.name: product.stat().st_size} if product else {},
         made_from=made_from,
+        self_checks=tuple(self_checks),
     )
 
 

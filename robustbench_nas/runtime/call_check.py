@@ -1,0 +1,147 @@
+"""Repeating a network's torch calls one by one on the CPU, to find those that a device gets wrong.
+
+Both sides get the same inputs, so rounding cannot build up from layer to layer or tip a ReLU the other way.
+"""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+
+_CPU = torch.device("cpu")
+# Rounding in float32 stays far below this, even in the Winograd and FFT forms of a convolution.
+TOLERANCE = 0.01
+_HALF_PRECISION_TOLERANCE = 0.1
+_UNINITIALISED = (torch.empty_like, Tensor.new_empty, Tensor.new)
+
+
+@dataclass(frozen=True)
+class WrongCall:
+    function: Callable[..., Any]
+    description: str
+
+
+def relative_gap(found: Tensor, expected: Tensor, floor: float = 0.0) -> float:
+    """The size of the difference as a share of the expected size, wherever the expected value is finite."""
+    expected = expected.detach().cpu().double()
+    finite = expected.isfinite()
+    difference = (found.detach().cpu().double() - expected)[finite].norm().nan_to_num(torch.inf)
+    return float(difference / (expected[finite].norm() + floor + 1e-30))
+
+
+def wrong_calls(model: nn.Module, x: Tensor, *, weights: bool) -> list[WrongCall]:
+    """The calls in `model(x)` whose result or gradient differs from the CPU's."""
+    checker = _Checker(model, weights)
+    # Global hooks leave the model as it is, and TorchScript modules accept no others.
+    with (
+        register_module_forward_pre_hook(checker.enter),
+        register_module_forward_hook(checker.leave, always_call=True),
+        checker,
+    ):
+        model(x.detach().requires_grad_().clone())
+    return checker.wrong
+
+
+class _Checker(TorchFunctionMode):
+    def __init__(self, model: nn.Module, weights: bool) -> None:
+        super().__init__()
+        self.wrong: list[WrongCall] = []
+        self._names = {id(module): name for name, module in model.named_modules()}
+        self._weights = weights
+        self._layers = [model]
+        self._seen: set[str] = set()
+
+    def enter(self, module: nn.Module, _: Any) -> None:
+        self._layers.append(module)
+
+    def leave(self, *_: Any) -> None:
+        self._layers.pop()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        leaves, structure = tree_flatten((args, kwargs or {}))
+        name = getattr(func, "__name__", str(func))
+        on_device = any(not tensor.is_cpu for tensor in _floats(leaves))
+        if on_device and name not in ("__get__", "__set__") and func not in _UNINITIALISED:
+            # A kernel is chosen by shapes and options, so a second call of the same form tells nothing new.
+            form = repr([id(func), *map(_form, leaves)])
+            if form not in self._seen:
+                self._seen.add(form)
+                if fault := self._fault(_Call(func, leaves, structure, self._weights)):
+                    self.wrong.append(WrongCall(func, f"{name} in {self._layer()} {fault}"))
+        return func(*args, **(kwargs or {}))
+
+    def _layer(self) -> str:
+        layer = self._layers[-1]
+        name = self._names.get(id(layer))
+        return (f"layer {name!r}" if name else "the model") + f" ({type(layer).__name__})"
+
+    def _fault(self, call: "_Call") -> str | None:
+        try:
+            state = torch.get_rng_state()
+            expected = call.repeat(on_cpu=True)
+        except Exception:
+            return None  # The CPU cannot make this call, so there is nothing to compare with.
+        if not expected or not torch.equal(state, torch.get_rng_state()):
+            return None  # Devices draw different random numbers.
+        try:
+            found = call.repeat(on_cpu=False)
+        except torch.OutOfMemoryError:
+            raise
+        except (RuntimeError, TypeError) as error:
+            return f"fails ({error})"
+        for part, value in expected.items():
+            gap = relative_gap(found[part], value, floor=1e-6 * value.numel() ** 0.5)
+            if gap > (TOLERANCE if found[part].element_size() >= 4 else _HALF_PRECISION_TOLERANCE):
+                return f"gives a {part[0]} that is {gap:.0%} off the CPU's"
+        return None
+
+
+@dataclass(frozen=True)
+class _Call:
+    function: Callable[..., Any]
+    leaves: list[Any]
+    structure: Any
+    weights: bool
+
+    def repeat(self, *, on_cpu: bool) -> dict[tuple[str, int], Tensor]:
+        """The call's results and gradients, computed from copies, since it may write to its inputs."""
+        leaves = [self._copy(leaf, on_cpu) for leaf in self.leaves]
+        inputs = [leaf for leaf in _floats(leaves) if leaf.requires_grad]
+        args, kwargs = tree_unflatten(
+            [leaf.clone() if isinstance(leaf, Tensor) and leaf.requires_grad else leaf for leaf in leaves],
+            self.structure,
+        )
+        results = _floats(tree_leaves(self.function(*args, **kwargs)))
+        # Where a call has several results, such as an SVD's, the later ones or their signs may be arbitrary.
+        if len(results) != 1:
+            return {}
+        parts = {("result", 0): results[0]}
+        if results[0].requires_grad and inputs:
+            direction = torch.randn(results[0].shape, generator=torch.Generator().manual_seed(0))
+            direction = torch.empty_like(results[0]).copy_(direction)
+            gradients = torch.autograd.grad(results[0], inputs, direction, materialize_grads=True)
+            parts |= {("gradient", index): gradient for index, gradient in enumerate(gradients)}
+        return parts
+
+    def _copy(self, leaf: Any, on_cpu: bool) -> Any:
+        if isinstance(leaf, torch.device) and on_cpu:
+            return _CPU
+        if not isinstance(leaf, Tensor):
+            return leaf
+        copy = leaf.detach().to(_CPU, copy=True).contiguous() if on_cpu else leaf.detach().clone()
+        return copy.requires_grad_(
+            leaf.requires_grad and (self.weights or not isinstance(leaf, nn.Parameter))
+        )
+
+
+def _floats(leaves: Iterable[Any]) -> list[Tensor]:
+    return [leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.is_floating_point()]
+
+
+def _form(leaf: Any) -> Any:
+    return (leaf.shape, leaf.stride(), leaf.dtype, leaf.requires_grad) if isinstance(leaf, Tensor) else leaf
