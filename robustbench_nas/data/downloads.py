@@ -1,4 +1,4 @@
-"""MNIST, Fashion-MNIST and CIFAR-10, with torchvision's sources, checksums and folder layout.
+"""MNIST, Fashion-MNIST, CIFAR and SVHN, with torchvision's sources, checksums and folder layout.
 
 torchvision's own download unpacks into the data folder, which may be read-only, and leaves partial files.
 """
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from robustbench_nas.core.data_info import DataInfo
-from robustbench_nas.data.fetching import download, read_checked
+from robustbench_nas.data.fetching import download, read_checked, read_or_download
 from robustbench_nas.data.images import Images, TensorImages
 from robustbench_nas.store.atomic import write_atomically
 
@@ -63,26 +63,25 @@ class CIFAR10:
         mean=(0.4914, 0.4822, 0.4465),
         std=(0.2470, 0.2435, 0.2616),
     )
+    _torchvision_name = "CIFAR10"
 
     def __init__(self, data_dir: Path) -> None:
         self._root = data_dir
 
     def load(self, split: str) -> Images:
-        from torchvision.datasets import CIFAR10 as source  # takes seconds to import
+        from torchvision import datasets  # takes seconds to import
 
+        source = getattr(datasets, self._torchvision_name)
         checksums = dict(
             [*source.train_list, *source.test_list, (source.meta["filename"], source.meta["md5"])]
         )
         folder = self._root / source.base_folder
         if missing := [name for name in checksums if not (folder / name).exists()]:
-            path = self._root / source.filename
-            md5 = source.tgz_md5
             _unpack(
-                read_checked(path, md5) if path.exists() else download([source.url], md5, path),
-                missing,
-                folder,
+                read_or_download(self._root / source.filename, source.url, source.tgz_md5), missing, folder
             )
         try:
+            # The files are pickles. torchvision compares each checksum before it opens one.
             loaded = source(self._root, train=split == "train")
         except RuntimeError:
             # torchvision doesn't say which file failed its checksum.
@@ -90,6 +89,44 @@ class CIFAR10:
                 read_checked(folder / name, md5)
             raise
         return TensorImages(torch.from_numpy(loaded.data).permute(0, 3, 1, 2), torch.tensor(loaded.targets))
+
+
+class CIFAR100(CIFAR10):
+    """Colour photographs of 100 classes, 32x32: 50,000 to train and 10,000 to test."""
+
+    info = CIFAR10.info.model_copy(
+        update={
+            "name": "cifar100",
+            "classes": 100,
+            "mean": (0.5071, 0.4865, 0.4409),
+            "std": (0.2673, 0.2564, 0.2762),
+        }
+    )
+    _torchvision_name = "CIFAR100"
+
+
+class SVHN:
+    """House numbers, 32x32: 73,257 to train and 26,032 to test."""
+
+    info = CIFAR10.info.model_copy(
+        update={"name": "svhn", "mean": (0.4377, 0.4438, 0.4728), "std": (0.1980, 0.2010, 0.1970)}
+    )
+
+    def __init__(self, data_dir: Path) -> None:
+        self._root = data_dir
+
+    def load(self, split: str) -> Images:
+        from scipy.io import loadmat
+        from torchvision import datasets  # takes seconds to import
+
+        url, name, md5 = datasets.SVHN.split_list[split]
+        path = self._root / name
+        if not path.exists():
+            write_atomically(path, download([url], md5, path))
+        arrays = loadmat(io.BytesIO(read_checked(path, md5)))
+        # The file calls the digit 0 class 10.
+        labels = torch.from_numpy(arrays["y"].astype(np.int64)).flatten() % 10
+        return TensorImages(torch.from_numpy(arrays["X"]).permute(3, 2, 0, 1), labels)
 
 
 def _unpack(archive: bytes, names: list[str], folder: Path) -> None:

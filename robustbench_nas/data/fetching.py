@@ -22,6 +22,15 @@ def read_checked(path: Path, md5: str) -> bytes:
     return content
 
 
+def read_or_download(archive: Path, url: str, md5: str) -> bytes:
+    """An archive that is to be unpacked beside itself. It may have been put there by hand."""
+    if not archive.exists():
+        return download([url], md5, archive)
+    if not _writable(archive.parent):
+        raise InputError(f"{archive.parent} is not a writable folder. Unpack {archive.name} there by hand.")
+    return read_checked(archive, md5)
+
+
 def download(urls: Sequence[str], md5: str, destination: Path) -> bytes:
     """The content of the first URL that gives the right bytes. Nothing is written."""
     cure = (

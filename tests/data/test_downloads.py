@@ -4,15 +4,19 @@ import io
 import pickle
 import tarfile
 import threading
+import zipfile
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import numpy as np
 import pytest
 import torch
+from PIL import Image
+from scipy.io import savemat
 from torchvision import datasets
 
 from robustbench_nas.core.errors import InputError
-from robustbench_nas.data.downloads import CIFAR10, MNIST, FashionMNIST
+from robustbench_nas.data import tiny_imagenet
+from robustbench_nas.data.downloads import CIFAR10, CIFAR100, MNIST, SVHN, FashionMNIST
 
 PIXELS = np.random.default_rng(0).integers(256, size=(2, 3 * 32 * 32), dtype=np.uint8)
 IMAGES, LABELS = "t10k-images-idx3-ubyte.gz", "t10k-labels-idx1-ubyte.gz"
@@ -134,6 +138,68 @@ def test_a_cifar_archive_placed_by_hand_is_used(small_cifar, server, monkeypatch
     monkeypatch.setattr(datasets.CIFAR10, "url", f"{server.url}/gone/cifar.tar.gz")
     (tmp_path / datasets.CIFAR10.filename).write_bytes(small_cifar)
     assert CIFAR10(tmp_path).load("train").labels.tolist() == [3, 8]
+
+
+def test_cifar100_has_the_fine_labels_and_unpickles_no_other_file(monkeypatch, tmp_path):
+    batch = pickle.dumps({"data": PIXELS, "fine_labels": [49, 99], "coarse_labels": [10, 13]})
+    meta = pickle.dumps({"fine_label_names": list(map(str, range(100)))})
+    folder = tmp_path / "cifar-100-python"
+    folder.mkdir()
+    for name, content in {"train": batch, "test": batch, "meta": meta}.items():
+        (folder / name).write_bytes(content)
+    monkeypatch.setattr(datasets.CIFAR100, "train_list", [["train", md5(batch)]])
+    monkeypatch.setattr(datasets.CIFAR100, "test_list", [["test", md5(batch)]])
+    monkeypatch.setitem(datasets.CIFAR100.meta, "md5", md5(meta))
+    images = CIFAR100(tmp_path).load("test")
+    assert images.labels.tolist() == [49, 99]
+    assert np.array_equal(images.pixels.flatten(1), PIXELS)
+    (folder / "test").write_bytes(pickle.dumps({"data": PIXELS, "fine_labels": [0, 0]}))
+    monkeypatch.setattr(pickle, "load", lambda *_, **__: pytest.fail("unpickled"))
+    with pytest.raises(InputError, match="test fails its checksum"):
+        CIFAR100(tmp_path).load("test")
+
+
+def test_svhn_is_read_as_torchvision_reads_it(server, monkeypatch, tmp_path):
+    file, name = io.BytesIO(), "test_32x32.mat"
+    savemat(file, {"X": PIXELS.reshape(32, 32, 3, 2), "y": np.array([[10], [4]], np.uint8)})
+    server.files[name] = file.getvalue()
+    source = [f"{server.url}/good/{name}", name, md5(file.getvalue())]
+    monkeypatch.setitem(datasets.SVHN.split_list, "test", source)
+    images = SVHN(tmp_path).load("test")
+    assert images.labels.tolist() == [0, 4]
+    assert np.array_equal(images.pixels, datasets.SVHN(tmp_path, "test").data)
+
+
+def test_tiny_imagenet_is_unpacked_and_labelled_by_sorted_id(server, monkeypatch, tmp_path):
+    shades = {
+        "train/n02/images/n02_0.JPEG": 10,
+        "train/n02/images/n02_1.JPEG": 20,
+        "train/n01/images/n01_0.JPEG": 30,
+        "train/n01/images/n01_1.JPEG": 40,
+        "val/images/val_10.JPEG": 50,
+        "val/images/val_9.JPEG": 60,
+        "test/images/test_0.JPEG": 70,
+    }
+    file = io.BytesIO()
+    with zipfile.ZipFile(file, "w") as archive:
+        archive.writestr("tiny-imagenet-200/wnids.txt", "n02\nn01\n")
+        rows = "val_9.JPEG\tn02\t0\t32\t44\t62\nval_10.JPEG\tn01\t5\t5\t9\t9\n"
+        archive.writestr("tiny-imagenet-200/val/val_annotations.txt", rows)
+        for name, shade in shades.items():
+            with archive.open(f"tiny-imagenet-200/{name}", "w") as member:
+                Image.new("L", (64, 64), shade).save(member, "JPEG", quality=100)
+    server.files["tiny.zip"] = file.getvalue()
+    monkeypatch.setattr(tiny_imagenet, "_URL", f"{server.url}/good/tiny.zip")
+    monkeypatch.setattr(tiny_imagenet, "_MD5", md5(file.getvalue()))
+    monkeypatch.setattr(tiny_imagenet, "_IMAGES", {"train": 4, "test": 2})
+    dataset = tiny_imagenet.TinyImageNet(tmp_path / "new")
+    train, test = (dataset.load(split).to("cpu") for split in ("train", "test"))
+    assert (train.pixels[:, 2, 0, 0].tolist(), train.labels.tolist()) == ([30, 10, 40, 20], [0, 1, 0, 1])
+    assert (test.pixels[:, 2, 0, 0].tolist(), test.labels.tolist()) == ([60, 50], [1, 0])
+    (folder,) = (tmp_path / "new").iterdir()
+    (folder / "val/images/val_9.JPEG").unlink()
+    with pytest.raises(InputError, match="2 images to test on, not 1"):
+        dataset.load("test")
 
 
 @pytest.mark.slow

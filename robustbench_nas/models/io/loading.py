@@ -1,6 +1,7 @@
 """Opening a trained model for evaluation, whatever form it comes in."""
 
 import logging
+import sys
 from pathlib import Path
 
 import torch
@@ -19,8 +20,10 @@ from robustbench_nas.models.io.restoring import restore
 from robustbench_nas.models.io.weights import fill, holds_normalisation, read_state
 from robustbench_nas.models.normalize import Normalized, PerChannel
 from robustbench_nas.models.probing import class_count_cure, misfit, normalises
+from robustbench_nas.plugins.registry import find
 
 _CHECKPOINT_SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".bin", ".tar")
+_LIBRARIES = ("timm", "torchvision", "hf")
 log = logging.getLogger("robustbench_nas")
 
 
@@ -44,7 +47,7 @@ def open_model(
         architecture = resolve_model(text, size)
         if weights:
             model = _with_weights(architecture, user_path(weights), info)
-        elif isinstance(architecture, Component) and architecture.name == "timm":
+        elif isinstance(architecture, Component) and architecture.name in _LIBRARIES:
             published = _pretrained(architecture, info)
             model = published.model if normalise else published
         else:
@@ -72,7 +75,7 @@ def identity_of(text: str, weights: Path | None, size: NetworkSize) -> str:
 
 def _names_a_checkpoint(text: str) -> bool:
     path = user_path(text)
-    if path.suffix.lower() in (".json", ".py") or text.startswith("timm:"):
+    if path.suffix.lower() in (".json", ".py") or text.partition(":")[0] in _LIBRARIES:
         return False
     return path.suffix.lower() in _CHECKPOINT_SUFFIXES or path.is_file()
 
@@ -121,10 +124,9 @@ def _with_our_weights(architecture: Architecture, header: Header, file: Path, in
 
 
 def _pretrained(architecture: Component, info: DataInfo) -> Normalized:
-    from robustbench_nas.models.zoo.timm_models import pretrained_classes  # timm takes seconds to import
-
+    library = sys.modules[find("models", architecture.name).load().__module__]
     name = architecture.options["name"]
-    if (classes := pretrained_classes(name)) != info.classes:
+    if (classes := library.pretrained_classes(name)) != info.classes:
         raise InputError(
             f"The pretrained {name} has {classes} classes, but {info.name} has {info.classes}"
             f"{class_count_cure(classes, info)}. Give your own weights with --weights."

@@ -7,6 +7,7 @@ from torch.nn import functional as F
 
 from robustbench_nas.core.data_info import DataInfo
 from robustbench_nas.core.values import Positive
+from robustbench_nas.models.normalize import Normalized
 from robustbench_nas.ops.basic import spatial_mean
 from robustbench_nas.ops.conv_bn import ConvBN
 
@@ -15,7 +16,7 @@ _MADRY_LEAK = 0.1
 
 def lenet(info: DataInfo, *, width: Positive = 1.0) -> nn.Module:
     """Madry's MNIST network: two pooled 5x5 convs and a hidden layer."""
-    first, second, hidden = _scaled((32, 64, 1024), width)
+    first, second, hidden = scaled((32, 64, 1024), width)
     pooled_area = -(-info.height // 4) * -(-info.width // 4)
     # ReLU commutes with max pooling, and has a quarter of the work after it.
     return nn.Sequential(
@@ -44,14 +45,25 @@ def lenet5(info: DataInfo) -> nn.Module:
     )
 
 
+def wong_mnist(info: DataInfo) -> nn.Module:
+    """Wong's small MNIST network: two strided 4x4 convs and a hidden layer, on plain pixels."""
+    network = nn.Sequential(
+        *(nn.Conv2d(info.channels, 16, 4, stride=2, padding=1), nn.ReLU()),
+        *(nn.Conv2d(16, 32, 4, stride=2, padding=1), nn.ReLU(), nn.Flatten()),
+        *(nn.Linear(32 * (info.height // 4) * (info.width // 4), 100), nn.ReLU()),
+        nn.Linear(100, info.classes),
+    )
+    return Normalized(network, None, None)
+
+
 def madry_resnet(info: DataInfo, *, width: Positive = 1.0) -> nn.Module:
     """Madry's CIFAR-10 ResNet: three stages of five pre-activation blocks."""
-    return _madry(info, _scaled((16, 16, 32, 64), width))
+    return _madry(info, scaled((16, 16, 32, 64), width))
 
 
 def madry_wide_resnet(info: DataInfo, *, width: Positive = 1.0) -> nn.Module:
     """Madry's CIFAR-10 ResNet, ten times as wide."""
-    stages = _scaled((160, 320, 640), width)
+    stages = scaled((160, 320, 640), width)
     return _madry(info, [min(16, stages[0]), *stages])
 
 
@@ -60,25 +72,28 @@ def vgg16(info: DataInfo, *, width: Positive = 1.0) -> nn.Module:
     layers: list[nn.Module] = []
     inputs = info.channels
     for stage, (channels, convs) in enumerate(
-        zip(_scaled((64, 128, 256, 512, 512), width), (2, 2, 3, 3, 3), strict=True)
+        zip(scaled((64, 128, 256, 512, 512), width), (2, 2, 3, 3, 3), strict=True)
     ):
-        if _stride(info, stage) == 2:
+        if stage_stride(info, stage) == 2:
             layers.append(nn.MaxPool2d(2, ceil_mode=True))
         for _ in range(convs):
             layers += [ConvBN(inputs, channels, 3), nn.ReLU(inplace=True)]
             inputs = channels
-    return nn.Sequential(*layers, nn.MaxPool2d(2, ceil_mode=True), _Head(inputs, info.classes))
+    return nn.Sequential(*layers, nn.MaxPool2d(2, ceil_mode=True), pooled_head(inputs, info.classes))
 
 
 def resnet18(info: DataInfo, *, width: Positive = 1.0) -> nn.Module:
     """ResNet-18 with a 3x3 stem and no first pooling, as used on CIFAR-10."""
-    widths = _scaled((64, 128, 256, 512), width)
+    widths = scaled((64, 128, 256, 512), width)
     inputs = widths[0]
     layers: list[nn.Module] = [ConvBN(info.channels, inputs, 3), nn.ReLU(inplace=True)]
     for stage, channels in enumerate(widths):
-        layers += [_BasicBlock(inputs, channels, _stride(info, stage)), _BasicBlock(channels, channels, 1)]
+        layers += [
+            _BasicBlock(inputs, channels, stage_stride(info, stage)),
+            _BasicBlock(channels, channels, 1),
+        ]
         inputs = channels
-    return nn.Sequential(*layers, _Head(inputs, info.classes))
+    return nn.Sequential(*layers, pooled_head(inputs, info.classes))
 
 
 def _madry(info: DataInfo, widths: Sequence[int]) -> nn.Module:
@@ -86,22 +101,27 @@ def _madry(info: DataInfo, widths: Sequence[int]) -> nn.Module:
     layers: list[nn.Module] = [nn.Conv2d(info.channels, inputs, 3, padding=1, bias=False)]
     for stage, channels in enumerate(widths[1:]):
         layers.append(
-            _PreActivationBlock(inputs, channels, _stride(info, stage), activate_shortcut=stage == 0)
+            _PreActivationBlock(inputs, channels, stage_stride(info, stage), activate_shortcut=stage == 0)
         )
         layers += [_PreActivationBlock(channels, channels, 1) for _ in range(4)]
         inputs = channels
     return nn.Sequential(
-        *layers, nn.BatchNorm2d(inputs), nn.LeakyReLU(_MADRY_LEAK), _Head(inputs, info.classes)
+        *layers, nn.BatchNorm2d(inputs), nn.LeakyReLU(_MADRY_LEAK), pooled_head(inputs, info.classes)
     )
 
 
-def _scaled(widths: Sequence[int], multiplier: float) -> list[int]:
+def scaled(widths: Sequence[int], multiplier: float) -> list[int]:
     return [max(1, round(channels * multiplier)) for channels in widths]
 
 
-def _stride(info: DataInfo, stage: int) -> int:
+def stage_stride(info: DataInfo, stage: int) -> int:
     """Each stage after the first halves the image, unless one pixel would be left for batch norm."""
     return 2 if stage > 0 and max(info.height, info.width) > 2**stage else 1
+
+
+def pooled_head(inputs: int, classes: int) -> nn.Module:
+    """Global average pooling, then a linear layer."""
+    return _Head(inputs, classes)
 
 
 class _Head(nn.Linear):

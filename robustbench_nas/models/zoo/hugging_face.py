@@ -1,0 +1,119 @@
+"""Any image classifier that transformers knows, from the Hugging Face hub or from a folder."""
+
+import os
+from collections.abc import Callable
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+from robustbench_nas.core.data_info import DataInfo
+from robustbench_nas.core.errors import InputError
+from robustbench_nas.models.zoo.preprocessing import Resizing, preprocessed
+
+_TRIAL_SIDE = 131  # No network was published for this size.
+
+
+def hf_model(info: DataInfo, *, name: str, pretrained: bool = False) -> nn.Module:
+    """A Hugging Face classifier with its own preprocessing, as hf:REPO or hf:FOLDER. Needs the extra hf."""
+    library, config = _transformers(), _config(name)
+    other_classes = config.num_labels != info.classes
+    if other_classes:
+        config.num_labels = info.classes
+    classifier = library.AutoModelForImageClassification
+    if pretrained:
+        network, report = _fetched(
+            classifier.from_pretrained,
+            name,
+            config=config,
+            weights_only=True,
+            ignore_mismatched_sizes=other_classes,
+            output_loading_info=True,
+        )
+        if report["missing_keys"] and not other_classes:
+            raise InputError(
+                f"{name} has no trained weights for {min(report['missing_keys'])}, so it would answer at "
+                "random. Name a model that was trained to classify."
+            )
+    else:
+        network = _fetched(lambda _, **options: classifier.from_config(config, **options), name)
+    return _with_processor(network.float(), _fetched(library.AutoImageProcessor.from_pretrained, name), name)
+
+
+def pretrained_classes(name: str) -> int:
+    """How many classes the published weights tell apart."""
+    return _config(name).num_labels
+
+
+def _transformers() -> Any:
+    if not find_spec("transformers"):
+        raise InputError("hf: models need transformers: pip install 'robustbench-nas[hf]'.")
+    import transformers
+
+    return transformers
+
+
+def _config(name: str) -> Any:
+    return _fetched(_transformers().AutoConfig.from_pretrained, name)
+
+
+def _fetched(load: Callable[..., Any], name: str, **options: Any) -> Any:
+    """Code that comes with a model is never run."""
+    try:
+        return load(os.path.expanduser(name), trust_remote_code=False, **options)  # noqa: PTH111 - no path
+    except Exception as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise InputError(
+            f"transformers cannot load {name!r} as an image classifier ({type(error).__name__}: {reason}). "
+            "Name a repository of the hub, or a folder with the saved model and its image processor. "
+            "If the model needs code of its own, make it in a Python file and name file.py:factory."
+        ) from None
+
+
+def _with_processor(network: nn.Module, processor: Any, name: str) -> nn.Module:
+    """Processors differ in many ways, so what one does to colours is measured on images of one colour."""
+
+    def processed(colour: str) -> Tensor:
+        image = Image.new("RGB", (_TRIAL_SIDE, _TRIAL_SIDE), colour)
+        if getattr(network.config, "num_channels", 3) == 1:
+            image = image.convert("L")
+        return processor(image, return_tensors="pt")["pixel_values"][0].double()
+
+    black, white, grey, red = map(processed, ("black", "white", "#333333", "red"))
+    if black.ndim != 3 or not torch.allclose(grey, torch.lerp(black, white, 0.2), atol=1e-4):
+        raise InputError(
+            f"The image processor of {name} does more than resize and normalise. "
+            "Write its steps in torch around the network, and name that as file.py:factory."
+        )
+    low, high, reddish = (image.flatten(1).median(1).values for image in (black, white, red))
+    mean, std = (-low / (high - low)).round(decimals=6), (1 / (high - low)).round(decimals=6)
+    if reddish[-1] > low[-1] and len(low) == 3:  # The network takes blue first.
+        mean, std = mean.flip(0), std.flip(0)
+        network.register_forward_pre_hook(_blue_first)
+    return preprocessed(network, mean.tolist(), std.tolist(), _resizing(processor, *black.shape[1:]))
+
+
+def _resizing(processor: Any, height: int, width: int) -> Resizing | None:
+    """`height` and `width` are those of a square image that has been through the processor."""
+    if (height, width) == (_TRIAL_SIDE, _TRIAL_SIDE):
+        return None
+    settings = processor.to_dict()
+    # A network of timm on the hub keeps its settings in timm's words.
+    settings |= settings.get("data_config") or {}
+    size, share = settings.get("size") or {}, settings.get("crop_pct")
+    bicubic = (
+        settings.get("resample") == Image.Resampling.BICUBIC or settings.get("interpolation") == "bicubic"
+    )
+    resized: int | tuple[int, int]
+    if share:
+        # transformers crops by a share only below this side.
+        resized = int(height / share) if height < 384 or "data_config" in settings else (height, width)
+    else:
+        resized = size.get("shortest_edge") or (size.get("height") or height, size.get("width") or width)
+    return Resizing(resized, (height, width), "bicubic" if bicubic else "bilinear")
+
+
+def _blue_first(_: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+    return inputs[0].flip(1)
