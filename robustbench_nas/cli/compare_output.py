@@ -4,9 +4,9 @@ from pathlib import Path
 
 from rich.console import Console
 
-from robustbench_nas.reporting.as_csv import csv_text
-from robustbench_nas.reporting.sheet import Cell, Column, Section, Sheet
-from robustbench_nas.reporting.terminal import print_sheet
+from robustbench_nas.reporting.formats.console import print_table
+from robustbench_nas.reporting.formats.csv import csv_text
+from robustbench_nas.reporting.tables.text_table import Cell, Header, Section, TextTable
 from robustbench_nas.store.atomic import write_atomically
 from robustbench_nas.strategies.comparison.results import CONTROL, Comparison, Standing
 
@@ -35,8 +35,8 @@ def print_comparison(comparison: Comparison, console: Console) -> None:
         if standing.trials < problem.budget
     ]
     title = f"Strategies over {len(comparison.seeds)} seeds, with noise of {100 * comparison.noise:g}%"
-    columns = [Column("Strategy", numeric=False), *(Column(name, block=name) for name in _FIGURES)]
-    print_sheet(Sheet(title, columns, sections, None, ended_early, _NOTES), console)
+    columns = [Header("Strategy", numeric=False), *(Header(name, block=name) for name in _FIGURES)]
+    print_table(TextTable(title, columns, sections, None, ended_early, _NOTES), console)
 
 
 def save_comparison(comparison: Comparison, folder: Path) -> None:

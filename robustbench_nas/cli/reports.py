@@ -46,8 +46,8 @@ def export(
     ] = None,
 ) -> None:
     """Print a row of the leaderboard as RobustBench's model-info JSON."""
+    from robustbench_nas.reporting.formats.robustbench import model_info
     from robustbench_nas.reporting.report import load_report
-    from robustbench_nas.reporting.robustbench import model_info
     from robustbench_nas.store.run_folder import RunFolder
 
     run = RunFolder(folder)

@@ -10,20 +10,20 @@ from typing import TYPE_CHECKING, Any
 from pydantic import BaseModel, ValidationError
 
 from robustbench_nas.core.manifest import TableName
-from robustbench_nas.reporting.as_csv import leaderboard_csv, table_csv
-from robustbench_nas.reporting.as_html import as_html, as_notebook_html
-from robustbench_nas.reporting.as_latex import as_latex
-from robustbench_nas.reporting.as_markdown import as_markdown
-from robustbench_nas.reporting.cells import counted
-from robustbench_nas.reporting.contests import Contests
-from robustbench_nas.reporting.leaderboard import rank_models
-from robustbench_nas.reporting.leaderboard_sheet import leaderboard_sheet
-from robustbench_nas.reporting.records import flat_records
-from robustbench_nas.reporting.sheet import Sheet
-from robustbench_nas.reporting.stage_results import StageResults
-from robustbench_nas.reporting.summary import RunInfo, RunResults
-from robustbench_nas.reporting.table_sheet import table_sheet
-from robustbench_nas.reporting.tables import measure_table
+from robustbench_nas.reporting.formats.csv import leaderboard_csv, table_csv
+from robustbench_nas.reporting.formats.html import as_html, as_notebook_html
+from robustbench_nas.reporting.formats.latex import as_latex
+from robustbench_nas.reporting.formats.markdown import as_markdown
+from robustbench_nas.reporting.formats.records import flat_records
+from robustbench_nas.reporting.results.leaderboard import rank_models
+from robustbench_nas.reporting.results.model_groups import ModelGroups
+from robustbench_nas.reporting.results.run_results import RunInfo, RunResults
+from robustbench_nas.reporting.results.stage_results import StageResults
+from robustbench_nas.reporting.results.tables import measure_table
+from robustbench_nas.reporting.tables.layouts import text_table
+from robustbench_nas.reporting.tables.leaderboard import leaderboard_table
+from robustbench_nas.reporting.tables.legend import counted
+from robustbench_nas.reporting.tables.text_table import TextTable
 from robustbench_nas.store.atomic import write_atomically
 from robustbench_nas.store.run_folder import RunFolder
 
@@ -63,7 +63,7 @@ class Report(RunResults):
     __str__ = __repr__
 
     def _repr_html_(self) -> str:
-        return as_notebook_html(self, _sheets(self))
+        return as_notebook_html(self, _text_tables(self))
 
 
 @contextmanager
@@ -82,7 +82,7 @@ def _collector_paused() -> Iterator[None]:
 def load_report(run: RunFolder) -> Report:
     manifest = run.manifest()
     results = StageResults(run, manifest)
-    contests = Contests(manifest, results)
+    groups = ModelGroups(manifest, results)
     return Report(
         run=RunInfo(
             grid=manifest.grid,
@@ -92,8 +92,8 @@ def load_report(run: RunFolder) -> Report:
             reduced=manifest.reduced,
             environments=results.environments,
         ),
-        tables=tuple(measure_table(table, contests, results) for table in manifest.tables),
-        leaderboard=rank_models(manifest, contests, results),
+        tables=tuple(measure_table(table, groups, results) for table in manifest.tables),
+        leaderboard=rank_models(manifest, groups, results),
     )
 
 
@@ -112,18 +112,18 @@ def write_report(report: Report, run: RunFolder) -> None:
         write_atomically(folder / name, content)
 
 
-def _sheets(report: Report) -> list[Sheet]:
-    return [leaderboard_sheet(report), *(table_sheet(table, report.run) for table in report.tables)]
+def _text_tables(report: Report) -> list[TextTable]:
+    return [leaderboard_table(report), *(text_table(table, report.run) for table in report.tables)]
 
 
 def _files(report: Report, plots: Sequence["Plot"]) -> Iterator[tuple[str, str | bytes]]:
     # First, so that it names every table on disk even if writing stops halfway.
     yield "results.json", report.to_json()
-    sheets = _sheets(report)
+    tables = _text_tables(report)
     stems = ["leaderboard", *(table.name for table in report.tables)]
-    for stem, sheet in zip(stems, sheets, strict=True):
-        yield f"{stem}.md", as_markdown(sheet, report.run.provenance)
-        yield f"{stem}.tex", as_latex(sheet, report.run.provenance)
+    for stem, text in zip(stems, tables, strict=True):
+        yield f"{stem}.md", as_markdown(text, report.run.provenance)
+        yield f"{stem}.tex", as_latex(text, report.run.provenance)
     yield "leaderboard.csv", leaderboard_csv(report)
     yield "leaderboard.json", report.leaderboard_json()
     for table in report.tables:
@@ -132,7 +132,7 @@ def _files(report: Report, plots: Sequence["Plot"]) -> Iterator[tuple[str, str |
     for plot in plots:
         yield f"figures/{plot.name}.svg", plot.svg
         yield f"figures/{plot.name}.pdf", plot.pdf
-    yield "index.html", as_html(report, sheets, plots)
+    yield "index.html", as_html(report, tables, plots)
 
 
 class _NamedTable(BaseModel):

@@ -7,14 +7,14 @@ from typing import NamedTuple
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, LogLocator
 
-from robustbench_nas.reporting.leaderboard import Entry
 from robustbench_nas.reporting.plots.canvas import MARKERS, add_legend, new_figure, short
-from robustbench_nas.reporting.tables import MeasuredRow
+from robustbench_nas.reporting.results.leaderboard import LeaderboardRow
+from robustbench_nas.reporting.results.tables import MeasuredRow
 
 
-class Contender(NamedTuple):
+class TradeOff(NamedTuple):
     name: str
-    entry: Entry
+    entry: LeaderboardRow
     parameters: float
     minutes: float
     """0 for a model that came with its weights."""
@@ -27,13 +27,13 @@ class _Point(NamedTuple):
     doubtful: bool
 
 
-def trade_offs(contenders: Sequence[Contender]) -> Figure:
+def trade_offs(rows: Sequence[TradeOff]) -> Figure:
     """Worst-case accuracy with its interval."""
     figure = new_figure(9, 3.6)
     by_size, by_cost = figure.subplots(1, 2, sharey=True)
     by_size.set(xlabel="Parameters", ylabel="Worst-case accuracy (%)", xscale="log")
     by_cost.set(xlabel="Minutes of search and training")
-    for index, (_, entry, parameters, minutes) in enumerate(contenders):
+    for index, (_, entry, parameters, minutes) in enumerate(rows):
         assert entry.worst_case.mean is not None and entry.interval is not None
         mean, (low, high) = 100 * entry.worst_case.mean, (100 * end for end in entry.interval)
         fill = "white" if entry.warnings or entry.worst_case.missing else None
@@ -41,13 +41,13 @@ def trade_offs(contenders: Sequence[Contender]) -> Figure:
             axes.plot([x or None], [mean], _marker(index), color=f"C{index}", markerfacecolor=fill)
             if x:
                 axes.vlines(x, low, high, color=f"C{index}", alpha=0.4)
-    sizes = [contender.parameters for contender in contenders if contender.parameters] or [1]
+    sizes = [row.parameters for row in rows if row.parameters] or [1]
     by_size.set_xlim(min(sizes) / 3, 3 * max(sizes))
     by_size.tick_params(which="minor", labelbottom=False)
     by_size.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
     by_size.xaxis.set_major_formatter(EngFormatter(sep=""))
-    by_cost.set_xlim(0, 1.08 * max(contender.minutes for contender in contenders) or 1)
-    add_legend(figure, by_size.lines, [contender.name for contender in contenders])
+    by_cost.set_xlim(0, 1.08 * max(row.minutes for row in rows) or 1)
+    add_legend(figure, by_size.lines, [row.name for row in rows])
     return figure
 
 

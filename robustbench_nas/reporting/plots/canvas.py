@@ -12,7 +12,7 @@ from matplotlib import rc_context
 from matplotlib.artist import Artist
 from matplotlib.figure import Figure
 
-from robustbench_nas.reporting.sheet import one_line
+from robustbench_nas.reporting.tables.text_table import one_line
 
 # Names are users' text, not formulas; a fixed salt makes equal results give equal files.
 _STYLE: Any = {

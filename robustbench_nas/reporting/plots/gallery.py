@@ -8,14 +8,14 @@ from matplotlib.figure import Figure
 
 from robustbench_nas.core.records import Record
 from robustbench_nas.core.results import Caveat, ModelResult, SearchResult
-from robustbench_nas.reporting.cells import heading
-from robustbench_nas.reporting.leaderboard import Entry
-from robustbench_nas.reporting.plots.accuracy import Contender, sweep_curves, trade_offs
+from robustbench_nas.reporting.plots.accuracy import TradeOff, sweep_curves, trade_offs
 from robustbench_nas.reporting.plots.canvas import Plot, finished, styled
 from robustbench_nas.reporting.plots.drawings import cell_drawings
 from robustbench_nas.reporting.plots.progress import pruning, training_curves
-from robustbench_nas.reporting.summary import RunResults
-from robustbench_nas.reporting.tables import MeasuredRow
+from robustbench_nas.reporting.results.leaderboard import LeaderboardRow
+from robustbench_nas.reporting.results.run_results import RunResults
+from robustbench_nas.reporting.results.tables import MeasuredRow
+from robustbench_nas.reporting.tables.legend import heading
 from robustbench_nas.store.run_folder import RunFolder
 
 MOST_ROWS = 10
@@ -76,7 +76,7 @@ def _rankings(report: RunResults, run: RunFolder) -> Iterator[_Draft]:
             yield _Draft(
                 f"trade-offs-{number}",
                 f"Accuracy against size and against cost, with 95% intervals: {where}.",
-                trade_offs([_contender(*row, run) for row in best]),
+                trade_offs([_trade_off(*row, run) for row in best]),
                 _doubts(warnings, any(entry.worst_case.missing for _, entry, _ in best)),
             )
         if trained := [(name, _model(records[0])) for name, _, records in best if _model(records[0]).epochs]:
@@ -113,7 +113,7 @@ def _model(record: Record) -> ModelResult:
     return record.result
 
 
-def _contender(name: str, entry: Entry, trainings: Sequence[Record], run: RunFolder) -> Contender:
+def _trade_off(name: str, entry: LeaderboardRow, trainings: Sequence[Record], run: RunFolder) -> TradeOff:
     work = (trainings, _records(run, entry.searches)) if _model(trainings[0]).epochs else ()
     minutes = sum(fmean(record.seconds for record in records) for records in work if records) / 60
-    return Contender(name, entry, fmean(_model(record).parameters for record in trainings), minutes)
+    return TradeOff(name, entry, fmean(_model(record).parameters for record in trainings), minutes)

@@ -1,10 +1,10 @@
-"""A sheet as LaTeX that needs booktabs and nothing else."""
+"""A table as LaTeX that needs booktabs and nothing else."""
 
 import re
 import unicodedata
 from collections.abc import Sequence
 
-from robustbench_nas.reporting.sheet import Cell, Sheet, one_line
+from robustbench_nas.reporting.tables.text_table import Cell, TextTable, one_line
 
 _LINES_A_PAGE = 40
 _SYMBOLS = {
@@ -50,11 +50,11 @@ def _cell(cell: Cell) -> str:
     return _escape(cell.text) + (rf"\textsuperscript{{{cell.marks}}}" if cell.marks else "")
 
 
-def _pages(sheet: Sheet) -> list[list[str]]:
+def _pages(table: TextTable) -> list[list[str]]:
     """The table's lines. A float can't break across pages, so a long table becomes several."""
     pages: list[list[str]] = [[]]
-    for section in sheet.sections:
-        heading = rf"\multicolumn{{{len(sheet.columns)}}}{{l}}{{\emph{{{_escape(section.heading)}}}}} \\"
+    for section in table.sections:
+        heading = rf"\multicolumn{{{len(table.headers)}}}{{l}}{{\emph{{{_escape(section.heading)}}}}} \\"
         for index, row in enumerate(section.rows):
             if len(pages[-1]) >= _LINES_A_PAGE:
                 pages.append([])
@@ -64,16 +64,16 @@ def _pages(sheet: Sheet) -> list[list[str]]:
     return pages
 
 
-def _float(sheet: Sheet, lines: list[str], notes: list[str]) -> str:
-    caption = re.sub(r"^Table \d+[.:] +", "", sheet.title)  # LaTeX numbers it
-    titles = [r"\\".join(map(_escape, column.title.split(" "))) for column in sheet.columns]
+def _float(table: TextTable, lines: list[str], notes: list[str]) -> str:
+    caption = re.sub(r"^Table \d+[.:] +", "", table.title)  # LaTeX numbers it
+    titles = [r"\\".join(map(_escape, header.title.split(" "))) for header in table.headers]
     return "\n".join(
         [
             r"\begin{table}[htbp]",
             rf"\caption{{{_escape(caption)}}}",
             r"\centering\scriptsize\setlength{\tabcolsep}{3pt}",
             r"\setbox2=\hbox{%",
-            rf"\begin{{tabular}}{{{''.join('r' if column.numeric else 'l' for column in sheet.columns)}}}",
+            rf"\begin{{tabular}}{{{''.join('r' if header.numeric else 'l' for header in table.headers)}}}",
             r"\toprule",
             " & ".join(rf"\shortstack{{{title}}}" for title in titles) + r" \\",
             *lines,
@@ -89,10 +89,10 @@ def _float(sheet: Sheet, lines: list[str], notes: list[str]) -> str:
     )
 
 
-def as_latex(sheet: Sheet, provenance: Sequence[str]) -> str:
-    notes = [rf"\textbf{{{_escape(alert)}}}" for alert in sheet.alerts]
-    notes += map(_escape, (*sheet.notes, *provenance))
-    floats = [_float(sheet, lines, notes) for lines in _pages(sheet)]
+def as_latex(table: TextTable, provenance: Sequence[str]) -> str:
+    notes = [rf"\textbf{{{_escape(alert)}}}" for alert in table.alerts]
+    notes += map(_escape, (*table.notes, *provenance))
+    floats = [_float(table, lines, notes) for lines in _pages(table)]
     return (
         "% Needs \\usepackage{booktabs}. With graphicx too, a wide table shrinks to fit.\n"
         + "\\clearpage\n".join(floats)

@@ -8,8 +8,8 @@ from robustbench_nas.core.results import Caveat
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.core.values import Frozen
 from robustbench_nas.core.verdict import compare_outcomes, worst_case_accuracy
-from robustbench_nas.reporting.figures import Gap, distinct
-from robustbench_nas.reporting.stage_results import StageResults
+from robustbench_nas.reporting.results.stage_results import StageResults
+from robustbench_nas.reporting.results.statistic import Missing, distinct
 
 _CHECK_GAP = 0.3
 _LOST_RECORD = Caveat(
@@ -30,28 +30,28 @@ class Setting(Frozen):
 
 
 @dataclass
-class Contestant:
-    """One trained model."""
+class ModelStages:
+    """The keys of the stages that built and judged one model."""
 
     built_by: tuple[str, ...]
     clean: str
     judged_as_trained: bool
     attacks: dict[str, str] = field(default_factory=dict)
-    """Column names by stage key."""
+    """Header names by stage key."""
 
     @property
     def outcomes(self) -> tuple[str, ...]:
         return (self.clean, *self.attacks)
 
 
-class Contest:
+class ModelGroup:
     """The models of one setting, by their stage keys."""
 
     def __init__(self, rows: list[Row], results: StageResults) -> None:
-        self.models: dict[str, Contestant] = {}
+        self.models: dict[str, ModelStages] = {}
         for eps, run in ((row.training_eps, run) for row in rows for run in row.runs):
             built_by = (run.search, run.model) if run.search else (run.model,)
-            model = self.models.setdefault(run.model, Contestant(built_by, run.clean, eps is None))
+            model = self.models.setdefault(run.model, ModelStages(built_by, run.clean, eps is None))
             for column, key in run.attacks.items():
                 model.attacks.setdefault(key, column)
         self._warnings = {key: _model_warnings(model, results) for key, model in self.models.items()}
@@ -71,14 +71,14 @@ class Contest:
         return distinct(warning for run in row.runs for warning in self._warnings[run.model])
 
 
-def _model_warnings(model: Contestant, results: StageResults) -> list[Caveat]:
+def _model_warnings(model: ModelStages, results: StageResults) -> list[Caveat]:
     outcomes = results.outcomes(model.outcomes)
     warnings: list[Caveat] = []
-    for work in map(results.work, model.built_by):
-        if not isinstance(work, Gap):
-            warnings += work.warnings
-            if work.held_out is not None and outcomes and model.judged_as_trained:
-                warnings += _fooled_check(work.held_out, worst_case_accuracy(outcomes))
+    for stage in map(results.summary, model.built_by):
+        if not isinstance(stage, Missing):
+            warnings += stage.warnings
+            if stage.held_out is not None and outcomes and model.judged_as_trained:
+                warnings += _fooled_check(stage.held_out, worst_case_accuracy(outcomes))
         elif outcomes:
             warnings.append(_LOST_RECORD)
     return warnings + compare_outcomes(outcomes)
@@ -96,17 +96,17 @@ def _fooled_check(held_out: float, tested: float) -> list[Caveat]:
     return [Caveat(code="training-check-fooled", message=message)]
 
 
-class Contests:
+class ModelGroups:
     def __init__(self, manifest: Manifest, results: StageResults) -> None:
         grouped = _by_setting(row for table in manifest.tables for row in table.rows)
-        self._contests = {key: Contest(rows, results) for key, rows in grouped.items()}
+        self._groups = {key: ModelGroup(rows, results) for key, rows in grouped.items()}
 
-    def of(self, setting: Setting) -> Contest:
-        return self._contests[setting.dataset, setting.test_set, setting.threat]
+    def of(self, setting: Setting) -> ModelGroup:
+        return self._groups[setting.dataset, setting.test_set, setting.threat]
 
-    def group(self, rows: Iterable[Row]) -> list[tuple[Contest, list[Row]]]:
-        """The rows by contest, in the order of first appearance."""
-        return [(self._contests[key], members) for key, members in _by_setting(rows).items()]
+    def split(self, rows: Iterable[Row]) -> list[tuple[ModelGroup, list[Row]]]:
+        """The rows of each group, in the order of first appearance."""
+        return [(self._groups[key], members) for key, members in _by_setting(rows).items()]
 
 
 def _by_setting(rows: Iterable[Row]) -> dict[tuple[str, str, ThreatModel], list[Row]]:

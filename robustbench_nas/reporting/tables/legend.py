@@ -1,15 +1,15 @@
 """Wording figures as cells, and gathering the notes that those cells need."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 from string import ascii_lowercase
 
 from robustbench_nas.core.results import Caveat
-from robustbench_nas.reporting.contests import Setting
-from robustbench_nas.reporting.figures import Figure, distinct
-from robustbench_nas.reporting.sheet import Cell, Column
+from robustbench_nas.reporting.results.model_groups import Setting
+from robustbench_nas.reporting.results.statistic import Statistic, distinct
+from robustbench_nas.reporting.tables.text_table import Cell
 
 BLANK = Cell("-")
-NETWORK = Column("Network", numeric=False)
 _LONGEST_FAILURE = 200
 
 
@@ -42,7 +42,7 @@ def _explain(label: str, rows_by_message: dict[str, list[str]]) -> str:
 
 
 class Legend:
-    """Writes one sheet's cells, and remembers what they leave to be explained."""
+    """Writes one table's cells, and remembers what they leave to be explained."""
 
     def __init__(self) -> None:
         self._letters: dict[str, str] = {}
@@ -58,24 +58,21 @@ class Legend:
             self._warnings.setdefault(warning.code, {}).setdefault(warning.message, []).append(row)
         return "!" + ",".join(sorted(letters)) if letters else ""
 
-    def number(self, row: str, figure: Figure, scale: float, decimals: int, unit: str = "") -> str:
-        for gap in figure.missing:
+    def number(self, row: str, statistic: Statistic, scale: float, decimals: int, unit: str = "") -> str:
+        for gap in statistic.missing:
             if gap.message:
                 cut = gap.message[:_LONGEST_FAILURE] + "..." * (len(gap.message) > _LONGEST_FAILURE)
                 self._failures.setdefault(gap.status, {}).setdefault(cut, []).append(row)
-        if figure.mean is None:
-            return figure.status
-        text = f"{figure.mean * scale:.{decimals}f}"
-        if figure.sd is not None:
+        if statistic.mean is None:
+            return statistic.status
+        text = f"{statistic.mean * scale:.{decimals}f}"
+        if statistic.sd is not None:
             self._has_spread = True
-            text += f"±{figure.sd * scale:.{decimals}f}"
-        if figure.missing:
+            text += f"±{statistic.sd * scale:.{decimals}f}"
+        if statistic.missing:
             self._has_partial = True
-            return f"{text}{unit} ({figure.seeds}/{figure.planned})"
+            return f"{text}{unit} ({statistic.seeds}/{statistic.planned})"
         return text + unit
-
-    def percent(self, row: str, figure: Figure, setting: Setting) -> str:
-        return self.number(row, figure, 100, percent_decimals(setting))
 
     def warnings(self) -> list[str]:
         return [
@@ -90,3 +87,21 @@ class Legend:
         if self._has_partial:
             notes.append("(k/n): only k of the n seeds are done, and the figure covers those alone.")
         return notes
+
+
+@dataclass(frozen=True)
+class RowWriter:
+    """Words the numbers and warnings of one row, and tells the legend which row they belong to."""
+
+    legend: Legend
+    name: str
+    setting: Setting
+
+    def marks(self, warnings: Iterable[Caveat]) -> str:
+        return self.legend.marks(self.name, warnings)
+
+    def number(self, statistic: Statistic, scale: float, decimals: int, unit: str = "") -> str:
+        return self.legend.number(self.name, statistic, scale, decimals, unit)
+
+    def percent(self, statistic: Statistic) -> str:
+        return self.number(statistic, 100, percent_decimals(self.setting))

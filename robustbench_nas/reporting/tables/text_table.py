@@ -20,7 +20,9 @@ class Cell:
 
 
 @dataclass(frozen=True)
-class Column:
+class Header:
+    """A column's title, and how the column is set."""
+
     title: str
     numeric: bool = True
     block: str | None = None
@@ -34,9 +36,9 @@ class Section:
 
 
 @dataclass(frozen=True)
-class Sheet:
+class TextTable:
     title: str
-    columns: list[Column]
+    headers: list[Header]
     sections: list[Section]
     reduced: str | None
     warnings: list[str]

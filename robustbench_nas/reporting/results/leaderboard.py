@@ -6,21 +6,21 @@ from collections.abc import Iterator, Sequence
 from robustbench_nas.core.manifest import Manifest, Row
 from robustbench_nas.core.results import Caveat
 from robustbench_nas.core.values import Frozen
-from robustbench_nas.reporting.contests import Contest, Contests, Setting
-from robustbench_nas.reporting.figures import Figure, Gap, distinct
-from robustbench_nas.reporting.stage_results import StageResults
+from robustbench_nas.reporting.results.model_groups import ModelGroup, ModelGroups, Setting
+from robustbench_nas.reporting.results.stage_results import StageResults
+from robustbench_nas.reporting.results.statistic import Missing, Statistic, distinct
 from robustbench_nas.reporting.uncertainty import Sample
 
 
-class Entry(Frozen):
+class LeaderboardRow(Frozen):
     rank: int | None = None
     """Tied rows share it. None if the row has no attack, or no seed has faced them all."""
     tied_with_above: bool = False
     """Ties are not transitive, so this can hold for the first row of a rank too."""
     network: str
     defense: str
-    clean: Figure
-    worst_case: Figure
+    clean: Statistic
+    worst_case: Statistic
     interval: tuple[float, float] | None
     attacks: tuple[str, ...]
     tables: tuple[str, ...]
@@ -36,7 +36,7 @@ class Entry(Frozen):
 
 class Ranking(Frozen):
     setting: Setting
-    rows: tuple[Entry, ...]
+    rows: tuple[LeaderboardRow, ...]
 
     def networks(self) -> list[str]:
         """What to call each row's network. Namesakes are told apart by their tables."""
@@ -47,20 +47,20 @@ class Ranking(Frozen):
         ]
 
 
-def rank_models(manifest: Manifest, contests: Contests, results: StageResults) -> tuple[Ranking, ...]:
+def rank_models(manifest: Manifest, groups: ModelGroups, results: StageResults) -> tuple[Ranking, ...]:
     tables: dict[str, dict[str, None]] = {}
     for table in manifest.tables:
         for run in (run for row in table.rows for run in row.runs):
             tables.setdefault(run.model, {})[table.name] = None
     rankings = []
-    for contest, rows in contests.group(row for table in manifest.tables for row in _told_apart(table.rows)):
+    for group, rows in groups.split(row for table in manifest.tables for row in _told_apart(table.rows)):
         once: dict[frozenset[str], Row] = {}
         for row in rows:
             once.setdefault(frozenset(run.model for run in row.runs), row)
-        entries = [_enter(row, contest, results, tables) for row in once.values()]
+        entries = [_unranked_row(row, group, results, tables) for row in once.values()]
         ranked = _rank([(entry, sample) for entry, sample in entries if sample])
         unranked = [entry for entry, sample in entries if not sample]
-        rankings.append(Ranking(setting=contest.setting, rows=(*ranked, *unranked)))
+        rankings.append(Ranking(setting=group.setting, rows=(*ranked, *unranked)))
     return tuple(rankings)
 
 
@@ -77,17 +77,17 @@ def _told_apart(rows: Sequence[Row]) -> list[Row]:
     ]
 
 
-def _enter(
-    row: Row, contest: Contest, results: StageResults, tables: dict[str, dict[str, None]]
-) -> tuple[Entry, Sample | None]:
-    models = {run.model: contest.models[run.model] for run in row.runs}
+def _unranked_row(
+    row: Row, group: ModelGroup, results: StageResults, tables: dict[str, dict[str, None]]
+) -> tuple[LeaderboardRow, Sample | None]:
+    models = {run.model: group.models[run.model] for run in row.runs}
     by_seed = {run.seed: models[run.model] for run in row.runs}
     attacked = {seed: model.outcomes for seed, model in by_seed.items() if model.attacks}
     survivors = map(results.survivors, dict.fromkeys(attacked.values()))
-    masks = [mask for mask in survivors if not isinstance(mask, Gap)]
-    sample = Sample(masks, contest.setting.images) if masks and contest.setting.images else None
+    masks = [mask for mask in survivors if not isinstance(mask, Missing)]
+    sample = Sample(masks, group.setting.images) if masks and group.setting.images else None
     worst_case = results.accuracy(attacked)
-    entry = Entry(
+    entry = LeaderboardRow(
         network=row.network,
         defense=row.defense,
         clean=results.accuracy({seed: (model.clean,) for seed, model in by_seed.items()}),
@@ -98,12 +98,12 @@ def _enter(
         models=tuple(models),
         model_by_seed={run.seed: run.model for run in row.runs},
         searches=tuple(run.search for run in row.runs if run.search),
-        warnings=distinct(contest.warnings(row) + worst_case.warnings),
+        warnings=distinct(group.warnings(row) + worst_case.warnings),
     )
     return entry, sample
 
 
-def _rank(entries: list[tuple[Entry, Sample]]) -> Iterator[Entry]:
+def _rank(entries: list[tuple[LeaderboardRow, Sample]]) -> Iterator[LeaderboardRow]:
     """A row keeps the rank above if it is tied with that rank's first and last rows: two tests a row."""
     entries = sorted(entries, key=lambda pair: (-pair[1].mean, -(pair[0].clean.mean or 0)))
     first = 0

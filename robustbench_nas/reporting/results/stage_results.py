@@ -8,14 +8,14 @@ from robustbench_nas.core.manifest import Manifest
 from robustbench_nas.core.records import Environment, Record
 from robustbench_nas.core.results import Caveat, ModelResult, Outcome
 from robustbench_nas.core.verdict import worst_case, worst_case_accuracy
-from robustbench_nas.reporting.figures import Figure, Gap, most_telling
+from robustbench_nas.reporting.results.statistic import Missing, Statistic, most_telling
 from robustbench_nas.store.run_folder import RunFolder
 
 _Stages = TypeVar("_Stages", bound=Hashable)
 
 
 @dataclass(frozen=True)
-class Work:
+class StageSummary:
     """What reports need of a search or a training. Trials and epochs would fill the memory."""
 
     seconds: float
@@ -29,21 +29,21 @@ class Work:
 class StageResults:
     def __init__(self, run: RunFolder, manifest: Manifest) -> None:
         self._outcomes: dict[str, Outcome] = {}
-        self._work: dict[str, Work] = {}
+        self._summaries: dict[str, StageSummary] = {}
         self._paces: dict[str, float | None] = {}
-        self._gaps: dict[str, Gap] = {}
+        self._missing: dict[str, Missing] = {}
         self._environments: dict[str, Environment] = {}
         for stage in manifest.stages:
             folder = run.stage(stage.key)
             if record := folder.record():
                 self._keep(stage.key, record)
             elif failure := folder.failure():
-                self._gaps[stage.key] = Gap(
+                self._missing[stage.key] = Missing(
                     status="diverged" if failure.cause == "diverged" else "failed",
                     message=f"{stage.label}: {failure.message}",
                 )
             else:
-                self._gaps[stage.key] = self._gap(*stage.parents)
+                self._missing[stage.key] = self._why_missing(*stage.parents)
 
     def _keep(self, key: str, record: Record) -> None:
         environment = self._environments.setdefault(record.environment.model_dump_json(), record.environment)
@@ -55,54 +55,59 @@ class StageResults:
             if isinstance(result, ModelResult):
                 parameters = result.parameters
                 held_out = result.epochs[result.kept_epoch - 1].robust if result.kept_epoch else None
-            self._work[key] = Work(record.seconds, environment, parameters, held_out, result.warnings)
+            self._summaries[key] = StageSummary(
+                record.seconds, environment, parameters, held_out, result.warnings
+            )
 
-    def _gap(self, *keys: str) -> Gap:
-        return most_telling(self._gaps[key] for key in keys if key in self._gaps)
+    def _why_missing(self, *keys: str) -> Missing:
+        return most_telling(self._missing[key] for key in keys if key in self._missing)
 
     @property
     def environments(self) -> tuple[Environment, ...]:
         return tuple(self._environments.values())
 
-    def work(self, key: str) -> Work | Gap:
-        return self._work.get(key) or self._gap(key)
+    def summary(self, key: str) -> StageSummary | Missing:
+        return self._summaries.get(key) or self._why_missing(key)
 
-    def cost(self, keys: Mapping[int, str], amount: Callable[[Work], float]) -> Figure:
+    def cost(self, keys: Mapping[int, str], amount: Callable[[StageSummary], float]) -> Statistic:
         """An amount that each seed's search or training has, such as its seconds."""
-        works = {seed: self.work(key) for seed, key in _once(keys).items()}
-        return Figure.over(
-            {seed: work if isinstance(work, Gap) else amount(work) for seed, work in works.items()}
+        summaries = {seed: self.summary(key) for seed, key in _once(keys).items()}
+        return Statistic.over(
+            {
+                seed: found if isinstance(found, Missing) else amount(found)
+                for seed, found in summaries.items()
+            }
         )
 
-    def pace(self, keys: Mapping[int, str], units: int = 1) -> Figure | None:
+    def pace(self, keys: Mapping[int, str], units: int = 1) -> Statistic | None:
         """Seconds for so many epochs or images. None if the stages are done, and had nothing to time."""
-        timed: dict[int, float | Gap] = {}
+        timed: dict[int, float | Missing] = {}
         for seed, key in _once(keys).items():
             if key not in self._paces:
-                timed[seed] = self._gap(key)
+                timed[seed] = self._why_missing(key)
             elif (pace := self._paces[key]) is not None:
                 timed[seed] = pace * units
-        return Figure.over(timed) if timed else None
+        return Statistic.over(timed) if timed else None
 
     def outcomes(self, keys: Iterable[str]) -> list[Outcome]:
         """Those that are done."""
         return [self._outcomes[key] for key in keys if key in self._outcomes]
 
-    def survivors(self, keys: Iterable[str]) -> int | Gap:
+    def survivors(self, keys: Iterable[str]) -> int | Missing:
         """The mask of images that are correct in every outcome. Part of them would flatter the model."""
         keys = list(keys)
         outcomes = self.outcomes(keys)
-        return worst_case(outcomes) if len(outcomes) == len(keys) else self._gap(*keys)
+        return worst_case(outcomes) if len(outcomes) == len(keys) else self._why_missing(*keys)
 
-    def accuracy(self, seeds: Mapping[int, tuple[str, ...]]) -> Figure:
+    def accuracy(self, seeds: Mapping[int, tuple[str, ...]]) -> Statistic:
         """The share of images that are correct in all of a seed's outcomes, given their stages' keys."""
-        values: dict[int, float | Gap] = {}
+        values: dict[int, float | Missing] = {}
         warnings: dict[int, tuple[Caveat, ...]] = {}
         for seed, keys in _once(seeds).items():
             outcomes, mask = self.outcomes(keys), self.survivors(keys)
-            values[seed] = mask if isinstance(mask, Gap) else worst_case_accuracy(outcomes)
+            values[seed] = mask if isinstance(mask, Missing) else worst_case_accuracy(outcomes)
             warnings[seed] = tuple(warning for outcome in outcomes for warning in outcome.warnings)
-        return Figure.over(values, warnings) if values else Figure.not_run()
+        return Statistic.over(values, warnings) if values else Statistic.not_run()
 
 
 def _once(seeds: Mapping[int, _Stages]) -> dict[int, _Stages]:

@@ -6,21 +6,21 @@ from robustbench_nas.core.manifest import Layout, Row, SweepPoint, Table
 from robustbench_nas.core.records import Environment
 from robustbench_nas.core.results import Caveat
 from robustbench_nas.core.values import Frozen
-from robustbench_nas.reporting.contests import Contest, Contests, Setting
-from robustbench_nas.reporting.figures import Figure, Gap
-from robustbench_nas.reporting.published import Published, load_published
-from robustbench_nas.reporting.stage_results import StageResults
+from robustbench_nas.reporting.results.model_groups import ModelGroup, ModelGroups, Setting
+from robustbench_nas.reporting.results.published import Published, load_published
+from robustbench_nas.reporting.results.stage_results import StageResults
+from robustbench_nas.reporting.results.statistic import Missing, Statistic
 
 
 class SearchCost(Frozen):
-    seconds: Figure
+    seconds: Statistic
     devices: tuple[str, ...]
     hardware: tuple[str, ...]
 
 
 class Timing(Frozen):
-    epoch: Figure | None
-    attacks: dict[str, Figure | None]
+    epoch: Statistic | None
+    attacks: dict[str, Statistic | None]
     """Seconds for 100 images."""
 
 
@@ -29,11 +29,11 @@ class MeasuredRow(Frozen):
     defense: str
     transfer_source: str | None
     sweep: SweepPoint | None
-    clean: Figure
-    attacks: dict[str, Figure]
-    worst_case: Figure
+    clean: Statistic
+    attacks: dict[str, Statistic]
+    worst_case: Statistic
     """Over the row's attacks in this table."""
-    parameters: Figure
+    parameters: Statistic
     search_cost: SearchCost | None
     search_method: str
     timing: Timing | None
@@ -48,14 +48,14 @@ class MeasuredRow(Frozen):
         return f"{self.network} ({self.sweep})" if self.sweep else self.network
 
     @property
-    def minimum(self) -> Figure | None:
+    def minimum(self) -> Statistic | None:
         """The attack with the lowest mean, or one that has none yet."""
         return min(
             self.attacks.values(), key=lambda figure: -1 if figure.mean is None else figure.mean, default=None
         )
 
 
-class Group(Frozen):
+class RowGroup(Frozen):
     setting: Setting
     rows: tuple[MeasuredRow, ...]
 
@@ -70,7 +70,7 @@ class TableResult(Frozen):
     """The columns whose images were made on another network."""
     show_cost: bool
     show_minimum: bool
-    measured: tuple[Group, ...]
+    measured: tuple[RowGroup, ...]
     published: Published | None
 
     @property
@@ -82,7 +82,7 @@ class TableResult(Frozen):
         return next((row.sweep.name for row in self.rows if row.sweep), None)
 
 
-def measure_table(table: Table, contests: Contests, results: StageResults) -> TableResult:
+def measure_table(table: Table, groups: ModelGroups, results: StageResults) -> TableResult:
     return TableResult(
         name=table.name,
         title=table.title,
@@ -93,11 +93,11 @@ def measure_table(table: Table, contests: Contests, results: StageResults) -> Ta
         show_cost=table.show_cost,
         show_minimum=table.show_minimum,
         measured=tuple(
-            Group(
-                setting=contest.setting,
-                rows=tuple(_measure_row(row, table, contest, results) for row in rows),
+            RowGroup(
+                setting=group.setting,
+                rows=tuple(_measure_row(row, table, group, results) for row in rows),
             )
-            for contest, rows in contests.group(table.rows)
+            for group, rows in groups.split(table.rows)
         ),
         published=load_published(table.published) if table.published else None,
     )
@@ -114,7 +114,7 @@ def _is_black_box(column: str, table: Table, results: StageResults) -> bool:
     return any(outcome.family == "transfer" for outcome in results.outcomes(keys))
 
 
-def _measure_row(row: Row, table: Table, contest: Contest, results: StageResults) -> MeasuredRow:
+def _measure_row(row: Row, table: Table, group: ModelGroup, results: StageResults) -> MeasuredRow:
     models = {run.seed: run.model for run in row.runs}
     stages = {
         column: {run.seed: run.attacks[column] for run in row.runs if column in run.attacks}
@@ -134,12 +134,12 @@ def _measure_row(row: Row, table: Table, contest: Contest, results: StageResults
         worst_case=results.accuracy(
             {run.seed: (run.clean, *run.attacks.values()) for run in row.runs if run.attacks}
         ),
-        parameters=results.cost(models, lambda work: work.parameters or 0),
+        parameters=results.cost(models, lambda stage: stage.parameters or 0),
         search_cost=_search_cost(row, results),
         search_method=_search_method(row.strategy),
         timing=_timing(models, stages, results) if table.layout == "time" else None,
-        warnings=contest.warnings(row),
-        warnings_by_seed={seed: contest.model_warnings(key) for seed, key in models.items()},
+        warnings=group.warnings(row),
+        warnings_by_seed={seed: group.model_warnings(key) for seed, key in models.items()},
         models=models,
     )
 
@@ -156,10 +156,12 @@ def _search_cost(row: Row, results: StageResults) -> SearchCost | None:
     if not searches:
         return None
     environments = [
-        work.environment for work in map(results.work, searches.values()) if not isinstance(work, Gap)
+        stage.environment
+        for stage in map(results.summary, searches.values())
+        if not isinstance(stage, Missing)
     ]
     return SearchCost(
-        seconds=results.cost(searches, lambda work: work.seconds),
+        seconds=results.cost(searches, lambda stage: stage.seconds),
         devices=tuple(sorted({environment.device for environment in environments})),
         hardware=tuple(sorted(set(map(describe_hardware, environments)))),
     )

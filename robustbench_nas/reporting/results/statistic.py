@@ -14,7 +14,7 @@ Status = Literal["diverged", "failed", "not run"]
 STATUSES: tuple[Status, ...] = ("diverged", "failed", "not run")
 
 
-class Gap(Frozen):
+class Missing(Frozen):
     """Why a result is missing."""
 
     status: Status
@@ -22,18 +22,18 @@ class Gap(Frozen):
     seed: int | None = None
 
 
-def most_telling(gaps: Iterable[Gap]) -> Gap:
+def most_telling(gaps: Iterable[Missing]) -> Missing:
     """A divergence before a failure, and either before work that hasn't run."""
-    return min(gaps, key=lambda gap: STATUSES.index(gap.status), default=Gap(status="not run"))
+    return min(gaps, key=lambda gap: STATUSES.index(gap.status), default=Missing(status="not run"))
 
 
-class Figure(Frozen):
+class Statistic(Frozen):
     mean: float | None
     """None if no seed is done."""
     sd: float | None
     seeds: int
     """How many seeds are in the mean."""
-    missing: tuple[Gap, ...]
+    missing: tuple[Missing, ...]
     """One for each seed that is not."""
     warnings: tuple[Caveat, ...]
     by_seed: dict[int, float]
@@ -42,16 +42,18 @@ class Figure(Frozen):
 
     @classmethod
     def over(
-        cls, seeds: Mapping[int, float | Gap], warnings: Mapping[int, tuple[Caveat, ...]] | None = None
-    ) -> "Figure":
-        done = {seed: value for seed, value in seeds.items() if not isinstance(value, Gap)}
+        cls, seeds: Mapping[int, float | Missing], warnings: Mapping[int, tuple[Caveat, ...]] | None = None
+    ) -> "Statistic":
+        done = {seed: value for seed, value in seeds.items() if not isinstance(value, Missing)}
         values, warnings = list(done.values()), warnings or {}
         return cls(
             mean=fmean(values) if values else None,
             sd=spread(values),
             seeds=len(values),
             missing=tuple(
-                gap.model_copy(update={"seed": seed}) for seed, gap in seeds.items() if isinstance(gap, Gap)
+                gap.model_copy(update={"seed": seed})
+                for seed, gap in seeds.items()
+                if isinstance(gap, Missing)
             ),
             warnings=distinct(warning for found in warnings.values() for warning in found),
             by_seed=done,
@@ -59,9 +61,9 @@ class Figure(Frozen):
         )
 
     @classmethod
-    def not_run(cls) -> "Figure":
+    def not_run(cls) -> "Statistic":
         """Stands for a number that no seed is planned to give."""
-        return cls.over({}).model_copy(update={"missing": (Gap(status="not run"),)})
+        return cls.over({}).model_copy(update={"missing": (Missing(status="not run"),)})
 
     @property
     def planned(self) -> int:

@@ -6,8 +6,8 @@ from pydantic import Field
 
 from robustbench_nas.core.records import Environment
 from robustbench_nas.core.values import Frozen
-from robustbench_nas.reporting.leaderboard import Ranking
-from robustbench_nas.reporting.tables import TableResult, describe_hardware
+from robustbench_nas.reporting.results.leaderboard import Ranking
+from robustbench_nas.reporting.results.tables import TableResult, describe_hardware
 
 
 class RunInfo(Frozen):

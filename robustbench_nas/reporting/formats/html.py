@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from robustbench_nas.core.text import printable
-from robustbench_nas.reporting.cells import heading
-from robustbench_nas.reporting.sheet import Cell, Column, Sheet, one_line
-from robustbench_nas.reporting.summary import RunInfo, RunResults
-from robustbench_nas.reporting.tables import describe_hardware
+from robustbench_nas.reporting.results.run_results import RunInfo, RunResults
+from robustbench_nas.reporting.results.tables import describe_hardware
+from robustbench_nas.reporting.tables.legend import heading
+from robustbench_nas.reporting.tables.text_table import Cell, Header, TextTable, one_line
 
 if TYPE_CHECKING:
     from robustbench_nas.reporting.plots.canvas import Plot
@@ -21,26 +21,26 @@ def _text(text: str) -> str:
     return escape(one_line(text))
 
 
-def _cell(cell: Cell, column: Column, tag: str) -> str:
+def _cell(cell: Cell, column: Header, tag: str) -> str:
     marks = f' <sup class="alert">{cell.marks}</sup>' if cell.marks else ""
     style = ' class="number"' if column.numeric else ""
     return f"<{tag}{style}>{_text(cell.text)}{marks}</{tag}>"
 
 
-def _row(cells: Sequence[Cell], sheet: Sheet, tag: str = "td") -> str:
-    return f"<tr>{''.join(_cell(*pair, tag) for pair in zip(cells, sheet.columns, strict=True))}</tr>"
+def _row(cells: Sequence[Cell], table: TextTable, tag: str = "td") -> str:
+    return f"<tr>{''.join(_cell(*pair, tag) for pair in zip(cells, table.headers, strict=True))}</tr>"
 
 
-def _sheet(sheet: Sheet, anchor: str) -> Iterator[str]:
-    yield f'<h2 id="{anchor}">{_text(sheet.title)}</h2>\n<div class="scroll"><table>'
-    yield f"<thead>{_row([Cell(column.title) for column in sheet.columns], sheet, 'th')}</thead>"
-    for section in sheet.sections:
-        yield f'<tbody><tr><th colspan="{len(sheet.columns)}">{_text(section.heading)}</th></tr>'
-        yield from (_row(row, sheet) for row in section.rows)
+def _table(table: TextTable, anchor: str) -> Iterator[str]:
+    yield f'<h2 id="{anchor}">{_text(table.title)}</h2>\n<div class="scroll"><table>'
+    yield f"<thead>{_row([Cell(column.title) for column in table.headers], table, 'th')}</thead>"
+    for section in table.sections:
+        yield f'<tbody><tr><th colspan="{len(table.headers)}">{_text(section.heading)}</th></tr>'
+        yield from (_row(row, table) for row in section.rows)
         yield "</tbody>"
     yield "</table></div>\n<ul>"
-    yield from (f'<li class="alert">{_text(alert)}</li>' for alert in sheet.alerts)
-    yield from (f"<li>{_text(note)}</li>" for note in sheet.notes)
+    yield from (f'<li class="alert">{_text(alert)}</li>' for alert in table.alerts)
+    yield from (f"<li>{_text(note)}</li>" for note in table.notes)
     yield "</ul>"
 
 
@@ -89,18 +89,18 @@ def _asset(name: str) -> str:
     return Path(__file__).with_name(name).read_text(encoding="utf-8")
 
 
-def as_notebook_html(report: RunResults, sheets: Sequence[Sheet]) -> str:
+def as_notebook_html(report: RunResults, tables: Sequence[TextTable]) -> str:
     """A fragment without a script, whose styles reach nothing outside it."""
-    lines = [line for sheet in sheets for line in _sheet(sheet, "")]
+    lines = [line for table in tables for line in _table(table, "")]
     body = "\n".join(lines).replace(' id=""', "")
     return f'<div class="rbnas-report"><style>{_asset("notebook.css")}</style>{body}</div>'
 
 
-def as_html(report: RunResults, sheets: Sequence[Sheet], plots: Sequence["Plot"]) -> str:
+def as_html(report: RunResults, tables: Sequence[TextTable], plots: Sequence["Plot"]) -> str:
     run = report.run
     title = _text(f"{run.grid} ({run.profile})" if run.profile else run.grid)
     links = {
-        f"sheet{number}": re.split(r"(?<!Fig)\. ", sheet.title)[0] for number, sheet in enumerate(sheets)
+        f"sheet{number}": re.split(r"(?<!Fig)\. ", table.title)[0] for number, table in enumerate(tables)
     }
     links |= {"warnings": "Warnings", "figures": "Figures", "reproduce": "How to reproduce this"}
     return "\n".join(
@@ -111,7 +111,7 @@ def as_html(report: RunResults, sheets: Sequence[Sheet], plots: Sequence["Plot"]
             f"<h1>{title}</h1>\n<nav>",
             *(f'<a href="#{target}">{_text(name)}</a>' for target, name in links.items()),
             "</nav>",
-            *(line for number, sheet in enumerate(sheets) for line in _sheet(sheet, f"sheet{number}")),
+            *(line for number, table in enumerate(tables) for line in _table(table, f"sheet{number}")),
             *_all_warnings(report),
             *_figures(plots),
             *_reproducing(run),

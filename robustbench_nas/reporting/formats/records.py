@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
-from robustbench_nas.reporting.figures import Figure
-from robustbench_nas.reporting.summary import RunResults
-from robustbench_nas.reporting.tables import MeasuredRow
+from robustbench_nas.reporting.results.run_results import RunResults
+from robustbench_nas.reporting.results.statistic import Statistic
+from robustbench_nas.reporting.results.tables import MeasuredRow
 
 _CLEAN, _WORST_CASE = "clean", "worst case"
 
@@ -49,7 +49,7 @@ def _row_records(row: MeasuredRow) -> Iterator[dict[str, Any]]:
             }
 
 
-def _accuracies(row: MeasuredRow) -> Iterator[tuple[str, str, Figure]]:
+def _accuracies(row: MeasuredRow) -> Iterator[tuple[str, str, Statistic]]:
     yield _CLEAN, _CLEAN, row.clean
     for column, accuracy in row.attacks.items():
         # An attack with one of our two names would be averaged with our records in a group-by.

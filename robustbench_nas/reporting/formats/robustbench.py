@@ -5,11 +5,11 @@ from typing import Any
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.results import Outcome
 from robustbench_nas.core.verdict import worst_case_accuracy
-from robustbench_nas.reporting.cells import heading
-from robustbench_nas.reporting.contests import Contests, Setting
-from robustbench_nas.reporting.leaderboard import Entry
-from robustbench_nas.reporting.stage_results import StageResults
-from robustbench_nas.reporting.summary import RunResults
+from robustbench_nas.reporting.results.leaderboard import LeaderboardRow
+from robustbench_nas.reporting.results.model_groups import ModelGroups, Setting
+from robustbench_nas.reporting.results.run_results import RunResults
+from robustbench_nas.reporting.results.stage_results import StageResults
+from robustbench_nas.reporting.tables.legend import heading
 from robustbench_nas.store.run_folder import RunFolder
 
 _LISTED = 40
@@ -20,7 +20,7 @@ def model_info(report: RunResults, run: RunFolder, row: int | None, seed: int | 
     setting, entry = _choose(report, row)
     manifest = run.manifest()
     results = StageResults(run, manifest)
-    model = Contests(manifest, results).of(setting).models[_model_key(entry, seed)]
+    model = ModelGroups(manifest, results).of(setting).models[_model_key(entry, seed)]
     outcomes = results.outcomes(model.outcomes)
     if not model.attacks:
         raise InputError("That model has faced no attack. Add one to the grid.")
@@ -47,7 +47,7 @@ def model_info(report: RunResults, run: RunFolder, row: int | None, seed: int | 
     }
 
 
-def _choose(report: RunResults, row: int | None) -> tuple[Setting, Entry]:
+def _choose(report: RunResults, row: int | None) -> tuple[Setting, LeaderboardRow]:
     rows = [(ranking.setting, entry) for ranking in report.leaderboard for entry in ranking.rows]
     if row is None or row > len(rows):
         lines = [
@@ -60,7 +60,7 @@ def _choose(report: RunResults, row: int | None) -> tuple[Setting, Entry]:
     return rows[row - 1]
 
 
-def _model_key(entry: Entry, seed: int | None) -> str:
+def _model_key(entry: LeaderboardRow, seed: int | None) -> str:
     if seed is None:
         return entry.models[0]
     if seed not in entry.model_by_seed:

@@ -1,0 +1,103 @@
+"""Tables and the leaderboard as CSV: one header, and lines that each stand alone."""
+
+import csv
+import io
+from collections.abc import Iterable, Sequence
+from typing import TypeVar
+
+from robustbench_nas.core.results import Caveat
+from robustbench_nas.reporting.results.model_groups import Setting
+from robustbench_nas.reporting.results.run_results import RunInfo, RunResults
+from robustbench_nas.reporting.results.tables import TableResult
+from robustbench_nas.reporting.tables import leaderboard
+from robustbench_nas.reporting.tables.column import Column, Fields, Value
+from robustbench_nas.reporting.tables.layouts import layout_of
+from robustbench_nas.reporting.tables.text_table import one_line
+
+_Row = TypeVar("_Row")
+_NAMES = ["network", "defense", "transfer_source"]
+_SETTING = ["dataset", "norm", "eps", "images"]
+_RUN = ["reduced", "command", "hardware"]
+
+
+def table_csv(table: TableResult, run: RunInfo) -> str:
+    layout, about_run = layout_of(table), _about(run)
+    columns = layout.exported()
+    lines: list[Fields] = [
+        {
+            "origin": "measured",
+            **_setting(group.setting),
+            **row.model_dump(include=set(_NAMES)),
+            **_fields(row, columns),
+            "warnings": _warnings(row.warnings + row.worst_case.warnings),
+            **about_run,
+        }
+        for group in table.measured
+        for row in group.rows
+    ]
+    if published := table.published:
+        lines += (
+            {
+                "origin": "published",
+                **row.model_dump(include={"dataset", *_NAMES}),
+                **(row.threat.model_dump() if row.threat else {}),
+                **layout.published_fields(row),
+                "source": " ".join([f"{published.source}.", *published.footnotes]),
+            }
+            for row in published.rows
+        )
+    names = [name for column in columns for name in column.field_names]
+    return csv_text(["origin", *_SETTING, *_NAMES, *names, "warnings", "source", *_RUN], lines)
+
+
+def leaderboard_csv(report: RunResults) -> str:
+    about_run = _about(report.run)
+    lines = (
+        {
+            **_setting(ranking.setting),
+            **_fields(row, leaderboard.COLUMNS),
+            "attacks": "; ".join(row.attacks),
+            "warnings": _warnings(row.warnings),
+            **about_run,
+        }
+        for ranking in report.leaderboard
+        for row in ranking.rows
+    )
+    names = [name for column in leaderboard.COLUMNS for name in column.field_names]
+    return csv_text([*_SETTING, *names, "attacks", "warnings", *_RUN], lines)
+
+
+def _fields(row: _Row, columns: Sequence[Column[_Row]]) -> Fields:
+    return {name: value for column in columns for name, value in column.fields(row).items()}
+
+
+def _setting(setting: Setting) -> Fields:
+    return {"dataset": setting.dataset, "images": setting.images, **setting.threat.model_dump()}
+
+
+def _about(run: RunInfo) -> Fields:
+    return {"reduced": run.reduced, "command": run.command, "hardware": run.hardware}
+
+
+def _warnings(warnings: Sequence[Caveat]) -> str:
+    """The first message of each code."""
+    messages: dict[str, str] = {}
+    for warning in warnings:
+        messages.setdefault(warning.code, warning.message)
+    return " | ".join(f"{code}: {message}" for code, message in messages.items())
+
+
+def _inert(value: Value) -> Value:
+    """A spreadsheet runs text that starts like a formula."""
+    if not isinstance(value, str):
+        return value
+    text = one_line(value)
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
+
+
+def csv_text(header: list[str], lines: Iterable[Fields]) -> str:
+    output = io.StringIO()
+    writer = csv.writer(output, lineterminator="\n")
+    writer.writerow(map(_inert, header))
+    writer.writerows([_inert(line.get(name)) for name in header] for line in lines)
+    return output.getvalue()

@@ -1,0 +1,1 @@
+"""The numbers of a report, worked out from a run's stored records."""

@@ -1,0 +1,1 @@
+"""Results arranged in rows and columns, in no particular format."""

@@ -1,0 +1,205 @@
+"""The kinds of table. Each chooses its columns and arranges its rows, for every format at once."""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+from robustbench_nas.reporting.results.published import PublishedRow
+from robustbench_nas.reporting.results.run_results import RunInfo
+from robustbench_nas.reporting.results.tables import MeasuredRow, RowGroup, TableResult
+from robustbench_nas.reporting.tables import columns
+from robustbench_nas.reporting.tables.column import Column, Fields
+from robustbench_nas.reporting.tables.legend import BLANK, Legend, RowWriter, heading
+from robustbench_nas.reporting.tables.text_table import Cell, Header, Section, TextTable
+
+Columns = list[Column[MeasuredRow]]
+
+
+class Layout(ABC):
+    """By default a row of results is a line of the table, and published lines follow the measured ones."""
+
+    network = columns.Network()
+
+    def __init__(self, table: TableResult) -> None:
+        self.table = table
+
+    @abstractmethod
+    def shown(self) -> Columns:
+        """The columns that people read."""
+
+    @abstractmethod
+    def exported(self) -> Columns:
+        """The columns that a spreadsheet gets after those that name the row."""
+
+    @abstractmethod
+    def notes(self) -> Iterator[str]: ...
+
+    def headers(self) -> list[Header]:
+        return [column.header for column in self.shown()]
+
+    def measured_heading(self, group: RowGroup) -> str:
+        return heading(group.setting)
+
+    def published_heading(self, row: PublishedRow) -> str:
+        return f"{row.dataset}, {row.threat}"
+
+    def lines(self, group: RowGroup, legend: Legend) -> list[list[Cell]]:
+        shown = self.shown()
+        return [[column.cell(row, writer) for column in shown] for row, writer in self._rows(group, legend)]
+
+    def measured_sections(self, legend: Legend) -> list[Section]:
+        lines: dict[tuple[str, str], list[list[Cell]]] = {}
+        for group in self.table.measured:
+            section = lines.setdefault((self.measured_heading(group), group.setting.test_set), [])
+            section += self.lines(group, legend)
+        return [Section(f"Measured: {title}", rows) for (title, _), rows in lines.items()]
+
+    def published_sections(self) -> list[Section]:
+        lines: dict[str, list[list[Cell]]] = {}
+        for row in self.table.published.rows if self.table.published else ():
+            cells = [column.published_cell(row) for column in self.shown()]
+            lines.setdefault(self.published_heading(row), []).append(cells)
+        return [Section(f"Published: {title}", rows) for title, rows in lines.items()]
+
+    def published_fields(self, row: PublishedRow) -> Fields:
+        return _published_fields(row, self.exported())
+
+    def _rows(self, group: RowGroup, legend: Legend) -> Iterator[tuple[MeasuredRow, RowWriter]]:
+        for row in group.rows:
+            yield row, RowWriter(legend, self._name(row), group.setting)
+
+    def _name(self, row: MeasuredRow) -> str:
+        return f"{self.network.name(row)} + {row.defense}"
+
+    def _sweep(self) -> Columns:
+        return [columns.Sweep(self.table.sweep_name)] if self.table.sweep_name else []
+
+    def _attacks(self) -> Columns:
+        return [columns.Attack(name, self.table) for name in self.table.columns]
+
+    def _minimum(self) -> Columns:
+        return [columns.Minimum()] if self.table.show_minimum else []
+
+
+def _published_fields(row: PublishedRow, chosen: Columns) -> Fields:
+    return {name: value for column in chosen for name, value in column.published_fields(row).items()}
+
+
+class AttacksLayout(Layout):
+    """A column for each attack."""
+
+    def shown(self) -> Columns:
+        return [self.network, columns.Defense(), *self.exported()]
+
+    def exported(self) -> Columns:
+        cost: Columns = [columns.Parameters(), columns.SearchTime(), columns.SearchMethod()]
+        accuracies = [columns.Clean(), *self._attacks(), *self._minimum()]
+        return [*self._sweep(), *accuracies, *(cost if self.table.show_cost else [])]
+
+    def measured_heading(self, group: RowGroup) -> str:
+        # A sweep of eps shows it in a column, so that its rows can share one heading.
+        swept = all(row.sweep and row.sweep.value == group.setting.threat.eps for row in group.rows)
+        return heading(group.setting, with_eps=not swept)
+
+    def notes(self) -> Iterator[str]:
+        yield "Accuracy in percent."
+        if self.table.show_minimum:
+            yield "Min is the lowest of a row's attacks. The leaderboard has the worst case per image."
+        rows = self.table.rows
+        if any(row.transfer_source for row in rows):
+            yield (
+                "Black-box images were made on the network in brackets; "
+                "a copy is the same network, trained independently."
+            )
+        hardware = sorted({name for row in rows if row.search_cost for name in row.search_cost.hardware})
+        if self.table.show_cost and hardware:
+            yield f"Measured search cost is the wall time of one search on {'; '.join(hardware)}."
+
+
+class CrossLayout(Layout):
+    """Networks down and defenses across. A spreadsheet still gets a line for each pair."""
+
+    def shown(self) -> Columns:
+        return [self.network, columns.CleanAndWorstCase()]
+
+    def exported(self) -> Columns:
+        return [*self._sweep(), columns.Clean(), columns.CleanAndWorstCase(), *self._minimum()]
+
+    def headers(self) -> list[Header]:
+        return [self.network.header, *(Header(defense, block="defenses") for defense in self._defenses())]
+
+    def lines(self, group: RowGroup, legend: Legend) -> list[list[Cell]]:
+        _, accuracies = self.shown()
+        lines: dict[tuple[str, int], dict[str, Cell]] = {}
+        repeats: Counter[tuple[str, str]] = Counter()
+        for row, writer in self._rows(group, legend):
+            # Rows with the same names get a line each, or one would hide the other.
+            network = self.network.name(row)
+            repeats[network, row.defense] += 1
+            line = lines.setdefault((network, repeats[network, row.defense]), {})
+            line[row.defense] = accuracies.cell(row, writer)
+        defenses = self._defenses()
+        return [
+            [Cell(network), *(line.get(defense, BLANK) for defense in defenses)]
+            for (network, _), line in lines.items()
+        ]
+
+    def published_sections(self) -> list[Section]:
+        return []  # A paper's row gives no worst case per image to put in a cell.
+
+    def notes(self) -> Iterator[str]:
+        attacks = self._listed(self.table.columns)
+        yield f"Clean / worst-case accuracy in percent. The worst case is per image, over: {attacks}."
+        for row in self.table.rows:
+            if len(row.attacks) < len(self.table.columns):
+                yield f"{self._name(row)} did not face them all. It faced: {self._listed(row.attacks)}."
+
+    def _defenses(self) -> list[str]:
+        return list(dict.fromkeys(row.defense for row in self.table.rows))
+
+    def _listed(self, attacks: Iterable[str]) -> str:
+        return ", ".join(columns.attack_title(name, self.table) for name in attacks) or "no attack"
+
+
+class TimeLayout(Layout):
+    """How long training and attacks took. A spreadsheet gets the accuracies too."""
+
+    network = columns.SweptNetwork()
+
+    def shown(self) -> Columns:
+        epoch, *attacks = self._times()
+        return [self.network, columns.Defense(), epoch, columns.EpochRatio(self.table), *attacks]
+
+    def exported(self) -> Columns:
+        return [*self._sweep(), columns.Clean(), *self._attacks(), *self._times(), *self._minimum()]
+
+    def published_heading(self, row: PublishedRow) -> str:
+        return f"{row.dataset}, on the authors' hardware"
+
+    def published_fields(self, row: PublishedRow) -> Fields:
+        # Here a paper's figures for the attacks are seconds, and must not land among the accuracies.
+        return _published_fields(row, [columns.Clean(), *self._times()])
+
+    def notes(self) -> Iterator[str]:
+        yield "Seconds. An epoch is timed without its held-out check, and the ratio is to the first row's."
+        yield "An attack's time is for 100 images, without loading the model or scoring them."
+        yield "Stages that run at once slow each other: for figures to publish, use --workers 1."
+
+    def _times(self) -> Columns:
+        return [columns.EpochTime(), *(columns.AttackTime(name, self.table) for name in self.table.columns)]
+
+
+_LAYOUTS: dict[str, type[Layout]] = {"attacks": AttacksLayout, "cross": CrossLayout, "time": TimeLayout}
+
+
+def layout_of(table: TableResult) -> Layout:
+    return _LAYOUTS[table.layout](table)
+
+
+def text_table(table: TableResult, run: RunInfo) -> TextTable:
+    layout, legend = layout_of(table), Legend()
+    sections = [*layout.measured_sections(legend), *layout.published_sections()]
+    notes = [*layout.notes(), *legend.notes()]
+    if table.published:
+        notes += [f"Published rows: {table.published.source}.", *table.published.footnotes]
+    return TextTable(table.title, layout.headers(), sections, run.reduced, legend.warnings(), notes)
