@@ -63,7 +63,7 @@ class Report(RunResults):
     __str__ = __repr__
 
     def _repr_html_(self) -> str:
-        return as_notebook_html(self, _text_tables(self))
+        return as_notebook_html(_text_tables(self))
 
 
 @contextmanager
