@@ -60,9 +60,9 @@ class SearchResult(Frozen):
 
 class Epoch(Frozen):
     loss: float
-    clean: float
-    robust: float
-    """Accuracy under PGD. Like `clean`, it is measured on held-out training images."""
+    clean: float | None
+    robust: float | None
+    """Accuracy under PGD. Like `clean`, it is measured on held-out training images, if there are any."""
 
 
 class ModelResult(Frozen):
@@ -73,6 +73,8 @@ class ModelResult(Frozen):
     epochs: tuple[Epoch, ...] = ()
     kept_epoch: int | None = None
     """The epoch, counted from 1, whose weights were saved."""
+    best_epoch: int | None = None
+    """The epoch that did best on held-out images, if the training stored its weights."""
     warnings: tuple[Caveat, ...] = ()
 
 

@@ -1,35 +1,53 @@
-"""Augmenting a whole batch at once, on its device."""
+"""Augmenting a whole batch at once, on its device, with random numbers that were drawn ahead."""
+
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 
-def augment(x: Tensor, generator: torch.Generator, *, pad: int, flip: bool, cutout: int) -> Tensor:
-    """Crop at random after zero padding, flip half, and blank a square. `generator` is on the CPU."""
-    if pad:
-        x = _crop(x, generator, pad)
-    if flip:
-        x = torch.where(_draw(2, x, generator).bool().view(-1, 1, 1, 1), x.flip(3), x)
-    if cutout:
-        rows, columns = (_band(length, cutout, x, generator) for length in x.shape[2:])
-        x = x.masked_fill(rows[:, None, :, None] & columns[:, None, None, :], 0)
-    return x
+@dataclass(frozen=True, kw_only=True)
+class Augmentation:
+    """A random crop after zero padding, a flip of half the images, and a blank square."""
+
+    pad: int
+    flip: bool
+    cutout: int
+
+    def draw(self, count: int, height: int, width: int, generator: torch.Generator) -> Tensor:
+        """A row of whole numbers for each of `count` images, on the CPU."""
+        choices = [2 * self.pad + 1] * 2 if self.pad else []
+        choices += [2] if self.flip else []
+        choices += [height, width] if self.cutout else []
+        columns = [torch.randint(limit, (count, 1), generator=generator) for limit in choices]
+        return torch.cat([torch.empty(count, 0, dtype=torch.int64), *columns], 1)
+
+    def apply(self, x: Tensor, draws: Tensor) -> Tensor:
+        """`draws` has a row from `draw` for each image, and is on their device."""
+        columns = iter(draws.unbind(1))
+        if self.pad:
+            x = _crop(x, self.pad, top=next(columns), left=next(columns))
+        if self.flip:
+            x = torch.where(next(columns).bool().view(-1, 1, 1, 1), x.flip(3), x)
+        if self.cutout:
+            top, left = (centre - self.cutout // 2 for centre in columns)
+            x = x.masked_fill(in_boxes(x, top, top + self.cutout, left, left + self.cutout), 0)
+        return x
 
 
-def _draw(choices: int, x: Tensor, generator: torch.Generator) -> Tensor:
-    """A column of one whole number below `choices` for each image."""
-    return torch.randint(choices, (len(x), 1), generator=generator).to(x.device)
+def in_boxes(x: Tensor, top: Tensor, bottom: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    """A mask, of one channel, of the pixels inside each image's box. A box may overhang the edge."""
+    rows, columns = _between(x.shape[2], top, bottom), _between(x.shape[3], left, right)
+    return rows[:, None, :, None] & columns[:, None, None, :]
 
 
-def _crop(x: Tensor, generator: torch.Generator, pad: int) -> Tensor:
+def _between(length: int, start: Tensor, stop: Tensor) -> Tensor:
+    positions = torch.arange(length, device=start.device)
+    return (positions >= start[:, None]) & (positions < stop[:, None])
+
+
+def _crop(x: Tensor, pad: int, *, top: Tensor, left: Tensor) -> Tensor:
     count, _, height, width = x.shape
     windows = F.pad(x, [pad] * 4).unfold(2, height, 1).unfold(3, width, 1)
-    top, left = (_draw(2 * pad + 1, x, generator)[:, 0] for _ in range(2))
     return windows[torch.arange(count, device=x.device), :, top, left].contiguous()
-
-
-def _band(length: int, side: int, x: Tensor, generator: torch.Generator) -> Tensor:
-    """For each image, which positions lie in a band around a random one. It may overhang the edge."""
-    offset = torch.arange(length, device=x.device) - (_draw(length, x, generator) - side // 2)
-    return (offset >= 0) & (offset < side)

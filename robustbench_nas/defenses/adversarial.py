@@ -9,7 +9,7 @@ from robustbench_nas.attacks.losses import cross_entropy
 from robustbench_nas.attacks.randomness import ImageGenerator
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.core.values import Count, Positive
-from robustbench_nas.defenses.protocol import AttackMode, attacked_in
+from robustbench_nas.defenses.protocol import AttackMode, TwoPartLoss, attacked_in
 
 
 def pgd_examples(
@@ -33,55 +33,55 @@ def pgd_examples(
     )
 
 
-class Standard:
+class Standard(TwoPartLoss):
+    """Cross-entropy on clean images."""
+
     adversarial = False
 
-    def __call__(
+    def make_examples(
         self, model: nn.Module, x: Tensor, y: Tensor, threat: ThreatModel, generator: ImageGenerator
     ) -> Tensor:
-        return cross_entropy(model(x), y).mean()
+        return x
 
 
 @dataclass(frozen=True, kw_only=True)
-class FGSMRandomStart:
+class FGSMRandomStart(TwoPartLoss):
     """Wong et al. 2020. As in their code, the one step is taken in train mode."""
 
     step_ratio: Positive = 1.25
 
-    def __call__(
+    def make_examples(
         self, model: nn.Module, x: Tensor, y: Tensor, threat: ThreatModel, generator: ImageGenerator
     ) -> Tensor:
-        x_adv = pgd_examples(model, x, y, threat, generator, steps=1, step=self.step_ratio * threat.eps)
-        return cross_entropy(model(x_adv), y).mean()
+        return pgd_examples(model, x, y, threat, generator, steps=1, step=self.step_ratio * threat.eps)
 
 
 @dataclass(frozen=True, kw_only=True)
-class NoisyFGSM:
+class NoisyFGSM(TwoPartLoss):
     """N-FGSM (de Jorge et al. 2022): noise beyond the ball, then one step that is not projected back."""
 
     noise_ratio: Positive = 2.0
     step_ratio: Positive = 1.0
 
-    def __call__(
+    def make_examples(
         self, model: nn.Module, x: Tensor, y: Tensor, threat: ThreatModel, generator: ImageGenerator
     ) -> Tensor:
         noisy = threat.with_eps(self.noise_ratio * threat.eps).sample(x, generator)
         _, gradient = loss_and_gradient(lambda x_adv: cross_entropy(model(x_adv), y), noisy)
         x_adv = noisy + self.step_ratio * threat.eps * threat.steepest(gradient)
-        return cross_entropy(model(x_adv.clamp(0, 1)), y).mean()
+        return x_adv.clamp(0, 1)
 
 
 @dataclass(frozen=True, kw_only=True)
-class PGDTraining:
+class PGDTraining(TwoPartLoss):
     """Madry et al. 2018."""
 
     steps: Count = 7
     step: Positive | None = None
     mode: AttackMode = "train"
 
-    def __call__(
+    def make_examples(
         self, model: nn.Module, x: Tensor, y: Tensor, threat: ThreatModel, generator: ImageGenerator
     ) -> Tensor:
         with attacked_in(self.mode, model):
-            x_adv = pgd_examples(model, x, y, threat, generator, steps=self.steps, step=self.step)
-        return cross_entropy(model(x_adv), y).mean()
+            return pgd_examples(model, x, y, threat, generator, steps=self.steps, step=self.step)

@@ -13,13 +13,15 @@ from robustbench_nas.attacks.losses import cross_entropy
 from robustbench_nas.attacks.randomness import ImageGenerator
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.core.values import Count, NonNegative, Positive
-from robustbench_nas.defenses.protocol import AttackMode, attacked_in
+from robustbench_nas.defenses.protocol import AttackMode, TwoPartLoss, attacked_in
 from robustbench_nas.defenses.trades import divergence_from_clean, nudged, trades_loss
 
 Attacker = TypeVar("Attacker", bound=LearnedAttacker)
 
 
-class LearningDefense(nn.Module, Generic[Attacker]):
+class LearningDefense(TwoPartLoss, nn.Module, Generic[Attacker]):
+    """It is a module, so that its attacker moves to the device and is checkpointed."""
+
     def __init__(
         self, attacker: Attacker, steps: int, step: float | None, lr: float, mode: AttackMode
     ) -> None:
@@ -56,12 +58,11 @@ class RNNAdv(LearningDefense[RNNOptimizer]):
     ) -> None:
         super().__init__(RNNOptimizer(hidden), steps, step, lr, mode)
 
-    def forward(
+    def make_examples(
         self, model: nn.Module, x: Tensor, y: Tensor, threat: ThreatModel, generator: ImageGenerator
     ) -> Tensor:
         with attacked_in(self.mode, model):
-            x_adv = self.attack(lambda x_adv: cross_entropy(model(x_adv), y), x, threat, generator)
-        return cross_entropy(model(x_adv), y).mean()
+            return self.attack(lambda x_adv: cross_entropy(model(x_adv), y), x, threat, generator)
 
     def attack(self, loss: Loss, x: Tensor, threat: ThreatModel, generator: ImageGenerator) -> Tensor:
         start, step = nudged(x, threat, generator), self.step_size(threat)
@@ -82,11 +83,13 @@ class RNNTRADES(RNNAdv):
         super().__init__(steps=steps, step=step, hidden=hidden, lr=lr, mode=mode)
         self.beta = beta
 
-    def forward(
+    def make_examples(
         self, model: nn.Module, x: Tensor, y: Tensor, threat: ThreatModel, generator: ImageGenerator
     ) -> Tensor:
         with attacked_in(self.mode, model):
-            x_adv = self.attack(divergence_from_clean(model, x), x, threat, generator)
+            return self.attack(divergence_from_clean(model, x), x, threat, generator)
+
+    def training_loss(self, model: nn.Module, x: Tensor, x_adv: Tensor, y: Tensor) -> Tensor:
         return trades_loss(model, x, x_adv, y, self.beta)
 
 
@@ -104,18 +107,18 @@ class L2LDA(LearningDefense[UNetGenerator]):
         super().__init__(UNetGenerator(width), steps, step, lr, mode)
         self.diversity = diversity
 
-    def forward(
+    def make_examples(
         self, model: nn.Module, x: Tensor, y: Tensor, threat: ThreatModel, generator: ImageGenerator
     ) -> Tensor:
         with attacked_in(self.mode, model):
             unrolled = self.attacker.unroll(
                 lambda x_adv: cross_entropy(model(x_adv), y),
                 x,
-                y,
+                y.argmax(1) if y.is_floating_point() else y,
                 threat,
                 generator,
                 steps=self.steps,
                 step=self.step_size(threat),
                 diversity=self.diversity,
             )
-        return cross_entropy(model(self.learn(*unrolled)), y).mean()
+        return self.learn(*unrolled)

@@ -1,11 +1,13 @@
 """What a defense is."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Literal, Protocol
+from typing import Literal, Protocol, runtime_checkable
 
 from torch import Tensor, nn
 
+from robustbench_nas.attacks.losses import cross_entropy
 from robustbench_nas.attacks.randomness import ImageGenerator
 from robustbench_nas.core.threat import ThreatModel
 
@@ -19,11 +21,43 @@ class Defense(Protocol):
     A defense that is an `nn.Module` moves to the model's device, and its state is checkpointed.
     One that sets `adversarial = False` has its best epoch chosen by clean accuracy.
     One with `wrap(model)` has the module that it returns trained, saved and judged in the model's place.
+    One with `set_progress(done)` is told before each step what share of the training is over.
     """
 
     def __call__(
         self, model: nn.Module, x: Tensor, y: Tensor, threat: ThreatModel, generator: ImageGenerator
     ) -> Tensor: ...
+
+
+@runtime_checkable
+class TwoPartDefense(Protocol):
+    """A defense whose attack can run apart from its loss, as soft labels and one-pass AWP need.
+
+    In both methods `y` holds either labels or a row of class probabilities for each image.
+    """
+
+    def make_examples(
+        self, model: nn.Module, x: Tensor, y: Tensor, threat: ThreatModel, generator: ImageGenerator
+    ) -> Tensor: ...
+
+    def training_loss(self, model: nn.Module, x: Tensor, x_adv: Tensor, y: Tensor) -> Tensor: ...
+
+
+class TwoPartLoss(ABC):
+    """The base of the built-in defenses. By default, the loss is the examples' cross-entropy."""
+
+    @abstractmethod
+    def make_examples(
+        self, model: nn.Module, x: Tensor, y: Tensor, threat: ThreatModel, generator: ImageGenerator
+    ) -> Tensor: ...
+
+    def training_loss(self, model: nn.Module, x: Tensor, x_adv: Tensor, y: Tensor) -> Tensor:
+        return cross_entropy(model(x_adv), y).mean()
+
+    def __call__(
+        self, model: nn.Module, x: Tensor, y: Tensor, threat: ThreatModel, generator: ImageGenerator
+    ) -> Tensor:
+        return self.training_loss(model, x, self.make_examples(model, x, y, threat, generator), y)
 
 
 def is_adversarial(defense: Defense) -> bool:

@@ -12,7 +12,7 @@ from robustbench_nas.attacks.losses import cross_entropy
 from robustbench_nas.attacks.randomness import ImageGenerator
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.core.values import Count, NonNegative, Positive
-from robustbench_nas.defenses.protocol import AttackMode, attacked_in
+from robustbench_nas.defenses.protocol import AttackMode, TwoPartLoss, attacked_in
 
 
 def divergence(clean_logits: Tensor, adversarial_logits: Tensor) -> Tensor:
@@ -41,17 +41,21 @@ def nudged(x: Tensor, threat: ThreatModel, generator: ImageGenerator) -> Tensor:
 
 
 @dataclass(frozen=True, kw_only=True)
-class TRADES:
+class TRADES(TwoPartLoss):
+    """Zhang et al. 2019."""
+
     steps: Count = 10
     step: Positive | None = None
     beta: NonNegative = 6.0
     mode: AttackMode = "eval"
 
-    def __call__(
+    def make_examples(
         self, model: nn.Module, x: Tensor, y: Tensor, threat: ThreatModel, generator: ImageGenerator
     ) -> Tensor:
         step = self.step or threat.default_step(self.steps)
         with attacked_in(self.mode, model):
             loss = divergence_from_clean(model, x)
-            x_adv = ascend(loss, x, nudged(x, threat, generator), threat, steps=self.steps, step=step)
+            return ascend(loss, x, nudged(x, threat, generator), threat, steps=self.steps, step=step)
+
+    def training_loss(self, model: nn.Module, x: Tensor, x_adv: Tensor, y: Tensor) -> Tensor:
         return trades_loss(model, x, x_adv, y, self.beta)

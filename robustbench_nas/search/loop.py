@@ -17,11 +17,13 @@ from robustbench_nas.data.images import Images
 from robustbench_nas.data.splits import hold_out
 from robustbench_nas.models.defended import defended
 from robustbench_nas.runtime.seeding import seeded_globals
+from robustbench_nas.runtime.self_check import proven
 from robustbench_nas.search.scorers.supernet import Supernet
 from robustbench_nas.search.settings import SearchSettings
 from robustbench_nas.search.size_cap import SizeCap
 from robustbench_nas.search.spaces.cells import SearchSpace
 from robustbench_nas.strategies.driver import CheckedStrategy, start_strategy
+from robustbench_nas.training.batches import first_images
 from robustbench_nas.training.checkpoints import Checkpoints
 from robustbench_nas.training.held_out import HeldOutCheck
 from robustbench_nas.training.trainer import Trainer
@@ -52,7 +54,15 @@ def search(
         supernet = Supernet(info, settings)
     network = defended(supernet, defense, seed=seed)
     trainer = Trainer(
-        network, rest, defense, threat, settings, epochs=strategy.trials, seed=seed, device=device
+        network,
+        rest,
+        defense,
+        threat,
+        settings,
+        epochs=strategy.trials,
+        seed=seed,
+        device=device,
+        classes=info.classes,
     )
     check = HeldOutCheck(held, threat, batch_size=settings.batch_size, seed=seed, device=device)
     trials: list[Trial] = []
@@ -62,18 +72,22 @@ def search(
         _replay(strategy, strategy_component.name, trials)
         log.info("Resuming after trial %d.", len(trials))
 
-    for number in range(len(trials), strategy.trials):
-        choice = strategy.ask()
-        sampled = space.sampled(choice)
-        supernet.select(sampled)
-        loss = trainer.run_epoch(number)
-        reward = _accuracy_mix(network, check, settings) * (cap.discount(sampled, info) if cap else 1)
-        strategy.tell(choice, reward)
-        trials.append(Trial(choice=choice, reward=reward))
-        log.info("Trial %d of %d: loss %.4f, reward %.4f", number + 1, strategy.trials, loss, reward)
-        if checkpoints.due():
-            checkpoints.save({"trainer": trainer.state_dict(), "trials": [t.model_dump() for t in trials]})
-        progress((number + 1) / strategy.trials)
+    supernet.select_all()
+    with proven(network, first_images(rest), device, training=True):
+        for number in range(len(trials), strategy.trials):
+            choice = strategy.ask()
+            sampled = space.sampled(choice)
+            supernet.select(sampled)
+            loss = trainer.run_epoch(number)
+            reward = _accuracy_mix(network, check, settings) * (cap.discount(sampled, info) if cap else 1)
+            strategy.tell(choice, reward)
+            trials.append(Trial(choice=choice, reward=reward))
+            log.info("Trial %d of %d: loss %.4f, reward %.4f", number + 1, strategy.trials, loss, reward)
+            if checkpoints.due():
+                checkpoints.save(
+                    {"trainer": trainer.state_dict(), "trials": [t.model_dump() for t in trials]}
+                )
+            progress((number + 1) / strategy.trials)
 
     genotype = space.final(strategy.recommend(), strategy.scores(), derive_seed(seed, "ties"))
     if cap:

@@ -22,8 +22,10 @@ from robustbench_nas.models.io.restoring import check_restores
 from robustbench_nas.runtime.devices import hardware_name, pick_device
 from robustbench_nas.runtime.self_check import collected_self_checks
 from robustbench_nas.search.loop import search
+from robustbench_nas.stages.epochs import epoch_file, take_epoch
 from robustbench_nas.stages.inputs import architecture_of, finished_model, open_data, read_spec
-from robustbench_nas.stages.specs import EvaluateSpec, LoadSpec, SearchSpec, TrainSpec
+from robustbench_nas.stages.specs import EpochSpec, EvaluateSpec, LoadSpec, SearchSpec, TrainSpec
+from robustbench_nas.stages.training_files import load_start, open_extra_images
 from robustbench_nas.store.atomic import write_atomically
 from robustbench_nas.store.run_folder import RunFolder, StageFolder
 from robustbench_nas.training.checkpoints import Checkpoints
@@ -56,6 +58,8 @@ def compute_stage(
                 result, product = _search(spec, context), folder.genotype_file
             case TrainSpec():
                 (result, pace), product = _train(spec, context), folder.model_file
+            case EpochSpec():
+                result, product = take_epoch(run, spec), folder.model_file
             case LoadSpec():
                 result = ModelResult(parameters=count_parameters(finished_model(run, key, data_dir)))
             case EvaluateSpec():
@@ -97,8 +101,10 @@ def _train(spec: TrainSpec, context: _Context) -> tuple[ModelResult, float | Non
     info, images = open_data(spec.data, context.data_dir)
     architecture = architecture_of(context.run, spec.network)
     network = build_model(architecture, info, seed=derive_seed(spec.seed, "weights"))
+    if spec.start_from:
+        load_start(network, spec.start_from)
     model = defended(network, spec.defense, seed=spec.seed)
-    result, attacker, pace = train(
+    result, weights, pace = train(
         model,
         images,
         spec.defense,
@@ -108,10 +114,17 @@ def _train(spec: TrainSpec, context: _Context) -> tuple[ModelResult, float | Non
         device=context.device,
         checkpoints=context.checkpoints,
         progress=context.progress,
+        classes=info.classes,
+        extra_images=open_extra_images(spec.extra_images, info) if spec.extra_images else None,
     )
-    # Otherwise the file opens even where the defense's plugin is not installed.
-    needed = spec.defense if attacker or wraps(spec.defense) else None
-    save_model(context.folder.model_file, model, architecture, info, needed, attacker)
+    # The kept epoch is saved last, so that the model ends with its weights.
+    for number in sorted(weights, key=lambda number: number == result.kept_epoch):
+        model.load_state_dict(weights[number]["model"])
+        attacker = weights[number]["attacker"]
+        # A file that does not name the defense opens even where its plugin is not installed.
+        needed = spec.defense if attacker or wraps(spec.defense) else None
+        file = epoch_file(context.folder, result, "best" if number == result.best_epoch else "last")
+        save_model(file, model, architecture, info, needed, attacker)
     restored = finished_model(context.run, spec.key, context.data_dir)
     check_restores(model.cpu(), restored, images.batch(torch.arange(2), "cpu"))
     return result, pace

@@ -11,7 +11,7 @@ from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.core.values import KEYED_IF_SET, Frozen, digest
 from robustbench_nas.search.settings import SearchSettings
 from robustbench_nas.search.size_cap import SizeCap
-from robustbench_nas.training.settings import TrainSettings
+from robustbench_nas.training.settings import NOT_KEYED, TrainSettings
 
 
 class DataRef(Frozen):
@@ -53,6 +53,13 @@ class SearchSpec(_Stage):
     seed: int
 
 
+class UserFile(Frozen):
+    """A file whose content is in the key, and whose place is not."""
+
+    path: str
+    digest: str
+
+
 class TrainSpec(_Stage):
     kind: Literal["train"] = "train"
     network: SearchedNetwork | GenotypeNetwork | Component
@@ -62,10 +69,24 @@ class TrainSpec(_Stage):
     threat: ThreatModel
     settings: TrainSettings
     seed: int
+    start_from: Annotated[UserFile | None, KEYED_IF_SET] = None
+    extra_images: Annotated[UserFile | None, KEYED_IF_SET] = None
 
     @property
     def parents(self) -> tuple[str, ...]:
         return (self.network.search,) if isinstance(self.network, SearchedNetwork) else ()
+
+
+class EpochSpec(_Stage):
+    """The best or the last epoch of a training, as a model of its own. Nothing is trained again."""
+
+    kind: Literal["epoch"] = "epoch"
+    training: str
+    epoch: Literal["best", "last"]
+
+    @property
+    def parents(self) -> tuple[str, ...]:
+        return (self.training,)
 
 
 class GivenModel(Frozen):
@@ -103,7 +124,7 @@ class EvaluateSpec(_Stage):
         return tuple(dict.fromkeys(filter(None, (self.model, self.source, self.attacker))))
 
 
-Spec = SearchSpec | TrainSpec | LoadSpec | EvaluateSpec
+Spec = SearchSpec | TrainSpec | EpochSpec | LoadSpec | EvaluateSpec
 SPEC: TypeAdapter[Spec] = TypeAdapter(Annotated[Spec, Field(discriminator="kind")])
 
 
@@ -114,6 +135,7 @@ def _identity(value: Any) -> Any:
             name: _identity(getattr(value, name))
             for name, field in type(value).model_fields.items()
             if name != "path"
+            and NOT_KEYED not in field.metadata
             and not (KEYED_IF_SET in field.metadata and getattr(value, name) == field.default)
         }
     return [_identity(item) for item in value] if isinstance(value, tuple) else value

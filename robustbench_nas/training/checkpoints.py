@@ -13,7 +13,7 @@ import torch
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.store.atomic import write_atomically
 
-FORMAT = 1
+FORMAT = 2
 log = logging.getLogger("robustbench_nas")
 
 
@@ -42,7 +42,7 @@ class Checkpoints:
         except (zipfile.BadZipFile, RuntimeError, EOFError) as error:
             log.warning("The checkpoint is damaged (%s); starting this stage again.", error)
             return None
-        if saved["format"] != FORMAT:
+        if saved["format"] > FORMAT:
             raise InputError(f"{self.path} was written by a newer rbnas. Upgrade to resume it.")
         if saved.get("made_from", self.made_from) != self.made_from:
             log.warning("The search has since found another network; starting this stage again.")

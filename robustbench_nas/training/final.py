@@ -1,39 +1,43 @@
-"""Training a fixed network to the end, and keeping its best weights."""
+"""Training a fixed network to the end, and keeping the weights of its best and its last epoch."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from copy import deepcopy
 from functools import partial
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
-from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
+from torch import nn
 
-from robustbench_nas.attacks.gradient import reach_caveats
 from robustbench_nas.attacks.learned.attacker import attacker_of
 from robustbench_nas.core.component import Component
 from robustbench_nas.core.results import Caveat, Epoch, ModelResult
 from robustbench_nas.core.stopwatch import Stopwatch
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.core.values import derive_seed
+from robustbench_nas.data.extra_images import ExtraImages
 from robustbench_nas.data.images import Images
 from robustbench_nas.data.splits import hold_out
-from robustbench_nas.defenses.protocol import Defense, is_adversarial
+from robustbench_nas.defenses.protocol import is_adversarial
 from robustbench_nas.models.building import count_parameters
+from robustbench_nas.runtime.self_check import proven
+from robustbench_nas.training import diagnosis
+from robustbench_nas.training.averaging import WeightAverage
+from robustbench_nas.training.batches import ExtraShare, first_images
 from robustbench_nas.training.checkpoints import Checkpoints
+from robustbench_nas.training.curves import curves_in
 from robustbench_nas.training.held_out import HeldOutCheck
+from robustbench_nas.training.history import History, Weights
 from robustbench_nas.training.settings import TrainSettings
 from robustbench_nas.training.trainer import Trainer
 
-COLLAPSE = 0.2
 log = logging.getLogger("robustbench_nas")
 
 
 class Trained(NamedTuple):
     result: ModelResult
-    attacker: dict[str, Tensor]
-    """The weights, at the kept epoch, of the attacker that the defense trained. Most defenses have none."""
+    weights: dict[int, Weights]
+    """Those of the best epoch and of the last, by their numbers."""
     seconds_per_epoch: float | None
 
 
@@ -48,99 +52,103 @@ def train(
     device: torch.device,
     checkpoints: Checkpoints,
     progress: Callable[[float], None],
+    classes: int | None = None,
+    extra_images: ExtraImages | None = None,
 ) -> Trained:
-    """Train `model` in place. It ends with the kept epoch's weights."""
-    rest, held = hold_out(images, settings.held_out_images(len(images)), derive_seed(seed, "hold out"))
+    """Train `model` in place. It ends with the kept epoch's weights. Curves go beside the checkpoint."""
+    check = None
+    if held_out := settings.held_out_images(len(images)):
+        images, held = hold_out(images, held_out, derive_seed(seed, "hold out"))
+        check = HeldOutCheck(held, threat, batch_size=settings.batch_size, seed=seed, device=device)
     trainer = Trainer(
-        model, rest, defense, threat, settings, epochs=settings.epochs, seed=seed, device=device
+        model,
+        images,
+        defense,
+        threat,
+        settings,
+        epochs=settings.epochs,
+        seed=seed,
+        device=device,
+        classes=classes,
+        extra=ExtraShare(extra_images, settings.extra_share) if extra_images else None,
     )
-    check = HeldOutCheck(held, threat, batch_size=settings.batch_size, seed=seed, device=device)
-    adversarial = is_adversarial(trainer.defense)
-    attacker = attacker_of(trainer.defense) or nn.Module()
-    judged, average = _averaging(trainer, settings.average)
-    if settings.compile:
-        model.compile()
-    epochs: list[Epoch] = []
-    kept_state, stopwatch = {}, Stopwatch()
-    if saved := checkpoints.restore():
-        trainer.load_state_dict(saved["trainer"])
-        average.load_state_dict(saved["average"])
-        epochs, kept_state = [Epoch(**epoch) for epoch in saved["epochs"]], saved["kept"]
-        log.info("Resuming after epoch %d.", len(epochs))
-
-    for number in range(len(epochs), settings.epochs):
-        with stopwatch.lap():
-            loss = trainer.run_epoch(number)
-        robust = check.accuracy(judged, pgd_steps=settings.check_steps)
-        epochs.append(Epoch(loss=loss, clean=check.accuracy(judged), robust=robust))
-        log.info("Epoch %d of %d: %s", number + 1, settings.epochs, epochs[-1])
-        if _kept_epoch(epochs, settings, adversarial) == number:
-            kept_state = deepcopy({"model": judged.state_dict(), "attacker": attacker.state_dict()})
-        if checkpoints.due():
-            history = [epoch.model_dump() for epoch in epochs]
-            state = {"trainer": trainer.state_dict(), "average": average.state_dict()}
-            checkpoints.save(state | {"epochs": history, "kept": kept_state})
-        progress((number + 1) / settings.epochs)
-
-    model.load_state_dict(kept_state["model"])
-    kept = _kept_epoch(epochs, settings, adversarial)
-    result = ModelResult(
-        parameters=count_parameters(model),
-        epochs=tuple(epochs),
-        kept_epoch=kept + 1,
-        warnings=(
-            *_short_reach(trainer.defense, threat),
-            *(_collapse(epochs, kept) if adversarial else ()),
-            *_untrained(epochs[kept], check),
-        ),
-    )
-    return Trained(result, kept_state["attacker"], stopwatch.pace)
+    with proven(model, first_images(images), device, training=True):
+        training = _Training(trainer, check, settings)
+        if settings.extra_share and not extra_images:
+            training.history.warnings.append(diagnosis.missing_extra_images(settings))
+        training.run(checkpoints, progress)
+        return training.finish()
 
 
-def _averaging(trainer: Trainer, decay: float) -> tuple[nn.Module, nn.Module]:
-    """The model to check and keep, and the state that its average needs to resume."""
-    if not decay:
-        return trainer.model, nn.Module()
-    average = AveragedModel(trainer.model, multi_avg_fn=get_ema_multi_avg_fn(decay), use_buffers=True)
-    trainer.after_step = partial(average.update_parameters, trainer.model)
-    return average.module, average
+class _Training:
+    def __init__(self, trainer: Trainer, check: HeldOutCheck | None, settings: TrainSettings) -> None:
+        self.trainer, self.check, self.settings = trainer, check, settings
+        self.history = History(is_adversarial(trainer.defense))
+        self.attacker = attacker_of(trainer.defense) or nn.Module()
+        self.stopwatch = Stopwatch()
+        # `judged` is the model that is checked and kept.
+        self.judged, self.average = trainer.model, nn.Module()
+        if settings.average:
+            self.average = average = WeightAverage(trainer.model, settings.average)
+            self.judged, trainer.after_step = average.module, partial(average.update, trainer.model)
+        if settings.compile:
+            trainer.model.compile()
 
+    def run(self, checkpoints: Checkpoints, progress: Callable[[float], None]) -> None:
+        settings, history = self.settings, self.history
+        if saved := checkpoints.restore():
+            self.trainer.load_state_dict(saved["trainer"])
+            self.average.load_state_dict(saved["average"])
+            history.load_state_dict(saved, keeps_best=settings.keep == "best")
+            log.info("Resuming after epoch %d.", len(history.epochs))
+        with curves_in(checkpoints.path.parent, settings, history.epochs) as write_curves:
+            for number in range(len(history.epochs) + 1, settings.epochs + 1):
+                epoch = self._run_epoch(number)
+                log.info("Epoch %d of %d: %s", number, settings.epochs, epoch)
+                history.add(epoch, self._weights())
+                write_curves(number, epoch)
+                if checkpoints.due():
+                    state = {"trainer": self.trainer.state_dict(), "average": self.average.state_dict()}
+                    checkpoints.save(state | history.state_dict())
+                progress(number / settings.epochs)
 
-def _kept_epoch(epochs: Sequence[Epoch], settings: TrainSettings, adversarial: bool) -> int:
-    if settings.keep == "last":
-        return len(epochs) - 1
-    return max(range(len(epochs)), key=lambda i: (epochs[i].robust if adversarial else 0, epochs[i].clean, i))
+    def finish(self) -> Trained:
+        history, last = self.history, self.settings.epochs
+        weights = {history.best: history.best_weights} if history.best_weights else {}
+        weights.setdefault(last, deepcopy(self._weights()))
+        kept = history.best if self.settings.keep == "best" else last
+        self.trainer.model.load_state_dict(weights[kept]["model"])
+        result = ModelResult(
+            parameters=count_parameters(self.trainer.model),
+            epochs=tuple(history.epochs),
+            kept_epoch=kept,
+            best_epoch=history.best if self.check and history.best_weights else None,
+            warnings=tuple(self._warnings(kept)),
+        )
+        return Trained(result, weights, self.stopwatch.pace)
 
+    def _weights(self) -> Weights:
+        return Weights(model=self.judged.state_dict(), attacker=self.attacker.state_dict())
 
-def _short_reach(defense: Defense, threat: ThreatModel) -> list[Caveat]:
-    steps, step = getattr(defense, "steps", None), getattr(defense, "step", None)
-    if not (isinstance(steps, int) and isinstance(step, float) and reach_caveats(steps, step, threat)):
-        return []
-    message = (
-        f"The training attack's steps ({steps} of {step:g}) add up to less than eps ({threat.eps:g}), "
-        "so the network met a weaker attack than eps allows. Raise steps or step."
-    )
-    return [Caveat(code="training-short-reach", message=message)]
+    def _run_epoch(self, number: int) -> Epoch:
+        trainer, check, settings, warnings = self.trainer, self.check, self.settings, self.history.warnings
+        with self.stopwatch.lap():
+            loss = trainer.run_epoch(number - 1)
+        if check is None:
+            return Epoch(loss=loss, clean=None, robust=None)
+        if all(warning.code != diagnosis.ESCAPED for warning in warnings):
+            warnings += diagnosis.escape(trainer.model, trainer.defense, check, settings, number)
+        thorough = settings.check == "thorough"
+        robust = check.accuracy(self.judged, pgd_steps=settings.check_steps, small_steps=thorough)
+        return Epoch(loss=loss, clean=check.accuracy(self.judged), robust=robust)
 
-
-def _collapse(epochs: Sequence[Epoch], kept: int) -> list[Caveat]:
-    best = 0.0
-    for number, epoch in enumerate(epochs, start=1):
-        if best - epoch.robust > COLLAPSE:
-            message = (
-                f"Held-out PGD accuracy fell from {best:.1%} to {epoch.robust:.1%} in epoch {number}: "
-                f"it learned to beat its training attack alone. Epoch {kept + 1}'s weights were kept."
-            )
-            return [Caveat(code="training-collapsed", message=message)]
-        best = max(best, epoch.robust)
-    return []
-
-
-def _untrained(kept: Epoch, check: HeldOutCheck) -> list[Caveat]:
-    if not check.near_chance(kept.clean):
-        return []
-    message = (
-        f"The kept weights classify only {kept.clean:.1%} of held-out images, which is near chance. "
-        "Train for longer, or raise eps_warmup."
-    )
-    return [Caveat(code="training-near-chance", message=message)]
+    def _warnings(self, kept: int) -> list[Caveat]:
+        trainer, history = self.trainer, self.history
+        warnings = diagnosis.short_reach(trainer.defense, trainer.threat) + history.warnings
+        if self.check is None:
+            return warnings
+        kept_epoch = history.epochs[kept - 1]
+        if history.adversarial:
+            warnings += diagnosis.collapse(history.epochs, kept, history.best)
+            warnings += diagnosis.fooled_check(trainer.model, kept_epoch, self.check, self.settings)
+        return warnings + diagnosis.near_chance(kept_epoch, self.check)

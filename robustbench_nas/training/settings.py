@@ -1,23 +1,45 @@
 """Training settings. The defaults are the paper's for MNIST."""
 
-import math
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field
+from pydantic import AfterValidator, Field, model_validator
 
 from robustbench_nas.core.values import KEYED_IF_SET, Count, Frozen, NonNegative, Positive, Share, Whole
+from robustbench_nas.training.schedules import SCHEDULES, ScheduleName
 
-_ONE_CYCLE_PEAK = 0.3
+NOT_KEYED = "not keyed"
+"""Marks a setting that stage keys always leave out: a file's path, or a choice that changes no number."""
+
+
+def _not_an_epoch(share: float) -> float:
+    if share >= 1:
+        raise ValueError(
+            f'this is a share of the training, below 1; write epoch {share:g} as "{share:g}/EPOCHS"'
+        )
+    return share
+
+
+Moment = Annotated[NonNegative, AfterValidator(_not_an_epoch)]
+"""A point in a training, as a share of its steps, so that it moves when `epochs` changes."""
+Fraction = Annotated[Share, Field(lt=1)]
+OptimizerName = Literal["sgd", "adam"]
 
 
 class LoopSettings(Frozen):
     """What search and final training have in common."""
 
-    optimizer: Literal["sgd", "adam"] = "sgd"
-    schedule: Literal["cosine", "one-cycle"] = "cosine"
+    optimizer: OptimizerName = "sgd"
+    schedule: ScheduleName = "cosine"
     lr: Positive = 0.025
-    momentum: Annotated[Share, Field(lt=1)] = 0.9
+    warmup: Annotated[Moment, KEYED_IF_SET] = 0.0
+    """Until then the rate rises linearly from zero to `lr`."""
+    milestones: Annotated[tuple[Moment, ...], KEYED_IF_SET] = (0.5, 0.75)
+    """At each of these, the schedule "step" multiplies the rate by `step_factor`."""
+    step_factor: Annotated[Share, KEYED_IF_SET] = 0.1
+    momentum: Fraction = 0.9
+    nesterov: Annotated[bool, KEYED_IF_SET] = False
     weight_decay: NonNegative = 3e-4
+    decay_batch_norm: Annotated[bool, KEYED_IF_SET] = True
     clip: NonNegative = 5.0
     """The largest gradient norm; 0 turns clipping off."""
     batch_size: Annotated[int, Field(ge=2)] = 96
@@ -29,17 +51,23 @@ class LoopSettings(Frozen):
     pad: Whole = 0
     flip: bool = False
     cutout: Whole = 0
+    mixup: Annotated[NonNegative, KEYED_IF_SET] = 0.0
+    """With `cutmix`, this is the alpha of the beta distribution that gives two images their shares."""
+    cutmix: Annotated[NonNegative, KEYED_IF_SET] = 0.0
+    label_smoothing: Annotated[Fraction, KEYED_IF_SET] = 0.0
     awp: Annotated[Share, KEYED_IF_SET] = 0.0
     """How far adversarial weight perturbation moves each layer, as a share of its norm."""
+    awp_from: Annotated[Moment | None, KEYED_IF_SET] = None
+    """If set, the perturbation starts then, and reuses the step's attack instead of running a second one."""
     precision: Literal["fp32", "bf16"] = "fp32"
     fused: bool = False
     """Whether to use the fused optimiser on CUDA."""
 
     def learning_rate(self, done: float) -> float:
         """The rate once the share `done` of all steps has passed."""
-        if self.schedule == "cosine":
-            return self.lr * (1 + math.cos(math.pi * done)) / 2
-        return self.lr * min(done / _ONE_CYCLE_PEAK, (1 - done) / (1 - _ONE_CYCLE_PEAK))
+        if done < self.warmup:
+            return self.lr * done / self.warmup
+        return self.lr * SCHEDULES[self.schedule](done, self)
 
     def eps_share(self, done: float) -> float:
         return min(1.0, done / self.eps_warmup) if self.eps_warmup else 1.0
@@ -47,15 +75,46 @@ class LoopSettings(Frozen):
     def images_per_epoch(self, available: int) -> int:
         return min(self.epoch_images or available, available)
 
+    @property
+    def mixes_images(self) -> bool:
+        return bool(self.mixup or self.cutmix)
+
 
 class TrainSettings(LoopSettings):
     epochs: Count = 200
+    held_out: Whole | None = None
+    """0 trains on every image, and checks nothing."""
     check_steps: Count = 10
     """PGD steps of the held-out check after each epoch."""
+    check: Annotated[Literal["quick", "thorough"], KEYED_IF_SET] = "quick"
+    """A thorough check also attacks with many small steps after each epoch."""
     keep: Literal["best", "last"] = "best"
-    average: Annotated[Share, Field(lt=1), KEYED_IF_SET] = 0.0
+    average: Annotated[Fraction, KEYED_IF_SET] = 0.0
     """The decay, at each step, of a moving average of the weights. It is what gets checked and kept."""
+    start_from: Annotated[str | None, Field(min_length=1), NOT_KEYED] = None
+    """A file of weights to fine-tune. The stage's spec keys its content, as it does for `extra_images`."""
+    extra_images: Annotated[str | None, Field(min_length=1), NOT_KEYED] = None
+    extra_share: Annotated[Fraction, KEYED_IF_SET] = 0.0
+    """The share of each batch that comes from `extra_images`."""
+    tensorboard: Annotated[bool, NOT_KEYED] = False
     compile: bool = False
 
+    @model_validator(mode="before")
+    @classmethod
+    def _keeps_the_last_if_unchecked(cls, keys: Any) -> Any:
+        return {"keep": "last"} | keys if isinstance(keys, dict) and keys.get("held_out") == 0 else keys
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if self.held_out == 1:
+            raise ValueError("held_out must be 0, or at least 2")
+        if self.held_out == 0 and self.keep == "best":
+            raise ValueError(
+                'held_out = 0 leaves no images to choose the best by; raise it, or set keep = "last"'
+            )
+        if self.extra_images and not self.extra_share:
+            raise ValueError("extra_images needs extra_share, their share of each batch, such as 0.7")
+        return self
+
     def held_out_images(self, available: int) -> int:
-        return self.held_out or max(2, min(1000, available // 10))
+        return max(2, min(1000, available // 10)) if self.held_out is None else self.held_out

@@ -2,8 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
-from functools import partial
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -14,11 +13,13 @@ from robustbench_nas.core.component import Component
 from robustbench_nas.core.errors import DivergedError, PluginError
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.core.values import derive_seed
-from robustbench_nas.data.augment import augment
 from robustbench_nas.data.images import Images
 from robustbench_nas.defenses.protocol import Defense
 from robustbench_nas.plugins.components import create
 from robustbench_nas.runtime.seeding import seeded_globals
+from robustbench_nas.training.batches import Batch, BatchSource, ExtraShare
+from robustbench_nas.training.objective import batch_loss, check_defense
+from robustbench_nas.training.optimizers import make_optimizer
 from robustbench_nas.training.settings import LoopSettings
 from robustbench_nas.training.weight_perturbation import worsened
 
@@ -35,13 +36,22 @@ class _InBFloat16(nn.Module):
             return self.model(x).float()
 
 
-def even_batches(rows: Tensor, batch_size: int) -> tuple[Tensor, ...]:
-    """Batches of nearly equal size. None is a lone image, which batch norm cannot take."""
-    return rows.tensor_split(max(1, min(math.ceil(len(rows) / batch_size), len(rows) // 2)))
+@contextmanager
+def autotuned() -> Iterator[None]:
+    """cuDNN times its algorithms once for each shape and takes the fastest, which pays if shapes repeat."""
+    before, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, True
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.benchmark = before
 
 
 class Trainer:
-    """An epoch depends only on the seed, its number and `state_dict`, so a run resumes exactly."""
+    """An epoch depends only on the seed, its number and `state_dict`, so a run resumes exactly.
+
+    A step draws nothing on the host and never waits for the device. It copies nothing to the device either,
+    unless its images live elsewhere.
+    """
 
     def __init__(
         self,
@@ -54,26 +64,36 @@ class Trainer:
         epochs: int,
         seed: int,
         device: torch.device,
+        classes: int | None = None,
+        extra: ExtraShare | None = None,
     ) -> None:
-        self.model, self.images = model.to(device), images.to(device)
-        self.threat, self.settings = threat, settings
+        """`classes` is the number of the model's outputs. By default it is as many as the labels need."""
+        self.model, self.threat, self.settings = model.to(device), threat, settings
         self.epochs, self.seed, self.device = epochs, seed, device
+        self._classes = classes or int(images.labels.max()) + 1
+        self._batches = BatchSource(
+            images, settings, classes=self._classes, extra=extra, seed=seed, device=device
+        )
         self._defense_name = defense.name
         with seeded_globals(derive_seed(seed, "defense"), device):
             self.defense: Defense = create("defenses", defense)
-        self._defense_state = (self.defense if isinstance(self.defense, nn.Module) else nn.Module()).to(
-            device
-        )
+        check_defense(self.defense, defense.name, settings)
+        self._defense_state = self.defense.to(device) if isinstance(self.defense, nn.Module) else nn.Module()
         self._network = _InBFloat16(model) if settings.precision == "bf16" else model
         self._parameters = list(model.parameters())
-        self.optimizer = _optimizer(self._parameters, settings, device)
+        self.optimizer = make_optimizer(model, settings, device)
         self.after_step: Callable[[], None] = lambda: None
 
     def run_epoch(self, epoch: int) -> float:
         """Train epoch number `epoch`, counted from 0, and give its mean loss."""
         self._network.train()
-        with seeded_globals(derive_seed(self.seed, "dropout", epoch), self.device):
-            loss = torch.stack([self._step(*batch) for batch in self._batches(epoch)]).mean().item()
+        steps, attack_seed = len(self._batches), derive_seed(self.seed, "attack", epoch)
+        losses = []
+        with seeded_globals(derive_seed(self.seed, "dropout", epoch), self.device), autotuned():
+            for number, batch in enumerate(self._batches.epoch(epoch)):
+                done = (epoch + (number + 0.5) / steps) / self.epochs
+                losses.append(self._step(batch, ImageGenerator(attack_seed, batch.ids), done))
+        loss = torch.stack(losses).mean().item()
         if not math.isfinite(loss) or not torch.stack([p.sum() for p in self._parameters]).isfinite().all():
             raise DivergedError(f"Training diverged in epoch {epoch + 1} (loss {loss:g}). Try a lower lr.")
         return loss
@@ -88,64 +108,28 @@ class Trainer:
     def _stateful_parts(self) -> dict[str, nn.Module | torch.optim.Optimizer]:
         return {"model": self.model, "optimizer": self.optimizer, "defense": self._defense_state}
 
-    def _batches(self, epoch: int) -> Iterator[tuple[Tensor, Tensor, ImageGenerator, float]]:
+    def _step(self, batch: Batch, generator: ImageGenerator, done: float) -> Tensor:
         settings = self.settings
-        shuffler = torch.Generator().manual_seed(derive_seed(self.seed, "batches", epoch))
-        order = torch.randperm(len(self.images), generator=shuffler)
-        batches = even_batches(order[: settings.images_per_epoch(len(order))], settings.batch_size)
-        attack_seed = derive_seed(self.seed, "attack", epoch)
-        for number, rows in enumerate(batches):
-            x = self.images.batch(rows, self.device)
-            yield (
-                augment(x, shuffler, pad=settings.pad, flip=settings.flip, cutout=settings.cutout),
-                self.images.labels[rows].to(self.device),
-                ImageGenerator(attack_seed, rows.to(self.device)),
-                (epoch + (number + 0.5) / len(batches)) / self.epochs,
-            )
-
-    def _step(self, x: Tensor, y: Tensor, generator: ImageGenerator, done: float) -> Tensor:
-        threat = self.threat.with_eps(self.threat.eps * self.settings.eps_share(done))
-        objective, awp = partial(self._loss, x, y, threat, generator), self.settings.awp
-        with worsened(self._parameters, objective(), awp) if awp else nullcontext():
-            loss = objective()
-            # After the defense, whose attack may have called backward. And to None, not to zero:
-            # momentum and weight decay must not move the ops that weren't sampled.
+        if hasattr(self.defense, "set_progress"):
+            self.defense.set_progress(done)
+        threat = self.threat.with_eps(self.threat.eps * settings.eps_share(done))
+        objective = batch_loss(self.defense, self._network, batch, threat, generator, settings, self._classes)
+        awp = settings.awp if done >= (settings.awp_from or 0) else 0
+        with worsened(self._parameters, self._checked(objective()), awp) if awp else nullcontext():
+            loss = self._checked(objective())
+            # This comes after the defense, whose attack may have called backward. Gradients become None
+            # rather than zero, so that momentum and weight decay don't move the ops that weren't sampled.
             self.optimizer.zero_grad(set_to_none=True)
             loss.backward()
-        if self.settings.clip:
-            nn.utils.clip_grad_norm_(self._parameters, self.settings.clip)
-        self.optimizer.param_groups[0]["lr"] = self.settings.learning_rate(done)
+        if settings.clip:
+            nn.utils.clip_grad_norm_(self._parameters, settings.clip)
+        for group in self.optimizer.param_groups:
+            group["lr"] = settings.learning_rate(done)
         self.optimizer.step()
         self.after_step()
         return loss.detach()
 
-    def _loss(self, x: Tensor, y: Tensor, threat: ThreatModel, generator: ImageGenerator) -> Tensor:
-        loss = self.defense(self._network, x, y, threat, generator)
+    def _checked(self, loss: object) -> Tensor:
         if not (isinstance(loss, Tensor) and loss.dim() == 0 and loss.requires_grad):
             raise PluginError(f"The defense {self._defense_name!r} must return one differentiable loss.")
         return loss
-
-
-def _optimizer(
-    parameters: list[nn.Parameter], settings: LoopSettings, device: torch.device
-) -> torch.optim.Optimizer:
-    fused_on_cuda = settings.fused and device.type == "cuda"
-    if settings.optimizer == "adam":
-        return torch.optim.Adam(
-            parameters,
-            lr=settings.lr,
-            betas=(settings.momentum, 0.999),
-            weight_decay=settings.weight_decay,
-            fused=fused_on_cuda or device.type == "cpu" or None,
-        )
-    sgd = torch.optim.SGD(
-        parameters,
-        settings.lr,
-        settings.momentum,
-        weight_decay=settings.weight_decay,
-        fused=fused_on_cuda or None,
-    )
-    # The fused step fails if only some parameters have momentum yet, as happens in a search.
-    for parameter in parameters:
-        sgd.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
-    return sgd

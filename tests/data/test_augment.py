@@ -3,13 +3,14 @@ from itertools import product
 import torch
 from torch.nn import functional as F
 
-from robustbench_nas.data.augment import augment
+from robustbench_nas.data.augment import Augmentation
 
 X = 0.1 + torch.rand(200, 2, 5, 7, generator=torch.Generator().manual_seed(0))
 
 
 def augmented(*, pad=0, flip=False, cutout=0, seed=0):
-    return augment(X, torch.Generator().manual_seed(seed), pad=pad, flip=flip, cutout=cutout)
+    augmentation = Augmentation(pad=pad, flip=flip, cutout=cutout)
+    return augmentation.apply(X, augmentation.draw(200, 5, 7, torch.Generator().manual_seed(seed)))
 
 
 def equal_images(one, other):

@@ -11,11 +11,12 @@ from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.data.datasets import open_dataset, resolve_dataset
 from robustbench_nas.data.images import TensorImages
 from robustbench_nas.plugins.components import resolve
+from robustbench_nas.training.batches import even_batches
 from robustbench_nas.training.checkpoints import Checkpoints
 from robustbench_nas.training.final import train
 from robustbench_nas.training.held_out import HeldOutCheck
 from robustbench_nas.training.settings import LoopSettings, TrainSettings
-from robustbench_nas.training.trainer import Trainer, even_batches
+from robustbench_nas.training.trainer import Trainer
 from robustbench_nas.training.weight_perturbation import worsened
 
 QUICK = {"epochs": 3, "epoch_images": 128, "batch_size": 32, "held_out": 40, "check_steps": 1, "lr": 0.01}
@@ -79,7 +80,9 @@ def test_a_damaged_checkpoint_is_never_resumed_from(tmp_path, damage):
 def test_a_late_collapse_is_flagged_and_the_best_weights_kept(tmp_path, monkeypatch):
     robust, weights = iter([0.5, 0.8, 0.1]), []
 
-    def scripted(_, model, pgd_steps=0):
+    def scripted(_, model, pgd_steps=0, small_steps=False):
+        if small_steps:
+            return 0.8
         if pgd_steps:
             weights.append(model[0].weight.detach().clone())
         return next(robust) if pgd_steps else 0.95

@@ -1,7 +1,9 @@
 """The weight-sharing network: every op on every edge, of which a trial runs a few."""
 
 from collections.abc import Sequence
+from functools import reduce
 
+import torch
 from torch import Tensor, nn
 
 from robustbench_nas.core.data_info import DataInfo
@@ -16,9 +18,12 @@ class _SharedEdge(nn.Module):
     def __init__(self, ops: Sequence[str], channels: int, stride: int) -> None:
         super().__init__()
         self.ops = nn.ModuleList(build_op(name, channels, stride) for name in ops)
-        self.active, self.chosen = False, 0
+        self.active = False
+        self.chosen: int | None = 0
 
     def forward(self, x: Tensor) -> Tensor:
+        if self.chosen is None:
+            return reduce(torch.add, (op(x) for op in self.ops)) / len(self.ops)
         return self.ops[self.chosen](x)
 
 
@@ -55,6 +60,11 @@ class Supernet(nn.Module):
                 for edge in edges:
                     shared = self._edges[index, node, edge.source]
                     shared.active, shared.chosen = True, self._ops.index(edge.op)
+
+    def select_all(self) -> None:
+        """Run every op on every edge, so that a check of the device covers all that any trial can run."""
+        for shared in self._edges.values():
+            shared.active, shared.chosen = True, None
 
     def forward(self, x: Tensor) -> Tensor:
         return self.network(x)

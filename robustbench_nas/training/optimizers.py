@@ -1,0 +1,59 @@
+"""The optimisers that `optimizer` names. The trainer sets the rate of every group before each step."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import SGD, Adam, Optimizer
+
+from robustbench_nas.training.settings import LoopSettings, OptimizerName
+
+Groups = list[dict[str, Any]]
+
+
+def make_optimizer(model: nn.Module, settings: LoopSettings, device: torch.device) -> Optimizer:
+    return OPTIMIZERS[settings.optimizer](_decay_groups(model, settings), settings, device)
+
+
+def _decay_groups(model: nn.Module, settings: LoopSettings) -> Groups:
+    if settings.decay_batch_norm:
+        return [{"params": list(model.parameters())}]
+    norms = (layer for layer in model.modules() if isinstance(layer, nn.modules.batchnorm._BatchNorm))
+    exempt = {parameter for layer in norms for parameter in layer.parameters()}
+    return [
+        {"params": [parameter for parameter in model.parameters() if parameter not in exempt]},
+        {"params": [parameter for parameter in model.parameters() if parameter in exempt], "weight_decay": 0},
+    ]
+
+
+def _sgd(groups: Groups, settings: LoopSettings, device: torch.device) -> Optimizer:
+    sgd = SGD(
+        groups,
+        settings.lr,
+        settings.momentum,
+        weight_decay=settings.weight_decay,
+        nesterov=settings.nesterov and settings.momentum > 0,
+        fused=(settings.fused and device.type == "cuda") or None,
+    )
+    # The fused step fails if only some parameters have momentum yet, as happens in a search.
+    for group in groups:
+        for parameter in group["params"]:
+            sgd.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+    return sgd
+
+
+def _adam(groups: Groups, settings: LoopSettings, device: torch.device) -> Optimizer:
+    return Adam(
+        groups,
+        lr=settings.lr,
+        betas=(settings.momentum, 0.999),
+        weight_decay=settings.weight_decay,
+        fused=(settings.fused and device.type == "cuda") or device.type == "cpu" or None,
+    )
+
+
+OPTIMIZERS: dict[OptimizerName, Callable[[Groups, LoopSettings, torch.device], Optimizer]] = {
+    "sgd": _sgd,
+    "adam": _adam,
+}

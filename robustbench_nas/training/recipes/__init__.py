@@ -1,0 +1,1 @@
+"""Named ways to train: grid keys with the source that they come from."""
