@@ -8,7 +8,7 @@ from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.genotype import NetworkSize
 from robustbench_nas.core.manifest import Layout, TableName
 from robustbench_nas.core.values import Count, Frozen, Number
-from robustbench_nas.plugins.components import split_options
+from robustbench_nas.plugins.options import split_options, unquoted
 from robustbench_nas.search.settings import SearchSettings
 from robustbench_nas.training.settings import TrainSettings
 
@@ -84,7 +84,7 @@ class Block(Setup):
 def _teacher(attack: str) -> str | None:
     """The defense that a learned attack names."""
     try:
-        return split_options(attack.partition(":")[2]).get("defense")
+        return unquoted(split_options(attack.partition(":")[2]).get("defense", ""))
     except InputError:
         return None  # Planning reports it, with its place in the file.
 

@@ -16,7 +16,6 @@ from robustbench_nas.core.paths import user_path
 from robustbench_nas.core.values import derive_seed
 from robustbench_nas.models.cells.genotypes import read_genotype, with_depth
 from robustbench_nas.models.cells.network import genotype_network
-from robustbench_nas.models.factories import call_factory, resolve_factory
 from robustbench_nas.models.layout import use_fastest_layout
 from robustbench_nas.models.normalize import Normalized
 from robustbench_nas.models.probing import misfit
@@ -28,14 +27,15 @@ Architecture = GenotypeNetwork | Component
 
 def resolve_model(text: str, size: NetworkSize, base: Path = Path()) -> Architecture:
     """A registered name with options, "timm:NAME", "file.py:factory", or a genotype file built at `size`."""
-    if isinstance(text, str):
-        if text.lower().endswith(".json"):
-            genotype = read_genotype(user_path(text, base))
-            with_depth(genotype, size.cells or len(genotype.cells))  # refuses an impossible depth early
-            return GenotypeNetwork(genotype=genotype, size=size)
-        if factory := resolve_factory(text, base):
-            return factory
-    return components.resolve("models", text)
+    if isinstance(text, str) and text.lower().endswith(".json") and not _ends_in_an_option(text):
+        genotype = read_genotype(user_path(text, base))
+        with_depth(genotype, size.cells or len(genotype.cells))  # This refuses an impossible depth early.
+        return GenotypeNetwork(genotype=genotype, size=size)
+    return components.resolve("models", text, base)
+
+
+def _ends_in_an_option(text: str) -> bool:
+    return "=" in text and components.names_a_plugin("models", text)
 
 
 def build_model(architecture: Architecture, info: DataInfo, *, seed: int) -> Normalized:
@@ -64,8 +64,6 @@ def count_parameters(model: nn.Module) -> int:
 
 
 def _create(component: Component, info: DataInfo) -> nn.Module:
-    if component.path:
-        return call_factory(component, info)
     try:
         return components.create("models", component, info)
     except (InputError, PluginError):

@@ -1,108 +1,153 @@
-"""From text such as "pgd:steps=20" to a configured plugin.
+"""From a text such as "pgd:steps=20" or "mine.py:attack" to a configured plugin.
 
-A plugin is a callable. rbnas supplies its positional arguments; its keyword-only arguments are the
-options that users set, checked against their annotations.
+`resolve` checks the text and gives a `Component`, which can be stored. `create` makes the plugin from that.
 """
 
-import inspect
-import json
-from collections.abc import Callable
-from contextlib import suppress
+import re
+from collections.abc import Callable, Iterable
+from contextlib import nullcontext, suppress
 from functools import cache
+from pathlib import Path
 from typing import Any
 
-from pydantic import TypeAdapter, ValidationError
+from robustbench_nas.core.component import Component, UsedFile
+from robustbench_nas.core.errors import InputError
+from robustbench_nas.core.paths import user_path
+from robustbench_nas.plugins import objects
+from robustbench_nas.plugins.calling import Maker
+from robustbench_nas.plugins.registry import Kind, available, find, singular
+from robustbench_nas.plugins.sources import load_source
+from robustbench_nas.plugins.user_files import file_digest, files_read, in_order, is_unchanged, used_file
 
-from robustbench_nas.core.component import Component
-from robustbench_nas.core.errors import InputError, first_reason, suggest
-from robustbench_nas.core.values import parse_number
-from robustbench_nas.plugins.registry import Kind, find, singular
+_IN_A_FILE = re.compile(r"(?P<file>.+?\.py)(?::(?P<name>[^:,]*)(?:[:,](?P<options>.*))?)?", re.DOTALL)
+_trusted: dict[tuple[Kind, str], Component] = {}
 
 
-def resolve(kind: Kind, text: str) -> Component:
-    """Check `NAME[:OPTION=VALUE,...]` and fill in the defaults. "timm:x" is short for "timm:name=x"."""
+def in_a_file(kind: Kind, text: str) -> re.Match[str] | None:
+    """The parts of `file.py:name:options`. A registered plugin's option may end in .py too."""
+    return None if text.partition(":")[0].strip() in available(kind) else _IN_A_FILE.fullmatch(text.strip())
+
+
+def names_a_plugin(kind: Kind, text: str) -> bool:
+    """Whether `text` is a registered name, names something in a Python file, or stands for an object."""
+    return text.partition(":")[0].strip() in available(kind) or is_users_code(kind, text)
+
+
+def is_users_code(kind: Kind, text: str) -> bool:
+    return objects.is_object(text) or in_a_file(kind, text) is not None
+
+
+def resolve(kind: Kind, text: str, base: Path = Path()) -> Component:
+    """Check `NAME[:OPTION=VALUE,...]` or `file.py:name[:OPTION=VALUE,...]`, whose path starts at `base`.
+
+    "timm:x" is short for "timm:name=x".
+    """
     if not isinstance(text, str):
         raise InputError(f"Name the {singular(kind)} with a string, not {text!r}.")
-    name, _, written = (part.strip() for part in text.partition(":"))
-    plugin = find(kind, name)
-    factory = plugin.load()
+    component, written = locate(kind, text, base)
+    maker = _maker(kind, component)
     try:
-        options = _settle(factory, split_options(written))
+        # The defaults in a user's file are a part of its code, which the version covers.
+        options = maker.options.settle(written, with_defaults=component.path is None)
     except InputError as error:
-        raise InputError(f"In the {singular(kind)} {text!r}: {error}") from None
-    version = str(getattr(factory, "version", 1))
-    if plugin.provider_version:
-        version = f"{plugin.provider} {plugin.provider_version} {version}"
-    return Component(name=name, options=options, version=version)
+        raise InputError(f"In the {singular(kind)} {objects.label(text)!r}: {error}") from None
+    return component.model_copy(update={"options": options})
+
+
+def locate(kind: Kind, text: str, base: Path = Path()) -> tuple[Component, str]:
+    """The plugin that `text` names, without options, and its options as they are written."""
+    if objects.is_object(text):
+        return objects.component_of(text), ""
+    if parts := in_a_file(kind, text):
+        return _from_a_file(kind, parts, base), parts["options"] or ""
+    name, _, written = (part.strip() for part in text.partition(":"))
+    return find(kind, name).component(), written
 
 
 def create(kind: Kind, component: Component, *arguments: Any) -> Any:
-    factory = find(kind, component.name).load()
-    types = _option_types(factory)
-    # Options are stored as JSON, so a tuple or a path needs its type back.
-    options = {
-        key: types[key].validate_python(value) if key in types else value
-        for key, value in component.options.items()
-    }
-    return factory(*arguments, **options)
+    if component.path is None and is_users_code(kind, component.name):
+        component = trusted(kind, component.name).model_copy(update={"options": component.options})
+    for used in _files_of(kind, component):
+        if used.path and not is_unchanged(Path(used.path), used.digest):
+            raise InputError(f"{used.path} changed while rbnas was running. Run the command again.")
+    running: Any = nullcontext()
+    if parts := in_a_file(kind, component.name):
+        # A file may build its network, or seed it, as it runs. Each model gets a run of its own.
+        running = load_source(Path(str(component.path)), afresh=kind == "models").running(parts["name"])
+    maker = _maker(kind, component)
+    with running:
+        return maker.make(arguments, component.options)
 
 
-def split_options(written: str) -> dict[str, str]:
-    options: dict[str, str] = {}
-    for position, item in enumerate(filter(str.strip, written.split(","))):
-        key, equals, value = (part.strip() for part in item.partition("="))
-        if not equals:
-            if position > 0:
-                raise InputError(f"write {key!r} as OPTION=VALUE.")
-            key, value = "name", key
-        if key in options:
-            raise InputError(f"{key!r} is set twice.")
-        options[key] = value
-    return options
+def trust(kind: Kind, names: Iterable[str], components: Iterable[Component]) -> None:
+    """Let model files and genotypes refer to these plugins, which the user has named, by `names`."""
+    for name, component in zip(names, components, strict=True):
+        if is_users_code(kind, component.name):
+            _maker(kind, component)  # The file runs now, and not in the middle of some seeded work.
+            _trusted[kind, name] = component
+
+
+def trusted(kind: Kind, text: str) -> Component:
+    """As `resolve`, for a text that a stored file holds. It runs no code that the user has not named."""
+    if not is_users_code(kind, text):
+        return resolve(kind, text)
+    if (kind, text) not in _trusted:
+        raise InputError(
+            f"This model needs the {singular(kind)} {objects.label(text)!r}, and a stored file may not run "
+            "code. If you trust that code, pass it or its file.py:name: rb.load_model(FILE, plugins=[...])."
+        )
+    return _trusted[kind, text]
+
+
+def with_files_read(kind: Kind, component: Component, use: Callable[[], Iterable[UsedFile]]) -> Component:
+    """`component`, depending also on the files that `use()` reads and on those that its options name.
+
+    `use` tries the plugin, and returns anything else that it was found to depend on.
+    """
+    with files_read() as read:
+        more = use()
+    if in_a_file(kind, component.name):
+        read = load_source(Path(str(component.path))).reachable(read)
+    known = {used.path for used in _files_of(kind, component)}
+    found = [used_file(path) for path in {path.resolve() for path in read} if str(path) not in known]
+    known |= {used.path for used in found}
+    for value in component.options.values():
+        with suppress(InputError):
+            if (
+                isinstance(value, str)
+                and (path := user_path(value).resolve()).is_file()
+                and str(path) not in known
+            ):
+                # It has no path, because the plugin may write to it.
+                found.append(UsedFile(name=path.name, digest=file_digest(path)))
+    return component.model_copy(update={"uses": in_order([*component.uses, *found, *more])})
+
+
+def _from_a_file(kind: Kind, parts: re.Match[str], base: Path) -> Component:
+    name = (parts["name"] or "").strip()
+    if not name.isidentifier():
+        raise InputError(
+            f"Name the function or class in the file, like {parts['file']}:make_{singular(kind)}."
+        )
+    file = user_path(parts["file"], base).resolve()
+    source = load_source(file)
+    uses = in_order(used_file(path) for path in source.digests if path != file)
+    return Component(name=f"{file.name}:{name}", version=source.digests[file], path=str(file), uses=uses)
+
+
+def _files_of(kind: Kind, component: Component) -> list[UsedFile]:
+    own = UsedFile(name=component.name, digest=component.version, path=component.path)
+    return [own, *component.uses] if in_a_file(kind, component.name) else list(component.uses)
+
+
+def _maker(kind: Kind, component: Component) -> Maker:
+    if objects.is_object(component.name):
+        return Maker(kind, objects.value_of(str(component.path)), installed=False)
+    if parts := in_a_file(kind, component.name):
+        return Maker(kind, load_source(Path(str(component.path))).get(parts["name"]), installed=False)
+    return _installed_maker(kind, find(kind, component.name).load())
 
 
 @cache
-def _option_types(factory: Callable[..., Any]) -> dict[str, TypeAdapter[Any]]:
-    parameters = inspect.signature(factory, eval_str=True).parameters.values()
-    return {
-        option.name: TypeAdapter(Any if option.annotation is option.empty else option.annotation)
-        for option in parameters
-        if option.kind is option.KEYWORD_ONLY
-    }
-
-
-def _settle(factory: Callable[..., Any], given: dict[str, str]) -> dict[str, Any]:
-    parameters = inspect.signature(factory).parameters
-    types = _option_types(factory)
-    extra = {key: _literal(value) for key, value in given.items() if key not in types}
-    if extra and not any(option.kind is option.VAR_KEYWORD for option in parameters.values()):
-        wrong = next(iter(extra))
-        if wrong == "name":
-            raise InputError(f"write {given[wrong]!r} as OPTION=VALUE. {suggest(given[wrong], types)}")
-        raise InputError(f"there is no option {wrong!r}. {suggest(wrong, types)}")
-    options = {}
-    for key, adapter in types.items():
-        if key not in given and parameters[key].default is inspect.Parameter.empty:
-            raise InputError(f"the option {key!r} is required.")
-        candidates = [_literal(given[key]), given[key]] if key in given else [parameters[key].default]
-        options[key] = adapter.dump_python(_first_valid(key, adapter, candidates), mode="json")
-    return options | extra
-
-
-def _first_valid(key: str, adapter: TypeAdapter[Any], candidates: list[Any]) -> Any:
-    for candidate in candidates[:-1]:
-        with suppress(ValidationError):
-            return adapter.validate_python(candidate)
-    try:
-        return adapter.validate_python(candidates[-1])
-    except ValidationError as error:
-        raise InputError(f"{key}={candidates[-1]}: {first_reason(error)}.") from None
-
-
-def _literal(text: str) -> Any:
-    """The number, truth value or None that `text` spells, else the text itself."""
-    with suppress(ValueError):
-        return json.loads("null" if text.lower() == "none" else text.lower())
-    with suppress(ValueError):
-        return parse_number(text)
-    return text
+def _installed_maker(kind: Kind, target: Any) -> Maker:
+    return Maker(kind, target, installed=True)

@@ -1,19 +1,27 @@
 """Which plugins exist. Nothing is imported until a plugin is used."""
 
+import sys
 import tomllib
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
+from importlib.machinery import ModuleSpec
 from importlib.metadata import EntryPoint, entry_points
+from types import ModuleType
 from typing import Any, Literal, get_args
+from weakref import WeakKeyDictionary
 
+from robustbench_nas.core.component import Component, UsedFile
 from robustbench_nas.core.errors import InputError, suggest
 from robustbench_nas.core.shipped import shipped
+from robustbench_nas.plugins.imports import is_users, module_files, ordinary_module, reachable_files
+from robustbench_nas.plugins.user_files import in_order, used_file
 
-Kind = Literal["ops", "strategies", "defenses", "attacks", "models", "datasets"]
+Kind = Literal["ops", "strategies", "defenses", "attacks", "models", "datasets", "recipes"]
 KINDS: tuple[Kind, ...] = get_args(Kind)
 BUILT_IN = "rbnas"
+_imported_from: WeakKeyDictionary[ModuleType, tuple[UsedFile, ...]] = WeakKeyDictionary()
 
 
 def singular(kind: Kind) -> str:
@@ -36,6 +44,28 @@ class Plugin:
                 f"failed to load: {type(error).__name__}: {error}"
             ) from error
 
+    def component(self) -> Component:
+        """The plugin without options. Another package's is tied to its code, whatever its version says."""
+        version = str(getattr(self.load(), "version", 1))
+        if self.provider_version is None:
+            return Component(name=self.entry_point.name, version=version)
+        version = f"{self.provider} {self.provider_version} {version}"
+        return Component(name=self.entry_point.name, version=version, uses=self._code())
+
+    def _code(self) -> tuple[UsedFile, ...]:
+        module, distribution = self.entry_point.module, self.entry_point.dist
+        files = distribution and distribution.files
+        own = {module.partition(".")[0], *(file.parts[0].removesuffix(".py") for file in files or ())}
+
+        def find_module(name: str) -> ModuleSpec | None:
+            spec = ordinary_module(name)
+            return spec if spec and (name in own or is_users(spec)) else None
+
+        code = in_order(map(used_file, reachable_files(module_files(module, find_module), find_module)))
+        if _imported_from.setdefault(sys.modules[module], code) != code:
+            raise InputError(f"The code of {self.provider} changed after Python imported it. Restart Python.")
+        return code
+
 
 @cache
 def available(kind: Kind) -> dict[str, list[Plugin]]:
@@ -43,7 +73,7 @@ def available(kind: Kind) -> dict[str, list[Plugin]]:
     group = f"rbnas.{kind}"
     manifest = tomllib.loads((shipped("registry") / "builtins.toml").read_text(encoding="utf-8"))
     found = defaultdict(list)
-    for name, target in manifest["project"]["entry-points"][group].items():
+    for name, target in manifest["project"]["entry-points"].get(group, {}).items():
         found[name].append(Plugin(kind, EntryPoint(name, target, group), BUILT_IN))
     for point in entry_points(group=group):
         assert point.dist is not None

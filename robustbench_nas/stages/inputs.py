@@ -18,7 +18,17 @@ from robustbench_nas.models.building import Architecture
 from robustbench_nas.models.io.files import read_header
 from robustbench_nas.models.io.loading import identity_of, open_model
 from robustbench_nas.models.io.restoring import restore
-from robustbench_nas.stages.specs import SPEC, DataRef, GivenModel, LoadSpec, SearchedNetwork, Spec, TrainSpec
+from robustbench_nas.plugins.components import trust
+from robustbench_nas.stages.specs import (
+    SPEC,
+    DataRef,
+    GivenModel,
+    LoadSpec,
+    SearchedNetwork,
+    SearchSpec,
+    Spec,
+    TrainSpec,
+)
 from robustbench_nas.store.run_folder import RunFolder
 
 
@@ -50,7 +60,21 @@ def open_given(given: GivenModel, dataset: Dataset) -> tuple[nn.Module, str]:
 
 
 def read_spec(run: RunFolder, key: str) -> Spec:
-    return SPEC.validate_json(run.stage(key).spec_file.read_bytes())
+    """The stage's spec. From here on, genotypes and model files may name the user's plugins that it has."""
+    spec = SPEC.validate_json(run.stage(key).spec_file.read_bytes())
+    if isinstance(spec, TrainSpec) and isinstance(spec.network, SearchedNetwork):
+        read_spec(run, spec.network.search)
+    trust_plugins(spec)
+    return spec
+
+
+def trust_plugins(spec: Spec) -> None:
+    if isinstance(spec, SearchSpec):
+        trust("ops", spec.settings.ops, spec.ops)
+    elif isinstance(spec, TrainSpec):
+        trust("defenses", [spec.defense.name], [spec.defense])
+        if isinstance(spec.network, GenotypeNetwork):
+            trust("ops", spec.network.genotype.ops, spec.ops)
 
 
 def architecture_of(run: RunFolder, network: SearchedNetwork | GenotypeNetwork | Component) -> Architecture:
