@@ -1,3 +1,5 @@
+import math
+
 import pytest
 import torch
 from torch import nn
@@ -5,6 +7,7 @@ from torch.nn import functional
 
 from robustbench_nas.attacks.randomness import ImageGenerator
 from robustbench_nas.core.threat import ThreatModel
+from robustbench_nas.defenses.mart import MART
 from robustbench_nas.defenses.trades import trades_loss
 from robustbench_nas.plugins.components import create, resolve
 from robustbench_nas.plugins.registry import available
@@ -55,3 +58,19 @@ def test_trades_uses_the_divergence_of_adversarial_from_clean():
     assert trades_loss(torch.log, clean, adversarial, torch.tensor([0]), 6).item() == pytest.approx(
         expected.item()
     )
+
+
+@pytest.mark.parametrize(("label", "rival"), [(0, 0.5), (1, 0.3), (2, 0.5)])
+def test_marts_loss_is_the_papers(label, rival):
+    clean, adversarial = [0.7, 0.2, 0.1], [0.3, 0.5, 0.2]
+    kl = sum(p * math.log(p / q) for p, q in zip(clean, adversarial, strict=True))
+    expected = -math.log(adversarial[label]) - math.log(1 - rival) + 5 * kl * (1 - clean[label])
+    for y in (torch.tensor([label]), torch.eye(3)[[label]]):
+        loss = MART().training_loss(torch.log, torch.tensor([clean]), torch.tensor([adversarial]), y)
+        assert loss.item() == pytest.approx(expected)
+
+
+def test_marts_gradient_is_finite_when_the_model_is_sure_and_wrong():
+    logits = torch.tensor([[0.0, 200.0]], requires_grad=True)
+    MART().training_loss(nn.Identity(), logits, logits, torch.tensor([0])).backward()
+    assert logits.grad.tolist() == [[-2, 2]]

@@ -8,40 +8,13 @@ from torch import nn
 
 from robustbench_nas.core.errors import DivergedError
 from robustbench_nas.core.threat import ThreatModel
-from robustbench_nas.data.datasets import open_dataset, resolve_dataset
 from robustbench_nas.data.images import TensorImages
-from robustbench_nas.plugins.components import resolve
 from robustbench_nas.training.batches import even_batches
-from robustbench_nas.training.checkpoints import Checkpoints
-from robustbench_nas.training.final import train
 from robustbench_nas.training.held_out import HeldOutCheck
-from robustbench_nas.training.settings import LoopSettings, TrainSettings
+from robustbench_nas.training.settings import LoopSettings
 from robustbench_nas.training.trainer import Trainer
 from robustbench_nas.training.weight_perturbation import worsened
-
-QUICK = {"epochs": 3, "epoch_images": 128, "batch_size": 32, "held_out": 40, "check_steps": 1, "lr": 0.01}
-
-
-def trained(folder, defense="pgd:steps=2", device="cpu", progress=lambda _: None, dropout=0.1, **settings):
-    torch.manual_seed(0)
-    layers = [nn.Conv2d(1, 8, 3), nn.BatchNorm2d(8), nn.SiLU(), nn.Flatten(), nn.Dropout(dropout)]
-    model = nn.Sequential(*layers, nn.Linear(288, 10))
-    result = train(
-        model,
-        open_dataset(resolve_dataset("digits"), None).load("train"),
-        resolve("defenses", defense),
-        ThreatModel.parse(0.1),
-        TrainSettings(**QUICK | settings),
-        seed=0,
-        device=torch.device(device),
-        checkpoints=Checkpoints(folder / "checkpoint.pt", interval=0),
-        progress=progress,
-    )
-    return model, result.result
-
-
-def stop(_):
-    raise KeyboardInterrupt
+from tests.training.helpers import stop, trained
 
 
 def assert_same(first, second):

@@ -1,0 +1,128 @@
+"""What a step asks of a GPU, counted on the simulated one."""
+
+import pytest
+import torch
+from torch import nn
+
+from robustbench_nas.core.errors import DeviceError
+from robustbench_nas.plugins.components import resolve
+from robustbench_nas.search.loop import search
+from robustbench_nas.search.settings import SearchSettings
+from robustbench_nas.training.batches import equal_batches
+from robustbench_nas.training.checkpoints import Checkpoints
+from robustbench_nas.training.trainer import Trainer
+from tests.device.faults import wrong_kernel
+from tests.device.simulated import simulated
+from tests.training.helpers import DIGITS, IMAGES, THREAT, trained, trainer_of
+
+# Eleven images make batches of 4, 4 and 3 on the CPU.
+SHORT = {"epoch_images": 11, "batch_size": 4, "held_out": 4, "pad": 1, "flip": True, "cutout": 2}
+FULL = {"mixup": 1, "cutmix": 1, "label_smoothing": 0.1, "awp": 0.01, "awp_from": 0, "average": 0.9}
+
+
+def searched(folder, **settings):
+    size = {"cells": 1, "nodes": 1, "reductions": (), "channels": 2, "trials": 1}
+    return search(
+        resolve("strategies", "random"),
+        IMAGES,
+        resolve("defenses", "fgsm-rs"),
+        THREAT,
+        SearchSettings(**SHORT | size | settings),
+        info=DIGITS.info,
+        cap=None,
+        seed=0,
+        device=torch.device("cuda"),
+        checkpoints=Checkpoints(folder / "checkpoint.pt"),
+        progress=lambda _: None,
+    )
+
+
+def assert_steps_stay_on_the_device(run, monkeypatch):
+    """From the start of the first step to the end of the last, so the making of batches counts too."""
+    counts, shapes, step = [], [], Trainer._step
+
+    def watched(trainer, batch, *rest):
+        if not shapes:
+            device.reset()
+        shapes.append((*batch.x.shape, torch.backends.cudnn.benchmark))
+        loss = step(trainer, batch, *rest)
+        counts.append(device.copies + device.waits + device.host_draws)
+        return loss
+
+    monkeypatch.setattr(Trainer, "_step", watched)
+    with simulated() as device:
+        run()
+    assert counts == [{}] * 3
+    assert shapes == [(4, 1, 8, 8, True)] * 3
+    assert not torch.backends.cudnn.benchmark
+
+
+@pytest.mark.parametrize(
+    ("defense", "settings"),
+    [
+        ("pgd:steps=7", {}),
+        ("fgsm-rs", {"optimizer": "adam"}),
+        ("trades:steps=2", {}),
+        ("rnn-adv:steps=2", {}),
+        ("mart:steps=1", FULL),
+    ],
+)
+def test_a_training_step_has_one_shape_and_no_copy_draw_or_wait(tmp_path, monkeypatch, defense, settings):
+    assert_steps_stay_on_the_device(
+        lambda: trained(tmp_path, defense, "cuda", epochs=1, **SHORT, **settings), monkeypatch
+    )
+
+
+def test_so_has_a_search_step(tmp_path, monkeypatch):
+    assert_steps_stay_on_the_device(lambda: searched(tmp_path, ops=("gabor", "denoise")), monkeypatch)
+
+
+def test_an_epochs_copies_and_draws_do_not_grow_with_its_steps():
+    def counted(images):
+        with simulated() as device:
+            trainer = trainer_of("standard", device="cuda", **SHORT | {"epoch_images": images})
+            device.reset()
+            trainer.run_epoch(0)
+            return device.copies.total(), device.host_draws.total(), device.waits.total()
+
+    assert counted(4) == counted(12)
+
+
+@pytest.mark.parametrize(
+    ("images", "batch_size", "size"), [(50_000, 128, 128), (11, 4, 4), (5, 2, 3), (3, 9, 3)]
+)
+def test_equal_batches_cover_every_image(images, batch_size, size):
+    batches = equal_batches(torch.arange(images), batch_size)
+    assert {len(batch) for batch in batches} == {size}
+    assert torch.cat(batches).unique().tolist() == list(range(images))
+
+
+def test_a_training_stops_on_a_device_that_computes_wrongly(tmp_path):
+    with simulated(faults=[wrong_kernel("convolution_backward")]), pytest.raises(DeviceError):
+        trained(tmp_path, device="cuda")
+
+
+@pytest.mark.parametrize("ops", [("skip", "max3"), ("max3", "skip")])
+def test_a_search_checks_every_op_before_its_first_trial(tmp_path, ops):
+    with simulated(faults=[wrong_kernel("max_pool2d_with_indices_backward")]), pytest.raises(DeviceError):
+        searched(tmp_path, ops=ops)
+
+
+@pytest.mark.parametrize("optimizer", ["sgd", "adam"])
+@pytest.mark.parametrize("fused", [False, True])
+def test_fused_decides_which_kernel_updates_the_weights(optimizer, fused):
+    with simulated() as device:
+        trainer_of("standard", device="cuda", optimizer=optimizer, fused=fused, **SHORT).run_epoch(0)
+    assert device.launches[f"_fused_{optimizer}_"] == (3 if fused else 0)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_compile_decides_whether_the_steps_run_a_compiled_graph(tmp_path, compiled):
+    modes, model = [], nn.Sequential(nn.Flatten(), nn.Linear(64, 10))
+
+    def backend(graph, _):
+        return lambda *inputs: modes.append(model.training) or graph(*inputs)
+
+    with torch.compiler.set_stance(force_backend=backend):
+        trained(tmp_path, "standard", model=model, epochs=1, compile=compiled)
+    assert sum(modes) == (4 if compiled else 0)
