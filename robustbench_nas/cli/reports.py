@@ -2,40 +2,67 @@
 
 import json
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from robustbench_nas.cli.options import Json, stdout
+from robustbench_nas.cli.options import Json, stderr, stdout
+from robustbench_nas.core.text import printable
 
-RunDir = Annotated[Path, typer.Argument(metavar="DIR", help="The folder of a bench run.")]
+if TYPE_CHECKING:
+    from robustbench_nas.store.run_folder import RunFolder
+
+RunDir = Annotated[Path, typer.Argument(metavar="DIR", help="A run folder.")]
+GridName = Annotated[
+    str | None,
+    typer.Option(metavar="NAME", help="Which of the folder's grids.", show_default="the last one planned"),
+]
 
 
-def leaderboard(folder: RunDir, as_json: Json = False) -> None:
+def open_run(folder: Path, grid: str | None) -> "RunFolder":
+    """The folder as one grid sees it. If it has several and none was chosen, say which is meant."""
+    from robustbench_nas.store.run_folder import RunFolder
+
+    run = RunFolder(folder, grid)
+    if grid is None and run.has_several_grids():
+        run = RunFolder(folder, run.manifest().grid)
+        note = f"This folder has several grids. This is {run.grid!r}; choose another with --grid NAME."
+        stderr().print(printable(note), soft_wrap=True)
+    return run
+
+
+def leaderboard(folder: RunDir, as_json: Json = False, grid: GridName = None) -> None:
     """Rank a run's models by their worst case per image."""
     from robustbench_nas.reporting.report import load_report
     from robustbench_nas.reporting.terminal import print_leaderboard
-    from robustbench_nas.store.run_folder import RunFolder
 
-    results = load_report(RunFolder(folder))
+    results = load_report(open_run(folder, grid))
     if as_json:
         typer.echo(results.leaderboard_json(), nl=False)
     else:
         print_leaderboard(results, stdout())
 
 
-def report(folder: RunDir) -> None:
-    """Print a run's tables, and write them to DIR/report as Markdown, LaTeX, CSV, JSON and HTML."""
-    from robustbench_nas.core.text import printable
+def report(
+    folder: RunDir,
+    out: Annotated[
+        Path | None,
+        typer.Option(file_okay=False, help="Write here, and nothing in DIR.", show_default="DIR/report"),
+    ] = None,
+    grid: GridName = None,
+) -> None:
+    """Print a run's tables, and write them as Markdown, LaTeX, CSV, JSON and HTML."""
     from robustbench_nas.reporting.report import load_report, write_report
     from robustbench_nas.reporting.terminal import print_tables
-    from robustbench_nas.store.run_folder import RunFolder
 
-    run = RunFolder(folder)
+    run = open_run(folder, grid)
     results = load_report(run)
-    write_report(results, run)
+    try:
+        written = write_report(results, run, out)
+    except OSError as error:
+        raise OSError(f"The report can't be written ({error}). Give --out a folder that can be.") from None
     print_tables(results, stdout())
-    typer.echo(f"\nWrote {printable(str(run.report_folder))}; start with index.html.")
+    typer.echo(f"\nWrote {printable(str(written))}; start with index.html.")
 
 
 def export(
@@ -44,11 +71,11 @@ def export(
     seed: Annotated[
         int | None, typer.Option(min=0, help="Which of the row's models.", show_default="the first")
     ] = None,
+    grid: GridName = None,
 ) -> None:
     """Print a row of the leaderboard as RobustBench's model-info JSON."""
     from robustbench_nas.reporting.formats.robustbench import model_info
     from robustbench_nas.reporting.report import load_report
-    from robustbench_nas.store.run_folder import RunFolder
 
-    run = RunFolder(folder)
+    run = open_run(folder, grid)
     typer.echo(json.dumps(model_info(load_report(run), run, row, seed), indent=2))

@@ -2,12 +2,12 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
 import typer
 
 from robustbench_nas.cli.options import Json, stdout
+from robustbench_nas.cli.reports import GridName, RunDir, open_run
 from robustbench_nas.core.text import printable
 
 if TYPE_CHECKING:
@@ -16,14 +16,11 @@ if TYPE_CHECKING:
 MAX_LISTED = 20
 
 
-def status(
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A run folder.")], json: Json = False
-) -> None:
+def status(folder: RunDir, json: Json = False, grid: GridName = None) -> None:
     """Show which stages of a run are done, running, failed and waiting, with their logs."""
-    from robustbench_nas.store.run_folder import RunFolder
     from robustbench_nas.store.status import read_status
 
-    run = read_status(RunFolder(folder))
+    run = read_status(open_run(folder, grid))
     if json:
         typer.echo(run.model_dump_json(indent=2))
         return
@@ -37,6 +34,11 @@ def _lines(run: "RunStatus") -> Iterator[tuple[str, str]]:
     yield (f"{run.grid} ({run.profile}): {counts}" if run.profile else f"{run.grid}: {counts}"), "bold"
     yield from _listing(run, "running", "cyan")
     yield from _listing(run, "failed", "red")
+    spoilt = [stage for stage in run.stages if stage.why_again]
+    for stage in spoilt[:MAX_LISTED]:
+        yield f"\nTo run again, because {stage.why_again}: {stage.label}", "yellow"
+    if len(spoilt) > MAX_LISTED:
+        yield f"\n{len(spoilt) - MAX_LISTED} more to run again; --json lists them all.", "yellow"
     if (run.counts["waiting"] or run.counts["failed"]) and not run.counts["running"]:
         yield "\nNo stage is running. If its command has ended, run it again to go on.", ""
 

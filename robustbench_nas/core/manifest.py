@@ -8,7 +8,8 @@ from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.core.values import Frozen
 
 # Both become file names.
-StageKey = Annotated[str, Field(pattern=r"^[a-z]+-[0-9a-f]{16}$")]
+STAGE_KEY = "[a-z]+-[0-9a-f]{16}"
+StageKey = Annotated[str, Field(pattern=f"^{STAGE_KEY}$")]
 TABLE_NAME = r"^[A-Za-z0-9][A-Za-z0-9_-]{0,63}$"
 TableName = Annotated[str, Field(pattern=TABLE_NAME)]
 Layout = Literal["attacks", "cross", "time"]

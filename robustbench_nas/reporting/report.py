@@ -97,11 +97,13 @@ def load_report(run: RunFolder) -> Report:
     )
 
 
-def write_report(report: Report, run: RunFolder) -> None:
+def write_report(report: Report, run: RunFolder, out: Path | None = None) -> Path:
+    """Write the report's files to `out`, or else to its grid's report folder. Returns the folder."""
     # matplotlib is slow to import, and the leaderboard alone needs none of it.
     from robustbench_nas.reporting.plots.gallery import draw_plots
 
-    folder, plots = run.report_folder, draw_plots(report, run)
+    folder = out or RunFolder(run.root, report.run.grid).report_folder
+    plots = draw_plots(report, run)
     for figure in folder.glob("figures/*"):
         if _OUR_FIGURE.fullmatch(figure.name) and figure.stem not in {plot.name for plot in plots}:
             figure.unlink(missing_ok=True)
@@ -110,6 +112,7 @@ def write_report(report: Report, run: RunFolder) -> None:
             (folder / f"{name}.{suffix}").unlink(missing_ok=True)
     for name, content in _files(report, plots):
         write_atomically(folder / name, content)
+    return folder
 
 
 def _text_tables(report: Report) -> list[TextTable]:
@@ -120,10 +123,9 @@ def _files(report: Report, plots: Sequence["Plot"]) -> Iterator[tuple[str, str |
     # First, so that it names every table on disk even if writing stops halfway.
     yield "results.json", report.to_json()
     tables = _text_tables(report)
-    stems = ["leaderboard", *(table.name for table in report.tables)]
-    for stem, text in zip(stems, tables, strict=True):
-        yield f"{stem}.md", as_markdown(text, report.run.provenance)
-        yield f"{stem}.tex", as_latex(text, report.run.provenance)
+    for text in tables:
+        yield f"{text.name}.md", as_markdown(text, report.run.provenance)
+        yield f"{text.name}.tex", as_latex(text, report.run.provenance)
     yield "leaderboard.csv", leaderboard_csv(report)
     yield "leaderboard.json", report.leaderboard_json()
     for table in report.tables:

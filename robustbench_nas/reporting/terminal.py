@@ -1,11 +1,19 @@
 """Printing a report."""
 
-from rich.console import Console
+import shlex
 
+from rich.console import Console
+from rich.text import Text
+
+from robustbench_nas.core.text import printable
 from robustbench_nas.reporting.formats.console import print_table
 from robustbench_nas.reporting.results.run_results import RunResults
 from robustbench_nas.reporting.tables.layouts import text_table
-from robustbench_nas.reporting.tables.leaderboard import leaderboard_table
+from robustbench_nas.reporting.tables.leaderboard import leaderboard_table, leaderboard_top
+from robustbench_nas.store.run_folder import RunFolder
+
+_SUMMARY_ROWS = 16
+_SUMMARY_RANKINGS = 4
 
 
 def print_tables(report: RunResults, console: Console) -> None:
@@ -15,3 +23,16 @@ def print_tables(report: RunResults, console: Console) -> None:
 
 def print_leaderboard(report: RunResults, console: Console) -> None:
     print_table(leaderboard_table(report), console, report.run.provenance)
+
+
+def print_summary(report: RunResults, console: Console, run: RunFolder) -> None:
+    """End a run in one screen: the top of the leaderboard, what to doubt, and where the rest is."""
+    print_table(leaderboard_top(report, _SUMMARY_ROWS, _SUMMARY_RANKINGS), console)
+    own = RunFolder(run.root, report.run.grid)
+    arguments = shlex.join([str(run.root), *["--grid", report.run.grid] * run.has_several_grids()])
+    lines = [
+        f"\nThe report is in {own.report_folder}; start with index.html.",
+        f"Every row and warning: rbnas leaderboard {arguments}",
+        f"The tables: rbnas report {arguments}",
+    ]
+    console.print(Text(printable("\n".join(lines))), soft_wrap=True)

@@ -6,10 +6,15 @@ add in quadrature. More seeds never count as more images.
 
 from collections.abc import Sequence
 from functools import cache
+from itertools import product
 from math import hypot, sqrt
 from statistics import NormalDist, stdev
+from typing import Any
+
+import numpy as np
 
 CONFIDENCE = 0.95
+_ROWS_A_BLOCK = 256
 _Z = NormalDist().inv_cdf((1 + CONFIDENCE) / 2)
 
 
@@ -61,9 +66,8 @@ class Sample:
     def differs_from(self, other: "Sample") -> bool:
         """The paired test. With one seed each, it is McNemar's with continuity correction."""
         squared_differences = max(0.0, self._dot(self) - 2 * self._dot(other) + other._dot(other))
-        image_margin = _Z * sqrt(squared_differences) / self.images
-        gap = abs(self.mean - other.mean) - 1 / self.images
-        return gap > hypot(image_margin, self._seed_margin, other._seed_margin)
+        gap, seed_margin = abs(self.mean - other.mean), hypot(self._seed_margin, other._seed_margin)
+        return _is_clear(gap, squared_differences, seed_margin, self.images)
 
     def _dot(self, other: "Sample") -> float:
         """The sum, over images, of the product of both samples' means over seeds."""
@@ -73,3 +77,41 @@ class Sample:
             for j, theirs in enumerate(other._digits)
         )
         return products / (self.seeds * other.seeds)
+
+
+def _is_clear(lead: Any, squared_differences: Any, seed_margin: Any, images: int) -> Any:
+    """Whether a lead in accuracy is more than chance explains. Takes numbers or arrays."""
+    return lead - 1 / images > (_Z**2 * squared_differences / images**2 + seed_margin**2) ** 0.5
+
+
+def rank_ranges(samples: Sequence[Sample]) -> list[tuple[int, int]]:
+    """Each sample's best and worst rank: below all that clearly beat it, and above all that it clearly beats.
+
+    Every pair is tested, a block of pairs in one matrix product. Samples in order of their means go fastest.
+    """
+    if not samples:
+        return []
+    images = samples[0].images
+    means, margins, squares, seeds = np.array(
+        [(sample.mean, sample._seed_margin, sample._dot(sample), sample.seeds) for sample in samples]
+    ).T
+    counts = np.zeros((len(samples), images), np.min_scalar_type(int(seeds.max())))
+    for row, sample in zip(counts, samples, strict=True):
+        for place, digit in enumerate(sample._digits):
+            packed = np.frombuffer(digit.to_bytes(-(-images // 8), "little"), np.uint8)
+            row += np.unpackbits(packed, count=images, bitorder="little").astype(counts.dtype) << place
+    # Sums of whole numbers are exact in float32 up to 2**24.
+    exact = np.float32 if seeds.max() ** 2 * images <= 2**24 else np.float64
+    best, worst = np.ones(len(samples), int), np.full(len(samples), len(samples))
+    blocks = [slice(start, start + _ROWS_A_BLOCK) for start in range(0, len(samples), _ROWS_A_BLOCK)]
+    for a, b in product(blocks, repeat=2):
+        lead, seed_margin = means[a, None] - means[b], np.hypot(margins[a, None], margins[b])
+        # The test lies between those of samples that differ on every image and on none.
+        beats = _is_clear(lead, images, seed_margin, images)
+        if (beats != _is_clear(lead, 0, seed_margin, images)).any():
+            dots = counts[a].astype(exact) @ counts[b].astype(exact).T / (seeds[a, None] * seeds[b])
+            differences = (squares[a, None] - 2 * dots + squares[b]).clip(min=0)
+            beats = _is_clear(lead, differences, seed_margin, images)
+        worst[a] -= beats.sum(1)
+        best[b] += beats.sum(0)
+    return list(zip(best.tolist(), worst.tolist(), strict=True))

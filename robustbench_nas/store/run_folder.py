@@ -1,99 +1,29 @@
-"""The layout of a run folder, and reading what it holds."""
+"""The layout of a run folder: its stages, the plans that use them, and their reports."""
 
-import hashlib
-import json
-from collections.abc import Iterable
-from contextlib import suppress
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from pydantic import BaseModel, ValidationError
+from filelock import FileLock
+from pydantic import ValidationError
 
 from robustbench_nas.core.errors import InputError
-from robustbench_nas.core.manifest import Manifest, PlannedStage
-from robustbench_nas.core.records import Failure, Record
-from robustbench_nas.store.atomic import write_atomically
-
-
-class StageFolder:
-    def __init__(self, path: Path) -> None:
-        self.path = path
-
-    @property
-    def spec_file(self) -> Path:
-        return self.path / "spec.json"
-
-    @property
-    def checkpoint_file(self) -> Path:
-        return self.path / "checkpoint.pt"
-
-    @property
-    def model_file(self) -> Path:
-        return self.path / "model.safetensors"
-
-    @property
-    def genotype_file(self) -> Path:
-        return self.path / "genotype.json"
-
-    @property
-    def record_file(self) -> Path:
-        return self.path / "result.json"
-
-    @property
-    def failure_file(self) -> Path:
-        return self.path / "failure.json"
-
-    @property
-    def digest_file(self) -> Path:
-        return self.path / "digest.txt"
-
-    @property
-    def log_file(self) -> Path:
-        return self.path / "log.txt"
-
-    def record(self) -> Record | None:
-        """The stage's result, or None unless it and its files are whole, and its parents' files unchanged."""
-        try:
-            record = Record.model_validate_json(self.record_file.read_bytes())
-            whole = all((self.path / name).stat().st_size == size for name, size in record.files.items())
-        except FileNotFoundError:
-            return None
-        except ValidationError:
-            _refuse_newer(self.record_file, Record)
-            return None
-        current = all(
-            StageFolder(self.path.with_name(parent)).digest() in (None, digest)
-            for parent, digest in record.made_from.items()
-        )
-        return record if whole and current else None
-
-    def digest(self) -> str | None:
-        """A hash of the model or genotype that the stage made last."""
-        try:
-            return self.digest_file.read_text(encoding="utf-8")
-        except FileNotFoundError:
-            return None
-
-    def write_digest(self, file: Path) -> None:
-        with file.open("rb") as content:
-            write_atomically(self.digest_file, hashlib.file_digest(content, "sha256").hexdigest()[:16])
-
-    def write_record(self, record: Record) -> None:
-        write_atomically(self.record_file, record.model_dump_json())
-
-    def failure(self) -> Failure | None:
-        try:
-            return Failure.model_validate_json(self.failure_file.read_bytes())
-        except (FileNotFoundError, ValidationError):
-            return None
-
-    def write_failure(self, failure: Failure) -> None:
-        write_atomically(self.failure_file, failure.model_dump_json())
+from robustbench_nas.core.manifest import STAGE_KEY, Manifest, PlannedStage
+from robustbench_nas.core.values import digest
+from robustbench_nas.store.atomic import remove_leftovers, write_atomically
+from robustbench_nas.store.stage_folder import StageFolder
+from robustbench_nas.store.versions import refuse_newer
 
 
 @dataclass(frozen=True)
 class RunFolder:
+    """Several grids may share a folder and its stages. Each has its own manifest and report."""
+
     root: Path
+    grid: str | None = None
+    """Whose manifest and report are meant. None stands for the grid that was planned last."""
 
     @property
     def manifest_file(self) -> Path:
@@ -101,10 +31,20 @@ class RunFolder:
 
     @property
     def report_folder(self) -> Path:
+        """report/ for the folder's first grid, whose links then stay good. Later grids go in reports/."""
+        if first := self._first_grid():
+            name = _file_name(self.grid or self.manifest().grid)
+            if name != first:
+                return self.root / "reports" / name
         return self.root / "report"
 
     def stage(self, key: str) -> StageFolder:
         return StageFolder(self.root / "stages" / key)
+
+    def stored_keys(self) -> list[str]:
+        """Every stage that has a folder, whether or not a plan uses it."""
+        paths = sorted(self.root.glob("stages/*"))
+        return [path.name for path in paths if re.fullmatch(STAGE_KEY, path.name) and path.is_dir()]
 
     def unfinished(self, stages: Iterable[PlannedStage]) -> dict[str, PlannedStage]:
         """Those without a record, and their dependants, which a new model or genotype may outdate."""
@@ -115,31 +55,91 @@ class RunFolder:
         return found
 
     def manifest(self) -> Manifest:
+        if self.grid is None:
+            return self._read(self.manifest_file)
+        if (file := self._grid_file(self.grid)).exists():
+            return self._read(file)
+        plans = self.plans()
+        named = [plan for plan in plans if plan.grid == self.grid]
+        if not named:
+            known = ", ".join(dict.fromkeys(repr(plan.grid) for plan in plans))
+            raise InputError(f"{self.root} has no grid called {self.grid!r}. It has: {known}.")
+        # Lone trainings share one name, and so do lone searches.
+        stages = {stage.key: stage for plan in named for stage in plan.stages}
+        return named[-1].model_copy(update={"stages": tuple(stages.values())})
+
+    def plans(self) -> list[Manifest]:
+        """The last plan of each grid, and those of all lone searches and trainings. run.json's comes last."""
+        latest = self._read(self.manifest_file)
+        files = [*self._grid_files(), *sorted(self._plans_folder.glob("lone/*.json"))]
+        return [*(plan for plan in map(self._read, files) if plan != latest), latest]
+
+    def has_several_grids(self) -> bool:
+        return len(self._grid_files()) > 1
+
+    def write_manifest(self, manifest: Manifest) -> None:
+        """A manifest with tables replaces its grid's last one. Those without, of lone stages, add up."""
+        for file in (self.manifest_file, self._file_for(manifest)):
+            refuse_newer(file, Manifest)
+        with self.plans_locked():
+            remove_leftovers(self._plans_folder)
+            # An older version of rbnas kept its plan in run.json alone.
+            if not self._first_grid():
+                with suppress(InputError):
+                    self._keep(self._read(self.manifest_file))
+            self._keep(manifest)
+            if manifest.tables or not self._first_grid():
+                write_atomically(self.manifest_file, manifest.model_dump_json())
+
+    @contextmanager
+    def plans_locked(self) -> Iterator[None]:
+        """While this lasts, no other process stores a plan here."""
+        self._plans_folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(self._plans_folder / "lock"):
+            yield
+
+    @property
+    def _plans_folder(self) -> Path:
+        return self.root / "plans"
+
+    def _grid_file(self, grid: str) -> Path:
+        return self._plans_folder / f"{_file_name(grid)}.json"
+
+    def _grid_files(self) -> list[Path]:
+        return sorted(self._plans_folder.glob("[!.]*.json"))
+
+    def _file_for(self, manifest: Manifest) -> Path:
+        if manifest.tables:
+            return self._grid_file(manifest.grid)
+        return self._plans_folder / "lone" / f"{digest([stage.key for stage in manifest.stages])}.json"
+
+    def _first_grid(self) -> str | None:
+        """The file name of the grid that owns report/. It gives that up when its plan is deleted."""
+        with suppress(OSError, ValueError):
+            name = (self._plans_folder / "first.txt").read_text(encoding="utf-8").strip()
+            if (self._plans_folder / f"{name}.json").exists():
+                return name
+        return None
+
+    def _keep(self, manifest: Manifest) -> None:
+        write_atomically(self._file_for(manifest), manifest.model_dump_json())
+        if manifest.tables and not self._first_grid():
+            write_atomically(self._plans_folder / "first.txt", _file_name(manifest.grid))
+
+    def _read(self, file: Path) -> Manifest:
         try:
-            return Manifest.model_validate_json(self.manifest_file.read_bytes())
+            return Manifest.model_validate_json(file.read_bytes())
         except (FileNotFoundError, NotADirectoryError):
             raise InputError(f"{self.root} is not a run folder: it has no run.json.") from None
         except ValidationError:
-            _refuse_newer(self.manifest_file, Manifest)
+            refuse_newer(file, Manifest)
             raise InputError(
-                f"{self.manifest_file} is damaged. Run the command that made it again: "
+                f"{file} is damaged. Run the command that made it again: "
                 "that rewrites the file and keeps every finished stage."
             ) from None
 
-    def write_manifest(self, manifest: Manifest) -> None:
-        _refuse_newer(self.manifest_file, Manifest)
-        write_atomically(self.manifest_file, manifest.model_dump_json())
 
-
-def _refuse_newer(file: Path, model: type[BaseModel]) -> None:
-    """A later version's file must not pass for a damaged one, which would be overwritten."""
-    stored = None
-    with suppress(FileNotFoundError, ValueError):
-        stored = json.loads(file.read_bytes())
-    known = model.model_fields["format"].default
-    match stored:
-        case {"format": int(found)} if found > known:
-            raise InputError(
-                f"{file} has format {found}, and this version of rbnas reads format {known}. "
-                "Upgrade rbnas, or use another folder."
-            )
+def _file_name(grid: str) -> str:
+    """A grid's name as a file name that no other grid has, even on a disk that ignores case."""
+    plain = re.sub("[^a-z0-9_-]+", "-", grid.lower())[:64]
+    return grid if plain == grid else f"{plain}-{digest(grid)[:8]}"

@@ -8,7 +8,8 @@ from robustbench_nas.core.manifest import PlannedStage
 from robustbench_nas.core.records import Failure
 from robustbench_nas.core.values import Frozen
 from robustbench_nas.store.claims import holder
-from robustbench_nas.store.run_folder import RunFolder, StageFolder
+from robustbench_nas.store.run_folder import RunFolder
+from robustbench_nas.store.stage_folder import StageFolder
 
 State = Literal["done", "running", "failed", "waiting"]
 
@@ -22,6 +23,8 @@ class StageStatus(Frozen):
     failure: Failure | None = None
     blocked_by: str | None = None
     """The failed stage that a waiting one needs."""
+    why_again: str | None = None
+    """Why the stored result of a waiting stage no longer counts."""
 
 
 class RunStatus(Frozen):
@@ -58,4 +61,4 @@ def _stage_status(planned: PlannedStage, folder: StageFolder, blocked_by: str | 
         return status(state="running", holder=process)
     if failure := folder.failure():
         return status(state="failed", failure=failure)
-    return status(state="waiting", blocked_by=blocked_by)
+    return status(state="waiting", blocked_by=blocked_by, why_again=folder.why_unfinished())

@@ -1,3 +1,5 @@
+import re
+
 from robustbench_nas.core.records import Failure
 from robustbench_nas.core.results import Caveat, Epoch, ModelResult
 from tests.reporting.runs import span
@@ -7,6 +9,10 @@ DIVERGED = Failure(cause="diverged", message="the loss is NaN")
 
 def ranks(run):
     return [(entry.network, entry.rank) for entry in run.report().leaderboard[0].rows]
+
+
+def ranges(run):
+    return [entry.rank_range for entry in run.report().leaderboard[0].rows]
 
 
 def test_a_model_in_two_tables_is_listed_once_with_its_worst_case_per_image(run):
@@ -36,13 +42,14 @@ def test_the_same_gap_is_a_tie_or_not_by_which_images_differ(run):
         run.row("scattered", {"A": span(30, 100)}),
     )
     assert ranks(run) == [("top", 1), ("nested", 2), ("scattered", 2)]
-    assert "2=" in run.screen()
+    assert ranges(run) == [(1, 1), (2, 3), (2, 3)]
+    assert re.findall(r"^([\d–]+) +(?:top|nested)", run.screen(), re.M) == ["1", "2–3"]
 
 
 def test_ties_do_not_chain(run):
     run.table(*(run.row(f"n{correct}", {"A": span(correct)}) for correct in (90, 86, 82)))
     assert ranks(run) == [("n90", 1), ("n86", 1), ("n82", 3)]
-    assert "3~" in run.screen()
+    assert ranges(run) == [(1, 2), (1, 3), (2, 3)]
 
 
 def test_a_noisy_leader_does_not_tie_rows_that_differ(run):

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from robustbench_nas.reporting.tables.text_table import Cell, TextTable, one_line
 
 _LINES_A_PAGE = 40
+_BOLD_NOTE = "Bold: the highest measured mean in its column and setting, which may lead by chance alone."
 _SYMBOLS = {
     **{char: "\\" + char for char in "#$%&_{}"},
     # At the start of a row, these would be read as arguments of the line break before it.
@@ -46,8 +47,9 @@ def _escape(text: str) -> str:
     return re.sub("-(?=-)", "-{}", escaped)  # or --grid would be set with a dash
 
 
-def _cell(cell: Cell) -> str:
-    return _escape(cell.text) + (rf"\textsuperscript{{{cell.marks}}}" if cell.marks else "")
+def _cell(cell: Cell, bold: bool) -> str:
+    text = rf"\textbf{{{_escape(cell.text)}}}" if bold else _escape(cell.text)
+    return text + (rf"\textsuperscript{{{cell.marks}}}" if cell.marks else "")
 
 
 def _pages(table: TextTable) -> list[list[str]]:
@@ -55,22 +57,31 @@ def _pages(table: TextTable) -> list[list[str]]:
     pages: list[list[str]] = [[]]
     for section in table.sections:
         heading = rf"\multicolumn{{{len(table.headers)}}}{{l}}{{\emph{{{_escape(section.heading)}}}}} \\"
+        best = section.best_cells()
         for index, row in enumerate(section.rows):
             if len(pages[-1]) >= _LINES_A_PAGE:
                 pages.append([])
             if index == 0 or not pages[-1]:
                 pages[-1] += [r"\midrule", heading]
-            pages[-1].append(" & ".join(map(_cell, row)) + r" \\")
+            cells = (_cell(cell, (index, column) in best) for column, cell in enumerate(row))
+            pages[-1].append(" & ".join(cells) + r" \\")
     return pages
 
 
-def _float(table: TextTable, lines: list[str], notes: list[str]) -> str:
-    caption = re.sub(r"^Table \d+[.:] +", "", table.title)  # LaTeX numbers it
+def _caption(table: TextTable, page: int) -> list[str]:
+    # LaTeX numbers the table itself.
+    text = _escape(table.caption or re.sub(r"^Table \d+[.:] +", "", table.title))
+    if page > 0:
+        return [rf"\caption{{{text} (continued)}}"]
+    return [rf"\caption{{{text}}}", rf"\label{{tab:{table.name}}}"]
+
+
+def _float(table: TextTable, page: int, lines: list[str], notes: list[str]) -> str:
     titles = [r"\\".join(map(_escape, header.title.split(" "))) for header in table.headers]
     return "\n".join(
         [
             r"\begin{table}[htbp]",
-            rf"\caption{{{_escape(caption)}}}",
+            *_caption(table, page),
             r"\centering\scriptsize\setlength{\tabcolsep}{3pt}",
             r"\setbox2=\hbox{%",
             rf"\begin{{tabular}}{{{''.join('r' if header.numeric else 'l' for header in table.headers)}}}",
@@ -91,8 +102,9 @@ def _float(table: TextTable, lines: list[str], notes: list[str]) -> str:
 
 def as_latex(table: TextTable, provenance: Sequence[str]) -> str:
     notes = [rf"\textbf{{{_escape(alert)}}}" for alert in table.alerts]
-    notes += map(_escape, (*table.notes, *provenance))
-    floats = [_float(table, lines, notes) for lines in _pages(table)]
+    has_best = any(section.best_cells() for section in table.sections)
+    notes += map(_escape, (*table.notes, *[_BOLD_NOTE] * has_best, *provenance))
+    floats = [_float(table, page, lines, notes) for page, lines in enumerate(_pages(table))]
     return (
         "% Needs \\usepackage{booktabs}. With graphicx too, a wide table shrinks to fit.\n"
         + "\\clearpage\n".join(floats)

@@ -79,7 +79,7 @@ def _rankings(report: RunResults, run: RunFolder) -> Iterator[_Draft]:
                 trade_offs([_trade_off(*row, run) for row in best]),
                 _doubts(warnings, any(entry.worst_case.missing for _, entry, _ in best)),
             )
-        if trained := [(name, _model(records[0])) for name, _, records in best if _model(records[0]).epochs]:
+        if trained := [(name, _model(records[0])) for name, _, records in best if _was_checked(records[0])]:
             caption = f"Training, first seed; a dot marks the epoch kept: {where}."
             yield _Draft(f"training-{number}", caption, training_curves(trained))
 
@@ -111,6 +111,12 @@ def _records(run: RunFolder, keys: Sequence[str]) -> list[Record]:
 def _model(record: Record) -> ModelResult:
     assert isinstance(record.result, ModelResult)
     return record.result
+
+
+def _was_checked(record: Record) -> bool:
+    """Whether the training held images out, and so has accuracies to draw."""
+    epochs = _model(record).epochs
+    return bool(epochs) and all(epoch.robust is not None for epoch in epochs)
 
 
 def _trade_off(name: str, entry: LeaderboardRow, trainings: Sequence[Record], run: RunFolder) -> TradeOff:

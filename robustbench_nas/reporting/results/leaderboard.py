@@ -9,7 +9,7 @@ from robustbench_nas.core.values import Frozen
 from robustbench_nas.reporting.results.model_groups import ModelGroup, ModelGroups, Setting
 from robustbench_nas.reporting.results.stage_results import StageResults
 from robustbench_nas.reporting.results.statistic import Missing, Statistic, distinct
-from robustbench_nas.reporting.uncertainty import Sample
+from robustbench_nas.reporting.uncertainty import Sample, rank_ranges
 
 
 class LeaderboardRow(Frozen):
@@ -17,6 +17,8 @@ class LeaderboardRow(Frozen):
     """Tied rows share it. None if the row has no attack, or no seed has faced them all."""
     tied_with_above: bool = False
     """Ties are not transitive, so this can hold for the first row of a rank too."""
+    rank_range: tuple[int, int] | None = None
+    """The best and the worst rank that the evidence allows. This is the rank that people are shown."""
     network: str
     defense: str
     clean: Statistic
@@ -104,11 +106,14 @@ def _unranked_row(
 
 
 def _rank(entries: list[tuple[LeaderboardRow, Sample]]) -> Iterator[LeaderboardRow]:
-    """A row keeps the rank above if it is tied with that rank's first and last rows: two tests a row."""
+    """Best first. A row shares the `rank` above if it is tied with that rank's first and last rows."""
     entries = sorted(entries, key=lambda pair: (-pair[1].mean, -(pair[0].clean.mean or 0)))
+    ranges = rank_ranges([sample for _, sample in entries])
     first = 0
     for position, (entry, sample) in enumerate(entries):
         tied = position > 0 and not sample.differs_from(entries[position - 1][1])
         if not tied or sample.differs_from(entries[first][1]):
             first = position
-        yield entry.model_copy(update={"rank": first + 1, "tied_with_above": tied})
+        yield entry.model_copy(
+            update={"rank": first + 1, "tied_with_above": tied, "rank_range": ranges[position]}
+        )

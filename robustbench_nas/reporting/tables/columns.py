@@ -83,7 +83,7 @@ class Sweep(Column[MeasuredRow]):
 
 class _Accuracy(StatisticColumn[MeasuredRow]):
     def worded(self, statistic: Statistic, writer: RowWriter) -> Cell:
-        return Cell(writer.percent(statistic), writer.marks(statistic.warnings))
+        return Cell(writer.percent(statistic), writer.marks(statistic.warnings), writer.score(statistic))
 
 
 class Clean(_Accuracy):
@@ -133,7 +133,7 @@ class CleanAndWorstCase(_Accuracy):
     def cell(self, row: MeasuredRow, writer: RowWriter) -> Cell:
         clean, worst = writer.percent(row.clean), writer.percent(row.worst_case)
         text = worst if row.clean.mean is None else f"{clean} / {worst}"
-        return Cell(text, writer.marks(row.warnings + row.worst_case.warnings))
+        return Cell(text, writer.marks(row.warnings + row.worst_case.warnings), writer.score(row.worst_case))
 
 
 class Parameters(StatisticColumn[MeasuredRow]):

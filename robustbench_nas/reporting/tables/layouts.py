@@ -66,7 +66,7 @@ class Layout(ABC):
 
     def _rows(self, group: RowGroup, legend: Legend) -> Iterator[tuple[MeasuredRow, RowWriter]]:
         for row in group.rows:
-            yield row, RowWriter(legend, self._name(row), group.setting)
+            yield row, RowWriter(legend, self._name(row), group.setting, row.sweep)
 
     def _name(self, row: MeasuredRow) -> str:
         return f"{self.network.name(row)} + {row.defense}"
@@ -202,4 +202,13 @@ def text_table(table: TableResult, run: RunInfo) -> TextTable:
     notes = [*layout.notes(), *legend.notes()]
     if table.published:
         notes += [f"Published rows: {table.published.source}.", *table.published.footnotes]
-    return TextTable(table.title, layout.headers(), sections, run.reduced, legend.warnings(), notes)
+    return TextTable(
+        table.title,
+        layout.headers(),
+        sections,
+        run.reduced,
+        legend.warnings(),
+        notes,
+        table.name,
+        table.caption,
+    )

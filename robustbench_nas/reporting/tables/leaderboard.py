@@ -8,19 +8,27 @@ from robustbench_nas.reporting.results.run_results import RunResults
 from robustbench_nas.reporting.results.statistic import Statistic
 from robustbench_nas.reporting.tables.column import Column, Fields, StatisticColumn
 from robustbench_nas.reporting.tables.columns import Defense
-from robustbench_nas.reporting.tables.legend import BLANK, Legend, RowWriter, heading, percent_decimals
+from robustbench_nas.reporting.tables.legend import (
+    BLANK,
+    Legend,
+    RowWriter,
+    counted,
+    heading,
+    percent_decimals,
+)
 from robustbench_nas.reporting.tables.text_table import Cell, Header, Section, TextTable
 
 
 class _Rank(Column[LeaderboardRow]):
     header = Header("Rank", numeric=False)
-    field_names = ("rank", "tied_with_above")
+    field_names = ("rank", "tied_with_above", "best_rank", "worst_rank")
 
     def cell(self, row: LeaderboardRow, writer: RowWriter) -> Cell:
-        return Cell(str(row.rank)) if row.rank else BLANK
+        return Cell("–".join(map(str, dict.fromkeys(row.rank_range)))) if row.rank_range else BLANK
 
     def fields(self, row: LeaderboardRow) -> Fields:
-        return {"rank": row.rank, "tied_with_above": row.tied_with_above}
+        values = (row.rank, row.tied_with_above, *(row.rank_range or ()))
+        return dict(zip(self.field_names, values, strict=False))
 
 
 class _Network(Column[LeaderboardRow]):
@@ -43,7 +51,7 @@ class _Accuracy(StatisticColumn[LeaderboardRow]):
         return self._pick(row)
 
     def worded(self, statistic: Statistic, writer: RowWriter) -> Cell:
-        return Cell(writer.percent(statistic))
+        return Cell(writer.percent(statistic), score=writer.score(statistic))
 
 
 class _Interval(Column[LeaderboardRow]):
@@ -73,10 +81,41 @@ COLUMNS: list[Column[LeaderboardRow]] = [
 def leaderboard_table(report: RunResults) -> TextTable:
     legend = Legend()
     sections = [_section(ranking, legend) for ranking in report.leaderboard]
-    ranks = "".join(row[0].text for section in sections for row in section.rows)
-    notes = [*_method_notes(report.leaderboard), *_rank_notes(ranks), *legend.notes()]
+    notes = [*_method_notes(report.leaderboard), *_rank_notes(sections), *legend.notes()]
     headers = [column.header for column in COLUMNS]
-    return TextTable("Leaderboard", headers, sections, report.run.reduced, legend.warnings(), notes)
+    return TextTable(
+        "Leaderboard", headers, sections, report.run.reduced, legend.warnings(), notes, name="leaderboard"
+    )
+
+
+def leaderboard_top(report: RunResults, most_rows: int, most_rankings: int) -> TextTable:
+    """The top of the longest rankings. Warnings and gaps are named in brief, those of every row included."""
+    longest = sorted(report.leaderboard, key=lambda ranking: -len(ranking.rows))[:most_rankings]
+    legend, sections = Legend(), []
+    for ranking in (ranking for ranking in report.leaderboard if ranking in longest):
+        section, share = _section(ranking, legend), most_rows // len(longest)
+        cut = f"; the top {share} of {len(ranking.rows):,} rows" * (len(ranking.rows) > share)
+        sections.append(Section(section.heading + cut, section.rows[:share]))
+    notes = ["Accuracy in percent; the worst case is per image.", *_rank_notes(sections)]
+    alerts = list(_brief_alerts(report.leaderboard, legend))
+    if left_out := len(report.leaderboard) - len(longest):
+        notes.append(f"Not shown: {counted(left_out, 'more ranking')}.")
+    headers = [column.header for column in COLUMNS]
+    return TextTable("Leaderboard", headers, sections, report.run.reduced, alerts, notes + legend.notes())
+
+
+def _brief_alerts(rankings: tuple[Ranking, ...], legend: Legend) -> Iterator[str]:
+    rows = [row for ranking in rankings for row in ranking.rows]
+    codes = Counter(code for row in rows for code in dict.fromkeys(warning.code for warning in row.warnings))
+    if codes:
+        listed = (f"{legend.mark(code)} {code} ({counted(count, 'row')})" for code, count in codes.items())
+        yield f"Warnings: {', '.join(listed)}."
+    gaps = Counter(row.worst_case.status for row in rows if row.worst_case.missing)
+    if gaps:
+        listed = (f"{counted(count, 'row')} {status}" for status, count in gaps.items())
+        yield f"Seeds or attacks are missing: {', '.join(listed)}."
+    if any(len({frozenset(row.attacks) for row in ranking.rows if row.rank}) > 1 for ranking in rankings):
+        yield "Not every row faced the same attacks."
 
 
 def _section(ranking: Ranking, legend: Legend) -> Section:
@@ -85,11 +124,6 @@ def _section(ranking: Ranking, legend: Legend) -> Section:
         named = row.model_copy(update={"network": network})
         writer = RowWriter(legend, named.name, ranking.setting)
         lines.append([column.cell(named, writer) for column in COLUMNS])
-    sharing = Counter(row.rank for row in ranking.rows)
-    for position, (row, line) in enumerate(zip(ranking.rows, lines, strict=True), start=1):
-        if row.rank:
-            overlaps = row.tied_with_above and row.rank == position
-            line[0] = Cell(f"{row.rank}{'=' * (sharing[row.rank] > 1)}{'~' * overlaps}")
     return Section(heading(ranking.setting), lines)
 
 
@@ -118,10 +152,9 @@ def _attacks_faced(ranking: Ranking) -> str:
     return f"{by_all} on every row; {by_some} on some"
 
 
-def _rank_notes(ranks: str) -> Iterator[str]:
-    if "=" in ranks:
-        yield "Ranks with = are tied: a paired test at the 5% level can't tell the rows apart."
-    if "~" in ranks:
-        yield "A rank with ~ is tied with the row above, but is below the first row of that rank."
-    if BLANK.text in ranks:
+def _rank_notes(sections: list[Section]) -> Iterator[str]:
+    ranks = [line[0] for section in sections for line in section.rows]
+    if any("–" in rank.text for rank in ranks):
+        yield "A range of ranks spans the rows that a paired test at the 5% level can't tell from this one."
+    if BLANK in ranks:
         yield "A row with no attack, or one missing, has no rank: its worst case so far would flatter it."

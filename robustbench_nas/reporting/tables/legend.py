@@ -4,10 +4,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from string import ascii_lowercase
 
+from robustbench_nas.core.manifest import SweepPoint
 from robustbench_nas.core.results import Caveat
 from robustbench_nas.reporting.results.model_groups import Setting
 from robustbench_nas.reporting.results.statistic import Statistic, distinct
-from robustbench_nas.reporting.tables.text_table import Cell
+from robustbench_nas.reporting.tables.text_table import Cell, Score
 
 BLANK = Cell("-")
 _LONGEST_FAILURE = 200
@@ -51,10 +52,16 @@ class Legend:
         self._has_spread = False
         self._has_partial = False
 
+    def mark(self, code: str) -> str:
+        return "!" + self._letter(code)
+
+    def _letter(self, code: str) -> str:
+        return self._letters.setdefault(code, _letters(len(self._letters)))
+
     def marks(self, row: str, warnings: Iterable[Caveat]) -> str:
         letters = set()
         for warning in distinct(warnings):
-            letters.add(self._letters.setdefault(warning.code, _letters(len(self._letters))))
+            letters.add(self._letter(warning.code))
             self._warnings.setdefault(warning.code, {}).setdefault(warning.message, []).append(row)
         return "!" + ",".join(sorted(letters)) if letters else ""
 
@@ -76,7 +83,7 @@ class Legend:
 
     def warnings(self) -> list[str]:
         return [
-            *(_explain(f"!{self._letters[code]} {code}", found) for code, found in self._warnings.items()),
+            *(_explain(f"{self.mark(code)} {code}", found) for code, found in self._warnings.items()),
             *(_explain(status.capitalize(), found) for status, found in self._failures.items()),
         ]
 
@@ -96,6 +103,7 @@ class RowWriter:
     legend: Legend
     name: str
     setting: Setting
+    sweep: SweepPoint | None = None
 
     def marks(self, warnings: Iterable[Caveat]) -> str:
         return self.legend.marks(self.name, warnings)
@@ -105,3 +113,9 @@ class RowWriter:
 
     def percent(self, statistic: Statistic) -> str:
         return self.number(statistic, 100, percent_decimals(self.setting))
+
+    def score(self, accuracy: Statistic) -> Score | None:
+        """Rounded as it is shown, so that cells which read the same are equally good."""
+        if accuracy.mean is None:
+            return None
+        return Score(round(100 * accuracy.mean, percent_decimals(self.setting)), (self.setting, self.sweep))

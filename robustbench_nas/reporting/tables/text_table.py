@@ -1,6 +1,8 @@
 """A table as people read it: plain text that each format lays out and escapes in its own way."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from robustbench_nas.core.text import printable
 
@@ -9,11 +11,20 @@ def one_line(text: str) -> str:
     return text if text.isprintable() else printable(text.replace("\n", " "))
 
 
+class Score(NamedTuple):
+    value: float
+    """Higher is better."""
+    conditions: Hashable
+    """Scores compare only where these are equal."""
+
+
 @dataclass(frozen=True)
 class Cell:
     text: str
     marks: str = ""
     """Points to the notes that explain the cell's warnings."""
+    score: Score | None = None
+    """Only a measured accuracy has one."""
 
     def __str__(self) -> str:
         return f"{self.text} {self.marks}" if self.marks else self.text
@@ -34,6 +45,20 @@ class Section:
     heading: str
     rows: list[list[Cell]]
 
+    def best_cells(self) -> set[tuple[int, int]]:
+        """The row and column of each best score in a column. A score with no rival is not a best one."""
+        rivals: dict[tuple[int, Hashable], dict[int, float]] = {}
+        for row, cells in enumerate(self.rows):
+            for column, cell in enumerate(cells):
+                if cell.score:
+                    rivals.setdefault((column, cell.score.conditions), {})[row] = cell.score.value
+        best = set()
+        for (column, _), values in rivals.items():
+            if len(values) > 1:
+                top = max(values.values())
+                best |= {(row, column) for row, value in values.items() if value == top}
+        return best
+
 
 @dataclass(frozen=True)
 class TextTable:
@@ -43,6 +68,9 @@ class TextTable:
     reduced: str | None
     warnings: list[str]
     notes: list[str]
+    name: str = "table"
+    """The stem of its files, and its label in LaTeX."""
+    caption: str | None = None
 
     @property
     def alerts(self) -> list[str]:

@@ -1,0 +1,154 @@
+"""The files of one stage, and whether its stored result still counts."""
+
+import re
+import shutil
+from contextlib import suppress
+from functools import lru_cache
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from robustbench_nas.core.errors import InputError
+from robustbench_nas.core.records import Failure, Record
+from robustbench_nas.store.atomic import write_atomically
+from robustbench_nas.store.digests import file_digest
+from robustbench_nas.store.versions import refuse_newer
+
+
+class StageFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    @property
+    def spec_file(self) -> Path:
+        return self.path / "spec.json"
+
+    @property
+    def checkpoint_file(self) -> Path:
+        return self.path / "checkpoint.pt"
+
+    @property
+    def model_file(self) -> Path:
+        return self.path / "model.safetensors"
+
+    @property
+    def genotype_file(self) -> Path:
+        return self.path / "genotype.json"
+
+    @property
+    def record_file(self) -> Path:
+        return self.path / "result.json"
+
+    @property
+    def failure_file(self) -> Path:
+        return self.path / "failure.json"
+
+    @property
+    def digest_file(self) -> Path:
+        return self.path / "digest.txt"
+
+    @property
+    def log_file(self) -> Path:
+        return self.path / "log.txt"
+
+    def record(self) -> Record | None:
+        """The stage's result, or None unless it and its files are whole, and its parents' files unchanged."""
+        found = self._checked_record()
+        return found if isinstance(found, Record) else None
+
+    def why_unfinished(self) -> str | None:
+        """Why a stored result no longer counts. None if it does, or if there is none."""
+        found = self._checked_record()
+        return found if isinstance(found, str) else None
+
+    def digest(self) -> str | None:
+        """A hash of the stage's model or genotype, for a caller that is about to use that file.
+
+        The file is read afresh, and a damaged one raises InputError. None if the stage has neither.
+        """
+        if (product := self._product()) is None:
+            return None
+        found = file_digest(product, afresh=True)
+        if not self._is_expected(found):
+            raise InputError(f"{product} is damaged. Run the command that made it again, to compute it anew.")
+        return found
+
+    def write_digest(self, file: Path) -> None:
+        if self.digest_file.is_dir():
+            shutil.rmtree(self.digest_file)
+        write_atomically(self.digest_file, file_digest(file, afresh=True))
+
+    def write_record(self, record: Record) -> None:
+        write_atomically(self.record_file, record.model_dump_json())
+
+    def failure(self) -> Failure | None:
+        try:
+            return Failure.model_validate_json(self.failure_file.read_bytes())
+        except (FileNotFoundError, ValidationError):
+            return None
+
+    def write_failure(self, failure: Failure) -> None:
+        write_atomically(self.failure_file, failure.model_dump_json())
+
+    def _checked_record(self) -> Record | str | None:
+        """The record, or the reason that it doesn't count, or None if there is none."""
+        try:
+            record = Record.model_validate_json(self.record_file.read_bytes())
+        except FileNotFoundError:
+            return None
+        except ValidationError:
+            refuse_newer(self.record_file, Record)
+            return "its record is damaged"
+        for name, size in record.files.items():
+            file = self.path / name
+            is_product = file in (self.model_file, self.genotype_file)
+            called = f"{file.stem} file" if is_product else f"file {name}"
+            try:
+                if file.stat().st_size != size or (is_product and not self._is_expected(file_digest(file))):
+                    return f"its {called} is damaged"
+            except FileNotFoundError:
+                return f"its {called} is missing"
+        for parent, used in record.made_from.items():
+            if not StageFolder(self.path.with_name(parent))._still_has(used):
+                return "the model or genotype that it was made from has changed"
+        return record
+
+    def _product(self) -> Path | None:
+        return next((file for file in (self.model_file, self.genotype_file) if file.exists()), None)
+
+    def _stated_digest(self) -> str | None:
+        """What digest.txt says, or None if that is no digest."""
+        with suppress(OSError, ValueError):
+            stated = self.digest_file.read_text(encoding="utf-8-sig").strip()
+            if re.fullmatch("[0-9a-f]{16}", stated):
+                return stated
+        return None
+
+    def _is_expected(self, found: str) -> bool:
+        """Whether the model or genotype should have the digest `found`."""
+        stated = self._stated_digest()
+        if found == stated:
+            return True
+        # The damage may be in digest.txt instead. The stage's children know which file they read.
+        stages = self.path.parent
+        used = _digests_used(stages, stages.stat().st_mtime_ns).get(self.path.name, set())
+        return found in used or (stated is None and not used)
+
+    def _still_has(self, used: str) -> bool:
+        """Whether a child that read the digest `used` still belongs to this stage."""
+        stated = self._stated_digest()
+        if stated == used:
+            return True
+        product = self._product()
+        return file_digest(product) == used if product else stated is None
+
+
+@lru_cache(maxsize=1)
+def _digests_used(stages: Path, _modified: int) -> dict[str, set[str]]:
+    """For each stage, the digests that its children recorded. One scan serves many damaged stages."""
+    used: dict[str, set[str]] = {}
+    for file in stages.glob("*/result.json"):
+        with suppress(OSError, ValidationError):
+            for parent, digest in Record.model_validate_json(file.read_bytes()).made_from.items():
+                used.setdefault(parent, set()).add(digest)
+    return used
