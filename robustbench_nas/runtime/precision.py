@@ -2,10 +2,22 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from operator import attrgetter
 
 import torch
+import torch.backends.cudnn.rnn
 from torch import backends
+
+# A switch that is set to "none" follows a more general one, which comes earlier here.
+_SWITCHES = (
+    backends,
+    backends.cudnn,
+    backends.cudnn.conv,
+    backends.cudnn.rnn,
+    backends.cuda.matmul,
+    backends.mkldnn.matmul,
+    backends.mkldnn.conv,
+    backends.mkldnn.rnn,
+)
 
 
 @contextmanager
@@ -15,7 +27,32 @@ def full_precision(device: torch.device) -> Iterator[None]:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
         stack.enter_context(torch.autocast(device.type, enabled=False))
-        for backend in attrgetter("cuda.matmul", "cudnn.conv", "mkldnn.matmul", "mkldnn.conv")(backends):
-            stack.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
-            backend.fp32_precision = "ieee"
+        stack.enter_context(_without_tf32())
         yield
+
+
+@contextmanager
+def _without_tf32() -> Iterator[None]:
+    """torch has old switches and new ones, and refuses to read an old one that the new ones contradict.
+
+    A model may read either kind, as `torch.backends.cudnn.flags` does, so both are set.
+    """
+    precisions = [switch.fp32_precision for switch in _SWITCHES]
+    for switch in _SWITCHES:
+        switch.fp32_precision = "ieee"
+    matmul_precision = torch.get_float32_matmul_precision()
+    try:
+        cudnn_allowed = backends.cudnn.allow_tf32
+    except RuntimeError:  # It contradicts the new switches, which are now off, so it is on.
+        cudnn_allowed = True
+    torch.set_float32_matmul_precision("highest")
+    backends.cudnn.allow_tf32 = False
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(matmul_precision)
+        backends.cudnn.allow_tf32 = cudnn_allowed
+        for switch, precision in zip(_SWITCHES, precisions, strict=True):
+            switch.fp32_precision = "none"
+            if switch.fp32_precision != precision:
+                switch.fp32_precision = precision
