@@ -1,5 +1,6 @@
 """The rbnas command: its subcommands, and how errors end it."""
 
+import io
 import sys
 from typing import Annotated, NoReturn
 
@@ -7,7 +8,7 @@ import typer
 
 from robustbench_nas.cli import bench, check, compare, evaluate, listing, reports, single_stage, status
 from robustbench_nas.cli.options import stderr
-from robustbench_nas.core.errors import InputError, PluginError
+from robustbench_nas.core.errors import DeviceError, InputError, PluginError
 from robustbench_nas.core.text import printable
 from robustbench_nas.core.version import VERSION
 
@@ -41,11 +42,13 @@ def _root(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A Windows code page lacks most characters.
     try:
         app(prog_name="rbnas")
     except InputError as error:
         _fail(error, 2)
-    except (PluginError, OSError) as error:
+    except (DeviceError, PluginError, OSError) as error:
         _fail(error, 1)
 
 

@@ -15,7 +15,9 @@ DataDir = Annotated[
         envvar="RBNAS_DATA_DIR", help="Where datasets are read from or saved.", show_default="~/.cache/rbnas"
     ),
 ]
-Device = Annotated[str, typer.Option(help="auto, cpu, mps, cuda or cuda:N.")]
+Device = Annotated[
+    str, typer.Option(help="auto (CUDA if there is one, else the CPU), cpu, mps, cuda or cuda:N.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON alone.")]
 Settings = Annotated[
     list[str] | None,

@@ -6,9 +6,16 @@ import pkgutil
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
+from contextlib import (
+    AbstractContextManager,
+    contextmanager,
+    nullcontext,
+    redirect_stderr,
+    redirect_stdout,
+    suppress,
+)
 
-from robustbench_nas.core.errors import DivergedError, InputError, PluginError
+from robustbench_nas.core.errors import DeviceError, DivergedError, InputError, PluginError
 from robustbench_nas.core.records import Failure, Record
 from robustbench_nas.execution.messages import Assignment, Report
 from robustbench_nas.store.claims import ClaimedError, claim, this_process
@@ -27,7 +34,9 @@ def attempt(assignment: Assignment, key: str, progress: Callable[[float], None])
 
     def compute() -> Record:
         function = pkgutil.resolve_name(assignment.compute)
-        return function(run, key, device=assignment.device, data_dir=assignment.data_dir, progress=progress)
+        device, data_dir = assignment.device, assignment.data_dir
+        with _selected(device):
+            return function(run, key, device=device, data_dir=data_dir, progress=progress)
 
     try:
         with claim(stage):
@@ -38,11 +47,19 @@ def attempt(assignment: Assignment, key: str, progress: Callable[[float], None])
         return Report(event="failed", failure=describe_error(error))
 
 
+def _selected(device: str) -> AbstractContextManager[object]:
+    if device == "cpu":
+        return nullcontext()
+    from robustbench_nas.runtime.devices import pick_device, selected  # Importing torch takes seconds.
+
+    return selected(pick_device(device))
+
+
 def describe_error(error: BaseException) -> Failure:
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
         advice = "Free some space, then run the same command to go on."
         return Failure(cause="disk", message=_storable(f"The disk is full ({error}). {advice}"))
-    speaks_for_itself = isinstance(error, DivergedError | InputError | PluginError)
+    speaks_for_itself = isinstance(error, DeviceError | DivergedError | InputError | PluginError)
     message = _storable(str(error) if speaks_for_itself else f"{type(error).__name__}: {error}")
     return Failure(cause="diverged" if isinstance(error, DivergedError) else "error", message=message)
 

@@ -26,6 +26,8 @@ class SlurmOptions:
     account: str | None = None
     qos: str | None = None
     constraint: str | None = None
+    gpu_type: str | None = None
+    """The cluster's name for a kind of GPU, such as a100."""
 
     def __post_init__(self) -> None:
         _check_range("The number of GPUs for a job", self.gpus, 0, 64)
@@ -37,6 +39,14 @@ class SlurmOptions:
             text = getattr(self, name)
             if text is not None and not re.fullmatch(r"[\w.,:@+&|*()\[\]/-]+", text, re.ASCII):
                 raise InputError(f"{text!r} is not a Slurm {name}. Give its name, with no spaces or quotes.")
+        if self.gpu_type is not None:
+            if not re.fullmatch(r"[\w.+-]+", self.gpu_type, re.ASCII):
+                raise InputError(
+                    f"{self.gpu_type!r} is not a Slurm GPU type. Give its name alone, such as a100; "
+                    "`sinfo -o %G` lists them."
+                )
+            if not self.gpus:
+                raise InputError(f"--gpu-type {self.gpu_type} needs jobs that have a GPU. Add --gpus 1.")
 
 
 @dataclass(frozen=True)

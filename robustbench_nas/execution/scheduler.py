@@ -81,7 +81,9 @@ def _choose_workers(run: RunFolder, execution: Execution, compute: str) -> Worke
         )
 
         size = execution.workers or DEFAULT_SLURM_JOBS
-        return SlurmWorkers(assignment(execution.device), execution.slurm, size=size, cpus=execution.threads)
+        # A job that was given a GPU must fail if it cannot use it, and not go on slowly on the CPU.
+        device = "cuda" if execution.slurm.gpus and execution.device == "auto" else execution.device
+        return SlurmWorkers(assignment(device), execution.slurm, size=size, cpus=execution.threads)
     assignments = [assignment(device) for device in worker_devices(execution)]
     return ProcessWorkers(assignments) if len(assignments) > 1 else InlineWorker(assignments[0])
 

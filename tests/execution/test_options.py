@@ -3,6 +3,7 @@ import torch
 
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.execution.options import Execution, SlurmOptions, check_execution, worker_devices
+from robustbench_nas.execution.scheduler import _choose_workers
 
 
 @pytest.mark.parametrize(
@@ -65,3 +66,25 @@ def test_names_cannot_leave_their_line_of_a_job_script(field):
 def test_amounts_have_limits(options):
     with pytest.raises(InputError, match="must be from"):
         SlurmOptions(**options)
+
+
+def test_a_gpu_type_is_one_word_and_needs_a_gpu():
+    for text in ("a100\necho", "a100:2", "$(date)", ""):
+        with pytest.raises(InputError, match="not a Slurm GPU type"):
+            SlurmOptions(gpus=1, gpu_type=text)
+    with pytest.raises(InputError, match="--gpus 1"):
+        SlurmOptions(gpu_type="a100")
+
+
+def test_a_job_asks_for_its_kind_of_gpu_and_must_use_it(run, tmp_path, monkeypatch):
+    pytest.importorskip("submitit")
+    for tool, script in (("sbatch", "echo Submitted batch job 1"), ("srun", ""), ("scancel", "")):
+        (tmp_path / tool).write_text(f"#!/bin/sh\n{script}\n")
+        (tmp_path / tool).chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    execution = Execution(slurm=SlurmOptions(gpus=2, gpu_type="a100_3g.40gb"))
+    workers = _choose_workers(run, execution, "module:compute")
+    workers.launch(0)
+    (script,) = run.root.glob("slurm/*/1_submission.sh")
+    assert "#SBATCH --gpus-per-node=a100_3g.40gb:2\n" in script.read_text()
+    assert workers._assignment.device == "cuda"

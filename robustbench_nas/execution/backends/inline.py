@@ -2,6 +2,7 @@
 
 import time
 
+from robustbench_nas.core.errors import DeviceError
 from robustbench_nas.execution.attempt import attempt
 from robustbench_nas.execution.messages import Assignment, Deliver, Report
 
@@ -15,11 +16,14 @@ class InlineWorker:
         self._assignment = assignment
         self._starting = False
         self._key: str | None = None
+        self._last_failed = False
 
     def launch(self, slot: int) -> None:
         self._starting = True
 
     def send(self, slot: int, key: str) -> None:
+        if self._last_failed and self._assignment.device != "cpu":
+            _check_device(self._assignment.device)
         self._key = key
 
     def listen(self, deliver: Deliver) -> None:
@@ -31,9 +35,21 @@ class InlineWorker:
             deliver(0, Report(event="ready"))
         elif key := self._key:
             self._key = None
-            deliver(0, attempt(self._assignment, key, progress))
+            report = attempt(self._assignment, key, progress)
+            self._last_failed = report.failure is not None
+            deliver(0, report)
         else:
             time.sleep(PAUSE_SECONDS)
 
     def stop(self) -> None:
         """Nothing outlives a call of `listen`."""
+
+
+def _check_device(name: str) -> None:
+    from robustbench_nas.runtime.devices import pick_device, still_works  # Importing torch takes seconds.
+
+    if not still_works(pick_device(name)):
+        raise DeviceError(
+            f"The last stage's error has left {name} unusable in this process. Finished stages are kept: run "
+            "the same command in a new process to go on. With --workers 2, the run gets past such a stage."
+        )

@@ -48,7 +48,7 @@ class Cluster:
             qos=options.qos,
             constraint=options.constraint,
             time=options.minutes,
-            gpus_per_node=options.gpus or None,
+            gpus_per_node=f"{options.gpu_type}:{options.gpus}" if options.gpu_type else options.gpus or None,
             mem=options.memory_gb and f"{options.memory_gb}G",
             ntasks_per_node=1,
             cpus_per_task=cpus,
