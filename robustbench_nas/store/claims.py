@@ -1,9 +1,10 @@
 """Who is computing a stage. The operating system frees a claim when its process dies."""
 
+import errno
 import os
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -52,11 +53,17 @@ def this_process() -> str:
 
 @contextmanager
 def _locked(stage: StageFolder) -> Iterator[None]:
-    try:
-        held = FileLock(stage.path / "lock").acquire(PATIENCE_SECONDS, PATIENCE_SECONDS / 4)
-    except Timeout:
-        raise ClaimedError from None
-    with held:
+    # A soft lock is a file that a kill leaves behind, and the stage would then wait for ever.
+    lock = FileLock(stage.path / "lock", fallback_to_soft=False)
+    with ExitStack() as held:
+        try:
+            held.enter_context(lock.acquire(PATIENCE_SECONDS, PATIENCE_SECONDS / 4))
+        except Timeout:
+            raise ClaimedError from None
+        except OSError as error:
+            # On a disk without locks, the worst that can happen is that two commands compute one stage.
+            if error.errno != errno.ENOSYS:
+                raise
         yield
 
 

@@ -1,3 +1,4 @@
+import errno
 import os
 
 import pytest
@@ -24,3 +25,14 @@ def test_a_claim_clears_killed_writes_but_not_another_commands_spec(tmp_path):
     spec.touch()
     with claim(StageFolder(tmp_path)):
         assert (checkpoint.exists(), spec.exists()) == (False, True)
+
+
+def test_a_disk_without_locks_leaves_nothing_that_blocks_the_next_claim(tmp_path, monkeypatch):
+    def unsupported(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr("fcntl.flock", unsupported)
+    stage = StageFolder(tmp_path)
+    # To the second claim, the first looks just like one whose process was killed.
+    with claim(stage), claim(stage):
+        assert holder(stage) is None
