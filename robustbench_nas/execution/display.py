@@ -1,8 +1,8 @@
-"""Showing a run: live bars on a terminal, and plain lines anywhere else."""
+"""Showing a run: live bars on a terminal or in a notebook, and plain lines anywhere else."""
 
 import copy
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import NamedTuple
 
@@ -19,6 +19,9 @@ from robustbench_nas.execution.forecast import Forecast
 MAX_BARS = 12
 QUIET_SECONDS = 60
 """Off a terminal, running stages are listed after this long without a line."""
+MAX_LINES = 12
+"""Off a terminal, a run of more stages than this mentions a finished one only after a quiet spell."""
+REDRAW_SECONDS = 0.5
 
 
 class _State(NamedTuple):
@@ -27,6 +30,24 @@ class _State(NamedTuple):
     bars: list[tuple[str, float]]
     notes: list[str]
     time_left: str
+
+
+class _NotebookLive:
+    """One output of a notebook's cell, redrawn in place. rich's own Live needs ipywidgets there."""
+
+    def __init__(self, draw: Callable[[], Table]) -> None:
+        from IPython.display import display  # Only notebooks have it.
+
+        self._draw, self._drawn = draw, time.monotonic()
+        self._output = display(draw(), display_id=True)
+
+    def refresh(self) -> None:
+        if time.monotonic() - self._drawn > REDRAW_SECONDS:
+            self._drawn = time.monotonic()
+            self._output.update(self._draw())
+
+    def stop(self) -> None:
+        self._output.update(self._draw())
 
 
 class Display:
@@ -39,14 +60,16 @@ class Display:
         self._settled = 0
         self._began = self._last_line = time.monotonic()
         self._state = _State([], [], "")
-        self._live: Live | None = None
+        self._live: Live | _NotebookLive | None = None
 
     def __enter__(self) -> "Display":
-        if self._console.is_terminal and not self._console.is_dumb_terminal:
+        if self._console.is_jupyter:
+            self._live = _NotebookLive(self._bars)
+        elif self._console.is_terminal and not self._console.is_dumb_terminal:
             self._live = Live(
                 console=self._console,
                 get_renderable=self._bars,
-                refresh_per_second=2,
+                refresh_per_second=1 / REDRAW_SECONDS,
                 transient=True,
                 redirect_stdout=False,
                 redirect_stderr=False,
@@ -55,12 +78,15 @@ class Display:
         return self
 
     def __exit__(self, *error: object) -> None:
+        if isinstance(self._live, _NotebookLive):
+            self._state = _State([], [], "")  # Its last picture stays, and nothing is running any more.
         if self._live:
             self._live.stop()
 
     def done(self, key: str, how: str) -> None:
         self._settled += 1
-        if not self._live:
+        total = len(self._labels)
+        if not self._live and (total <= MAX_LINES or self._settled == total or self._has_been_quiet()):
             self._line(f"{self._labels[key]}: {how}{self._time_left()}")
 
     def failed(self, key: str, why: str, skipped: int) -> None:
@@ -80,9 +106,14 @@ class Display:
         }
         notes = [f"{count} {what}" for what, count in counts.items() if count]
         self._state = _State(bars, notes, self._time_left())
-        if not self._live and (bars or notes) and time.monotonic() - self._last_line > QUIET_SECONDS:
+        if isinstance(self._live, _NotebookLive):
+            self._live.refresh()
+        elif not self._live and (bars or notes) and self._has_been_quiet():
             shares = [f"{label}: {share:.0%}" for label, share in bars]
             self._line("; ".join(shares + notes) + self._state.time_left)
+
+    def _has_been_quiet(self) -> bool:
+        return time.monotonic() - self._last_line > QUIET_SECONDS
 
     def _line(self, text: str, style: str = "") -> None:
         self._last_line = time.monotonic()

@@ -1,5 +1,7 @@
 import io
 import re
+import sys
+from unittest.mock import Mock
 
 from rich.console import Console
 
@@ -36,6 +38,28 @@ def test_a_long_stage_is_not_silent_off_a_terminal(run, monkeypatch, capsys):
     execute(run, console=Console(stderr=True, force_terminal=False))
     assert "[0/1] a: 50%, about " in capsys.readouterr().err
     assert "50%" not in run.stage(key("a")).log_file.read_text()
+
+
+def test_off_a_terminal_many_short_stages_print_only_failures_and_the_end(run):
+    plan(run, bad={"do": "diverge"}, **{str(index): {} for index in range(40)})
+    output = io.StringIO()
+    execute(run, console=Console(file=output), costs={"bad": 9})
+    failure, _log, end = output.getvalue().splitlines()
+    assert failure.startswith("[1/41] bad: failed.")
+    assert end.startswith("[41/41] ")
+
+
+def test_a_notebook_gets_one_output_that_is_redrawn(run, monkeypatch):
+    ipython = Mock()
+    monkeypatch.setitem(sys.modules, "IPython.display", ipython)
+    monkeypatch.setattr(display, "REDRAW_SECONDS", -1)
+    plan(run, a={"steps": 2}, b={})
+    execute(run, console=Console(force_jupyter=True))
+    ipython.display.assert_called_once()
+    updates = ipython.display.return_value.update.call_args_list
+    pages = [call.args[0]._repr_mimebundle_([], [])["text/html"] for call in updates]
+    assert any("50%" in page for page in pages)
+    assert "2 of 2 stages" in pages[-1]
 
 
 def test_times_read_well():
