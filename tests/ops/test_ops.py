@@ -114,9 +114,10 @@ def test_the_denoising_product_has_second_derivatives():
     assert torch.autograd.gradgradcheck(non_local_means, x)
 
 
-def test_batch_norm_is_folded_only_in_eval_mode_with_running_statistics():
+def test_batch_norm_is_folded_only_in_eval_mode_with_running_statistics(monkeypatch):
     pair, calls = disturbed(ConvBN(3, 4, 3)), []
-    pair.bn.register_forward_hook(lambda *_: calls.append(1))
+    forward = pair.bn.forward
+    monkeypatch.setattr(pair.bn, "forward", lambda x: calls.append(1) or forward(x))
     x = torch.randn(2, 3, 5, 5)
     folded = pair.eval()(x)
     assert not calls
