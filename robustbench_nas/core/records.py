@@ -1,5 +1,7 @@
 """What a stage leaves behind: a record of its result, or of its failure."""
 
+import re
+from collections.abc import Iterable
 from typing import Literal
 
 from pydantic import Field
@@ -46,3 +48,21 @@ class Failure(Frozen):
     format: Literal[1] = 1
     cause: Literal["error", "diverged", "killed", "disk"]
     message: str
+
+
+def pooling_fault_warning(records: Iterable[Record]) -> str | None:
+    """A warning if CUDA's wrong pooling gradient may have touched any of these records, and else None."""
+    count = sum(map(may_have_pooling_fault, records))
+    if not count:
+        return None
+    return (
+        f"{count} stored stage{'s' * (count > 1)} ran on CUDA with a torch before 2.14 and no self-check. "
+        "There a padded average pool, as in the op avg3, can get wrong gradients (pytorch/pytorch#188344), "
+        "which weakens attacks and harms training. If your networks have one, run again with a new --out."
+    )
+
+
+def may_have_pooling_fault(record: Record) -> bool:
+    # Every record of format 2 was computed by code that avoids the fault.
+    version = tuple(map(int, re.findall(r"\d+", record.environment.versions.get("torch", ""))[:2]))
+    return record.format == 1 and record.environment.device == "cuda" and version < (2, 14)

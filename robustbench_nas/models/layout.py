@@ -1,11 +1,17 @@
 """Putting any network into channels-last layout, where that is safe."""
 
+from typing import Any
+
+import numpy as np
 import torch
 from torch import nn
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
 
 from robustbench_nas.core.data_info import DataInfo
 from robustbench_nas.models.probing import misfit
 from robustbench_nas.ops.strided import make_safe_for_channels_last
+from robustbench_nas.runtime.contiguous import avoid_known_faults
 
 
 def use_fastest_layout(network: nn.Module, info: DataInfo) -> None:
@@ -14,8 +20,24 @@ def use_fastest_layout(network: nn.Module, info: DataInfo) -> None:
         return
     convs = [module for module in network.modules() if isinstance(module, nn.Conv2d)]
     _set_layout(convs, torch.channels_last)
-    if misfit(network, info):  # the network calls `view`, say
+    with _PoolWatcher() as watcher:
+        fails = misfit(network, info)
+    if fails:  # A network that calls `view`, for one, needs the default layout.
         _set_layout(convs, torch.contiguous_format)
+    elif convs:
+        avoid_known_faults(network, ["cuda", "mps"] if watcher.saw_padding else ["mps"])
+
+
+class _PoolWatcher(TorchFunctionMode):
+    """Notices a padded average pool, whether a module or the network's own code calls it."""
+
+    saw_padding = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is F.avg_pool2d:
+            self.saw_padding |= bool(np.any(args[3] if len(args) > 3 else kwargs.get("padding", 0)))
+        return func(*args, **kwargs)
 
 
 def _set_layout(convs: list[nn.Conv2d], layout: torch.memory_format) -> None:

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from robustbench_nas.ops.conv_bn import conv_bn
+from robustbench_nas.runtime.contiguous import in_default_layout
 
 
 def max_pool_3x3(channels: int, stride: int) -> nn.Module:
@@ -14,7 +15,7 @@ def max_pool_3x3(channels: int, stride: int) -> nn.Module:
 
 def avg_pool_3x3(channels: int, stride: int) -> nn.Module:
     """3x3 average pooling that ignores the padding, then batch norm."""
-    return nn.Sequential(nn.AvgPool2d(3, stride, 1, count_include_pad=False), nn.BatchNorm2d(channels))
+    return nn.Sequential(_PaddedAvgPool(3, stride, 1, count_include_pad=False), nn.BatchNorm2d(channels))
 
 
 def skip(channels: int, stride: int) -> nn.Module:
@@ -25,6 +26,13 @@ def skip(channels: int, stride: int) -> nn.Module:
 def spatial_mean(x: Tensor) -> Tensor:
     """Global average pooling. In this order of axes its gradient is channels-last."""
     return x.permute(0, 2, 3, 1).mean((1, 2))
+
+
+class _PaddedAvgPool(nn.AvgPool2d):
+    """On CUDA, torch 2.11 gives a padded pool of channels-last input the wrong gradient."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return super().forward(in_default_layout(input))
 
 
 class FactorisedReduction(nn.Module):

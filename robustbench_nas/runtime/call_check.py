@@ -3,13 +3,13 @@
 Both sides get the same inputs, so rounding cannot build up from layer to layer or tip a ReLU the other way.
 """
 
+import traceback
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
@@ -36,14 +36,9 @@ def relative_gap(found: Tensor, expected: Tensor, floor: float = 0.0) -> float:
 
 def wrong_calls(model: nn.Module, x: Tensor, *, weights: bool) -> list[WrongCall]:
     """The calls in `model(x)` whose result or gradient differs from the CPU's."""
-    checker = _Checker(model, weights)
-    # Global hooks leave the model as it is, and TorchScript modules accept no others.
-    with (
-        register_module_forward_pre_hook(checker.enter),
-        register_module_forward_hook(checker.leave, always_call=True),
-        checker,
-    ):
-        model(x.detach().requires_grad_().clone())
+    x = x.detach().requires_grad_().clone()
+    with _Checker(model, weights) as checker:
+        model(x)
     return checker.wrong
 
 
@@ -53,14 +48,7 @@ class _Checker(TorchFunctionMode):
         self.wrong: list[WrongCall] = []
         self._names = {id(module): name for name, module in model.named_modules()}
         self._weights = weights
-        self._layers = [model]
         self._seen: set[str] = set()
-
-    def enter(self, module: nn.Module, _: Any) -> None:
-        self._layers.append(module)
-
-    def leave(self, *_: Any) -> None:
-        self._layers.pop()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         leaves, structure = tree_flatten((args, kwargs or {}))
@@ -76,8 +64,10 @@ class _Checker(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
     def _layer(self) -> str:
-        layer = self._layers[-1]
-        name = self._names.get(id(layer))
+        """The innermost running module. Hooks would tell too, but they change what some layers compute."""
+        owners = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(None))
+        layer = next(owner for owner in owners if id(owner) in self._names)
+        name = self._names[id(layer)]
         return (f"layer {name!r}" if name else "the model") + f" ({type(layer).__name__})"
 
     def _fault(self, call: "_Call") -> str | None:
@@ -120,7 +110,9 @@ class _Call:
         # Where a call has several results, such as an SVD's, the later ones or their signs may be arbitrary.
         if len(results) != 1:
             return {}
-        parts = {("result", 0): results[0]}
+        # The inputs count as results, because a call may write to them.
+        after = results + _floats(tree_leaves((args, kwargs)))
+        parts = {("result", index): tensor for index, tensor in enumerate(after)}
         if results[0].requires_grad and inputs:
             direction = torch.randn(results[0].shape, generator=torch.Generator().manual_seed(0))
             direction = torch.empty_like(results[0]).copy_(direction)

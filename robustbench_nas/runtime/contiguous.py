@@ -1,15 +1,34 @@
-"""Keeping chosen torch functions away from the channels-last layout, in which some GPU kernels are wrong."""
+"""Keeping torch functions away from the channels-last layout, in which some GPU kernels are wrong."""
 
 from collections.abc import Callable, Collection
+from functools import partial
 from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
+KNOWN_FAULTS: dict[str, tuple[Callable[..., Any], ...]] = {
+    # With padding, the gradient is wrong in torch 2.11 (pytorch/pytorch#188344).
+    "cuda": (F.avg_pool2d,),
+    # These gradients are wrong, or abort the process (pytorch/pytorch#175189 and #175190). The convolution
+    # is sound, but it would hand the layout on to the rest.
+    "mps": (F.avg_pool2d, F.adaptive_avg_pool2d, F.batch_norm, F.conv2d),
+}
+
+
+def in_default_layout(tensor: Tensor) -> Tensor:
+    """Images or kernels on a GPU, no longer channels-last. Any other tensor is returned as it is."""
+    if tensor.dim() != 4 or tensor.is_cpu:
+        return tensor
+    # `contiguous` would leave the strides of a single channel, by which torch also chooses a kernel.
+    return tensor.to(memory_format=torch.contiguous_format)
+
 
 class ContiguousInputs(TorchFunctionMode):
-    """While this is entered, the given functions get their images in torch's default layout."""
+    """While this is entered, the given functions get their inputs in the default layout."""
 
     def __init__(self, functions: Collection[Callable[..., Any]]) -> None:
         super().__init__()
@@ -17,10 +36,31 @@ class ContiguousInputs(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in self.functions:
-            args, kwargs = tree_map_only(Tensor, _contiguous, (args, kwargs))
+            args, kwargs = tree_map_only(Tensor, in_default_layout, (args, kwargs))
         return func(*args, **(kwargs or {}))
 
 
-def _contiguous(tensor: Tensor) -> Tensor:
-    # A batch norm's running statistics are written in place, so only images and kernels may be copied.
-    return tensor.contiguous() if tensor.dim() == 4 and not tensor.is_cpu else tensor
+def avoid_known_faults(module: nn.Module, kinds: Collection[str] = tuple(KNOWN_FAULTS)) -> None:
+    """From now on, `module` avoids the known faults whenever its input is on a device of these kinds.
+
+    That slows each torch call in it a little there, so name only the kinds on which it can meet a fault.
+    """
+    module.register_forward_pre_hook(partial(_enter, kinds), prepend=True)
+    module.register_forward_hook(partial(_leave, kinds), prepend=True, always_call=True)
+
+
+def _enter(kinds: Collection[str], module: nn.Module, args: tuple[Any, ...]) -> None:
+    if mode := _mode_for(kinds, args):
+        mode.__enter__()
+
+
+def _leave(kinds: Collection[str], module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
+    # Leaving takes the innermost mode off torch's stack, so the hooks need not share one object.
+    if mode := _mode_for(kinds, args):
+        mode.__exit__(None, None, None)
+
+
+def _mode_for(kinds: Collection[str], args: tuple[Any, ...]) -> ContiguousInputs | None:
+    if args and isinstance(args[0], Tensor) and (kind := args[0].device.type) in kinds:
+        return ContiguousInputs(KNOWN_FAULTS[kind])
+    return None

@@ -12,7 +12,8 @@ from torch.utils._pytree import tree_leaves
 from robustbench_nas.core.errors import DeviceError
 from robustbench_nas.core.records import SelfCheck
 from robustbench_nas.runtime.call_check import WrongCall, relative_gap, wrong_calls
-from robustbench_nas.runtime.contiguous import ContiguousInputs
+from robustbench_nas.runtime.contiguous import KNOWN_FAULTS, ContiguousInputs
+from robustbench_nas.runtime.devices import selected
 from robustbench_nas.runtime.precision import full_precision
 from robustbench_nas.runtime.seeding import seeded_globals
 
@@ -45,6 +46,9 @@ def proven(model: nn.Module, x: Tensor, device: torch.device, training: bool = F
         yield
         return
     with ExitStack() as block:
+        block.enter_context(selected(device))
+        if device.type == "mps":  # Its known faults can abort the process, so they must not even be tried.
+            block.enter_context(ContiguousInputs(KNOWN_FAULTS["mps"]))
         with full_precision(device), seeded_globals(0, device), _left_untouched(model):
             x = x[:_IMAGES].detach().to(device).clone()
             faults = wrong = _wrong_calls(model, x, training)

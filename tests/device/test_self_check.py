@@ -94,6 +94,11 @@ def test_any_other_fault_stops_the_work_and_names_the_layer(kernel, named, chang
         outcome(network(nn.Dropout()), wrong_kernel(kernel, change), training=True)
 
 
+def test_a_call_that_writes_to_its_input_cannot_be_given_a_copy_instead():
+    with pytest.raises(DeviceError, match="layer '2'"):
+        outcome(network(nn.Dropout()), wrong_kernel("relu_", only_channels_last=True), training=True)
+
+
 def test_weight_gradients_matter_only_in_training():
     def fault(name, args, result):
         if name == "convolution_backward" and result[1] is not None:

@@ -15,6 +15,7 @@ from robustbench_nas.ops.basic import spatial_mean
 from robustbench_nas.ops.building import build_op
 from robustbench_nas.ops.conv_bn import ConvBN
 from robustbench_nas.ops.denoise import Denoise
+from robustbench_nas.runtime.contiguous import avoid_known_faults
 
 Edges = Sequence[tuple[int, nn.Module]]
 """The (source node, op) pairs that one node sums."""
@@ -52,6 +53,7 @@ class CellNetwork(nn.Module):
             features = cell.outputs
         self.head = nn.Linear(features, info.classes)
         self.to(memory_format=torch.channels_last)
+        avoid_known_faults(self, ["mps"])  # On CUDA each op looks after itself.
 
     def forward(self, x: Tensor) -> Tensor:
         return self.head(spatial_mean(self.cells(self.stem(x))))
