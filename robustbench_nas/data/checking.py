@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, RandomSampler
 
 from robustbench_nas.core.errors import InputError
-from robustbench_nas.data.files import eight_bit
+from robustbench_nas.data.decoding import eight_bit
 from robustbench_nas.data.images import Images, TensorImages
 from robustbench_nas.runtime.seeding import seeded_globals
 

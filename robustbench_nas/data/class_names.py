@@ -1,12 +1,16 @@
-"""Which label each class folder stands for."""
+"""Which label each class's name stands for."""
 
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Literal
 
-from robustbench_nas.core.errors import InputError
+from robustbench_nas.core.errors import InputError, suggest
+from robustbench_nas.core.results import Caveat
+from robustbench_nas.data.label_files import read_lines
 
-Labelling = Literal["auto", "sorted", "numbers", "imagenet", "restricted"]
+Labelling = Literal["auto", "sorted", "natural", "numbers", "imagenet", "restricted"]
 # Dog, cat, frog, turtle, bird, primate, fish, crab and insect: the first and last ImageNet index of each.
 _RESTRICTED = (
     (151, 268),
@@ -21,43 +25,100 @@ _RESTRICTED = (
 )
 
 
-def label_folders(names: Sequence[str], labelling: Labelling) -> tuple[dict[str, int], int]:
-    """The label of each of the sorted `names` that has one, and how many classes there are."""
-    if labelling == "restricted":
-        return {
+@dataclass(frozen=True)
+class ClassLabels:
+    rule: Labelling | Literal["listed"]
+    label_of: dict[str, int]
+    """It leaves out the names that the rule has no class for."""
+    classes: int
+    warnings: list[Caveat] = field(default_factory=list)
+
+
+def label_classes(names: Sequence[str], rule: Labelling, first_label: int = 0) -> ClassLabels:
+    """`names` are sorted. `first_label` is the number that stands for class 0, if they are numbers."""
+    if rule == "auto":
+        return _guessed(names)
+    if rule == "restricted":
+        label_of = {
             name: label
-            for name, index in label_folders(names, "imagenet")[0].items()
+            for name, index in label_classes(names, "imagenet").label_of.items()
             for label, (first, last) in enumerate(_RESTRICTED)
             if first <= index <= last
-        }, len(_RESTRICTED)
-    if labelling == "auto":
-        labelling = _guess(names)
-    if labelling == "imagenet":
-        indices = _imagenet_indices()
+        }
+        return ClassLabels(rule, label_of, len(_RESTRICTED))
+    if rule == "imagenet":
+        indices = _all_imagenet_indices()
         if unknown := [name for name in names if name not in indices]:
-            raise InputError(f"The folder {unknown[0]!r} is not the WordNet id of an ImageNet-1k class.")
-        return {name: indices[name] for name in names}, len(indices)
-    if labelling == "numbers":
-        if not all(map(str.isdecimal, names)):
-            raise InputError("With labels=numbers, each class folder's name must be its label, such as 7.")
-        return {name: int(name) for name in names}, 1 + max(map(int, names))
-    return {name: label for label, name in enumerate(names)}, len(names)
+            raise InputError(f"The class {unknown[0]!r} is not the WordNet id of an ImageNet-1k class.")
+        return ClassLabels(rule, {name: indices[name] for name in names}, len(indices))
+    if rule == "numbers":
+        if wrong := [name for name in names if not name.isdecimal() or int(name) < first_label]:
+            raise InputError(
+                f"With labels=numbers, each class's name must be a whole number from {first_label} up, "
+                f"but one is {wrong[0]!r}."
+            )
+        label_of = {name: int(name) - first_label for name in names}
+        return ClassLabels(rule, label_of, 1 + max(label_of.values()))
+    in_order = sorted(names, key=_naturally) if rule == "natural" else names
+    return ClassLabels(rule, {name: label for label, name in enumerate(in_order)}, len(names))
 
 
-def _guess(names: Sequence[str]) -> Labelling:
-    if all(re.fullmatch(r"n\d{8}", name) for name in names) and set(names) <= _imagenet_indices().keys():
-        return "imagenet"
+def listed_classes(names: Sequence[str], file: Path) -> ClassLabels:
+    """`file` has one class on each line, in the order of the model's outputs."""
+    listed = [line.strip() for line in read_lines(file)]
+    for name in names:
+        if listed.count(name) != 1:
+            hint = "" if name in listed else f" {suggest(name, listed[:1000])}"
+            raise InputError(f"{file} must have the class {name!r} once, alone on its line.{hint}")
+    return ClassLabels("listed", {name: listed.index(name) for name in names}, len(listed))
+
+
+def imagenet_indices(names: Sequence[str]) -> list[int] | None:
+    """None unless every name is the WordNet id of an ImageNet-1k class."""
+    if not all(re.fullmatch(r"n\d{8}", name) for name in names):
+        return None
+    indices = _all_imagenet_indices()
+    return [indices[name] for name in names] if set(names) <= indices.keys() else None
+
+
+def _guessed(names: Sequence[str]) -> ClassLabels:
+    if imagenet_indices(names):
+        return label_classes(names, "imagenet")
     if all(map(str.isdecimal, names)):
         for position, name in enumerate(names):
             if int(name) != position:
+                from_one = ", or :first_label=1 if the classes count from 1" * (min(map(int, names)) > 0)
                 raise InputError(
                     f"The class folder {name!r} could mean label {int(name)}, or label {position} as "
-                    "torchvision sorts it. Add :labels=numbers or :labels=sorted to the dataset's path."
+                    "torchvision sorts it. Add :labels=numbers or :labels=sorted to the dataset's "
+                    f"path{from_one}."
                 )
-    return "sorted"
+        return label_classes(names, "numbers")
+    labels = label_classes(names, "sorted")
+    if len(names) == 1:
+        message = (
+            f"Every image is in the one class {names[0]!r}, and so got the label 0. If the images have "
+            "labels of their own, name their file: add :label_file=FILE to the dataset's path."
+        )
+        labels.warnings.append(Caveat(code="one-class", message=message))
+    for position, (name, other) in enumerate(zip(names, sorted(names, key=_naturally), strict=True)):
+        if name != other:
+            message = (
+                f"The order of the classes is ambiguous. Label {position} went to {name!r}, as torchvision "
+                f"sorts them, but a person would put {other!r} there. Add :labels=sorted or :labels=natural "
+                "to the dataset's path, or :class_names=FILE with one class on each line."
+            )
+            labels.warnings.append(Caveat(code="class-order", message=message))
+            break
+    return labels
 
 
-def _imagenet_indices() -> dict[str, int]:
-    from timm.data import ImageNetInfo  # timm takes seconds to import
+def _naturally(name: str) -> list[int | str]:
+    """Numbers sort by their value, and capitals like small letters."""
+    return [int(part) if part.isdecimal() else part.casefold() for part in re.split(r"(\d+)", name)]
+
+
+def _all_imagenet_indices() -> dict[str, int]:
+    from timm.data import ImageNetInfo  # timm takes seconds to import.
 
     return {name: index for index, name in enumerate(ImageNetInfo("imagenet-1k").label_names())}

@@ -1,7 +1,7 @@
 """From a name or a path to a dataset.
 
 A dataset plugin is `factory(data_dir, **options)`. It returns an object with `info`, a `DataInfo`, and
-`load(split)`, which gives `Images` or a pair (pixels, labels).
+`load(split)`, which gives `Images`, a pair (pixels, labels), a torch `Dataset` or a `DataLoader`.
 """
 
 import os
@@ -16,7 +16,10 @@ from robustbench_nas.core.component import Component
 from robustbench_nas.core.data_info import DataInfo
 from robustbench_nas.core.errors import InputError, PluginError, suggest
 from robustbench_nas.core.paths import user_path
-from robustbench_nas.data.checking import checked_images
+from robustbench_nas.data import archives, label_files
+from robustbench_nas.data.checking import images_from
+from robustbench_nas.data.described import Reading
+from robustbench_nas.data.folder_layout import image_files
 from robustbench_nas.data.images import Images
 from robustbench_nas.plugins import components
 from robustbench_nas.plugins.registry import available
@@ -33,27 +36,55 @@ class Dataset(Protocol):
 
 
 def resolve_dataset(text: str, base: Path = Path()) -> Component:
-    """A registered name, or the path of an image folder or .npz file. Either may end in `:OPTION=VALUE`."""
-    if not isinstance(text, str) or text.partition(":")[0].strip() in available("datasets"):
-        component = components.resolve("datasets", text)
+    """A plugin, or the path of a user's images. Either may end in `:OPTION=VALUE`."""
+    if not isinstance(text, str) or components.names_a_plugin("datasets", text):
+        component = components.resolve("datasets", text, base)
         if component.name in _READ_FROM_A_PATH:
             raise InputError(f"Name the {component.name} by its path, such as ./{component.name}.")
         return component
-    with_options = re.fullmatch(r"(.+):([^:/]*=[^:]*)", text)
-    written, options = with_options.groups() if with_options else (text, "")
-    path = user_path(written, base).resolve()
+    written, options = text, []
+    # Messages advise adding `:OPTION=VALUE`, so a path may end in several.
+    while with_options := re.fullmatch(r"(.+):([^:/]*=[^:]*)", written):
+        written = with_options[1]
+        options.append(with_options[2])
+    path = user_path(written, base)
+    # Labels lie beside a link to their images, not beside its target.
+    has_neighbours = path.suffix.lower() in (*archives.SUFFIXES, *label_files.SUFFIXES) and path.is_file()
+    path = path.parent.resolve() / path.name if has_neighbours else path.resolve()
     if not written or not path.exists():
         names = available("datasets").keys() - _READ_FROM_A_PATH
         raise InputError(f"Unknown dataset {written!r}, and there is no {path}. {suggest(written, names)}")
-    component = components.resolve("datasets", f"{'folder' if path.is_dir() else 'npz'}:{options}")
+    component = components.resolve("datasets", f"{_reader_of(path)}:{','.join(options)}")
     return component.model_copy(update={"path": str(path)})
 
 
+def _reader_of(path: Path) -> str:
+    if not path.is_dir():
+        return "folder" if path.suffix.lower() in label_files.SUFFIXES else "npz"
+    return "npz" if archives.array_files(path) and not image_files(path) else "folder"
+
+
 def open_dataset(component: Component, data_dir: Path | None) -> Dataset:
-    folder = user_path(
-        component.path or data_dir or os.environ.get("RBNAS_DATA_DIR") or "~/.cache/rbnas"
-    ).resolve()
-    return _open(component.model_dump_json(), folder)
+    is_at_a_path = component.path and component.name in _READ_FROM_A_PATH
+    return _open(
+        component.model_dump_json(), Path(str(component.path)) if is_at_a_path else data_folder(data_dir)
+    )
+
+
+def data_folder(data_dir: Path | None) -> Path:
+    """Where datasets that have a name are kept."""
+    return user_path(data_dir or os.environ.get("RBNAS_DATA_DIR") or "~/.cache/rbnas").resolve()
+
+
+def forget_datasets() -> None:
+    """Have every dataset read again when it is next opened, since its files may have changed."""
+    _open.cache_clear()
+
+
+def reading_of(dataset: object) -> Reading:
+    """It is empty but for a user's folder or arrays."""
+    reading = getattr(dataset, "reading", None)
+    return reading if isinstance(reading, Reading) else Reading()
 
 
 def load_split(dataset: Dataset, split: Split, limit: int | None) -> Images:
@@ -74,6 +105,7 @@ class _Checked:
         if not isinstance(getattr(source, "info", None), DataInfo) or not hasattr(source, "load"):
             raise PluginError(f"The dataset {name!r} needs `info`, a DataInfo, and `load(split)`.")
         self.info: DataInfo = source.info
+        self.reading = reading_of(source)
         self._source = source
         self._loaded: dict[Split, Images] = {}
 
@@ -81,7 +113,7 @@ class _Checked:
         if split not in self._loaded:
             loaded = self._source.load(split)
             try:
-                images = loaded if isinstance(loaded, Images) else checked_images(*loaded)
+                images = images_from(loaded)
                 self._check(images)
             except InputError as error:
                 raise InputError(f"In the {split} split of {self.info.name}: {error}") from None

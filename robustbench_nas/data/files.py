@@ -5,15 +5,13 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
 
-from robustbench_nas.core.errors import InputError
+from robustbench_nas.data.decoding import Decoder
 from robustbench_nas.data.images import Images, TensorImages, as_floats
 
 _MOST_BYTES_KEPT = 2**30
@@ -29,37 +27,6 @@ def decoding_threads() -> Iterator[Executor]:
         yield threads
     finally:
         threads.shutdown(cancel_futures=True)
-
-
-@contextmanager
-def opened(path: Path) -> Iterator[Image.Image]:
-    try:
-        with Image.open(path) as image:
-            yield image
-    except (OSError, SyntaxError, Image.DecompressionBombError) as error:
-        raise InputError(f"Cannot read the image {path} ({error}). Replace or remove it.") from None
-
-
-@dataclass(frozen=True)
-class Decoder:
-    channels: int
-    height: int
-    width: int
-    crop: float | None
-    """The share of the shorter side that a central square keeps. None: images must have the size already."""
-
-    def __call__(self, path: Path) -> np.ndarray:
-        """uint8, channels first."""
-        with opened(path) as stored:
-            image = eight_bit(stored, path).convert("L" if self.channels == 1 else "RGB")
-        if self.crop:
-            image = _central_square(image, self.width, self.crop)
-        elif image.size != (self.width, self.height):
-            raise InputError(
-                f"{path} is {image.width}x{image.height}, but others are {self.width}x{self.height}. "
-                "To resize them all, add :size=N to the folder's name."
-            )
-        return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
 
 
 class FileImages:
@@ -89,7 +56,8 @@ class FileImages:
         if self._fingerprint is None:
             hasher = hashlib.sha256(repr(self._decoder).encode() + self.labels.numpy().tobytes())
             for path in self._paths:
-                hasher.update(hashlib.sha256(path.read_bytes()).digest())
+                treatment = self._decoder.treatment(path)
+                hasher.update(hashlib.sha256(path.read_bytes()).digest() + treatment.encode())
             self._fingerprint = hasher.hexdigest()[:16]
         return self._fingerprint
 
@@ -113,20 +81,3 @@ class FileImages:
     def _decoded(self, rows: Tensor) -> Tensor:
         with decoding_threads() as threads:
             return self.start_decoding(rows, threads)()
-
-
-def eight_bit(image: Image.Image, path: Path | str) -> Image.Image:
-    """Pillow's own conversion clips deeper pixels at 255."""
-    if image.mode.startswith("I;16"):
-        return Image.fromarray((np.asarray(image) / 257).round().astype(np.uint8))
-    if image.mode in ("I", "F"):
-        raise InputError(f"{path} has 32-bit pixels, whose range is unknown. Save it with 8 or 16 bits.")
-    return image
-
-
-def _central_square(image: Image.Image, side: int, crop: float) -> Image.Image:
-    """Pixel for pixel what torchvision's Resize and CenterCrop give, without its slow import."""
-    shorter = round(side / crop)
-    width, height = (shorter * length // min(image.size) for length in image.size)
-    left, top = round((width - side) / 2), round((height - side) / 2)
-    return image.resize((width, height), Image.Resampling.BILINEAR).crop((left, top, left + side, top + side))

@@ -1,41 +1,35 @@
-"""A user's image folder: CLASS/IMAGE, alone or under train/ and test/ (or val/)."""
+"""A user's image folder, with a subfolder for each class or with a file of labels."""
 
-import os
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Literal
 
 import torch
-from PIL import Image
 from pydantic import Field
 
 from robustbench_nas.core.errors import InputError
-from robustbench_nas.core.values import Count, Share
-from robustbench_nas.data.class_names import Labelling, label_folders
-from robustbench_nas.data.described import describe
-from robustbench_nas.data.files import Decoder, FileImages, opened
-from robustbench_nas.data.images import Images
-from robustbench_nas.data.splits import hold_out, interleaved
-
-_SPLIT_FOLDERS = {"train": ("train", "training"), "test": ("test", "testing", "val", "valid", "validation")}
-_SUFFIXES = (
-    ".jpg",
-    ".jpeg",
-    ".png",
-    ".ppm",
-    ".pgm",
-    ".bmp",
-    ".tif",
-    ".tiff",
-    ".webp",
-    ".gif",
-    ".jfif",
-    ".avif",
+from robustbench_nas.core.paths import user_path
+from robustbench_nas.core.values import KEYED_IF_SET, Count, Share
+from robustbench_nas.data.class_names import (
+    ClassLabels,
+    Labelling,
+    imagenet_indices,
+    label_classes,
+    listed_classes,
 )
-_HEADERS_READ = 1000
-_LARGEST_UNRESIZED = 512
-# ImageNet's convention: the shorter side to 256, then the central 224.
-_PHOTO_SIDE, _PHOTO_CROP = 224, 0.875
+from robustbench_nas.data.decoding import Decoder, choose_decoder
+from robustbench_nas.data.described import (
+    FirstLabel,
+    Reading,
+    TextOption,
+    cures_for_counting_from_one,
+    darkness,
+    describe,
+)
+from robustbench_nas.data.files import FileImages
+from robustbench_nas.data.folder_layout import Classes, Layout
+from robustbench_nas.data.images import Images
+from robustbench_nas.data.pixels import BackgroundOption, BitsOption
+from robustbench_nas.data.splits import hold_out, interleaved
 
 Side = Annotated[Count, Field(le=4096)]
 TestShare = Annotated[Share, Field(gt=0, lt=1)]
@@ -54,19 +48,58 @@ class ImageFolder:
         labels: Labelling = "auto",
         classes: Count | None = None,
         test_share: TestShare | None = None,
+        label_file: TextOption = None,
+        label_column: TextOption = None,
+        class_names: TextOption = None,
+        first_label: FirstLabel = 0,
+        orientation: Annotated[Literal["auto", "exif", "stored"], KEYED_IF_SET] = "auto",
+        bits: BitsOption = None,
+        background: BackgroundOption = None,
     ) -> None:
+        if path.is_file():  # The user has named the file of labels, which lies beside the images.
+            path, label_file = path.parent, path.name
         self._path = path
-        found = _find_splits(path)
-        _check_classes_agree(found, path)
-        label_of, classes_found = label_folders(sorted(set().union(*found.values())), labels)
-        found = {split: _labelled(folders, label_of, path) for split, folders in found.items()}
-        every_file = [file for split in found.values() for files in split.values() for file in files]
-        decoder = _decoder(every_file, size, crop, channels)
-        self._splits = {split: _images(files, label_of, decoder) for split, files in found.items()}
+        layout = Layout(path, _beside(path, label_file) if label_file else None, label_column)
+        names = sorted(set().union(*layout.splits.values()))
+        if class_names:
+            labelled = listed_classes(names, _beside(path, class_names))
+        else:
+            is_numbered = first_label or (layout.has_label_file and any(map(_is_number, names)))
+            labelled = label_classes(
+                names, "numbers" if labels == "auto" and is_numbered else labels, first_label
+            )
+        if labelled.rule != "listed" and not (layout.has_label_file and labelled.rule == "numbers"):
+            _check_classes_agree(layout.splits, path)
+        found = {split: _labelled(files, labelled.label_of, path) for split, files in layout.splits.items()}
+        # Every published figure on ImageNet comes from its pixels as they are stored.
+        is_imagenet = labelled.rule in ("imagenet", "restricted") or imagenet_indices(names)
+        decoder, doubts = choose_decoder(
+            [file for split in found.values() for files in split.values() for file in files],
+            size=size,
+            crop=crop,
+            channels=channels,
+            upright=orientation == "exif" or (orientation == "auto" and not is_imagenet),
+            bits=bits,
+            background=background,
+        )
+        self._splits = {split: _images(files, labelled.label_of, decoder) for split, files in found.items()}
         if test_share:
             self._splits = _divided(self._splits, test_share, path)
         first = next(iter(self._splits.values()))
-        self.info = describe(path.name, first, classes_found=classes_found, classes=classes)
+        if len(names) == 1 and labelled.warnings and not classes:
+            raise InputError(
+                f"The labels of {path.name} make 1 classes: every image is in {names[0]!r}. Give each class "
+                "a folder, or put a labels.csv there, with rows such as cat_1.png,3. "
+                f"{layout.unread}".rstrip()
+            )
+        self.info = describe(path.name, first, classes_found=labelled.classes, classes=classes)
+        self.reading = Reading(
+            warnings=[*layout.warnings, *labelled.warnings, *(doubts or darkness(first))],
+            cures=_cures(labelled),
+            takes_classes=True,
+            is_numbered_by_order=labelled.rule in ("sorted", "natural"),
+            imagenet_indices=imagenet_indices(names) if labelled.rule == "sorted" else None,
+        )
 
     def load(self, split: str) -> Images:
         if split not in self._splits:
@@ -77,66 +110,35 @@ class ImageFolder:
         return self._splits[split]
 
 
-def _find_splits(root: Path) -> dict[str, dict[str, list[Path]]]:
-    """For each split, each class's files. An unlabelled test/, like ImageNet's, gives way to val/."""
-    subfolders = {folder.name.lower(): folder for folder in _subfolders(root)}
-    splits = {}
-    for split, names in _SPLIT_FOLDERS.items():
-        candidates = (_classes(subfolders[name]) for name in names if name in subfolders)
-        if classes := next(filter(None, candidates), None):
-            splits[split] = classes
-    if splits:
-        return splits
-    # Splits without class folders must not pass for two classes.
-    only_splits = subfolders.keys() <= {name for names in _SPLIT_FOLDERS.values() for name in names}
-    if only_splits or {"train", "test"} <= subfolders.keys() or not (classes := _classes(root)):
-        raise InputError(
-            f"{root} has no class folders with images. Lay it out as CLASS/IMAGE.png, "
-            "or as train/CLASS/IMAGE.png and test/CLASS/IMAGE.png."
-        )
-    return {"test": classes}
+def _beside(folder: Path, written: str) -> Path:
+    """A file that an option names is looked for in the folder, then next to it, then where the user is."""
+    places = [user_path(written, base) for base in (folder, folder.parent, Path())]
+    if file := next((place for place in places if place.is_file()), None):
+        return file
+    raise InputError(f"There is no file {places[0]}. Give its path from {folder}, or its whole path.")
 
 
-def _classes(folder: Path) -> dict[str, list[Path]]:
-    """Empty folders count as classes, so that a sample keeps the full set's labels."""
-    classes = {subfolder.name: _image_files(subfolder) for subfolder in _subfolders(folder)}
-    return classes if any(classes.values()) else {}
+def _is_number(name: str) -> bool:
+    """Such as 7, but also -1 and 0.5, which are then refused."""
+    return name.lstrip("-").replace(".", "", 1).isdecimal()
 
 
-def _subfolders(folder: Path) -> list[Path]:
-    try:
-        return sorted(path for path in folder.iterdir() if not _is_hidden(path.name) and path.is_dir())
-    except OSError as error:
-        raise InputError(f"Cannot list {folder}: {error.strerror}.") from None
+def _cures(labelled: ClassLabels) -> dict[int, str]:
+    labels = labelled.label_of.values()
+    if labelled.rule == "imagenet":
+        cure = f"If the model knows only the data's {len(labels)} classes, add :labels=sorted to its path."
+        return {len(labels): cure}
+    return cures_for_counting_from_one(min(labels), max(labels)) if labelled.rule == "numbers" else {}
 
 
-def _image_files(folder: Path) -> list[Path]:
-    def refuse(error: OSError) -> None:
-        raise InputError(f"Cannot list {error.filename}: {error.strerror}.")
-
-    files = []
-    for parent, subfolders, names in os.walk(folder, onerror=refuse):
-        subfolders[:] = sorted(name for name in subfolders if not _is_hidden(name))
-        files += [
-            Path(parent, name)
-            for name in sorted(names)
-            if name.lower().endswith(_SUFFIXES) and not _is_hidden(name)
-        ]
-    return files
-
-
-def _is_hidden(name: str) -> bool:
-    return name.startswith(".") or name == "__MACOSX"
-
-
-def _check_classes_agree(found: dict[str, dict[str, list[Path]]], root: Path) -> None:
+def _check_classes_agree(found: dict[str, Classes], root: Path) -> None:
     if len(found) == 2 and (strangers := sorted(found["test"].keys() - found["train"].keys())):
         raise InputError(
             f"In {root}, the test class {strangers[0]!r} has no folder among the training classes."
         )
 
 
-def _labelled(classes: dict[str, list[Path]], label_of: dict[str, int], root: Path) -> dict[str, list[Path]]:
+def _labelled(classes: Classes, label_of: dict[str, int], root: Path) -> Classes:
     kept = {name: files for name, files in classes.items() if name in label_of}
     if not any(kept.values()):
         raise InputError(f"A split of {root} has no image of Restricted ImageNet's classes.")
@@ -151,24 +153,7 @@ def _divided(splits: dict[str, Images], test_share: float, root: Path) -> dict[s
     return {"train": train, "test": test}
 
 
-def _decoder(files: Sequence[Path], size: int | None, crop: float | None, channels: int | None) -> Decoder:
-    sizes, modes = set(), set()
-    for file in files[:: -(-len(files) // _HEADERS_READ)]:
-        with opened(file) as image:
-            sizes.add(image.size)
-            modes.add(Image.getmodebase(image.mode))
-    channels = channels or (1 if modes == {"L"} else 3)
-    width, height = max(sizes)
-    alike = len(sizes) == 1
-    if alike and not size and max(width, height) <= _LARGEST_UNRESIZED:
-        if not crop:
-            return Decoder(channels, height, width, None)
-        size = min(width, height)
-    side = size or _PHOTO_SIDE
-    return Decoder(channels, side, side, crop or (1.0 if alike else _PHOTO_CROP))
-
-
-def _images(classes: dict[str, list[Path]], label_of: dict[str, int], decoder: Decoder) -> Images:
+def _images(classes: Classes, label_of: dict[str, int], decoder: Decoder) -> Images:
     """Classes take turns, so that the first few images stand for all."""
     paths = [path for files in classes.values() for path in files]
     labels = torch.tensor([label_of[name] for name, files in classes.items() for _ in files])

@@ -7,6 +7,7 @@ from pydantic import Field
 
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.paths import user_path
+from robustbench_nas.data.described import Reading
 from robustbench_nas.data.folders import ImageFolder, Side, TestShare
 
 
@@ -27,4 +28,5 @@ def restricted_imagenet(
     dataset = ImageFolder(path, size=size, channels=3, labels="restricted", test_share=test_share)
     name = "restricted-imagenet" if test_share is None else f"restricted {path.name}"
     dataset.info = dataset.info.model_copy(update={"name": name})
+    dataset.reading = Reading(dataset.reading.warnings)  # A folder's cures name options that this lacks.
     return dataset

@@ -1,6 +1,8 @@
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import save_file
+from torch.utils.data import TensorDataset
 
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.data.datasets import open_dataset, resolve_dataset
@@ -24,6 +26,9 @@ def saved(tmp_path):
         ({"x": X, "y": Y}, X),
         ({"X": X / 255, "y": Y.astype(float)}, X),
         ({"images": X.transpose(0, 2, 3, 1), "labels": Y}, X),
+        ({"arr_0": X, "arr_1": Y}, X),
+        ({"image": X, "label": Y, "index": np.arange(6), "names": Y.astype(object)}, X),
+        ({"x": np.insert(X, 3, 255, 1).transpose(0, 2, 3, 1), "y": Y}, X),
         ({"test_images": X[:, 0], "test_labels": Y[:, None]}, X[:, :1]),
     ],
 )
@@ -55,7 +60,9 @@ def test_missing_classes_can_be_declared(saved):
 @pytest.mark.parametrize(
     ("options", "arrays", "message"),
     [
-        ("", {"arr_0": X, "arr_1": Y}, "holds arr_0, arr_1"),
+        ("", {"clean": X, "attacked": X, "y": Y}, "holds clean, attacked, y"),
+        (":first_label=1", {"x": X, "y": Y}, "label 0, below"),
+        (":bits=4", {"x": X, "y": Y}, ":bits=8"),
         ("", {"x": X * 1.0, "y": Y}, "mine.npz.*divide by 255"),
         ("", {"x": X, "y": Y.astype(object)}, "arrays of numbers"),
         ("", {"x": X, "y": Y * 0}, "classes=10"),
@@ -76,3 +83,86 @@ def test_a_file_cut_short(tmp_path, keep):
     path.write_bytes(path.read_bytes()[:keep])
     with pytest.raises(InputError, match="Cannot read"):
         open_dataset(resolve_dataset(str(path)), None)
+
+
+def opened(text):
+    return open_dataset(resolve_dataset(str(text)), None)
+
+
+def assert_holds(dataset, split, x, y):
+    images = dataset.load(split)
+    torch.testing.assert_close(images.batch(torch.arange(len(y)), "cpu"), torch.from_numpy(x) / 255)
+    assert images.labels.tolist() == y.tolist()
+
+
+@pytest.mark.parametrize(
+    ("images", "labels", "decoys"),
+    [
+        ("fog", "labels", ["snow", "severity"]),
+        ("x_test", "y_test", ["y_train", "y"]),
+        ("testX", "testY", ["trainY"]),
+        ("cifar10.1_v6_data", "cifar10.1_v6_labels", ["cifar10.1_v4_labels"]),
+    ],
+)
+def test_an_npy_finds_its_labels_beside_it(tmp_path, images, labels, decoys):
+    (tmp_path / "store").mkdir()
+    np.save(tmp_path / "store" / "blob.npy", X.transpose(0, 2, 3, 1))
+    (tmp_path / f"{images}.npy").symlink_to(tmp_path / "store" / "blob.npy")
+    for name in decoys:
+        np.save(tmp_path / f"{name}.npy", Y[::-1])
+    path = tmp_path / f"{images}.npy"
+    if "y" not in decoys:
+        with pytest.raises(InputError, match="label_file=FILE"):
+            opened(path)
+    np.save(tmp_path / f"{labels}.npy", Y)
+    assert_holds(opened(path), "test", X, Y)
+    assert_holds(opened(f"{path}:label_file={decoys[0]}.npy"), "test", X, Y[::-1])
+
+
+def test_a_folder_of_arrays_has_both_splits(tmp_path):
+    for name, array in {
+        "train_data": X,
+        "train_targets": Y,
+        "val_data": X // 2,
+        "val_targets": 2 - Y,
+    }.items():
+        np.save(tmp_path / f"{name}.npy", array)
+    assert_holds(opened(tmp_path), "train", X, Y)
+    assert_holds(opened(tmp_path), "test", X // 2, 2 - Y)
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda x, y: (x, y),
+        lambda x, y: [y, x / 255],
+        lambda x, y: {"data": X, "targets": y.tolist(), "classes": ["a", "b", "c"]},
+        lambda x, y: {"train": (x // 2, 2 - y), "test": (x, y)},
+        lambda x, y: list(zip(x, y.tolist(), strict=True)),
+        TensorDataset,
+    ],
+)
+def test_files_of_torch_save(tmp_path, form):
+    torch.save(form(torch.from_numpy(X), torch.from_numpy(Y)), tmp_path / "data.pt")
+    assert_holds(opened(tmp_path / "data.pt"), "test", X, Y)
+
+
+def test_a_safetensors_file(tmp_path):
+    save_file({"images": torch.from_numpy(X), "labels": torch.from_numpy(Y)}, tmp_path / "data")
+    assert_holds(opened(tmp_path / "data"), "test", X, Y)
+
+
+def test_labels_from_one(saved):
+    assert "first_label=1" in (dataset := saved(x=X, y=Y + 1)).reading.cure(3, dataset.info)
+    assert_holds(saved(":classes=3:first_label=1", x=X, y=Y + 1), "test", X, Y)
+
+
+@pytest.mark.parametrize(("options", "white", "codes"), [("", 4095, ["bit-depth"]), (":bits=14", 16383, [])])
+def test_twelve_bits_in_sixteen(saved, options, white, codes):
+    dataset = saved(options, x=X.astype(np.uint16) * 16, y=Y)
+    torch.testing.assert_close(dataset.load("test").pixels, torch.from_numpy(X) * 16.0 / white)
+    assert [caveat.code for caveat in dataset.reading.warnings] == codes
+
+
+def test_images_that_were_scaled_twice_get_a_warning(saved):
+    assert [caveat.code for caveat in saved(x=X / 255 / 255, y=Y).reading.warnings] == ["dark-images"]

@@ -3,7 +3,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 from torchvision import datasets, transforms
 
 from robustbench_nas.core.errors import InputError
@@ -120,3 +120,97 @@ def test_a_damaged_image_is_named(tmp_path, keep):
     (tmp_path / "b/bad.png").write_bytes((tmp_path / "b/bad.png").read_bytes()[:keep])
     with pytest.raises(InputError, match=r"bad\.png"):
         opened(tmp_path)
+
+
+def codes(dataset):
+    return [caveat.code for caveat in dataset.reading.warnings]
+
+
+def save_twice(root, image, name="1.png", **options):
+    for folder in "ab":
+        (root / folder).mkdir(parents=True)
+        image.save(root / folder / name, **options)
+
+
+@pytest.mark.parametrize("tag", range(1, 9))
+@pytest.mark.parametrize("name", ["1.jpg", "1.png"])
+def test_photographs_are_turned_upright(tmp_path, tag, name):
+    exif = Image.Exif()
+    exif[0x112] = tag
+    save_twice(tmp_path, Image.linear_gradient("L").rotate(30).resize((9, 6)), name, exif=exif)
+    with Image.open(tmp_path / "a" / name) as image:
+        stored, upright = (transforms.ToTensor()(each) for each in (image, ImageOps.exif_transpose(image)))
+    turned, left = (opened(tmp_path, options).load("test") for options in ("", ":orientation=stored"))
+    assert torch.equal(everything(turned)[0], upright)
+    assert torch.equal(everything(left)[0], stored)
+    assert (turned.fingerprint() == left.fingerprint()) == (tag == 1)
+
+
+def test_transparency_needs_a_decision(tmp_path):
+    save_twice(tmp_path / "clear", Image.fromarray(np.array([[[102, 0], [102, 255], [0, 51]]], np.uint8)))
+    save_twice(tmp_path / "opaque", Image.new("RGBA", (2, 2), "red"))
+    assert (codes(opened(tmp_path / "clear")), codes(opened(tmp_path / "opaque"))) == (
+        ["transparent-images"],
+        [],
+    )
+    prints = set()
+    for background, expected in {
+        "white": [1, 0.4, 0.8],
+        "black": [0, 0.4, 0],
+        "ignore": [0.4, 0.4, 0],
+    }.items():
+        dataset = opened(tmp_path / "clear", f":background={background}")
+        assert everything(dataset.load("test"))[0].flatten().tolist() == pytest.approx(expected)
+        assert not codes(dataset)
+        prints.add(dataset.load("test").fingerprint())
+    assert len(prints) == 3
+
+
+@pytest.mark.parametrize("name", ["1.png", "1.tif", "1.pgm"])
+def test_twelve_bits_in_a_file_of_sixteen(tmp_path, name):
+    save_twice(tmp_path, Image.fromarray(np.array([[0, 819, 4095]], np.uint16)), name)
+    for options, expected in (("", ["bit-depth"]), (":bits=12", [])):
+        dataset = opened(tmp_path, options)
+        assert everything(dataset.load("test"))[0].flatten().tolist() == pytest.approx([0, 0.2, 1])
+        assert codes(dataset) == expected
+    with pytest.raises(InputError, match=":bits=12"):
+        opened(tmp_path, ":bits=10")
+
+
+def test_linked_folders_are_followed_but_not_in_circles(tmp_path):
+    write(tmp_path, "data/a/1.png", "elsewhere/b/2.png", "elsewhere/more/3.png")
+    links = {"b": "elsewhere/b", "a/more": "elsewhere/more", "a/up": "data", "a/more/back": "data/a"}
+    for link, target in links.items():
+        (tmp_path / "data" / link).symlink_to(tmp_path / target)
+    assert sorted(opened(tmp_path / "data").load("test").labels.tolist()) == [0, 0, 1]
+    (tmp_path / "data" / "aa").symlink_to(tmp_path / "unmounted")
+    with pytest.raises(InputError, match="unmounted, which is not there"):
+        opened(tmp_path / "data", ":size=4")
+
+
+def test_an_absurd_shape_is_refused_before_it_is_resized(tmp_path):
+    write(tmp_path, "a/1.png")
+    write(tmp_path, "b/strip.png", shape=(2, 20_000))
+    with pytest.raises(InputError, match=r"strip\.png is 20000x2"):
+        opened(tmp_path)
+
+
+@pytest.mark.parametrize("names", [["c1", "c10", "c2"], ["Ant", "Cow", "bee"]])
+def test_classes_whose_order_is_ambiguous(tmp_path, names):
+    write(tmp_path, *(f"{name}/1.png" for name in names))
+    (tmp_path / "order.txt").write_text("\r\n".join([names[2], "absent", *names[:2]]), encoding="utf-8-sig")
+    for options, labels, expected in (
+        ("", [0, 1, 2], ["class-order"]),
+        (":labels=sorted", [0, 1, 2], []),
+        (":labels=natural", [0, 2, 1], []),
+        (":class_names=order.txt", [2, 3, 0], []),
+    ):
+        dataset = opened(tmp_path, options)
+        assert (dataset.load("test").labels.tolist(), codes(dataset)) == (labels, expected)
+
+
+def test_class_folders_that_count_from_one(tmp_path):
+    write(tmp_path, "1/1.png", "10/1.png", "2/1.png")
+    with pytest.raises(InputError, match=":first_label=1"):
+        opened(tmp_path)
+    assert opened(tmp_path, ":first_label=1").load("test").labels.tolist() == [0, 9, 1]

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from robustbench_nas.core.errors import InputError
-from robustbench_nas.data.files import Decoder
+from robustbench_nas.data.decoding import Decoder
 from robustbench_nas.data.prefetch import BATCHES_AHEAD, prefetched
 from tests.data.test_folders import opened, write
 

@@ -1,0 +1,166 @@
+"""From an image file to pixels of one size."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+from PIL import ExifTags, Image, ImageOps
+
+from robustbench_nas.core.errors import InputError
+from robustbench_nas.core.results import Caveat
+from robustbench_nas.data.pixels import (
+    TRANSPARENCY_IGNORED,
+    Background,
+    guess_bits,
+    in_unit_range,
+    on_background,
+)
+
+_HEADERS_READ = 1000
+_LARGEST_UNRESIZED = 512
+# ImageNet's convention: the shorter side to 256, then the central 224.
+_PHOTO_SIDE, _PHOTO_CROP = 224, 0.875
+_MOST_ELONGATED = 200
+_MOST_PIXELS_RESIZED = 2**28
+# EXIF orientations from 2 up mirror or turn the image. From 5 up they swap its sides.
+_TURNED, _ON_ITS_SIDE = range(2, 9), range(5, 9)
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[Image.Image]:
+    try:
+        with Image.open(path) as image:
+            yield image
+    except InputError:
+        raise
+    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
+        raise InputError(f"Cannot read the image {path} ({error}). Replace or remove it.") from None
+
+
+@dataclass(frozen=True)
+class Decoder:
+    """Its repr is a part of stored fingerprints, so newer fields stay out of it. See `treatment`."""
+
+    channels: int
+    height: int
+    width: int
+    crop: float | None
+    """The share of the shorter side that a central square keeps. None: images must have the size already."""
+    upright: bool = field(default=False, repr=False)
+    bits: int = field(default=16, repr=False)
+    background: Background | None = field(default=None, repr=False)
+
+    def __call__(self, path: Path) -> np.ndarray:
+        """uint8, channels first."""
+        with opened(path) as image:
+            if self.crop:
+                _check_resizable(image, path, round(self.width / self.crop))
+            if self._orientation(image):
+                image = ImageOps.exif_transpose(image)
+            image = eight_bit(image, path, self.bits)
+            if self._has_background(image):
+                image = Image.fromarray(
+                    on_background(np.asarray(image.convert("RGBA")), 255, self.background)
+                )
+            image = image.convert("L" if self.channels == 1 else "RGB")
+        if self.crop:
+            image = _central_square(image, self.width, self.crop)
+        elif image.size != (self.width, self.height):
+            raise InputError(
+                f"{path} is {image.width}x{image.height}, but others are {self.width}x{self.height}. "
+                "To resize them all, add :size=N to the folder's name."
+            )
+        return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
+
+    def treatment(self, path: Path) -> str:
+        """What the newer fields do to this file. It is empty for most, which so keep their fingerprints."""
+        if not self.upright and self.bits == 16 and not self.background:
+            return ""
+        with opened(path) as image:
+            steps = {
+                "turned": self._orientation(image),
+                f"{self.bits} bits": _is_deep(image) and self.bits != 16,
+                f"on {self.background}": self._has_background(image),
+            }
+        return ", ".join(step for step, is_taken in steps.items() if is_taken)
+
+    def upright_size(self, image: Image.Image) -> tuple[int, int]:
+        return (image.height, image.width) if self._orientation(image) in _ON_ITS_SIDE else image.size
+
+    def _orientation(self, image: Image.Image) -> int:
+        """0 if the image is to stay as it is stored."""
+        # Without this check, Pillow would decode a whole PNG to look for the tag.
+        if not self.upright or "exif" not in image.info:
+            return 0
+        tag = image.getexif().get(ExifTags.Base.Orientation, 0)
+        return tag if tag in _TURNED else 0
+
+    def _has_background(self, image: Image.Image) -> bool:
+        return self.background in ("white", "black") and image.has_transparency_data
+
+
+def choose_decoder(
+    files: Sequence[Path],
+    *,
+    size: int | None,
+    crop: float | None,
+    channels: int | None,
+    upright: bool,
+    bits: int | None,
+    background: Background | None,
+) -> tuple[Decoder, list[Caveat]]:
+    """Whatever the user has left open is settled from an even sample of `files`."""
+    decoder = Decoder(3, 0, 0, None, upright, background=background)
+    sizes, modes, brightest, transparent = set(), set(), [], False
+    for file in files[:: -(-len(files) // _HEADERS_READ)]:
+        with opened(file) as image:
+            sizes.add(decoder.upright_size(image))
+            modes.add(Image.getmodebase(image.mode))
+            if _is_deep(image):
+                brightest += [] if bits else [int(np.asarray(image).max())]
+            elif not (background or transparent) and image.has_transparency_data:
+                transparent = image.convert("RGBA").getchannel("A").getextrema() != (255, 255)
+    bits, warnings = guess_bits(max(brightest)) if brightest else (bits or 16, [])
+    width, height = max(sizes)
+    alike = len(sizes) == 1
+    is_small = alike and not size and max(width, height) <= _LARGEST_UNRESIZED
+    if crop or not is_small:
+        width = height = min(width, height) if is_small else size or _PHOTO_SIDE
+        crop = crop or (1.0 if alike else _PHOTO_CROP)
+    channels = channels or (1 if modes == {"L"} else 3)
+    decoder = replace(decoder, channels=channels, height=height, width=width, crop=crop, bits=bits)
+    return decoder, warnings + [TRANSPARENCY_IGNORED] * transparent
+
+
+def eight_bit(image: Image.Image, source: object, bits: int = 16) -> Image.Image:
+    """Pillow's own conversion clips deeper pixels at 255."""
+    if _is_deep(image):
+        return Image.fromarray(
+            (in_unit_range(np.asarray(image), bits, source) * 255).round().astype(np.uint8)
+        )
+    if image.mode == "F":
+        raise InputError(f"{source} has 32-bit pixels, whose range is unknown. Save it with 8 or 16 bits.")
+    return image
+
+
+def _is_deep(image: Image.Image) -> bool:
+    return image.mode.startswith("I")
+
+
+def _check_resizable(image: Image.Image, path: Path, shorter: int) -> None:
+    elongation = max(image.size) / min(image.size)
+    if elongation > _MOST_ELONGATED or elongation * shorter**2 > _MOST_PIXELS_RESIZED:
+        raise InputError(
+            f"{path} is {image.width}x{image.height}, a shape that cannot sensibly be resized to a shorter "
+            f"side of {shorter}. Crop or remove it."
+        )
+
+
+def _central_square(image: Image.Image, side: int, crop: float) -> Image.Image:
+    """Pixel for pixel what torchvision's Resize and CenterCrop give, without its slow import."""
+    shorter = round(side / crop)
+    width, height = (shorter * length // min(image.size) for length in image.size)
+    left, top = round((width - side) / 2), round((height - side) / 2)
+    return image.resize((width, height), Image.Resampling.BILINEAR).crop((left, top, left + side, top + side))

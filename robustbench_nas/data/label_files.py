@@ -1,0 +1,149 @@
+"""A text file that gives each image of a folder its label."""
+
+import csv
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+from robustbench_nas.core.errors import InputError
+
+SUFFIXES = (".csv", ".tsv", ".txt")
+_DELIMITERS = ",;\t| "
+_MOST_BYTES = 2**28
+_ROWS_TRIED = 200
+# From the surest to the vaguest. A "target" beside a "true" label is the one that an attack aims at.
+_HEADINGS = (r"true|truth|\bgt\b", r"label", r"class|categor", r"target|^y$")
+
+
+class NotLabels(InputError):
+    """The file names none of the images, so it is about something else."""
+
+
+@dataclass(frozen=True)
+class LabelFile:
+    path: Path
+    label_of: dict[Path, str]
+    """For each image, in the file's order."""
+    absent: list[str]
+    """The names in the file that no image has."""
+
+
+def read_label_file(path: Path, images: Sequence[Path], column: str | None) -> LabelFile:
+    """A table with an image in each row. `column` is the heading, or the number from 1, of the labels."""
+    lines, named = _lines(path), _Names(images)
+    _, delimiter, name_column = max(
+        (named.evidence(rows, index), delimiter, -index)
+        for delimiter in _DELIMITERS
+        for rows in [_rows(lines[:: -(-len(lines) // _ROWS_TRIED)] if named.are_many else lines, delimiter)]
+        for index in range(max(map(len, rows), default=1) or 1)
+    )
+    rows = _rows(lines, delimiter)
+    found = [named.find(row[-name_column]) if len(row) > -name_column else None for row in rows]
+    if not any(found) or max(map(len, rows)) < 2:
+        raise NotLabels(
+            f"{path} does not pair images with labels. Give it a row for each image, such as cat_1.png,3."
+        )
+    first = next(index for index, image in enumerate(found) if image)
+    headings = next((row for row in rows[:first] if _is_header(row, rows[first], -name_column)), [])
+    label_column = _label_column(path, headings, rows[first:], -name_column, column)
+    label_of: dict[Path, str] = {}
+    for image, row in zip(found, rows, strict=True):
+        # Spreadsheets and pandas write the class 3 as 3.0.
+        label = re.sub(r"^(\d+)[.,]0+$", r"\1", "".join(row[label_column : label_column + 1]))
+        if image and label and label_of.setdefault(image, label) != label:
+            raise InputError(f"{path} labels {image.name} both {label_of[image]!r} and {label!r}. Keep one.")
+    if unlabelled := [image for image in images if image not in label_of]:
+        raise InputError(
+            f"{path} has no label for {len(unlabelled)} of the images, such as {unlabelled[0]}. "
+            "Label or remove them."
+        )
+    start = rows.index(headings) + 1 if headings else first
+    absent = [
+        row[-name_column]
+        for row, image in zip(rows[start:], found[start:], strict=True)
+        if not image and len(row) == len(rows[first]) and row[-name_column] and row != headings
+    ]
+    return LabelFile(path, label_of, absent)
+
+
+def read_lines(path: Path) -> list[str]:
+    """Those that are not blank."""
+    try:
+        if path.stat().st_size > _MOST_BYTES:
+            raise NotLabels(f"{path} has over {_MOST_BYTES // 2**20} MB, too much for a list of labels.")
+        return [line for line in path.read_text(encoding="utf-8-sig").splitlines() if line.strip()]
+    except OSError as error:
+        raise NotLabels(f"Cannot read {path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise NotLabels(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+
+
+def _lines(path: Path) -> list[str]:
+    return [line for line in read_lines(path) if not line.lstrip().startswith("#")] or [""]
+
+
+def _rows(lines: Sequence[str], delimiter: str) -> list[list[str]]:
+    try:
+        rows = csv.reader((line.strip(" ") for line in lines), delimiter=delimiter, skipinitialspace=True)
+        return [cells for row in rows if any(cells := [cell.strip() for cell in row])]
+    except csv.Error:
+        return []
+
+
+class _Names:
+    """Finds an image by as much of its path as a table gives, with or without its suffix."""
+
+    def __init__(self, images: Sequence[Path]) -> None:
+        self.are_many = len(images) > 50 * _ROWS_TRIED
+        self._by_stem = defaultdict(list)
+        for image in images:
+            self._by_stem[image.stem].append(image)
+
+    def find(self, text: str) -> Path | None:
+        written = PurePosixPath(text.replace("\\", "/"))
+        found = self._by_stem.get(written.name) or [
+            image for image in self._by_stem.get(written.stem, ()) if image.name == written.name
+        ]
+        for depth, folder in enumerate(reversed(written.parent.parts), 2):
+            if len(found) > 1:
+                found = [image for image in found if image.parts[-depth : 1 - depth] == (folder,)]
+        return found[0] if len(found) == 1 else None
+
+    def evidence(self, rows: Sequence[Sequence[str]], column: int) -> tuple[int, int, bool]:
+        """That `column` names the images: whole names, any names, and a heading, which an index lacks."""
+        cells = [row[column] for row in rows if len(row) > max(column, 1)]
+        found = {image: cell for cell in cells if (image := self.find(cell))}
+        whole = sum(cell.endswith(image.name) for image, cell in found.items())
+        return whole, len(found), bool(cells and cells[0])
+
+
+def _is_header(row: Sequence[str], first: Sequence[str], name_column: int) -> bool:
+    """Rows above the first image may also be a title, or name images that are missing."""
+    if len(row) != len(first) or sum(map(bool, row)) < 2 or any(cell.isdecimal() for cell in row):
+        return False
+    return not PurePosixPath(row[name_column]).suffix
+
+
+def _label_column(
+    path: Path, headings: Sequence[str], rows: Sequence[Sequence[str]], name_column: int, chosen: str | None
+) -> int:
+    columns = range(len(rows[0]))
+    names = [headings[index] if headings else str(index + 1) for index in columns]
+    if chosen:
+        others = [index for index in columns if chosen.lower() in (names[index].lower(), str(index + 1))]
+    else:
+        others = [index for index in columns if index != name_column and names[index] and rows[0][index]]
+        if len(others) > 1 and headings:
+            tiers = ([i for i in others if re.search(words, names[i].lower())] for words in _HEADINGS)
+            others = next(filter(None, tiers), others)
+        elif len(others) > 1:  # A WordNet id may stand beside the numbers of a box.
+            others = [index for index in others if re.fullmatch(r"n\d{8}", rows[0][index])] or others
+    if len(others) != 1:
+        choices = ", ".join(names[index] for index in columns if index != name_column and names[index])
+        raise InputError(
+            f"It is not clear which column of {path} has the labels. "
+            f"Add :label_column=COLUMN to the dataset's path, with one of: {choices}."
+        )
+    return others[0]

@@ -1,0 +1,93 @@
+import pytest
+from PIL import Image
+
+from robustbench_nas.core.errors import InputError
+from tests.data.test_folders import codes, opened
+
+
+def shaded(folder, suffix=".png"):
+    """Three images, which their shades tell apart."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for number in range(3):
+        Image.new("L", (2, 2), 100 + number).save(folder / f"{number}{suffix}")
+
+
+def labels(dataset, split="test"):
+    images = dataset.load(split).to("cpu")
+    return images.labels[images.pixels[:, 0, 0, 0].argsort()].tolist()
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "0.png,2\n1.png,0\n2.png,1\n",
+        "images/2.png   1\nimages/0.png 2\nimages\\1.png 0",
+        "\ufeffMy labels;\r\n\r\nLabel;File\r\n2,0;0.png\r\n0,0;1.png\r\n;\r\n1,0;2.png\r\n",
+        "id,label\n0,2\n1,0\n2,1\n",
+        "0,2\n1,0\n2,1\n",
+        ",id,label\n0,2,1\n1,1,0\n2,0,2\n",
+        'file,class\n0.png,"dog, wild"\n1.png,ant\n2.png,cat\n',
+        "0.png\tn00000003\t0\t1\n1.png\tn00000001\t5\t5\n2.png\tn00000002\t7\t9\n",
+        "ImageId,x1,TargetClass,TrueLabel\n0,0.5,1,2\n1,0.1,1,0\n2,0.3,0,1\n",
+    ],
+)
+@pytest.mark.parametrize("place", ["", "images"])
+def test_tables_as_people_write_them(tmp_path, text, place):
+    shaded(tmp_path / place)
+    (tmp_path / "labels.csv").write_bytes(text.encode())
+    (tmp_path / "README.txt").write_text("Three images of something.\n")
+    for dataset in (opened(tmp_path), opened(tmp_path / "labels.csv")):
+        assert (labels(dataset), codes(dataset)) == ([2, 0, 1], [])
+
+
+def test_each_split_has_its_table(tmp_path):
+    for split, text in {"train": "0.png,0\n1.png,1\n2.png,1", "test": "0.png,2\n1.png,0\n2.png,1"}.items():
+        shaded(tmp_path / split)
+        (tmp_path / f"{split}.csv").write_text(text)
+    assert (labels(opened(tmp_path), "train"), labels(opened(tmp_path))) == ([0, 1, 1], [2, 0, 1])
+
+
+def test_tiny_imagenets_layout(tmp_path):
+    for folder in ("train/ant/images", "train/bee/images", "val/images", "test/images"):
+        shaded(tmp_path / folder)
+    (tmp_path / "val/val_annotations.txt").write_text("0.png\tbee\n1.png\tant\n2.png\tbee\n")
+    assert labels(opened(tmp_path)) == [1, 0, 1]
+
+
+@pytest.mark.parametrize(
+    ("text", "message", "cure"),
+    [
+        ("0.png,1,2\n1.png,1,0\n2.png,0,1", "label_column=COLUMN.*2, 3", ":label_column=3"),
+        ("f,fine_label,coarse_label\n0,2,1\n1,0,1\n2,1,0", "fine_label, coarse", ":label_column=fine_label"),
+        ("0.png,2\n1.png,0\n2.png,", r"no label for 1 .*2\.png", None),
+        ("0.png,2\n1.png,0\n2.png,1\n0.png,1", "both '2' and '1'", None),
+        ("0.png,2\n1.png,-1\n2.png,1", "one is '-1'", None),
+        ("2\n0\n1\n", "does not pair images with labels", None),
+    ],
+)
+def test_a_table_that_leaves_doubt_is_refused(tmp_path, text, message, cure):
+    shaded(tmp_path / "images")
+    (tmp_path / "labels.csv").write_text(text)
+    with pytest.raises(InputError, match=message):
+        opened(tmp_path)
+    assert not cure or labels(opened(tmp_path, cure)) == [2, 0, 1]
+
+
+def test_two_tables_that_disagree(tmp_path):
+    shaded(tmp_path)
+    (tmp_path / "guesses.csv").write_text("0.png,1\n1.png,0\n2.png,1")
+    (tmp_path / "truth.csv").write_text("gone.png,1\n0.png,3\n1.png,1\n2.png,2\nlost.png,1")
+    with pytest.raises(InputError, match="label_file=FILE"):
+        opened(tmp_path)
+    dataset = opened(tmp_path, ":label_file=truth.csv,first_label=1")
+    assert (labels(dataset), codes(dataset)) == ([2, 0, 1], ["missing-images"])
+
+
+def test_folders_that_are_no_classes_get_a_warning(tmp_path):
+    shaded(tmp_path / "images")
+    assert codes(opened(tmp_path, ":classes=10")) == ["one-class"]
+    (tmp_path / "more").mkdir()
+    (tmp_path / "images/2.png").rename(tmp_path / "more/2.png")
+    (tmp_path / "labels.txt").write_text("0.png 1\n1.png 0\n2.png 1")
+    assert codes(opened(tmp_path)) == ["label-file-ignored"]
+    assert labels(opened(tmp_path, ":label_file=labels.txt")) == [1, 0, 1]
