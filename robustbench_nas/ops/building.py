@@ -9,7 +9,7 @@ from robustbench_nas.runtime.contiguous import avoid_known_faults
 
 
 def build_op(name: str, channels: int, stride: int) -> nn.Module:
-    component = components.resolve("ops", name)
+    component = components.trusted("ops", name)
     try:
         op = components.create("ops", component, channels, stride)
     except Exception as error:

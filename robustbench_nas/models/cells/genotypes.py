@@ -43,14 +43,14 @@ def read_genotype(path: Path) -> Genotype:
         place, reason = ".".join(map(str, error.errors()[0]["loc"])) or "the top", first_reason(error)
         raise InputError(f"{path} is not a genotype that this version reads. At {place}: {reason}.") from None
     try:
-        _check(genotype)
+        _check(genotype, path.parent)
     except InputError as error:
         raise InputError(f"In the genotype {path}: {error}") from None
     return genotype
 
 
-def _check(genotype: Genotype) -> None:
-    for op in genotype.ops:
-        components.resolve("ops", op)
+def _check(genotype: Genotype, folder: Path) -> None:
+    # The user has named this file, so it may use ops from the files beside it.
+    components.trust("ops", genotype.ops, [components.resolve("ops", op, folder) for op in genotype.ops])
     if not set(genotype.denoise_after) <= set(range(len(genotype.cells))):
         raise InputError(f"denoise_after must name cells from 0 to {len(genotype.cells) - 1}.")
