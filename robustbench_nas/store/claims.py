@@ -38,11 +38,12 @@ def holder(stage: StageFolder) -> str | None:
     """The living process that has claimed the stage, in words."""
     try:
         name = _holder_file(stage).read_text(encoding="utf-8")
-        with _locked(stage):
-            return None
     except FileNotFoundError:
         return None
-    except ClaimedError:
+    try:
+        with _locked(stage):
+            return None
+    except (ClaimedError, OSError):  # In a read-only folder the lock cannot be tried, so the name stands.
         return name
 
 

@@ -123,7 +123,7 @@ def test_the_record_of_a_damaged_model_cannot_vouch_for_its_successor(run):
 
 def test_a_newer_record_stops_the_run_before_any_work(run):
     plan(run, a={}, b={})
-    run.stage(key("b")).record_file.write_text('{"format": 2}')
+    run.stage(key("b")).record_file.write_text('{"format": 99}')
     with pytest.raises(InputError, match="Upgrade rbnas"):
         execute(run)
     assert (calls(run), run.stage(key("b")).record_file.read_text()) == ([], '{"format": 2}')

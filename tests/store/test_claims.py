@@ -1,5 +1,6 @@
 import errno
 import os
+from unittest.mock import Mock
 
 import pytest
 
@@ -36,3 +37,10 @@ def test_a_disk_without_locks_leaves_nothing_that_blocks_the_next_claim(tmp_path
     # To the second claim, the first looks just like one whose process was killed.
     with claim(stage), claim(stage):
         assert holder(stage) is None
+
+
+def test_a_holder_is_believed_where_the_lock_cannot_be_tried(tmp_path, monkeypatch):
+    (tmp_path / "holder.txt").write_text("process 1")
+    assert holder(StageFolder(tmp_path)) is None
+    monkeypatch.setattr("filelock.FileLock.acquire", Mock(side_effect=OSError(errno.EROFS, "Read-only")))
+    assert holder(StageFolder(tmp_path)) == "process 1"
