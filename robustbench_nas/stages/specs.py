@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, TypeAdapter
 
-from robustbench_nas.core.component import Component
+from robustbench_nas.core.component import Component, UsedFile
 from robustbench_nas.core.genotype import GenotypeNetwork, NetworkSize
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.core.values import KEYED_IF_SET, Frozen, digest
@@ -53,13 +53,6 @@ class SearchSpec(_Stage):
     seed: int
 
 
-class UserFile(Frozen):
-    """A file whose content is in the key, and whose place is not."""
-
-    path: str
-    digest: str
-
-
 class TrainSpec(_Stage):
     kind: Literal["train"] = "train"
     network: SearchedNetwork | GenotypeNetwork | Component
@@ -69,8 +62,8 @@ class TrainSpec(_Stage):
     threat: ThreatModel
     settings: TrainSettings
     seed: int
-    start_from: Annotated[UserFile | None, KEYED_IF_SET] = None
-    extra_images: Annotated[UserFile | None, KEYED_IF_SET] = None
+    start_from: Annotated[UsedFile | None, KEYED_IF_SET] = None
+    extra_images: Annotated[UsedFile | None, KEYED_IF_SET] = None
 
     @property
     def parents(self) -> tuple[str, ...]:

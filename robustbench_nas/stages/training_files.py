@@ -1,6 +1,5 @@
 """The user's files that a training reads: weights to start from, and extra images."""
 
-import hashlib
 import logging
 from pathlib import Path
 from typing import TypedDict
@@ -14,7 +13,8 @@ from robustbench_nas.data.extra_images import ExtraImages
 from robustbench_nas.models.defended import defended
 from robustbench_nas.models.io.files import read_header
 from robustbench_nas.models.io.weights import load_weights
-from robustbench_nas.stages.specs import UserFile
+from robustbench_nas.core.component import UsedFile
+from robustbench_nas.plugins.user_files import file_digest
 from robustbench_nas.training.curves import check_tensorboard
 from robustbench_nas.training.diagnosis import missing_extra_images
 from robustbench_nas.training.settings import TrainSettings
@@ -23,47 +23,49 @@ log = logging.getLogger("robustbench_nas")
 
 
 class TrainingFiles(TypedDict):
-    start_from: UserFile | None
-    extra_images: UserFile | None
+    start_from: UsedFile | None
+    extra_images: UsedFile | None
 
 
 def training_files(settings: TrainSettings, info: DataInfo, base: Path) -> TrainingFiles:
-    """These fields of a `TrainSpec`, for the paths in `settings`, which start from the folder `base`."""
+    """These fields of a `TrainSpec`, for the paths in `settings`, which start from the folder `base`.
+
+    Each file is named for its role, so that renaming it changes no key.
+    """
     check_tensorboard(settings)
     files = TrainingFiles(start_from=None, extra_images=None)
     if settings.start_from:
         path = user_path(settings.start_from, base).resolve()
-        files["start_from"] = UserFile(path=str(path), digest=_weights_digest(path))
+        files["start_from"] = UsedFile(name="weights", path=str(path), digest=_weights_digest(path))
     if settings.extra_images:
         path = user_path(settings.extra_images, base).resolve()
-        files["extra_images"] = UserFile(path=str(path), digest=ExtraImages(path, info).digest())
+        files["extra_images"] = UsedFile(name="images", path=str(path), digest=ExtraImages(path, info).digest())
     elif settings.extra_share:
         log.warning("%s", missing_extra_images(settings).message)
     return files
 
 
-def load_start(network: nn.Module, file: UserFile) -> None:
+def load_start(network: nn.Module, file: UsedFile) -> None:
     """Give `network`, which no defense has wrapped yet, the weights in `file`."""
-    path = Path(file.path)
+    path = Path(str(file.path))
     _check_unchanged(file, _weights_digest(path))
     header = read_header(path)
     load_weights(defended(network, header.defense if header else None), path)
 
 
-def open_extra_images(file: UserFile, info: DataInfo) -> ExtraImages:
-    images = ExtraImages(Path(file.path), info)
+def open_extra_images(file: UsedFile, info: DataInfo) -> ExtraImages:
+    images = ExtraImages(Path(str(file.path)), info)
     _check_unchanged(file, images.digest())
     return images
 
 
 def _weights_digest(path: Path) -> str:
     try:
-        with path.open("rb") as content:
-            return hashlib.file_digest(content, "sha256").hexdigest()[:16]
+        return file_digest(path)
     except OSError as error:
         raise InputError(f"Cannot read the weights to start from, {path}: {error.strerror}.") from None
 
 
-def _check_unchanged(file: UserFile, digest: str) -> None:
+def _check_unchanged(file: UsedFile, digest: str) -> None:
     if digest != file.digest:
         raise InputError(f"{file.path} changed after the run was planned. Run it again.")

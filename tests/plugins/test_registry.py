@@ -14,7 +14,7 @@ from tests.command import TINY_GRID, rbnas
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_built_in_loads(kind):
-    assert available(kind) or kind == "recipes"
+    assert available(kind)
     assert all(callable(find(kind, name).load()) for name in available(kind))
 
 
