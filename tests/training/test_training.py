@@ -50,23 +50,6 @@ def test_a_damaged_checkpoint_is_never_resumed_from(tmp_path, damage):
     assert_same(trained(tmp_path / "a"), trained(tmp_path / "b"))
 
 
-def test_a_late_collapse_is_flagged_and_the_best_weights_kept(tmp_path, monkeypatch):
-    robust, weights = iter([0.5, 0.8, 0.1]), []
-
-    def scripted(_, model, pgd_steps=0, small_steps=False):
-        if small_steps:
-            return 0.8
-        if pgd_steps:
-            weights.append(model[0].weight.detach().clone())
-        return next(robust) if pgd_steps else 0.95
-
-    monkeypatch.setattr(HeldOutCheck, "accuracy", scripted)
-    model, result = trained(tmp_path, "fgsm-rs")
-    assert [warning.code for warning in result.warnings] == ["training-collapsed"]
-    assert result.kept_epoch == 2
-    assert [torch.equal(model[0].weight, weight) for weight in weights] == [False, True, False]
-
-
 def test_divergence_is_an_error_and_learning_nothing_a_warning(tmp_path):
     with pytest.raises(DivergedError, match="epoch 1"):
         trained(tmp_path / "a", lr=1e30, clip=0)

@@ -1,0 +1,88 @@
+"""Trainings that fail in known ways must say so. The networks here are built to fail in those ways."""
+
+import pytest
+import torch
+from torch import nn
+
+from robustbench_nas.data.images import TensorImages
+from robustbench_nas.training.diagnosis import for_another_epoch
+from robustbench_nas.training.held_out import HeldOutCheck
+from tests.training.helpers import codes, stop, trained
+
+LABELS = torch.arange(80) % 2
+GREYS = TensorImages((0.25 + 0.5 * LABELS).view(-1, 1, 1, 1).expand(-1, 1, 8, 8), LABELS)
+FROZEN = {"images": GREYS, "lr": 1e-12, "epochs": 2, "epoch_images": 4, "held_out": 16, "check_steps": 10}
+
+
+class Brightness(nn.Module):
+    """It tells dark from bright, and is wrong where `fails(shift, training)` for the mean shift over eps."""
+
+    def __init__(self, fails):
+        super().__init__()
+        self.scale, self.fails = nn.Parameter(torch.ones(())), fails
+
+    def forward(self, x):
+        lead = x.flatten(1).mean(1) - 0.5
+        lead = torch.where(self.fails((0.25 - lead.abs()) / 0.1, self.training), -lead.detach(), 0) * 2 + lead
+        return self.scale * torch.stack([-lead, lead], 1)
+
+
+def halfway(shift, _):
+    return (shift > 0.5) & (shift < 0.6)
+
+
+def only_in_eval_mode(shift, training):
+    return (shift > 0.5) & (not training)
+
+
+def in_both_modes(shift, _):
+    return shift > 0.5
+
+
+def never(shift, _):
+    return shift > 2
+
+
+def test_a_network_that_beats_only_large_steps_does_not_pass_in_silence(tmp_path):
+    _, quick = trained(tmp_path / "a", model=Brightness(halfway), **FROZEN)
+    assert (quick.epochs[-1].robust, codes(quick)) == (1, ["training-check-fooled"])
+    _, thorough = trained(tmp_path / "b", model=Brightness(halfway), check="thorough", **FROZEN)
+    assert [epoch.robust for epoch in thorough.epochs] == [0, 0]
+
+
+@pytest.mark.parametrize("fails", [never, in_both_modes])
+def test_a_network_that_is_plainly_robust_or_plainly_not_raises_no_alarm(tmp_path, fails):
+    assert codes(trained(tmp_path, "trades:steps=1", model=Brightness(fails), **FROZEN)[1]) == []
+
+
+def test_an_escape_from_an_eval_mode_attack_is_reported_at_once_and_remembered(tmp_path, caplog):
+    with pytest.raises(KeyboardInterrupt):
+        trained(tmp_path, "trades:steps=1", model=Brightness(only_in_eval_mode), progress=stop, **FROZEN)
+    assert "mode=train" in caplog.text
+    _, result = trained(tmp_path, "trades:steps=1", model=Brightness(only_in_eval_mode), **FROZEN)
+    assert codes(result) == ["training-escaped-attack"]
+    assert result.warnings[0].message.startswith("After epoch 1,")
+
+
+@pytest.mark.parametrize(("keep", "kept"), [("best", 2), ("last", 3)])
+def test_a_late_collapse_is_flagged_and_the_best_weights_kept(tmp_path, monkeypatch, keep, kept):
+    robust, weights = iter([0.5, 0.8, 0.1]), []
+
+    def scripted(_, model, pgd_steps=0, small_steps=False):
+        if small_steps or not pgd_steps:
+            return 0.95
+        weights.append(model[0].weight.detach().clone())
+        return next(robust)
+
+    monkeypatch.setattr(HeldOutCheck, "accuracy", scripted)
+    model, result = trained(tmp_path, "fgsm-rs", keep=keep)
+    assert codes(result) == ["training-collapsed"]
+    assert (result.kept_epoch, result.best_epoch) == (kept, 2)
+    assert [torch.equal(model[0].weight, weight) for weight in weights] == [kept == n for n in (1, 2, 3)]
+    assert "Epoch 2's weights were kept." in for_another_epoch(result, 2)[0].message
+    assert "Epoch 2 was the best" in for_another_epoch(result, 3)[0].message
+
+
+def test_a_training_without_the_extra_images_that_it_was_meant_for_says_so(tmp_path):
+    _, result = trained(tmp_path, "standard", extra_share=0.7, held_out=0, epochs=1)
+    assert codes(result) == ["training-no-extra-images"]
