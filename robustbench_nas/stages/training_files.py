@@ -6,6 +6,7 @@ from typing import TypedDict
 
 from torch import nn
 
+from robustbench_nas.core.component import UsedFile
 from robustbench_nas.core.data_info import DataInfo
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.paths import user_path
@@ -13,7 +14,6 @@ from robustbench_nas.data.extra_images import ExtraImages
 from robustbench_nas.models.defended import defended
 from robustbench_nas.models.io.files import read_header
 from robustbench_nas.models.io.weights import load_weights
-from robustbench_nas.core.component import UsedFile
 from robustbench_nas.plugins.user_files import file_digest
 from robustbench_nas.training.curves import check_tensorboard
 from robustbench_nas.training.diagnosis import missing_extra_images
@@ -39,7 +39,9 @@ def training_files(settings: TrainSettings, info: DataInfo, base: Path) -> Train
         files["start_from"] = UsedFile(name="weights", path=str(path), digest=_weights_digest(path))
     if settings.extra_images:
         path = user_path(settings.extra_images, base).resolve()
-        files["extra_images"] = UsedFile(name="images", path=str(path), digest=ExtraImages(path, info).digest())
+        files["extra_images"] = UsedFile(
+            name="images", path=str(path), digest=ExtraImages(path, info).digest()
+        )
     elif settings.extra_share:
         log.warning("%s", missing_extra_images(settings).message)
     return files

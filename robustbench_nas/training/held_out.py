@@ -15,9 +15,9 @@ from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.core.values import derive_seed
 from robustbench_nas.data.images import Images
 from robustbench_nas.defenses.adversarial import pgd_examples
+from robustbench_nas.runtime.devices import autotuned
 from robustbench_nas.runtime.seeding import seeded_globals
 from robustbench_nas.training.batches import even_batches, on_device, pixel_batches
-from robustbench_nas.training.trainer import autotuned
 
 SMALL_STEPS = 40
 _SMALL_STEP = 1 / 30  # This is a share of eps. On MNIST it gives the usual 40 steps of 0.01.
@@ -70,7 +70,7 @@ class HeldOutCheck:
     @contextmanager
     def _checking(self, model: nn.Module) -> Iterator[None]:
         model.eval()
-        with seeded_globals(self.seed, self.device), autotuned():
+        with seeded_globals(self.seed, self.device), autotuned(self.device):
             yield
 
     def _batches(self) -> Iterator[tuple[Tensor, Tensor, ImageGenerator]]:

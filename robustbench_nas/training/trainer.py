@@ -1,8 +1,8 @@
 """Epochs of training under a defense, for searched and fixed networks alike."""
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from robustbench_nas.core.values import derive_seed
 from robustbench_nas.data.images import Images
 from robustbench_nas.defenses.protocol import Defense
 from robustbench_nas.plugins.components import create
+from robustbench_nas.runtime.devices import autotuned
 from robustbench_nas.runtime.seeding import seeded_globals
 from robustbench_nas.training.batches import Batch, BatchSource, ExtraShare
 from robustbench_nas.training.objective import batch_loss, check_defense
@@ -34,16 +35,6 @@ class _InBFloat16(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         with torch.autocast(x.device.type, torch.bfloat16):
             return self.model(x).float()
-
-
-@contextmanager
-def autotuned() -> Iterator[None]:
-    """cuDNN times its algorithms once for each shape and takes the fastest, which pays if shapes repeat."""
-    before, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, True
-    try:
-        yield
-    finally:
-        torch.backends.cudnn.benchmark = before
 
 
 class Trainer:
@@ -89,7 +80,7 @@ class Trainer:
         self._network.train()
         steps, attack_seed = len(self._batches), derive_seed(self.seed, "attack", epoch)
         losses = []
-        with seeded_globals(derive_seed(self.seed, "dropout", epoch), self.device), autotuned():
+        with seeded_globals(derive_seed(self.seed, "dropout", epoch), self.device), autotuned(self.device):
             for number, batch in enumerate(self._batches.epoch(epoch)):
                 done = (epoch + (number + 0.5) / steps) / self.epochs
                 losses.append(self._step(batch, ImageGenerator(attack_seed, batch.ids), done))

@@ -66,7 +66,10 @@ def test_one_training_gives_the_weights_of_both_its_best_and_its_last_epoch(run,
     for spec in specs.values():
         for number, epoch in enumerate(models, start=1):
             stage = computed(run, epoch_of(spec, epoch))
-            assert (stage.model_file.read_bytes(), stage.record().result.kept_epoch) == (models[epoch], number)
+            assert (stage.model_file.read_bytes(), stage.record().result.kept_epoch) == (
+                models[epoch],
+                number,
+            )
 
 
 def test_a_released_training_has_no_other_epoch_and_says_how_to_get_it(tmp_path):
@@ -74,7 +77,9 @@ def test_a_released_training_has_no_other_epoch_and_says_how_to_get_it(tmp_path)
     spec = read_spec(run, next(run.root.glob("stages/train-*")).name)
     stage = run.stage(spec.key)
     record = stage.record()
-    stage.write_record(record.model_copy(update={"result": record.result.model_copy(update={"kept_epoch": 1})}))
+    stage.write_record(
+        record.model_copy(update={"result": record.result.model_copy(update={"kept_epoch": 1})})
+    )
     with pytest.raises(rb.InputError, match=r"earlier rbnas stored only the kept one.*delete .*result\.json"):
         computed(run, epoch_of(spec, "last"))
 

@@ -21,7 +21,14 @@ def small_network(dropout=0.0):
 
 
 def trained(
-    folder, defense="pgd:steps=2", device="cpu", progress=lambda _: None, dropout=0.1, model=None, images=IMAGES, **settings
+    folder,
+    defense="pgd:steps=2",
+    device="cpu",
+    progress=lambda _: None,
+    dropout=0.1,
+    model=None,
+    images=IMAGES,
+    **settings,
 ):
     model = model or small_network(dropout)
     result = train(
