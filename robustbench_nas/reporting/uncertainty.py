@@ -101,7 +101,7 @@ def rank_ranges(samples: Sequence[Sample]) -> list[tuple[int, int]]:
             packed = np.frombuffer(digit.to_bytes(-(-images // 8), "little"), np.uint8)
             row += np.unpackbits(packed, count=images, bitorder="little").astype(counts.dtype) << place
     # Sums of whole numbers are exact in float32 up to 2**24.
-    exact = np.float32 if seeds.max() ** 2 * images <= 2**24 else np.float64
+    exact: type[np.floating] = np.float32 if seeds.max() ** 2 * images <= 2**24 else np.float64
     best, worst = np.ones(len(samples), int), np.full(len(samples), len(samples))
     blocks = [slice(start, start + _ROWS_A_BLOCK) for start in range(0, len(samples), _ROWS_A_BLOCK)]
     for a, b in product(blocks, repeat=2):

@@ -61,22 +61,32 @@ class StageFolder:
         found = self._checked_record()
         return found if isinstance(found, str) else None
 
-    def digest(self) -> str | None:
+    def digest(self, *, afresh: bool = True) -> str | None:
         """A hash of the stage's model or genotype, for a caller that is about to use that file.
 
-        The file is read afresh, and a damaged one raises InputError. None if the stage has neither.
+        A damaged file raises InputError. None if the stage has neither.
         """
         if (product := self._product()) is None:
             return None
-        found = file_digest(product, afresh=True)
+        found = file_digest(product, afresh=afresh)
         if not self._is_expected(found):
             raise InputError(f"{product} is damaged. Run the command that made it again, to compute it anew.")
         return found
 
     def write_digest(self, file: Path) -> None:
+        """Note the digest of the model or genotype `file`, and of any other weights beside it."""
+        for spare in set(self.path.glob("*.safetensors")) - {file}:
+            write_atomically(spare.with_suffix(".digest"), file_digest(spare, afresh=True))
+        self.state_digest(file_digest(file, afresh=True))
+
+    def is_damaged(self, spare: Path) -> bool:
+        """Whether other weights beside the model, such as another epoch's, differ from what was stored."""
+        return _read_digest(spare.with_suffix(".digest")) not in (None, file_digest(spare, afresh=True))
+
+    def state_digest(self, digest: str) -> None:
         if self.digest_file.is_dir():
             shutil.rmtree(self.digest_file)
-        write_atomically(self.digest_file, file_digest(file, afresh=True))
+        write_atomically(self.digest_file, digest)
 
     def write_record(self, record: Record) -> None:
         write_atomically(self.record_file, record.model_dump_json())
@@ -116,17 +126,9 @@ class StageFolder:
     def _product(self) -> Path | None:
         return next((file for file in (self.model_file, self.genotype_file) if file.exists()), None)
 
-    def _stated_digest(self) -> str | None:
-        """What digest.txt says, or None if that is no digest."""
-        with suppress(OSError, ValueError):
-            stated = self.digest_file.read_text(encoding="utf-8-sig").strip()
-            if re.fullmatch("[0-9a-f]{16}", stated):
-                return stated
-        return None
-
     def _is_expected(self, found: str) -> bool:
         """Whether the model or genotype should have the digest `found`."""
-        stated = self._stated_digest()
+        stated = _read_digest(self.digest_file)
         if found == stated:
             return True
         # The damage may be in digest.txt instead. The stage's children know which file they read.
@@ -136,11 +138,20 @@ class StageFolder:
 
     def _still_has(self, used: str) -> bool:
         """Whether a child that read the digest `used` still belongs to this stage."""
-        stated = self._stated_digest()
+        stated = _read_digest(self.digest_file)
         if stated == used:
             return True
         product = self._product()
         return file_digest(product) == used if product else stated is None
+
+
+def _read_digest(file: Path) -> str | None:
+    """None if the file holds no digest."""
+    with suppress(OSError, ValueError):
+        stated = file.read_text(encoding="utf-8-sig").strip()
+        if re.fullmatch("[0-9a-f]{16}", stated):
+            return stated
+    return None
 
 
 @lru_cache(maxsize=1)

@@ -4,7 +4,7 @@ import re
 import pandas as pd
 import pytest
 
-from robustbench_nas.core.records import Failure
+from robustbench_nas.core.records import Environment, Failure
 from robustbench_nas.core.results import Caveat, ModelResult
 from tests.command import rbnas
 from tests.reporting.runs import paper_like, span
@@ -75,3 +75,15 @@ def test_a_report_shows_itself_without_styling_the_notebook(run):
     assert "<script" not in html
     rules = re.findall(r"([^{}]+)\{", re.search("<style>(.*)</style>", html, re.S)[1])
     assert {selector.split()[0] for rule in rules for selector in rule.split(",")} == {".rbnas-report"}
+
+
+def test_a_search_on_a_faulty_gpu_marks_all_that_came_of_it_and_nothing_else(run):
+    gpu = Environment(device="cuda", hardware="H100", threads=1, versions={"torch": "2.11.0+cu128"})
+    row = run.row("net", {"A": span(9), "cost": {"environment": gpu}}, {"A": span(9)}, strategy="random")
+    run.table(row)
+    file = run.folder.stage(row.runs[0].search).record_file
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"format": 1}))
+    report = run.report()
+    assert {(r["seed"], r["warnings"]) for r in report.records()} == {(0, "pooling-fault"), (1, "")}
+    assert [warning.code for warning in report.tables[0].rows[0].attacks["A"].warnings] == ["pooling-fault"]
+    assert "!a pooling-fault" in run.screen().partition("Leaderboard")[2]

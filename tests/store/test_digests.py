@@ -66,3 +66,13 @@ def test_a_stage_that_never_ran_has_no_reason_and_a_lost_file_is_one(family, tmp
     assert RunFolder(tmp_path).stage("train-" + "0" * 16).why_unfinished() is None
     parent.model_file.unlink()
     assert parent.why_unfinished() == "its model file is missing"
+
+
+def test_another_epochs_weights_are_checked_without_costing_the_training(family):
+    parent, _ = family
+    spare = parent.model_file.with_stem("last")
+    spare.write_bytes(b"whole")
+    parent.write_digest(parent.model_file)
+    assert not parent.is_damaged(spare)
+    spare.write_bytes(b"holes")
+    assert parent.is_damaged(spare) and parent.record()

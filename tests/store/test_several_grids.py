@@ -4,25 +4,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from robustbench_nas.core.manifest import PlannedStage, Table
 from robustbench_nas.store.run_folder import RunFolder
 from tests.command import rbnas
-from tests.execution.fakes import manifest
-from tests.store.stages import key
-
-
-def plan(grid, *stages, tables=("main",)):
-    return manifest().model_copy(
-        update={
-            "grid": grid,
-            "tables": tuple(Table(name=name, title=name, columns=(), rows=()) for name in tables),
-            "stages": tuple(PlannedStage(key=key(name), label=name) for name in stages),
-        }
-    )
-
-
-def snapshot(folder):
-    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+from tests.store.stages import plan, snapshot
 
 
 def test_grids_planned_at_once_keep_their_own_manifests_and_report_folders(tmp_path):

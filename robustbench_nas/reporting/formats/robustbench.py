@@ -24,7 +24,7 @@ def model_info(report: RunResults, run: RunFolder, row: int | None, seed: int | 
     outcomes = results.outcomes(model.outcomes)
     if not model.attacks:
         raise InputError("That model has faced no attack. Add one to the grid.")
-    if len(outcomes) < len(model.outcomes):
+    if len(outcomes) < len(model.outcomes) or set(entry.attacks) - set(model.attacks.values()):
         raise InputError("That model has not faced all of its attacks yet. Run the bench command again.")
     original = [found for found in outcomes if found.attack == "autoattack" and found.family != "transfer"]
     notes = [f"{heading(setting)}.", f"'reported' is the worst case over: {', '.join(entry.attacks)}."]

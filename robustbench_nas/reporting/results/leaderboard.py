@@ -56,14 +56,25 @@ def rank_models(manifest: Manifest, groups: ModelGroups, results: StageResults) 
             tables.setdefault(run.model, {})[table.name] = None
     rankings = []
     for group, rows in groups.split(row for table in manifest.tables for row in _told_apart(table.rows)):
-        once: dict[frozenset[str], Row] = {}
-        for row in rows:
-            once.setdefault(frozenset(run.model for run in row.runs), row)
-        entries = [_unranked_row(row, group, results, tables) for row in once.values()]
+        entries = [_unranked_row(row, group, results, tables) for row in _listed_once(rows)]
         ranked = _rank([(entry, sample) for entry, sample in entries if sample])
         unranked = [entry for entry, sample in entries if not sample]
         rankings.append(Ranking(setting=group.setting, rows=(*ranked, *unranked)))
     return tuple(rankings)
+
+
+def _listed_once(rows: Sequence[Row]) -> list[Row]:
+    """Rows that share a model become one. After a merge, each may have seeds that the others lack."""
+    joined: list[Row] = []
+    places: dict[str, int] = {}
+    for row in rows:
+        place = next((places[run.model] for run in row.runs if run.model in places), len(joined))
+        if place == len(joined):
+            joined.append(row)
+        elif new := tuple(run for run in row.runs if run.model not in places):
+            joined[place] = joined[place].model_copy(update={"runs": joined[place].runs + new})
+        places.update((run.model, place) for run in row.runs if run.model not in places)
+    return joined
 
 
 def _told_apart(rows: Sequence[Row]) -> list[Row]:
@@ -84,18 +95,21 @@ def _unranked_row(
 ) -> tuple[LeaderboardRow, Sample | None]:
     models = {run.model: group.models[run.model] for run in row.runs}
     by_seed = {run.seed: models[run.model] for run in row.runs}
-    attacked = {seed: model.outcomes for seed, model in by_seed.items() if model.attacks}
+    attacks = tuple(dict.fromkeys(name for model in models.values() for name in model.attacks.values()))
+    # A seed that was planned with fewer attacks than the others would flatter the mean.
+    spared = [seed for seed, model in by_seed.items() if set(attacks) - set(model.attacks.values())]
+    attacked = {seed: model.outcomes for seed, model in by_seed.items() if attacks and seed not in spared}
     survivors = map(results.survivors, dict.fromkeys(attacked.values()))
     masks = [mask for mask in survivors if not isinstance(mask, Missing)]
     sample = Sample(masks, group.setting.images) if masks and group.setting.images else None
-    worst_case = results.accuracy(attacked)
+    worst_case = results.accuracy(attacked, not_run=spared)
     entry = LeaderboardRow(
         network=row.network,
         defense=row.defense,
         clean=results.accuracy({seed: (model.clean,) for seed, model in by_seed.items()}),
         worst_case=worst_case,
         interval=sample.interval() if sample else None,
-        attacks=tuple(dict.fromkeys(name for model in models.values() for name in model.attacks.values())),
+        attacks=attacks,
         tables=tuple(dict.fromkeys(name for key in models for name in tables[key])),
         models=tuple(models),
         model_by_seed={run.seed: run.model for run in row.runs},

@@ -1,11 +1,11 @@
 """The result of each of a run's stages, or the reason that it has none. Each record is read once."""
 
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from robustbench_nas.core.manifest import Manifest
-from robustbench_nas.core.records import Environment, Record
+from robustbench_nas.core.records import Environment, Record, may_have_pooling_fault, pooling_fault_warning
 from robustbench_nas.core.results import Caveat, ModelResult, Outcome
 from robustbench_nas.core.verdict import worst_case, worst_case_accuracy
 from robustbench_nas.reporting.results.statistic import Missing, Statistic, most_telling
@@ -33,10 +33,12 @@ class StageResults:
         self._paces: dict[str, float | None] = {}
         self._missing: dict[str, Missing] = {}
         self._environments: dict[str, Environment] = {}
+        suspects: list[Record] = []
         for stage in manifest.stages:
             folder = run.stage(stage.key)
             if record := folder.record():
                 self._keep(stage.key, record)
+                suspects += [record] * may_have_pooling_fault(record)
             elif failure := folder.failure():
                 self._missing[stage.key] = Missing(
                     status="diverged" if failure.cause == "diverged" else "failed",
@@ -44,6 +46,19 @@ class StageResults:
                 )
             else:
                 self._missing[stage.key] = self._why_missing(*stage.parents)
+        if message := pooling_fault_warning(suspects):
+            self._warn_with_descendants(suspects, manifest, Caveat(code="pooling-fault", message=message))
+
+    def _warn_with_descendants(self, records: list[Record], manifest: Manifest, warning: Caveat) -> None:
+        touched = {record.key for record in records}
+        for stage in manifest.stages:
+            if not touched.isdisjoint(stage.parents):
+                touched.add(stage.key)
+        for key in touched:
+            if outcome := self._outcomes.get(key):
+                self._outcomes[key] = outcome.model_copy(update={"warnings": (*outcome.warnings, warning)})
+            elif summary := self._summaries.get(key):
+                self._summaries[key] = replace(summary, warnings=(*summary.warnings, warning))
 
     def _keep(self, key: str, record: Record) -> None:
         environment = self._environments.setdefault(record.environment.model_dump_json(), record.environment)
@@ -99,9 +114,9 @@ class StageResults:
         outcomes = self.outcomes(keys)
         return worst_case(outcomes) if len(outcomes) == len(keys) else self._why_missing(*keys)
 
-    def accuracy(self, seeds: Mapping[int, tuple[str, ...]]) -> Statistic:
+    def accuracy(self, seeds: Mapping[int, tuple[str, ...]], not_run: Iterable[int] = ()) -> Statistic:
         """The share of images that are correct in all of a seed's outcomes, given their stages' keys."""
-        values: dict[int, float | Missing] = {}
+        values: dict[int, float | Missing] = dict.fromkeys(not_run, Missing(status="not run"))
         warnings: dict[int, tuple[Caveat, ...]] = {}
         for seed, keys in _once(seeds).items():
             outcomes, mask = self.outcomes(keys), self.survivors(keys)

@@ -1,0 +1,106 @@
+"""Joining two plans of one grid, which ran different seeds, rows or tables."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+from robustbench_nas.core.errors import InputError
+from robustbench_nas.core.manifest import STAGE_KEY, Manifest, Row, SeedRun, Table
+from robustbench_nas.core.values import digest
+from robustbench_nas.store.run_folder import RunFolder
+
+# Seeds of one row may differ in these, and still be samples of the same experiment.
+_FREE_FIELDS = ("seed", "threads", "path")
+
+
+class PlanJoiner:
+    """Refuses to put seeds with different settings in one row, where they would be averaged."""
+
+    def __init__(self, runs: Sequence[RunFolder]) -> None:
+        self._runs = runs
+
+    def join(self, first: Manifest, second: Manifest) -> Manifest:
+        if first.profile != second.profile:
+            raise InputError(f"the profiles are {first.profile} and {second.profile}.")
+        tables = {table.name: table for table in first.tables}
+        for table in second.tables:
+            tables[table.name] = self._join_tables(tables.get(table.name, table), table)
+        digests = sorted({first.grid_digest, second.grid_digest})
+        commands = [*first.command.split(" && "), *second.command.split(" && ")]
+        reduced = first.reduced or ""
+        if second.reduced and second.reduced not in reduced:
+            reduced = f"{reduced} {second.reduced}".strip()
+        return first.model_copy(
+            update={
+                "grid_digest": digests[0] if len(digests) == 1 else digest(digests),
+                "command": " && ".join(dict.fromkeys(commands)),
+                "reduced": reduced or None,
+                "tables": tuple(tables.values()),
+                "stages": tuple({stage.key: stage for stage in (*first.stages, *second.stages)}.values()),
+            }
+        )
+
+    def _join_tables(self, first: Table, second: Table) -> Table:
+        if first.layout != second.layout:
+            raise InputError(f"table {first.name} has the layouts {first.layout} and {second.layout}.")
+        rows = dict(_identified(first.rows))
+        for identity, row in _identified(second.rows):
+            known = rows.get(identity, row)
+            if difference := self._difference(known, row):
+                raise InputError(f"in table {first.name}, {row.network} + {row.defense} {difference}")
+            runs = {run.seed: run for run in (*row.runs, *known.runs)}
+            rows[identity] = known.model_copy(update={"runs": tuple(runs[seed] for seed in sorted(runs))})
+        columns = tuple(dict.fromkeys((*first.columns, *second.columns)))
+        return first.model_copy(update={"columns": columns, "rows": tuple(rows.values())})
+
+    def _difference(self, first: Row, second: Row) -> str | None:
+        by_seed = {run.seed: run for run in first.runs}
+        shared = [(by_seed[run.seed], run) for run in second.runs if run.seed in by_seed]
+        if shared and all(one == other for one, other in shared):
+            return None  # Equal keys prove equal settings.
+        one, other = next((pair for pair in shared if pair[0] != pair[1]), (first.runs[0], second.runs[0]))
+        ours, theirs = self._settings(one), self._settings(other)
+        for name in ours | theirs:
+            if name not in ours or name not in theirs:
+                return (
+                    f"has {name} on one side only. If different versions of rbnas made the folders, first "
+                    "run the older one's command again with this version, which reuses its results."
+                )
+            if ours[name] != theirs[name]:
+                return f"has {name} = {ours[name]!r} and {theirs[name]!r}."
+        return f"has different stages for seed {one.seed}." if shared else None
+
+    def _settings(self, run: SeedRun) -> dict[str, Any]:
+        """All that one seed's results depend on, by dotted names."""
+        return dict(self._flattened("", {"model": run.model, "clean": run.clean, "attacks": run.attacks}))
+
+    def _flattened(self, name: str, value: Any) -> Iterator[tuple[str, Any]]:
+        if isinstance(value, str) and re.fullmatch(STAGE_KEY, value):
+            value = self._spec(value)
+        if isinstance(value, dict | list) and value:
+            for part, item in value.items() if isinstance(value, dict) else enumerate(value):
+                # A plugin's option counts, whatever it is called.
+                if part not in _FREE_FIELDS or name.endswith(("options", "attacks")):
+                    yield from self._flattened(f"{name}.{part}".lstrip("."), item)
+        else:
+            yield name, value
+
+    def _spec(self, key: str) -> Any:
+        for run in self._runs:
+            with suppress(FileNotFoundError, ValueError):
+                return json.loads(run.stage(key).spec_file.read_bytes())
+        raise InputError(
+            f"the spec.json of {key} is missing or damaged. Run its command again to restore it."
+        )
+
+
+def _identified(rows: Sequence[Row]) -> Iterator[tuple[tuple[str, int], Row]]:
+    """Each row under what it is called. Rows that are called the same are told apart by their order."""
+    seen: Counter[str] = Counter()
+    for row in rows:
+        called = row.model_dump_json(exclude={"runs"})
+        seen[called] += 1
+        yield (called, seen[called]), row
