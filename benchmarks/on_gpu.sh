@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# All that needs a GPU, most important first: the CUDA tests, the speed benchmarks, real results.
+# All that needs a GPU, most important first: rbnas doctor, the CUDA tests, the speed benchmarks, real results.
 #
 #   benchmarks/on_gpu.sh OUT [tests] [speed] [results]
 #
@@ -16,8 +16,8 @@ if [[ -n ${WHEELS:-} ]]; then
   "$python" -m pip install --quiet --no-index --no-deps --target "$out/../rbnas-site" "$WHEELS"/*.whl
   export PYTHONPATH=$out/../rbnas-site${PYTHONPATH:+:$PYTHONPATH}
 fi
-# Without a GPU the CUDA tests would skip, and so pass.
-"$python" -c 'import torch; print(torch.cuda.get_device_name())'
+# This stops the script if the GPU computes wrongly, or if there is none and the CUDA tests would skip.
+"$python" -m robustbench_nas doctor --device cuda 2>&1 | tee "$out/doctor.log"
 
 (($#)) || set -- tests speed results
 for part; do

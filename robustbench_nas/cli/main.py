@@ -6,7 +6,17 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from robustbench_nas.cli import bench, check, compare, evaluate, listing, reports, single_stage, status
+from robustbench_nas.cli import (
+    bench,
+    check,
+    compare,
+    doctor,
+    evaluate,
+    listing,
+    reports,
+    single_stage,
+    status,
+)
 from robustbench_nas.cli.options import stderr
 from robustbench_nas.core.errors import DeviceError, InputError, PluginError
 from robustbench_nas.core.text import printable
@@ -25,6 +35,7 @@ app.command()(single_stage.search)
 app.command()(single_stage.train)
 app.command()(compare.compare_strategies)
 app.command()(check.check)
+app.command()(doctor.doctor)
 app.command("list")(listing.list_names)
 
 

@@ -37,7 +37,7 @@ class Calls(TorchFunctionMode):
             return args[0]
         kwargs.pop("pin_memory", None)
 
-        place = first_device(tensors_in(args, kwargs))
+        place = first_device(tensors_in(*args, *kwargs.values()))
         if place != HOST and func in (Tensor.numpy, Tensor.__array__):
             raise TypeError(f"can't convert {place} device type tensor to numpy. Use Tensor.cpu() first.")
         if func is Tensor.tolist:

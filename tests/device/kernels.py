@@ -24,7 +24,7 @@ class Kernels(TorchDispatchMode):
 
     def _launch(self, kernel, args, kwargs):
         device, name = self.device, kernel.overloadpacket.__name__
-        inputs = tensors_in(args, kwargs)
+        inputs = tensors_in(*args, *kwargs.values())
         place = device.destination or (self._common_place(name, inputs) if inputs else device.beside)
         draws = torch.Tag.nondeterministic_seeded in kernel.tags and "attention" not in name
         generator = kwargs.get("generator") if draws else None

@@ -71,7 +71,7 @@ def _device_module(device):
         "manual_seed_all": lambda seed: [each.manual_seed(seed) for each in device.generators],
         "get_rng_state": lambda name=None: generator(name).get_state(),
         "set_rng_state": lambda state, name=None: generator(name).set_state(state),
-        "get_device_name": lambda name=None: "Simulated GPU",
+        "get_device_name": lambda name=None: f"Simulated GPU {device.resolve(name).index}",
         "get_device_capability": lambda name=None: (9, 0),
         "get_device_properties": lambda name=None: SimpleNamespace(total_memory=_MEMORY, major=9, minor=0),
         "mem_get_info": lambda name=None: (_MEMORY, _MEMORY),

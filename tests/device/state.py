@@ -8,7 +8,6 @@ from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 HOST = torch.device("cpu")
 HostGenerator = torch.Generator
@@ -31,7 +30,14 @@ def settle(tensor, device):
 
 
 def tensors_in(*values):
-    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
+    """torch's `tree_leaves` would take longer than most kernels here."""
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, list | tuple):
+            found += tensors_in(*value)
+    return found
 
 
 def first_device(tensors):
