@@ -3,26 +3,70 @@
 The names in `__all__` are the whole public Python interface.
 """
 
+import sys
 from importlib import import_module
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from robustbench_nas.core.errors import InputError
+from robustbench_nas.core.version import VERSION
 
 if TYPE_CHECKING:
+    from robustbench_nas.api.reports import load_report
+    from robustbench_nas.api.verbs import bench, search, train
+    from robustbench_nas.attacks.protocol import Attack
+    from robustbench_nas.attacks.randomness import ImageGenerator
     from robustbench_nas.core.data_info import DataInfo
-    from robustbench_nas.evaluation.api import evaluate
+    from robustbench_nas.core.threat import ThreatModel
+    from robustbench_nas.data.datasets import Dataset
+    from robustbench_nas.defenses.protocol import Defense
+    from robustbench_nas.evaluation.api import Evaluation, evaluate
     from robustbench_nas.models.api import create_model, load_model
+    from robustbench_nas.reporting.report import Report
     from robustbench_nas.strategies.api import optimize
+    from robustbench_nas.strategies.protocol import Strategy
 
-__all__ = ["DataInfo", "InputError", "create_model", "evaluate", "load_model", "optimize"]
+__version__ = VERSION
+__all__ = [
+    "Attack",
+    "DataInfo",
+    "Dataset",
+    "Defense",
+    "Evaluation",
+    "ImageGenerator",
+    "InputError",
+    "Report",
+    "Strategy",
+    "ThreatModel",
+    "bench",
+    "create_model",
+    "evaluate",
+    "load_model",
+    "load_report",
+    "optimize",
+    "search",
+    "train",
+]
 
-# Imported on first use: torch takes seconds to load, and listing or reporting never needs it.
+# These are imported on first use: torch takes seconds to load, and listing or reporting never needs it.
 _HOMES = {
+    "Attack": "attacks.protocol",
     "DataInfo": "core.data_info",
+    "Dataset": "data.datasets",
+    "Defense": "defenses.protocol",
+    "Evaluation": "evaluation.api",
+    "ImageGenerator": "attacks.randomness",
+    "Report": "reporting.report",
+    "Strategy": "strategies.protocol",
+    "ThreatModel": "core.threat",
+    "bench": "api.verbs",
     "create_model": "models.api",
     "evaluate": "evaluation.api",
     "load_model": "models.api",
+    "load_report": "api.reports",
     "optimize": "strategies.api",
+    "search": "api.verbs",
+    "train": "api.verbs",
 }
 
 
@@ -30,3 +74,17 @@ def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]
+
+
+class _Package(ModuleType):
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Importing the folder search/ would otherwise put it in the place of the function `search`.
+        if not (name in _HOMES and isinstance(value, ModuleType)):
+            super().__setattr__(name, value)
+
+
+sys.modules[__name__].__class__ = _Package

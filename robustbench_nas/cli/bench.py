@@ -28,13 +28,16 @@ def bench(
         list[str] | None, typer.Option(metavar="TABLE", help="Just this table. Repeatable.")
     ] = None,
     settings: Settings = None,
-    seeds: Annotated[int | None, typer.Option(min=1, help="Run seeds 0 to N - 1.")] = None,
+    seeds: Annotated[
+        str | None, typer.Option(metavar="N|LIST", help="Seeds 0 to N - 1, or a list: 3,7 or [3].")
+    ] = None,
     workers: Annotated[
         int | None, typer.Option(min=1, help="Stages at once.", show_default="one per GPU or core")
     ] = None,
     executor: Executor = Executor.local,
     partition: Annotated[str | None, typer.Option(help="Slurm: the partition.")] = None,
     gpus: Annotated[int | None, typer.Option(help="Slurm: GPUs for each job.")] = None,
+    gpu_type: Annotated[str | None, typer.Option(help="Slurm: the kind of GPU, such as h100.")] = None,
     time_limit: Annotated[
         int | None, typer.Option(metavar="MINUTES", help="Slurm: each job's limit.")
     ] = None,
@@ -46,14 +49,14 @@ def bench(
     yes: Yes = False,
 ) -> None:
     """Search, train and attack what a grid names, then report. The same command resumes."""
-    from robustbench_nas.execution.options import Execution, SlurmOptions, check_execution
+    from robustbench_nas.execution.options import Execution, SlurmOptions
     from robustbench_nas.grids.grid import load_grid
 
-    settled = load_grid(grid, profile, settings or (), seeds)
+    settled = load_grid(grid, profile, settings or (), _seeds(seeds))
     for warning in settled.warnings:
         stderr().print(printable(f"Warning: {warning}"), style="yellow", soft_wrap=True)
     given = {"partition": partition, "gpus": gpus, "minutes": time_limit, "memory_gb": memory}
-    given |= {"account": account, "qos": qos, "constraint": constraint}
+    given |= {"account": account, "qos": qos, "constraint": constraint, "gpu_type": gpu_type}
     job: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
     if job and executor is Executor.local:
         raise InputError("Options for Slurm jobs need --executor slurm.")
@@ -61,24 +64,29 @@ def bench(
         device=device,
         data_dir=data_dir and data_dir.absolute(),
         workers=workers,
-        threads=max(block.threads for table in settled.only(only or ()) for block in table.blocks.values()),
+        threads=settled.threads(only or ()),
         slurm=SlurmOptions(**job) if executor is Executor.slurm else None,
     )
-    check_execution(execution)
 
+    from robustbench_nas.api.runs import plan_grid
     from robustbench_nas.cli.launch import launch
-    from robustbench_nas.planning.plan import make_plan
-    from robustbench_nas.reporting.report import load_report, write_report
-    from robustbench_nas.reporting.terminal import print_leaderboard, print_tables
-    from robustbench_nas.store.run_folder import RunFolder
+    from robustbench_nas.reporting.terminal import print_summary
 
-    run = RunFolder(out or Path("runs", "-".join(filter(None, [settled.name, settled.profile]))))
-    plan = make_plan(settled, only or (), execution.data_dir)
-    summary = launch(run, settled, plan, execution, dry_run=dry_run, yes=yes)
-    report = load_report(run)
-    write_report(report, run)
-    print_tables(report, stdout())
-    print_leaderboard(report, stdout())
-    stderr().print(printable(f"The report is in {run.report_folder}"), soft_wrap=True)
+    run = plan_grid(settled, only or (), out, execution)
+    summary = launch(run, dry_run=dry_run, yes=yes)
+    print_summary(run.report(), stdout(), run.folder)
     if summary.failed:
         raise typer.Exit(1)
+
+
+def _seeds(written: str | None) -> int | list[int] | None:
+    if written is None:
+        return None
+    try:
+        if written.strip().isdecimal():
+            return int(written)
+        return [int(seed) for seed in written.strip("[] ").replace(",", " ").split()]
+    except ValueError:
+        raise InputError(
+            f"--seeds is a count such as 3, or a list such as 3,7; not {written!r:.40}."
+        ) from None

@@ -17,15 +17,17 @@ def check(
     ] = None,
 ) -> None:
     """Test a plugin against its contract, and say what is wrong."""
+    from robustbench_nas.plugins.components import in_a_file, names_a_plugin
     from robustbench_nas.testing.contracts import CONTRACTS, find_faults
 
     kinds = [group for group in CONTRACTS if kind in (None, group, singular(group))]
     if not kinds:
         raise InputError(f"There is no contract for {kind!r}. Choose from: op, strategy, defense, attack.")
-    bare = name.partition(":")[0].strip()
-    if not (found := [group for group in kinds if bare in available(group)]):
-        known = [known for group in kinds for known in available(group)]
+    if not (found := [group for group in kinds if names_a_plugin(group, name)]):
+        bare, known = name.partition(":")[0].strip(), [known for group in kinds for known in available(group)]
         raise InputError(f"There is no {kind or 'plugin'} {bare!r} to check. {suggest(bare, known)}")
+    if len(found) > 1 and in_a_file(found[0], name):
+        raise InputError(f"Say what {name} is: add --kind with op, strategy, defense or attack.")
     try:
         faults = {group: find_faults(group, name) for group in found}
     except InputError as error:

@@ -1,14 +1,14 @@
 """rbnas search and rbnas train: one stage of a grid that the flags describe."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
-from robustbench_nas.cli.options import DataDir, Dataset, Device, DryRun, Eps, Norm, Settings, Yes, stderr
+from robustbench_nas.cli.options import DataDir, Dataset, Device, DryRun, Eps, Settings, Yes, stderr
 from robustbench_nas.core.text import printable
 
-Defense = Annotated[str, typer.Option(help="The defense to train with.")]
+Norm = Annotated[str | None, typer.Option(help="linf or l2.", show_default="linf")]
 Seed = Annotated[int, typer.Option(min=0, max=9999)]
 Out = Annotated[Path, typer.Option(help="The run folder.")]
 
@@ -16,9 +16,13 @@ Out = Annotated[Path, typer.Option(help="The run folder.")]
 def search(
     dataset: Dataset,
     eps: Eps,
-    strategy: Annotated[str, typer.Option(help="Such as abandit, or abandit:repeats=1.")] = "abandit",
-    defense: Defense = "fgsm-rs",
-    norm: Norm = "linf",
+    strategy: Annotated[
+        str | None, typer.Option(help="Such as abandit:repeats=1.", show_default="abandit")
+    ] = None,
+    defense: Annotated[
+        str | None, typer.Option(help="It trains the shared weights.", show_default="fgsm-rs")
+    ] = None,
+    norm: Norm = None,
     seed: Seed = 0,
     settings: Settings = None,
     out: Out = Path("runs/search"),
@@ -33,19 +37,24 @@ def search(
         "eps": eps,
         "norm": norm,
         "strategies": strategy,
-        "search": {"defense": defense},
+        "search": None if defense is None else {"defense": defense},
     }
     _run_one("search", keys, seed, settings, out, data_dir, device, dry_run, yes)
 
 
 def train(
     model: Annotated[
-        str, typer.Argument(help="A genotype file, a model's name, timm:NAME or file.py:factory.")
-    ],
-    dataset: Dataset,
-    eps: Eps,
-    defense: Defense = "pgd",
-    norm: Norm = "linf",
+        str | None, typer.Argument(help="A genotype file, a model's name, timm:NAME or file.py:factory.")
+    ] = None,
+    dataset: Annotated[str | None, typer.Option(help="A dataset's name, an image folder or a file.")] = None,
+    eps: Annotated[str | None, typer.Option(help="The perturbation budget, such as 0.3 or 8/255.")] = None,
+    recipe: Annotated[
+        str | None, typer.Option(help="Such as rice2020. It fills in what you leave out.")
+    ] = None,
+    defense: Annotated[
+        str | None, typer.Option(help="The defense to train with.", show_default="pgd")
+    ] = None,
+    norm: Norm = None,
     seed: Seed = 0,
     settings: Settings = None,
     out: Out = Path("runs/train"),
@@ -55,12 +64,19 @@ def train(
     yes: Yes = False,
 ) -> None:
     """Train one network, and print the path of its model file."""
-    keys = {"dataset": dataset, "eps": eps, "norm": norm, "models": model, "defenses": defense}
+    keys = {
+        "dataset": dataset,
+        "eps": eps,
+        "norm": norm,
+        "models": model,
+        "defenses": defense,
+        "recipe": recipe,
+    }
     _run_one("train", keys, seed, settings, out, data_dir, device, dry_run, yes)
 
 
 def _run_one(
-    kind: str,
+    kind: Literal["search", "train"],
     keys: dict[str, Any],
     seed: int,
     settings: list[str] | None,
@@ -70,23 +86,15 @@ def _run_one(
     dry_run: bool,
     yes: bool,
 ) -> None:
+    from robustbench_nas.api.runs import plan_alone
     from robustbench_nas.cli.launch import launch
-    from robustbench_nas.execution.options import Execution, check_execution
-    from robustbench_nas.grids.grid import settle_grid
-    from robustbench_nas.planning.plan import make_plan
-    from robustbench_nas.store.run_folder import RunFolder
+    from robustbench_nas.execution.options import Execution
 
-    grid = settle_grid(keys | {"ranking_attack": ""}, Path(f"rbnas {kind}"), None, settings or (), seed + 1)
-    execution = Execution(device=device, data_dir=data_dir and data_dir.absolute(), workers=1, threads=1)
-    check_execution(execution)
-    # No evaluation will run, so the data needs no test images.
-    whole = make_plan(grid, (), execution.data_dir, judged_on="train")
-    wanted = whole.tables[0].rows[-1].runs[seed]
-    key = wanted.search if kind == "search" and wanted.search else wanted.model
-    run = RunFolder(out)
-    launch(run, grid, whole.leading_to(key), execution, dry_run=dry_run, yes=yes)
-    stage = run.stage(key)
-    if (record := stage.record()) is None:
+    execution = Execution(device=device, data_dir=data_dir and data_dir.absolute(), workers=1)
+    run = plan_alone(kind, keys, settings or (), seed, out, execution)
+    launch(run, dry_run=dry_run, yes=yes)
+    stage = run.folder.stage(run.last_key)
+    if (record := run.last_record()) is None:
         raise typer.Exit(1)
     for warning in record.result.warnings:
         stderr().print(printable(f"Warning ({warning.code}): {warning.message}"))

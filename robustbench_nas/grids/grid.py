@@ -13,6 +13,7 @@ from robustbench_nas.core.manifest import TABLE_NAME, SweepPoint
 from robustbench_nas.core.shipped import built_in_grids, published_table
 from robustbench_nas.core.values import digest
 from robustbench_nas.grids.changes import check_parts_exist, replaced_keys, unused_aliases
+from robustbench_nas.grids.effects import IdleKey, KeyEffects, LoneStage
 from robustbench_nas.grids.reading import (
     Layer,
     extended,
@@ -23,12 +24,15 @@ from robustbench_nas.grids.reading import (
     read_grid_text,
     read_overrides,
 )
+from robustbench_nas.grids.recipes import with_recipe
 from robustbench_nas.grids.schema import Block, GridHead, TableHead
 from robustbench_nas.grids.sweep import substituted
+from robustbench_nas.plugins.objects import without_numbers
 
 Model = TypeVar("Model", bound=BaseModel)
 MAX_SWEPT_ROWS = 2000
 _ONLY_TABLE = "table"
+_CHOOSE_ROWS = ("strategies", "models", "weights", "pretrained")
 _REPORT_FILES = ("index", "leaderboard", "results")
 
 
@@ -52,7 +56,7 @@ class Grid:
     profile: str | None
     smaller_profiles: tuple[str, ...]
     """Those that the file lists after this one."""
-    seeds: int
+    seeds: tuple[int, ...]
     reduced: str | None
     digest: str
     text: str | None
@@ -67,9 +71,13 @@ class Grid:
                 raise InputError(f"The grid {self.name} has no table {name!r}. {suggest(name, known)}")
         return tuple(table for table in self.tables if not names or table.name in names)
 
+    def threads(self, names: Sequence[str]) -> int:
+        """The most that any stage of these tables uses."""
+        return max(block.threads for block in _blocks(self.only(names)))
+
 
 def load_grid(
-    name: str, profile: str | None = None, settings: Sequence[str] = (), seeds: int | None = None
+    name: str, profile: str | None = None, settings: Sequence[str] = (), seeds: int | list[int] | None = None
 ) -> Grid:
     path = find_grid(name)
     text = read_grid_text(path)
@@ -81,8 +89,9 @@ def settle_grid(
     path: Path,
     profile: str | None,
     settings: Sequence[str],
-    seeds: int | None,
+    seeds: int | list[int] | None,
     text: str | None = None,
+    lone: LoneStage | None = None,
 ) -> Grid:
     document, overrides = extended(own, path), read_overrides(settings)
     profiles = document.get("profiles", {})
@@ -96,8 +105,9 @@ def settle_grid(
     check_parts_exist(overrides, document, "--set")
     whole = merged(*layers)
     head = _validated(GridHead, whole, path.name)
+    effects = KeyEffects(lone)
     tables = tuple(
-        _table(name, layers, written, whole, path.name) for name in whole.get("tables") or [_ONLY_TABLE]
+        _table(name, layers, written, whole, path, effects) for name in whole.get("tables") or [_ONLY_TABLE]
     )
     if len({table.name.lower() for table in tables}) < len(tables):
         raise InputError(
@@ -106,11 +116,13 @@ def settle_grid(
     if unused := unused_aliases(overrides, _blocks(tables)):
         raise InputError(f"--set: {unused[0]}")
     is_users = path not in built_in_grids().values()
+    idle = [key for key in effects.idle() if is_users or written[key.layer] is overrides]
+    _refuse_idle(idle, written, path)
     notes = [head.reduced]
     if is_users and own_profile and "reduced" in layers[1] and "reduced" not in own_profile:
         # The inherited sentence may no longer hold.
         notes += [f"Changed from that profile: {', '.join(flattened(own_profile))}."]
-    notes += [f"Changed from the grid: {', '.join(settings)}." if settings else None]
+    notes += [without_numbers(f"Changed from the grid: {', '.join(settings)}.") if settings else None]
     return Grid(
         name=path.stem,
         folder=path.parent.resolve(),
@@ -118,11 +130,29 @@ def settle_grid(
         smaller_profiles=tuple(profiles)[list(profiles).index(profile) + 1 if profile else 0 :],
         seeds=head.seeds,
         reduced=" ".join(filter(None, notes)) or None,
-        digest=digest(repr([*layers[:2], overrides | {"seeds": head.seeds}])),
+        digest=digest(repr([*layers[:2], overrides | {"seeds": whole.get("seeds", 1)}])),
         text=text,
         tables=tables,
-        warnings=tuple(_warnings(merged(*written), whole, tables, profile)) if is_users else (),
+        warnings=(*_warnings(merged(*written), whole, tables, profile), *_one_for_each_reason(idle))
+        if is_users
+        else (),
     )
+
+
+def _refuse_idle(idle: Sequence[IdleKey], written: Sequence[Layer], path: Path) -> None:
+    """A key in the file may be there for rows that another profile, or `--set`, gives or takes away."""
+    own, _, overrides = written
+    changes = flattened({"profiles": own.get("profiles", {}), "set": overrides})
+    rows_vary = any(key.rpartition(".")[2] in _CHOOSE_ROWS for key in changes)
+    for key in idle:
+        if written[key.layer] is overrides:
+            raise InputError(f"The setting {key}")
+        if key.misleads and not rows_vary:
+            raise InputError(f"{path.name}: {key}")
+
+
+def _one_for_each_reason(idle: Sequence[IdleKey]) -> list[str]:
+    return [str(key) for key in {key.reason: key for key in reversed(idle)}.values()]
 
 
 def _blocks(tables: Sequence[GridTable]) -> list[Block]:
@@ -142,8 +172,14 @@ def _warnings(
 
 
 def _table(
-    name: str, layers: Sequence[Layer], written: Sequence[Layer], whole: Layer, source: str
+    name: str,
+    layers: Sequence[Layer],
+    written: Sequence[Layer],
+    whole: Layer,
+    path: Path,
+    effects: KeyEffects,
 ) -> GridTable:
+    source = path.name
     table = whole.get("tables", {}).get(name, {})
     where = f"{source}, [tables.{name}]" if whole.get("tables") else source
     if not re.fullmatch(TABLE_NAME, name) or name.lower() in _REPORT_FILES:
@@ -166,13 +202,21 @@ def _table(
             raise InputError(f"{place}: there is no setup {setup!r}. {suggest(str(setup), setups)}")
         values = _block_values(layers, setup, name, row)
         replaced.update(replaced_keys(_block_values(written, setup, name, row), values))
-        if not head.sweep:
-            blocks[place] = _validated(Block, values, place)
-        for x in head.sweep:
-            at = f"{place} at {x!r}"
-            blocks[at] = _validated(Block, substituted(values, x), at)
-            points[at] = SweepPoint(name=head.sweep_name, value=x)
+        for x in head.sweep or [None]:
+            at = place if x is None else f"{place} at {x!r}"
+            blocks[at] = _block(values if x is None else substituted(values, x), path.parent, at)
+            effects.note(blocks[at], [_parts(layer, setup, name, row) for layer in written])
+            if x is not None:
+                points[at] = SweepPoint(name=head.sweep_name, value=x)
     return GridTable(name, head, blocks, points, frozenset(replaced))
+
+
+def _block(values: Layer, folder: Path, where: str) -> Block:
+    try:
+        values = with_recipe(values, folder)
+    except InputError as error:
+        raise InputError(f"{where}: {error}") from None
+    return _validated(Block, values, where)
 
 
 def _check_published(name: str, layout: str, where: str) -> None:

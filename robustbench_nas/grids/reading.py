@@ -42,12 +42,16 @@ def parse_grid(text: str, path: Path) -> Layer:
             f"{path} is not valid TOML: {error}. Names and fractions need straight quotes, as in "
             'eps = "8/255", and decimals need a point.'
         ) from None
+    return checked_document(document, path)
+
+
+def checked_document(document: Layer, path: Path) -> Layer:
     newest = GridHead().format
     if document.get("format", newest) != newest:
         raise InputError(
             f"{path} has format {document['format']!r}; this rbnas reads only format = {newest}."
         )
-    _check_keys(document, FileKeys, str(path), "")
+    check_keys(document, FileKeys, str(path))
     return document
 
 
@@ -87,8 +91,11 @@ def read_overrides(settings: Sequence[str]) -> Layer:
             parsed = tomllib.loads(f"value = {value}")["value"]
         except tomllib.TOMLDecodeError:
             parsed = value.strip()  # The shell has eaten the quotes.
-        layer = merged(layer, _with_leaf(path, parsed))
-    _check_keys(layer, LayerKeys, "--set", "")
+        change, earlier = _with_leaf(path, parsed), flattened(layer)
+        if twice := [key for key, value in flattened(change).items() if earlier.get(key, value) != value]:
+            raise InputError(f"{twice[0]} is set twice, and the first value would have no effect. Keep one.")
+        layer = merged(layer, change)
+    check_keys(layer, LayerKeys, "--set")
     return layer
 
 
@@ -117,7 +124,7 @@ def _with_leaf(path: Any, leaf: Any) -> Any:
     return {key: _with_leaf(rest, leaf) for key, rest in path.items()} if isinstance(path, dict) else leaf
 
 
-def _check_keys(value: Any, schema: Any, source: str, where: str) -> None:
+def check_keys(value: Any, schema: Any, source: str, where: str = "") -> None:
     is_model = isinstance(schema, type) and issubclass(schema, BaseModel)
     if not is_model and get_origin(schema) is not dict:
         return
@@ -129,4 +136,4 @@ def _check_keys(value: Any, schema: Any, source: str, where: str) -> None:
             cure = f"Move it above [{where[:-1]}]." if misplaced else suggest(key, schema.model_fields)
             raise InputError(f"{source}: unknown key {where + key!r}. {cure}")
         inner_schema = schema.model_fields[key].annotation if is_model else get_args(schema)[1]
-        _check_keys(inner, inner_schema, source, f"{where}{key}.")
+        check_keys(inner, inner_schema, source, f"{where}{key}.")

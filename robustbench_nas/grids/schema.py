@@ -14,6 +14,7 @@ from robustbench_nas.training.settings import TrainSettings
 
 BLACK_BOX = " (black-box)"
 COPY = "copy"
+MAX_SEEDS = 10_000
 
 
 def _as_list(value: Any) -> Any:
@@ -48,6 +49,8 @@ class Setup(Frozen):
     ranking_attack: str = "cascade"
     transfer_from: str = COPY
     label: str | None = None
+    recipe: str | None = None
+    judge_epochs: Annotated[tuple[Literal["best", "last"], ...], BeforeValidator(_as_list)] = ()
     pretrained: bool = False
     weights: str | None = None
     mean: Numbers | None = None
@@ -91,6 +94,7 @@ def _teacher(attack: str) -> str | None:
 
 class TableHead(Frozen):
     title: str | None = None
+    caption: str | None = None
     layout: Layout = "attacks"
     show_cost: bool = True
     show_minimum: bool = False
@@ -99,9 +103,19 @@ class TableHead(Frozen):
     published: str | None = None
 
 
+def _seed_list(value: Any) -> Any:
+    """A count stands for the seeds from 0."""
+    seeds = range(value) if type(value) is int and value <= MAX_SEEDS else value
+    if not isinstance(seeds, range | list) or not 1 <= len(seeds) <= MAX_SEEDS:
+        raise ValueError(f"give a count from 1 to {MAX_SEEDS:,}, or a list such as [3, 7]")
+    if any(type(seed) is not int or not 0 <= seed < 2**63 for seed in seeds) or len(set(seeds)) < len(seeds):
+        raise ValueError("seeds are whole numbers from 0 up, each listed once")
+    return tuple(seeds)
+
+
 class GridHead(Frozen):
     format: Literal[1] = 1
-    seeds: Annotated[int, Field(ge=1, le=10_000, strict=True)] = 1
+    seeds: Annotated[tuple[int, ...], BeforeValidator(_seed_list)] = (0,)
     reduced: str | None = None
     default_profile: str | None = None
 

@@ -11,7 +11,7 @@ from torch import nn
 from robustbench_nas.core.component import Component
 from robustbench_nas.core.data_info import DataInfo
 from robustbench_nas.core.errors import InputError, PluginError
-from robustbench_nas.core.genotype import GenotypeNetwork, NetworkSize
+from robustbench_nas.core.genotype import Genotype, GenotypeNetwork, NetworkSize
 from robustbench_nas.core.paths import user_path
 from robustbench_nas.core.values import derive_seed
 from robustbench_nas.models.cells.genotypes import read_genotype, with_depth
@@ -19,23 +19,29 @@ from robustbench_nas.models.cells.network import genotype_network
 from robustbench_nas.models.layout import use_fastest_layout
 from robustbench_nas.models.normalize import Normalized
 from robustbench_nas.models.probing import misfit
-from robustbench_nas.plugins import components
+from robustbench_nas.plugins import components, objects
 from robustbench_nas.runtime.seeding import seeded_globals
 
 Architecture = GenotypeNetwork | Component
 
 
 def resolve_model(text: str, size: NetworkSize, base: Path = Path()) -> Architecture:
-    """A registered name with options, "timm:NAME", "file.py:factory", or a genotype file built at `size`."""
-    if isinstance(text, str) and text.lower().endswith(".json") and not _ends_in_an_option(text):
-        genotype = read_genotype(user_path(text, base))
-        with_depth(genotype, size.cells or len(genotype.cells))  # This refuses an impossible depth early.
-        return GenotypeNetwork(genotype=genotype, size=size)
-    return components.resolve("models", text, base)
+    """A model plugin with its options, or a genotype built at `size`."""
+    if not (isinstance(text, str) and names_a_genotype(text)):
+        return components.resolve("models", text, base)
+    genotype = objects.value_of(text) if objects.is_object(text) else read_genotype(user_path(text, base))
+    if isinstance(genotype, GenotypeNetwork):
+        size = genotype.size.model_copy(update=size.model_dump(exclude_unset=True))
+        genotype = genotype.genotype
+    with_depth(genotype, size.cells or len(genotype.cells))  # This refuses an impossible depth early.
+    return GenotypeNetwork(genotype=genotype, size=size)
 
 
-def _ends_in_an_option(text: str) -> bool:
-    return "=" in text and components.names_a_plugin("models", text)
+def names_a_genotype(text: str) -> bool:
+    if objects.is_object(text):
+        return isinstance(objects.value_of(text), Genotype | GenotypeNetwork)
+    ends_in_an_option = "=" in text and components.names_a_plugin("models", text)
+    return text.lower().endswith(".json") and not ends_in_an_option
 
 
 def build_model(architecture: Architecture, info: DataInfo, *, seed: int) -> Normalized:
@@ -44,7 +50,7 @@ def build_model(architecture: Architecture, info: DataInfo, *, seed: int) -> Nor
     return network if isinstance(network, Normalized) else Normalized(network, info.mean, info.std)
 
 
-def build_network(architecture: Architecture, info: DataInfo, *, seed: int) -> nn.Module:
+def build_network(architecture: Architecture, info: DataInfo, *, seed: int, check: bool = True) -> nn.Module:
     """What the architecture itself makes, on the CPU, checked against the data, in its fastest layout."""
     with seeded_globals(derive_seed(seed, "initial weights")):
         if isinstance(architecture, GenotypeNetwork):
@@ -53,7 +59,8 @@ def build_network(architecture: Architecture, info: DataInfo, *, seed: int) -> n
         if not isinstance(network, nn.Module):
             kind = type(network).__name__
             raise InputError(f"The model {architecture.name!r} must be a torch.nn.Module, not {kind}.")
-        if reason := misfit(network.cpu(), info):
+        network.cpu()
+        if check and (reason := misfit(network, info)):
             raise InputError(f"The model {architecture.name!r} does not fit {info.name}: {reason}.")
         use_fastest_layout(network, info)
         return network

@@ -1,6 +1,9 @@
 """Turning the names in a block into configured plugins, so that a wrong one is caught before any work."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import count
 from pathlib import Path
 
 from robustbench_nas.core.component import Component
@@ -14,10 +17,13 @@ from robustbench_nas.evaluation.evaluator import setting_caveats
 from robustbench_nas.evaluation.learned_attack import new_attacker
 from robustbench_nas.grids.schema import BLACK_BOX, COPY, Block
 from robustbench_nas.models.building import Architecture, resolve_model
-from robustbench_nas.plugins.components import create, resolve
+from robustbench_nas.planning.user_code import with_its_files
+from robustbench_nas.plugins.components import create, in_a_file, names_a_plugin, resolve, trusted
+from robustbench_nas.plugins.objects import is_object, label
 from robustbench_nas.plugins.registry import Kind, available, singular
 from robustbench_nas.stages.specs import GivenModel
 from robustbench_nas.strategies.driver import start_strategy
+from robustbench_nas.training.objective import check_defense
 
 
 @dataclass(frozen=True)
@@ -25,6 +31,7 @@ class ResolvedBlock:
     """Each mapping's keys are the names that tables show."""
 
     block: Block
+    folder: Path
     dataset: Component
     threat: ThreatModel
     test_threat: ThreatModel
@@ -49,22 +56,26 @@ def resolve_block(block: Block, folder: Path) -> ResolvedBlock:
     _check_combination(block)
     columns = [name for name in block.attacks if name != block.ranking_attack]
     columns += [block.ranking_attack] if block.ranking_attack else []
+    plugin, ops = partial(_plugin, block, folder), block.search.ops if block.strategies else ()
     source = None if block.transfer_from == COPY else _model(block, block.transfer_from, folder)
-    attacks = {name: _plugin(block, "attacks", name.removesuffix(BLACK_BOX)) for name in columns}
+    attacks = {label(name): plugin("attacks", name.removesuffix(BLACK_BOX)) for name in columns}
     resolved = ResolvedBlock(
         block=block,
+        folder=folder,
         dataset=resolve_dataset(block.dataset, folder),
         threat=ThreatModel.parse(block.eps, block.norm),
         test_threat=ThreatModel.parse(block.eps if block.test_eps is None else block.test_eps, block.norm),
-        strategies={name: _plugin(block, "strategies", name) for name in block.strategies},
-        search_defense=_plugin(block, "defenses", block.search.defense),
-        search_ops=tuple(resolve("ops", name) for name in block.search.ops) if block.strategies else (),
-        models={name: _model(block, name, folder) for name in block.models if not block.is_given},
-        given={name: _given(block, name, folder) for name in block.models if block.is_given},
-        defenses={name: _plugin(block, "defenses", name) for name in block.defenses},
+        strategies={label(name): plugin("strategies", name) for name in block.strategies},
+        search_defense=plugin("defenses", block.search.defense),
+        search_ops=tuple(with_its_files("ops", resolve("ops", name, folder)) for name in ops),
+        models={label(name): _model(block, name, folder) for name in block.models if not block.is_given},
+        given={label(name): _given(block, name, folder) for name in block.models if block.is_given},
+        defenses={label(name): plugin("defenses", name) for name in block.defenses},
         attacks=attacks,
         attackers={
-            name: _teacher(block, attack) for name, attack in attacks.items() if attack.name == LEARNED
+            name: _teacher(block, folder, attack)
+            for name, attack in attacks.items()
+            if attack.name == LEARNED
         },
         source=source,
     )
@@ -75,13 +86,37 @@ def resolve_block(block: Block, folder: Path) -> ResolvedBlock:
         setting_caveats(create("attacks", attack), resolved.test_threat)
     for strategy in resolved.strategies.values():
         start_strategy(strategy, [2], block.search.trials, 0)
+    if block.train.label_smoothing or block.train.mixes_images or block.train.awp_from is not None:
+        for defense in resolved.defenses.values():
+            check_defense(create("defenses", defense), defense.name, block.train)
     return resolved
+
+
+def with_checkpoints_told_apart(blocks: Mapping[str, ResolvedBlock]) -> dict[str, ResolvedBlock]:
+    """Where one architecture comes with several files of weights, each row's name says which it has."""
+    files: dict[str, set[Path]] = {}
+    for resolved in blocks.values():
+        for name, given in resolved.given.items():
+            if given.weights and not resolved.block.label:
+                files.setdefault(name, set()).add(Path(given.weights))
+
+    def told_apart(name: str, given: GivenModel) -> str:
+        if not given.weights or len(others := files.get(name, ())) < 2:
+            return name
+        ends = (slice(-length, None) for length in count(1))
+        end = next(end for end in ends if len({file.parts[end] for file in others}) == len(others))
+        return f"{name} ({'/'.join(Path(given.weights).parts[end])})"
+
+    return {
+        place: replace(resolved, given={told_apart(*item): item[1] for item in resolved.given.items()})
+        for place, resolved in blocks.items()
+    }
 
 
 def ops_of(network: object) -> tuple[Component, ...]:
     if not isinstance(network, GenotypeNetwork):
         return ()
-    return tuple(resolve("ops", name) for name in network.genotype.ops)
+    return tuple(with_its_files("ops", trusted("ops", name)) for name in network.genotype.ops)
 
 
 def _check_combination(block: Block) -> None:
@@ -94,21 +129,25 @@ def _check_combination(block: Block) -> None:
         raise InputError("label and weights describe one network. Give it rows of its own.")
     if block.is_given and block.strategies:
         raise InputError("A searched network cannot come with weights. Set strategies = [] for these rows.")
+    if block.judge_epochs and block.is_given:
+        raise InputError("judge_epochs is for models that the grid trains. Give those rows of their own.")
+    if "best" in block.judge_epochs and block.train.held_out == 0:
+        raise InputError("train.held_out = 0 leaves no images to choose the best epoch by. Raise it.")
     if not block.is_given and (block.mean or block.std):
         raise InputError("mean and std describe a model that comes with weights; rbnas normalises its own.")
 
 
-def _plugin(block: Block, kind: Kind, name: str) -> Component:
+def _plugin(block: Block, folder: Path, kind: Kind, name: str) -> Component:
     aliases = getattr(block.aliases, kind)
     known = [*aliases, *available(kind)]
-    if name not in aliases and name.partition(":")[0].strip() not in known:
+    if name not in aliases and not names_a_plugin(kind, name):
         raise InputError(
             f"{kind}: unknown {singular(kind)} {name!r}. {suggest(name.partition(':')[0], known)}"
         )
-    return resolve(kind, aliases.get(name, name))
+    return with_its_files(kind, resolve(kind, aliases.get(name, name), folder))
 
 
-def _teacher(block: Block, attack: Component) -> Component | None:
+def _teacher(block: Block, folder: Path, attack: Component) -> Component | None:
     if attack.options["file"] or block.is_given:
         raise InputError(
             "In a grid, the attack 'learned' takes its attacker from a network that the grid trains. "
@@ -116,8 +155,8 @@ def _teacher(block: Block, attack: Component) -> Component | None:
         )
     named = attack.options["defense"]
     for name in [named] if named else block.defenses:
-        new_attacker(_plugin(block, "defenses", name))
-    return _plugin(block, "defenses", named) if named else None
+        new_attacker(_plugin(block, folder, "defenses", name))
+    return _plugin(block, folder, "defenses", named) if named else None
 
 
 def _model(block: Block, name: str, folder: Path) -> Architecture:
@@ -126,9 +165,12 @@ def _model(block: Block, name: str, folder: Path) -> Architecture:
 
 def _given(block: Block, name: str, folder: Path) -> GivenModel:
     text = block.aliases.models.get(name, name)
-    is_file = ".py:" in text or user_path(text, folder).is_file()
+    if parts := in_a_file("models", text):
+        text = f"{user_path(parts['file'], folder)}{parts.string[parts.end('file') :]}"
+    elif not is_object(text) and user_path(text, folder).is_file():
+        text = str(user_path(text, folder))
     return GivenModel(
-        name=str(user_path(text, folder)) if is_file else text,
+        name=text,
         weights=str(user_path(block.weights, folder)) if block.weights else None,
         mean=block.mean,
         std=block.std,

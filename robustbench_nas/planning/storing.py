@@ -8,7 +8,8 @@ from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.manifest import Manifest
 from robustbench_nas.core.text import printable
 from robustbench_nas.grids.grid import Grid
-from robustbench_nas.planning.plan import Plan, make_plan
+from robustbench_nas.planning.plan import make_plan
+from robustbench_nas.planning.stage_graph import Plan
 from robustbench_nas.store.atomic import write_atomically
 from robustbench_nas.store.run_folder import RunFolder
 
@@ -28,11 +29,9 @@ def store_manifest(run: RunFolder, plan: Plan, grid: Grid, command: str, data_di
     tables, stages = {table.name: table for table in plan.tables}, plan.stages
     with suppress(InputError):
         earlier = run.manifest()
-        if earlier.tables and not tables:
-            return  # A lone search or training may borrow a grid's folder.
         others = [table.name for table in earlier.tables if table.name not in tables]
         if others and earlier.grid_digest == grid.digest:
-            kept = _planned_anew(grid, others, data_dir)
+            kept = _planned_anew(run, grid, others, data_dir)
             tables = {table.name: table for table in kept.tables} | tables
             stages = list({stage.key: stage for stage in (*kept.stages, *stages)}.values())
             known = command in earlier.command.split(" && ")
@@ -51,10 +50,10 @@ def store_manifest(run: RunFolder, plan: Plan, grid: Grid, command: str, data_di
     )
 
 
-def _planned_anew(grid: Grid, tables: list[str], data_dir: Path | None) -> Plan:
+def _planned_anew(run: RunFolder, grid: Grid, tables: list[str], data_dir: Path | None) -> Plan:
     """Their weights, data or plugins may have changed."""
     try:
-        return make_plan(grid, tables, data_dir)
+        return make_plan(grid, tables, data_dir, run=run)
     except InputError as error:
         log.warning(
             "The report leaves out %s; the results are kept. %s", ", ".join(tables), printable(str(error))

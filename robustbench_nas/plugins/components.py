@@ -48,7 +48,7 @@ def resolve(kind: Kind, text: str, base: Path = Path()) -> Component:
     maker = _maker(kind, component)
     try:
         # The defaults in a user's file are a part of its code, which the version covers.
-        options = maker.options.settle(written, with_defaults=component.path is None)
+        options = maker.options.settle(written, component.name, with_defaults=component.path is None)
     except InputError as error:
         raise InputError(f"In the {singular(kind)} {objects.label(text)!r}: {error}") from None
     return component.model_copy(update={"options": options})

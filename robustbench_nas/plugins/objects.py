@@ -27,17 +27,17 @@ class _Handle(str):
 _handles: WeakValueDictionary[str, _Handle] = WeakValueDictionary()
 
 
-def named(kind: Kind, value: Any, *, stored: bool = False) -> str:
+def named(kind: Kind, value: Any, *, stored: bool = False, number: int = 1) -> str:
     """A text for `value` that `resolve` takes. A text is its own name.
 
     Results that are `stored` are keyed by the object's fingerprint. Any other object gets a version that
-    nothing else ever has, so no result is found for it.
+    nothing else ever has, so no result is found for it. `number` tells objects of one name apart in tables.
     """
     if isinstance(value, str):
         return value
-    if kind not in ("datasets", "recipes", "strategies") and not callable(value):
+    if kind in ("attacks", "defenses", "ops") and not callable(value):
         raise InputError(f"The {singular(kind)} must be a name or something to call, not {value!r:.60}.")
-    handle = _Handle(f"<{_name_of(value)}#{next(_numbers)}>")
+    handle = _Handle(f"<{name_of(value)}{f'_{number}' * (number > 1)}#{next(_numbers)}>")
     handle.value = value
     handle.version = (stored and fingerprint(value)) or _UNREPEATABLE + uuid.uuid4().hex
     _handles[handle[:]] = handle
@@ -53,8 +53,13 @@ def label(text: str) -> str:
     return match["label"] if (match := _FORM.fullmatch(text)) else text
 
 
+def without_numbers(text: str) -> str:
+    """`text`, with each object in it called as it would be in any other call."""
+    return _FORM.sub(r"<\g<label>>", text)
+
+
 def component_of(text: str) -> Component:
-    return Component(name=f"<{label(text)}>", version=_handle(text).version, path=text[:])
+    return Component(name=f"<{name_of(value_of(text))}>", version=_handle(text).version, path=text[:])
 
 
 def value_of(text: str) -> Any:
@@ -74,6 +79,6 @@ def _handle(text: str) -> _Handle:
     return handle
 
 
-def _name_of(value: Any) -> str:
+def name_of(value: Any) -> str:
     inner = value.func if isinstance(value, partial) else value
     return re.sub(r"\W", "", str(getattr(inner, "__name__", ""))) or type(inner).__name__

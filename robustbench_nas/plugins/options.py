@@ -20,7 +20,7 @@ _PIECE = re.compile(r"""(?:^|(?<=[=,\[(]))\s*(?:"[^"]*"|'[^']*')|.""", re.DOTALL
 _QUOTED = re.compile(r""""[^"]*"|'[^']*'""")
 
 
-def split_options(written: str) -> dict[str, str]:
+def split_options(written: str, plugin: str = "") -> dict[str, str]:
     """Each option's value as it was written. A first item without a key is the option `name`."""
     options: dict[str, str] = {}
     for position, item in enumerate(filter(str.strip, _items(written))):
@@ -29,6 +29,8 @@ def split_options(written: str) -> dict[str, str]:
             if position > 0:
                 raise InputError(f"write {item.strip()!r} as OPTION=VALUE, or quote a value that has commas.")
             key, value = "name", item.strip()
+        if ":" in key:
+            raise InputError(f"commas part the options. Write {plugin}:{written.replace(':', ',')}")
         if key in options:
             raise InputError(f"{key!r} is set twice.")
         if value.startswith(('"', "'")) and not _QUOTED.fullmatch(value):
@@ -114,9 +116,9 @@ class Options:
             or (item.kind is item.POSITIONAL_OR_KEYWORD and supplied is not None and position >= supplied)
         }
 
-    def settle(self, written: str, *, with_defaults: bool) -> dict[str, Any]:
+    def settle(self, written: str, plugin: str = "", *, with_defaults: bool) -> dict[str, Any]:
         """The checked options, as JSON values."""
-        given = split_options(written)
+        given = split_options(written, plugin)
         extra = {key: _literal(value) for key, value in given.items() if key not in self._known}
         if extra and not self._takes_any:
             wrong = next(iter(extra))

@@ -22,6 +22,7 @@ from robustbench_nas.plugins.components import trust
 from robustbench_nas.stages.specs import (
     SPEC,
     DataRef,
+    EpochSpec,
     GivenModel,
     LoadSpec,
     SearchedNetwork,
@@ -44,6 +45,10 @@ def _open_data(data_json: str, data_dir: Path | None) -> tuple[DataInfo, Images]
     if images.fingerprint() != data.fingerprint:
         raise InputError(f"The data {dataset.info.name!r} changed after the run was planned. Run it again.")
     return dataset.info, images
+
+
+def forget_images() -> None:
+    _open_data.cache_clear()
 
 
 def open_given(given: GivenModel, dataset: Dataset) -> tuple[nn.Module, str]:
@@ -94,6 +99,8 @@ def finished_model(run: RunFolder, key: str, data_dir: Path | None) -> nn.Module
         if fingerprint != spec.fingerprint:
             raise InputError(f"The model {spec.path.name} changed after the run was planned. Run it again.")
         return model
+    if isinstance(spec, EpochSpec):
+        spec = read_spec(run, spec.training)
     assert isinstance(spec, TrainSpec)
     file = run.stage(key).model_file
     if (header := read_header(file)) is None:

@@ -11,7 +11,19 @@ Choice = tuple[int, ...]
 
 
 class Strategy(Protocol):
-    """May also have `scores() -> Sequence[float]`: the merit of each decision's recommended option."""
+    """Proposes choices and learns their rewards.
+
+    It may also have `scores() -> Sequence[float]`: the merit of each decision's recommended option.
+
+    >>> class Lowest:
+    ...     def __init__(self, choices, budget, seed):
+    ...         self.trials, self.choice = 1, (0,) * len(choices)
+    ...     def ask(self): return self.choice
+    ...     def tell(self, choice, reward): pass
+    ...     def recommend(self): return self.choice
+    >>> rb.optimize(Lowest, choices=[3, 3], reward=lambda choice: 0.5)
+    (0, 0)
+    """
 
     trials: int
     """How many trials it will run: at most `budget`, and its own schedule if that is None."""

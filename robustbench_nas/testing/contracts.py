@@ -6,6 +6,7 @@ from typing import Any
 
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.plugins.components import create, resolve
+from robustbench_nas.plugins.objects import named
 from robustbench_nas.plugins.registry import Kind
 from robustbench_nas.runtime.seeding import seeded_globals
 from robustbench_nas.testing import attacks, defenses, ops, strategies
@@ -21,7 +22,8 @@ CONTRACTS: dict[Kind, Callable[[Factory], Cases]] = {
 
 def find_faults(kind: Kind, plugin: str | Callable[..., Any]) -> list[str]:
     """Each fault once, with the first case that showed it."""
-    factory = partial(create, kind, resolve(kind, plugin)) if isinstance(plugin, str) else plugin
+    name = named(kind, plugin)
+    factory = partial(create, kind, resolve(kind, name))
     faults: dict[str, str] = {}
     for case, check in CONTRACTS[kind](factory):
         try:

@@ -29,7 +29,8 @@ def result_of(path):
 
 def training_losses(case, folder):
     defense, norm, *settings = case.split()
-    flags = [f"--set=train.{setting}" for setting in (*TRAINING, *AUGMENTATION, *settings)]
+    keys = dict(setting.split("=") for setting in (*TRAINING, *AUGMENTATION, *settings))
+    flags = [f"--set=train.{key}={value}" for key, value in keys.items()]
     flags += ["--dataset=digits", "--eps=0.2", f"--norm={norm}", f"--defense={defense}", "--device=cpu"]
     done = rbnas("train", f"{Path(__file__).with_name('network.py')}:smooth", "--out", folder, *flags)
     return [epoch["loss"] for epoch in result_of(done.out.strip())["epochs"]]

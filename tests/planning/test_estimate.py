@@ -1,5 +1,6 @@
 """Estimates are compared within one plan, where all share one timing of the network."""
 
+import pytest
 import torch
 
 from robustbench_nas.grids.grid import load_grid
@@ -25,3 +26,13 @@ def test_weight_perturbation_about_doubles_the_estimate(tmp_path):
     rows = '[tables.main]\nrows.plain = {}\nrows.awp = { label = "AWP", train.awp = 0.005 }'
     plain, perturbed = training_seconds(tmp_path, rows)
     assert 1.8 * plain < perturbed < 2 * plain
+
+
+def test_a_network_too_large_to_build_is_counted_instead(tmp_path):
+    grid = tmp_path / "grid.toml"
+    grid.write_text('dataset = "digits"\neps = 0.1\nmodels = ["lenet:width=400", "lenet:width=4000"]')
+    plan = make_plan(load_grid(str(grid)), (), None)
+    trainings = [key for key, spec in plan.specs.items() if spec.kind == "train"]
+    large, huge = estimate_seconds(plan, trainings, torch.device("cpu"), None).values()
+    assert large > 3600
+    assert huge / large == pytest.approx(100, rel=0.01)

@@ -1,7 +1,9 @@
 from collections import Counter
 
 import pytest
+import torch
 
+import robustbench_nas as rb
 from robustbench_nas import InputError
 from robustbench_nas.grids.grid import load_grid
 from robustbench_nas.planning.plan import make_plan
@@ -93,3 +95,16 @@ def test_the_demo_has_every_table_strategy_and_defense():
     assert len({(row.strategy, row.defense) for row in plan.tables[3].rows}) == 4 * 6
     assert {table.columns[-1] for table in plan.tables} == {"cascade"}
     assert {row.dataset for table in plan.tables for row in table.rows} == {"digits"}
+
+
+def test_two_checkpoints_of_one_architecture_get_different_names(tmp_path):
+    rows = ""
+    for name in ("first", "second"):
+        (tmp_path / name).mkdir()
+        model = rb.create_model("lenet:width=0.1", dataset="digits", seed=len(name))
+        torch.save(model.state_dict(), tmp_path / name / "best.pt")
+        rows += f'rows.{name}.weights = "{name}/best.pt"\n'
+    grid = tmp_path / "grid.toml"
+    grid.write_text(f'dataset = "digits"\neps = 0.1\nmodels = ["lenet:width=0.1"]\n[tables.t]\n{rows}')
+    names = [row.network for row in make_plan(load_grid(str(grid)), (), None).tables[0].rows]
+    assert names == ["lenet:width=0.1 (first/best.pt)", "lenet:width=0.1 (second/best.pt)"]

@@ -1,0 +1,1 @@
+"""The verbs of rbnas, for Python and for the command alike."""

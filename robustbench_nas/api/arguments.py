@@ -1,0 +1,96 @@
+"""Turning a Python call's arguments into what a grid file and `--set` would say."""
+
+import json
+import os
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from robustbench_nas.core.errors import InputError
+from robustbench_nas.data.in_memory import in_memory
+from robustbench_nas.grids.reading import Layer
+from robustbench_nas.plugins.objects import name_of, named
+from robustbench_nas.plugins.registry import KINDS, Kind
+
+_KIND_OF_KEY: dict[str, Kind] = {
+    **{kind: kind for kind in KINDS if kind not in ("datasets", "recipes")},
+    "dataset": "datasets",
+    "recipe": "recipes",
+    "defense": "defenses",
+    "ranking_attack": "attacks",
+    "transfer_from": "models",
+}
+_NAMED_BY_THE_USER = ("tables", "rows", "setups", "profiles")
+# A genotype names its ops, and may be built long after the search that found it.
+_ops_in_use: list[str] = []
+
+
+class Arguments:
+    """Names the objects among the arguments. They can be found by those names while this is kept."""
+
+    def __init__(self, *, lone_split: str) -> None:
+        self._lone_split = lone_split
+        self._names: dict[tuple[Kind, int], tuple[str, Any]] = {}
+        self._namesakes: Counter[str] = Counter()
+
+    @property
+    def objects(self) -> list[str]:
+        return [name for name, _ in self._names.values()]
+
+    def layer(self, keys: Any, what: str) -> Layer:
+        if not isinstance(keys, Mapping):
+            raise InputError(f"{what} must be a dict of grid keys, not {keys!r:.60}.")
+        return self._plain(keys, ())
+
+    def settings(self, changes: Mapping[str, Any] | None) -> list[str]:
+        """`changes`, each as KEY=VALUE."""
+        return list(_assignments(self.layer({} if changes is None else changes, "set"), ""))
+
+    def _plain(self, value: Any, path: tuple[str, ...]) -> Any:
+        kind = _kind_at(path)
+        if isinstance(value, str | os.PathLike):
+            return os.fspath(value)
+        if kind not in ("datasets", "recipes"):
+            if isinstance(value, Mapping):
+                inner = {str(key): item for key, item in value.items() if item is not None}
+                return {key: self._plain(item, (*path, *key.split("."))) for key, item in inner.items()}
+            if isinstance(value, list | tuple | range | np.ndarray):
+                return [self._plain(item, path) for item in value]
+        if kind:
+            return self._name(kind, value)
+        if isinstance(value, bool | int | float):
+            return value
+        if isinstance(value, np.generic):
+            return value.item()
+        raise InputError(f"{'.'.join(path)} takes a number, a text or a list, not {value!r:.60}.")
+
+    def _name(self, kind: Kind, value: Any) -> str:
+        if (kind, id(value)) not in self._names:
+            plugin = in_memory(value, self._lone_split) if kind == "datasets" else value
+            self._namesakes[name_of(plugin)] += 1
+            name = named(kind, plugin, stored=True, number=self._namesakes[name_of(plugin)])
+            self._names[kind, id(value)] = name, value
+            _ops_in_use.extend([name] * (kind == "ops"))
+        return self._names[kind, id(value)][0]
+
+
+def _kind_at(path: tuple[str, ...]) -> Kind | None:
+    """The kind of plugin that the key at `path` names."""
+    if "aliases" in path:
+        rest = path[path.index("aliases") + 1 :]
+        return _KIND_OF_KEY.get(rest[0]) if len(rest) > 1 else None
+    is_a_name = len(path) > 1 and path[-2] in _NAMED_BY_THE_USER
+    return None if is_a_name or not path else _KIND_OF_KEY.get(path[-1])
+
+
+def _assignments(layer: Layer, start: str) -> Iterator[str]:
+    for key, value in layer.items():
+        # Only the outermost keys are dotted paths. Further in, a dot belongs to a name.
+        written = start + (key if not start or re.fullmatch(r"[\w-]+", key, re.ASCII) else json.dumps(key))
+        if isinstance(value, dict):
+            yield from _assignments(value, f"{written}.")
+        else:
+            yield f"{written}={json.dumps(value, ensure_ascii=False)}"

@@ -1,0 +1,163 @@
+"""A planned run: what it will cost, and starting it. Commands and Python calls share it."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+
+from rich.console import Console
+
+from robustbench_nas.core.errors import InputError
+from robustbench_nas.core.records import Record, pooling_fault_warning
+from robustbench_nas.core.text import printable
+from robustbench_nas.data.datasets import forget_datasets
+from robustbench_nas.execution.display import clock_time
+from robustbench_nas.execution.options import Execution, check_execution, worker_devices
+from robustbench_nas.execution.scheduler import Summary, run_stages
+from robustbench_nas.grids.effects import LoneStage
+from robustbench_nas.grids.grid import Grid, settle_grid
+from robustbench_nas.grids.reading import Layer, flattened, read_overrides
+from robustbench_nas.planning.estimate import estimate_seconds
+from robustbench_nas.planning.plan import make_plan
+from robustbench_nas.planning.reasons import reasons_to_run_again
+from robustbench_nas.planning.stage_graph import Plan
+from robustbench_nas.planning.storing import store_manifest, store_specs
+from robustbench_nas.reporting.report import Report, load_report, write_report
+from robustbench_nas.runtime.devices import hardware_name, pick_device
+from robustbench_nas.stages.inputs import forget_images
+from robustbench_nas.store.run_folder import RunFolder
+
+_NEEDED = {"models": "a model", "dataset": "a dataset", "eps": "eps"}
+
+
+@dataclass
+class Run:
+    folder: RunFolder
+    grid: Grid
+    plan: Plan
+    execution: Execution
+    _costs: dict[str, float] = field(default_factory=dict)
+
+    @cached_property
+    def pending(self) -> list[str]:
+        return list(self.folder.unfinished(self.plan.stages))
+
+    def estimate(self, console: Console, *, list_stages: bool = False) -> float:
+        """Time the networks, say how long the run will take, and return that in seconds."""
+        execution = self.execution
+        # A login node may lack the device that its jobs will have.
+        device = pick_device(None if execution.slurm else execution.device)
+        costs = estimate_seconds(self.plan, self.pending, device, execution.data_dir)
+        self._costs = {key: cost for key, cost in costs.items() if not math.isnan(cost)}
+        workers = len(worker_devices(execution)) if costs and not execution.slurm else 1
+        seconds = max(sum(self._costs.values()) / workers, self._longest_chain())
+        if list_stages:
+            shown = dict.fromkeys(costs, "unknown") | {
+                key: clock_time(cost) for key, cost in self._costs.items()
+            }
+            lines = (
+                f"{shown.get(stage.key, 'done'):>12}  {printable(stage.label)}" for stage in self.plan.stages
+            )
+            print("\n".join(lines), file=console.file)
+        self.describe(console)
+        if any(self._costs.values()):
+            who = "1 worker" if workers == 1 else f"{workers} workers"
+            time = clock_time(math.ceil(seconds))
+            console.print(
+                f"Estimated time: {time} with {who}, as timed on {hardware_name(device)}.", soft_wrap=True
+            )
+        if unknown := len(costs) - len(self._costs):
+            console.print(
+                f"{unknown:,} of the stages could not be timed, and are in no estimate.", soft_wrap=True
+            )
+        return seconds
+
+    def describe(self, console: Console) -> None:
+        grid, stages = self.grid, self.plan.stages
+        kinds = Counter(self.plan.specs[stage.key].kind for stage in stages)
+        name = f"{grid.name}, profile {grid.profile}" if grid.profile else grid.name
+        counts = ", ".join(f"{count:,} {kind}" for kind, count in kinds.items())
+        size = f"{name}: {len(stages):,} stages ({counts}); {len(self.pending):,} to run."
+        for line in (size, *reasons_to_run_again(self.folder, self.plan, set(self.pending))):
+            console.print(printable(line), soft_wrap=True)
+
+    def start(self, command: str, console: Console) -> Summary:
+        store_manifest(self.folder, self.plan, self.grid, command, self.execution.data_dir)
+        store_specs(self.folder, self.plan)
+        self._warn_of_reused(console)
+        costs = {stage.key: self._costs.get(stage.key, 1.0) for stage in self.plan.stages}
+        summary = run_stages(self.folder, self.plan.stages, self.execution, costs=costs, console=console)
+        console.print(
+            f"{summary.computed} computed, {summary.reused} reused, "
+            f"{len(summary.failed)} failed, {len(summary.skipped)} skipped."
+        )
+        return summary
+
+    def report(self) -> Report:
+        report = load_report(self.folder)
+        write_report(report, self.folder)
+        return report
+
+    @property
+    def last_key(self) -> str:
+        """The stage that a lone search or training is for."""
+        return self.plan.stages[-1].key
+
+    def last_record(self) -> Record | None:
+        return self.folder.stage(self.last_key).record()
+
+    def _warn_of_reused(self, console: Console) -> None:
+        records = (self.folder.stage(key).record() for key in self.plan.specs.keys() - self.pending)
+        if warning := pooling_fault_warning(filter(None, records)):
+            console.print(f"Warning: {warning}", style="yellow", soft_wrap=True)
+
+    def _longest_chain(self) -> float:
+        ends: dict[str, float] = {}
+        for stage in self.plan.stages:
+            before = max((ends[key] for key in stage.parents), default=0)
+            ends[stage.key] = before + self._costs.get(stage.key, 0)
+        return max(ends.values())
+
+
+def plan_grid(grid: Grid, only: Sequence[str], out: Path | None, execution: Execution) -> Run:
+    folder = _prepare(out or Path("runs", "-".join(filter(None, [grid.name, grid.profile]))), grid, execution)
+    return Run(folder, grid, make_plan(grid, only, execution.data_dir, run=folder), execution)
+
+
+def plan_alone(
+    kind: LoneStage, keys: Layer, settings: Sequence[str], seed: int, out: Path, execution: Execution
+) -> Run:
+    """One search or training, as a stage of the grid that `keys` and `settings` describe."""
+    keys = {key: value for key, value in keys.items() if value is not None}
+    # A training has one use for weights, which is to start from them.
+    settings = [re.sub(r"^\s*weights\s*=", "train.start_from=", setting) for setting in settings]
+    changed = flattened(read_overrides(settings))
+    if twice := sorted(changed.keys() & {"seeds", *flattened(keys)}):
+        raise InputError(f"{twice[0]} has an argument of its own, which a setting cannot replace. Use that.")
+    given = {*keys, *changed}
+    if kind == "search":
+        keys = {"strategies": "abandit"} | keys
+    elif "recipe" not in given and (missing := [_NEEDED[key] for key in _NEEDED if key not in given]):
+        raise InputError(f"Give {' and '.join(missing)}, or a recipe.")
+    grid = settle_grid(keys, Path(f"rbnas {kind}"), None, settings, [seed], lone=kind)
+    folder = _prepare(out, grid, execution)
+    # No evaluation will run, so the data needs no test images.
+    whole = make_plan(grid, (), execution.data_dir, judged_on="train", run=folder)
+    rows = [row for table in whole.tables for row in table.rows]
+    if len(rows) > 1:
+        raise InputError(f"These settings describe {len(rows)} models. For more than one, write a grid.")
+    (wanted,) = rows[0].runs
+    return Run(folder, grid, whole.leading_to(wanted.search or wanted.model), execution)
+
+
+def _prepare(out: Path, grid: Grid, execution: Execution) -> RunFolder:
+    if any(path.exists() and not path.is_dir() for path in (out, *out.parents)):
+        raise InputError(f"--out {out} cannot be a folder, because a file is in the way.")
+    check_execution(execution)
+    # A notebook's process outlives changes to its files.
+    forget_datasets()
+    forget_images()
+    return RunFolder(out, grid=grid.name)

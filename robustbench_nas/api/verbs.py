@@ -1,0 +1,229 @@
+"""`rb.bench`, `rb.train` and `rb.search`."""
+
+import os
+import tempfile
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import fields
+from numbers import Integral
+from pathlib import Path
+from typing import Any
+
+import torch
+from rich.console import Console
+from torch import nn
+
+from robustbench_nas.api.arguments import Arguments
+from robustbench_nas.api.runs import Run, plan_alone, plan_grid
+from robustbench_nas.core.errors import InputError, suggest
+from robustbench_nas.core.genotype import GenotypeNetwork
+from robustbench_nas.core.paths import user_path
+from robustbench_nas.core.records import Record
+from robustbench_nas.core.results import SearchResult
+from robustbench_nas.execution.options import Execution, SlurmOptions
+from robustbench_nas.grids.effects import LoneStage
+from robustbench_nas.grids.grid import load_grid, settle_grid
+from robustbench_nas.grids.reading import checked_document
+from robustbench_nas.plugins.objects import is_repeatable, label, without_numbers
+from robustbench_nas.reporting.report import Report
+from robustbench_nas.stages.inputs import finished_model
+
+PathLike = str | os.PathLike[str]
+
+
+def bench(
+    grid: PathLike | Mapping[str, Any],
+    *,
+    out: PathLike | None = None,
+    name: str = "grid",
+    profile: str | None = None,
+    set: Mapping[str, Any] | None = None,
+    seeds: int | Sequence[int] | None = None,
+    only: str | Sequence[str] = (),
+    device: str | torch.device = "auto",
+    data_dir: PathLike | None = None,
+    workers: int | None = None,
+    slurm: Mapping[str, Any] | None = None,
+    progress: bool = True,
+) -> Report:
+    """Search, train and attack what a grid names, write its report, and return it. The same call resumes.
+
+    `grid` is a file, a built-in grid's name, or a dict of the same keys, in which an object can stand
+    wherever a name does. A dict is called `name`, which tells it from other grids in the folder. `set`
+    changes keys. A stage that fails gives a warning, and a gap in the report.
+
+    >>> grid = {"dataset": "digits", "eps": 0.1, "models": ["lenet:width=0.1"], "ranking_attack": "fgsm"}
+    >>> report = rb.bench(grid, out="runs/a", set={"train.epochs": 1}, workers=1, progress=False)
+    >>> [record["attack"] for record in report.records()]
+    ['clean', 'fgsm', 'worst case']
+    """
+    arguments = Arguments(lone_split="test")
+    settings, seeds = arguments.settings(set), arguments.layer({"seeds": seeds}, "seeds").get("seeds")
+    if isinstance(grid, str | os.PathLike):
+        shown, settled = repr(os.fspath(grid)), load_grid(os.fspath(grid), profile, settings, seeds)
+    else:
+        document = checked_document(arguments.layer(grid, "The grid"), Path(f"{name}.toml"))
+        shown, settled = repr(document), settle_grid(document, Path(f"{name}.toml"), profile, settings, seeds)
+    for warning in settled.warnings:
+        warnings.warn(warning, stacklevel=2)
+    if arguments.objects and (slurm is not None or workers not in (None, 1)):
+        raise InputError(
+            f"The object {label(arguments.objects[0])} exists only in this process, so other workers cannot "
+            "use it. Leave workers and slurm out, or put it in a file and name it as file.py:name."
+        )
+    tables = [only] if isinstance(only, str) else list(only)
+    execution = Execution(
+        device=str(device),
+        data_dir=_absolute(data_dir),
+        workers=1 if arguments.objects else workers,
+        threads=settled.threads(tables),
+        slurm=None if slurm is None else _slurm_options(slurm),
+    )
+    keywords = {"profile": profile, "set": arguments.layer(set or {}, "set"), "seeds": seeds, "only": tables}
+    call = ", ".join([shown, *(f"{key}={value!r}" for key, value in keywords.items() if value)])
+    with _calling(arguments, progress, stored=True) as console:
+        run = plan_grid(settled, tables, None if out is None else user_path(out), execution)
+        run.estimate(console)
+        summary = run.start(without_numbers(f"rb.bench({call})"), console)
+    for key, failure in summary.failed.items():
+        warnings.warn(
+            f"A stage failed: {failure.message} Its log is {run.folder.stage(key).log_file}.", stacklevel=2
+        )
+    return run.report()
+
+
+def train(
+    model: Any,
+    *,
+    dataset: Any = None,
+    eps: float | str | None = None,
+    norm: str | None = None,
+    defense: Any = None,
+    recipe: Any = None,
+    seed: int = 0,
+    set: Mapping[str, Any] | None = None,
+    out: PathLike | None = None,
+    device: str | torch.device = "auto",
+    data_dir: PathLike | None = None,
+    progress: bool = True,
+) -> nn.Module:
+    """Train one network, and return it on the CPU in eval mode. It takes pixels in [0, 1].
+
+    `model` is a name, a search's find, a function that makes a network, or a module, of which a copy is
+    trained. `defense` defaults to "pgd". A `recipe` fills in whatever is left out, the network too if `model`
+    is None. With `out`, the training is stored in that folder, and the same call resumes it.
+
+    >>> trained = rb.train(model, dataset=(images, labels), eps=0.1, set={"train.epochs": 1}, progress=False)
+    >>> trained(images).shape[1]
+    10
+    """
+    keys = {
+        "models": model,
+        "dataset": dataset,
+        "eps": eps,
+        "norm": norm,
+        "defenses": defense,
+        "recipe": recipe,
+    }
+    with _alone("train", keys, seed, set, out, device, data_dir, progress) as (run, _):
+        run.folder.stage(run.last_key).digest()  # This refuses a damaged file.
+        return finished_model(run.folder, run.last_key, run.execution.data_dir)
+
+
+def search(
+    *,
+    dataset: Any,
+    eps: float | str,
+    norm: str | None = None,
+    strategy: Any = None,
+    defense: Any = None,
+    seed: int = 0,
+    set: Mapping[str, Any] | None = None,
+    out: PathLike | None = None,
+    device: str | torch.device = "auto",
+    data_dir: PathLike | None = None,
+    progress: bool = True,
+) -> GenotypeNetwork:
+    """Search for one network. `rb.create_model`, `rb.train` and a grid's `models` take what it returns.
+
+    That has the `genotype` found, and the `size` that the keys of `[network]` give. `strategy` defaults to
+    "abandit", and `defense` to "fgsm-rs".
+
+    >>> small = {"search.cells": 1, "search.reductions": [], "search.trials": 2, "search.epoch_images": 64}
+    >>> found = rb.search(dataset="digits", eps=0.1, strategy="random", set=small, progress=False)
+    >>> rb.create_model(found, dataset="digits")(images).shape[1]
+    10
+    """
+    keys = {
+        "dataset": dataset,
+        "eps": eps,
+        "norm": norm,
+        "strategies": strategy,
+        "search": {"defense": defense},
+    }
+    with _alone("search", keys, seed, set, out, device, data_dir, progress) as (run, record):
+        assert isinstance(record.result, SearchResult)
+        (block,) = run.grid.tables[0].blocks.values()
+        return GenotypeNetwork(genotype=record.result.genotype, size=block.network)
+
+
+@contextmanager
+def _alone(
+    kind: LoneStage,
+    keys: dict[str, Any],
+    seed: int,
+    changes: Mapping[str, Any] | None,
+    out: PathLike | None,
+    device: str | torch.device,
+    data_dir: PathLike | None,
+    progress: bool,
+) -> Iterator[tuple[Run, Record]]:
+    """The finished stage. Without `out`, its folder lasts until the block ends."""
+    arguments = Arguments(lone_split="train")
+    layer, settings = arguments.layer(keys, "The arguments"), arguments.settings(changes)
+    execution = Execution(device=str(device), data_dir=_absolute(data_dir), workers=1)
+    with ExitStack() as stack:
+        console = stack.enter_context(_calling(arguments, progress, stored=out is not None))
+        folder = user_path(out or stack.enter_context(tempfile.TemporaryDirectory(prefix="rbnas-")))
+        run = plan_alone(kind, layer, settings, _plain(seed), folder, execution)
+        run.describe(console)
+        summary = run.start(f"rb.{kind}(...)", console)
+        if (record := run.last_record()) is None:
+            log = run.folder.stage(run.last_key).log_file
+            error = RuntimeError(" ".join(failure.message for failure in summary.failed.values()))
+            error.add_note(log.read_text(encoding="utf-8", errors="replace")[-4000:] if log.exists() else "")
+            raise error
+        for warning in record.result.warnings:
+            warnings.warn(f"{warning.code}: {warning.message}", stacklevel=4)
+        yield run, record
+
+
+@contextmanager
+def _calling(arguments: Arguments, progress: bool, *, stored: bool) -> Iterator[Console]:
+    """Gives the console for progress. A stage in this process sets the number of threads, which is undone."""
+    for name in arguments.objects:
+        if stored and not is_repeatable(name):
+            message = f"{label(name)} cannot be fingerprinted, so no later call will reuse its results."
+            warnings.warn(message, stacklevel=4)
+    threads = torch.get_num_threads()
+    try:
+        with torch.inference_mode(False), torch.enable_grad():
+            yield Console(markup=False, highlight=False, emoji=False, stderr=True, quiet=not progress)
+    finally:
+        torch.set_num_threads(threads)
+
+
+def _plain(seed: Any) -> Any:
+    return int(seed) if isinstance(seed, Integral) else seed
+
+
+def _absolute(folder: PathLike | None) -> Path | None:
+    return None if folder is None else user_path(folder).absolute()
+
+
+def _slurm_options(options: Mapping[str, Any]) -> SlurmOptions:
+    known = [field.name for field in fields(SlurmOptions)]
+    if unknown := [name for name in options if name not in known]:
+        raise InputError(f"slurm has no key {unknown[0]!r}. {suggest(unknown[0], known)}")
+    return SlurmOptions(**options)

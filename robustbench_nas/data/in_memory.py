@@ -1,0 +1,37 @@
+"""A dataset made of the tensors, arrays or torch datasets that a Python call was given."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from robustbench_nas.core.errors import InputError
+from robustbench_nas.data.checking import images_from
+from robustbench_nas.data.described import describe
+from robustbench_nas.data.images import Images
+
+
+def in_memory(value: Any, lone_split: str) -> Any:
+    """A dataset plugin for `value`: a dict of "train" and "test" images, or those of `lone_split` alone."""
+    if hasattr(value, "load") or (callable(value) and not hasattr(value, "__len__")):
+        return value  # It is a plugin already.
+    splits = dict(value) if isinstance(value, Mapping) else {lone_split: value}
+    if not splits or not splits.keys() <= {"train", "test"}:
+        raise InputError('A dict as the dataset has the keys "train" and "test", each for (images, labels).')
+    return Tensors({split: images_from(splits[split]) for split in ("train", "test") if split in splits})
+
+
+class Tensors:
+    def __init__(self, splits: Mapping[str, Images]) -> None:
+        self._splits = splits
+        classes = 1 + max(int(images.labels.max()) for images in splits.values())
+        self.info = describe("tensors", next(iter(splits.values())), classes_found=classes, classes=None)
+
+    def __getstate__(self) -> object:
+        """What the object's fingerprint covers. Each split has a fingerprint of its own in stage keys."""
+        return self.info.model_dump()
+
+    def load(self, split: str) -> Images:
+        if split not in self._splits:
+            raise InputError(
+                f'There are no images to {split} on. Give the dataset as {{"train": ..., "test": ...}}.'
+            )
+        return self._splits[split]

@@ -1,0 +1,77 @@
+"""Finding the keys that a user wrote, and that change nothing in any row that they apply to."""
+
+from collections.abc import Iterator, Sequence
+from typing import Literal, NamedTuple
+
+from robustbench_nas.grids.reading import Layer, flattened
+from robustbench_nas.grids.schema import BLACK_BOX, Block
+from robustbench_nas.models.building import names_a_genotype
+
+LoneStage = Literal["search", "train"]
+
+_ABOUT_JUDGING = {
+    "attacks",
+    "ranking_attack",
+    "test_eps",
+    "test_images",
+    "transfer_from",
+    "judge_epochs",
+    "label",
+}
+_UNUSED_ALONE: dict[LoneStage, set[str]] = {
+    "search": _ABOUT_JUDGING | {"train", "defenses", "models", "recipe", "weights"},
+    "train": _ABOUT_JUDGING | {"search", "strategies", "pretrained"},
+}
+_DESCRIBE_A_ROW = ("network", "defenses", "train")
+
+
+class IdleKey(NamedTuple):
+    layer: int
+    key: str
+    reason: str
+
+    @property
+    def misleads(self) -> bool:
+        """Whether the rows are something else than the key says, and not just without a use for it."""
+        return self.key.partition(".")[0] in _DESCRIBE_A_ROW
+
+    def __str__(self) -> str:
+        return f"{self.key} would have no effect: {self.reason}"
+
+
+class KeyEffects:
+    def __init__(self, lone: LoneStage | None) -> None:
+        self._lone = lone
+        self._reasons: dict[tuple[int, int, str], str | None] = {}
+
+    def note(self, block: Block, layers: Sequence[Sequence[Layer]]) -> None:
+        """`layers` holds, for each layer of the grid, the parts that apply to `block`."""
+        for number, parts in enumerate(layers):
+            for part in parts:
+                for key in flattened({key: part[key] for key in part if key in Block.model_fields}):
+                    if self._reasons.get(place := (number, id(part), key), "") is not None:
+                        self._reasons[place] = self._why_unused(block, key.partition(".")[0])
+
+    def idle(self) -> Iterator[IdleKey]:
+        return (IdleKey(layer, key, reason) for (layer, _, key), reason in self._reasons.items() if reason)
+
+    def _why_unused(self, block: Block, key: str) -> str | None:
+        if self._lone and key in _UNUSED_ALONE[self._lone]:
+            return f"this is a {'search' if self._lone == 'search' else 'training'} alone. Leave it out."
+        has_black_box = any(name.endswith(BLACK_BOX) for name in (*block.attacks, block.ranking_attack))
+        models = [block.aliases.models.get(name, name) for name in (*block.models, block.transfer_from)]
+        if key == "network" and not (block.strategies or any(map(names_a_genotype, models))):
+            return (
+                "it sizes searched networks and genotype files alone. Leave it out; a named model takes "
+                "options, as in abanditnas-6:channels=8."
+            )
+        if key in ("defenses", "train") and block.is_given and not has_black_box:
+            return (
+                "a model that comes with weights is judged as it is. Leave it out or, to train from those "
+                "weights, give them as train.start_from."
+            )
+        if key == "search" and not block.strategies:
+            return "nothing is searched. Leave it out, or add strategies."
+        if key == "transfer_from" and not has_black_box:
+            return f'no attack is black-box. Leave it out, or add one such as "pgd{BLACK_BOX}".'
+        return None

@@ -1,0 +1,229 @@
+"""Planning the stages behind the rows of one block."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from itertools import product
+from pathlib import Path
+from typing import Literal
+
+from robustbench_nas.core.component import Component
+from robustbench_nas.core.data_info import DataInfo
+from robustbench_nas.core.errors import InputError
+from robustbench_nas.core.manifest import Row, SeedRun, SweepPoint
+from robustbench_nas.core.values import derive_seed
+from robustbench_nas.data.datasets import Split, load_split, open_dataset
+from robustbench_nas.defenses.protocol import is_adversarial
+from robustbench_nas.grids.schema import BLACK_BOX
+from robustbench_nas.models.building import Architecture
+from robustbench_nas.planning.names import ResolvedBlock, ops_of
+from robustbench_nas.planning.stage_graph import Plan
+from robustbench_nas.planning.user_code import with_starting_weights
+from robustbench_nas.plugins.components import create
+from robustbench_nas.plugins.objects import label, without_numbers
+from robustbench_nas.search.size_cap import SizeCap
+from robustbench_nas.stages.inputs import open_given
+from robustbench_nas.stages.specs import (
+    DataRef,
+    EpochSpec,
+    EvaluateSpec,
+    LoadSpec,
+    SearchedNetwork,
+    SearchSpec,
+    TrainSpec,
+)
+from robustbench_nas.stages.training_files import TrainingFiles, training_files
+
+PRETRAINED = "pretrained"
+
+
+class Inputs:
+    """Reads and fingerprints each split, and each of the user's networks, once."""
+
+    def __init__(self, data_dir: Path | None) -> None:
+        self.data_dir = data_dir
+        self._known: dict[tuple[str, str, int | None], tuple[DataRef, int]] = {}
+        self._networks: dict[tuple[str, DataInfo], Architecture] = {}
+
+    def get(self, dataset: Component, split: Split, limit: int | None) -> tuple[DataRef, int]:
+        """The reference, and how many images it stands for."""
+        key = (dataset.model_dump_json(), split, limit)
+        if key not in self._known:
+            images = load_split(open_dataset(dataset, self.data_dir), split, limit)
+            size = None if limit is None else len(images)
+            reference = DataRef(dataset=dataset, split=split, limit=size, fingerprint=images.fingerprint())
+            self._known[key] = reference, len(images)
+        return self._known[key]
+
+    def with_starting_weights(self, architecture: Architecture, info: DataInfo) -> Architecture:
+        if (key := (architecture.model_dump_json(), info)) not in self._networks:
+            self._networks[key] = with_starting_weights(architecture, info)
+        return self._networks[key]
+
+
+class RowPlanner:
+    def __init__(
+        self, plan: Plan, resolved: ResolvedBlock, data: Inputs, point: SweepPoint | None, judged_on: Split
+    ) -> None:
+        self.point = point
+        self.plan, self.resolved, self.block, self.data = plan, resolved, resolved.block, data
+        self.dataset = open_dataset(resolved.dataset, data.data_dir)
+        self.test, _ = data.get(resolved.dataset, judged_on, self.block.test_images)
+
+    def rows(self, seeds: Sequence[int]) -> Iterator[Row]:
+        resolved = self.resolved
+        for name, given in resolved.given.items():
+            fingerprint = open_given(given, self.dataset)[1]
+            spec = LoadSpec(data=self.test, threads=self.block.threads, path=given, fingerprint=fingerprint)
+            key, first_defense = self.plan.add(spec, f"load {name}"), next(iter(resolved.defenses))
+            runs = [self._judged(key, name, seed, self._source(None, first_defense, seed)) for seed in seeds]
+            yield self._row(name, PRETRAINED, None, runs)
+        for name, architecture in resolved.models.items():
+            network = self.data.with_starting_weights(architecture, self.dataset.info)
+            yield from self._trained_rows(name, dict.fromkeys(seeds, network), None)
+        for name, strategy in resolved.strategies.items():
+            found = {seed: self._searched(strategy, name, seed) for seed in seeds}
+            yield from self._trained_rows(name, found, label(strategy.name))
+
+    def _trained_rows(
+        self, name: str, networks: Mapping[int, SearchedNetwork | Architecture], strategy: str | None
+    ) -> Iterator[Row]:
+        for defense, epoch in product(
+            self.resolved.defenses, dict.fromkeys(self.block.judge_epochs or [None])
+        ):
+            runs = [self._trained(network, name, defense, seed, epoch) for seed, network in networks.items()]
+            row = self._row(name, defense, strategy, runs)
+            yield row.model_copy(update={"defense": f"{row.defense} ({epoch} epoch)"}) if epoch else row
+
+    @cached_property
+    def _training_files(self) -> TrainingFiles:
+        return training_files(self.block.train, self.dataset.info, self.resolved.folder)
+
+    def _row(self, name: str, defense: str, strategy: str | None, runs: Sequence[SeedRun]) -> Row:
+        trained_apart = (
+            self.block.test_eps is not None
+            and not self.block.is_given
+            and is_adversarial(create("defenses", self.resolved.defenses[defense]))
+        )
+        return Row(
+            network=self.block.label or name,
+            defense=f"{defense} (trained at {self.block.eps:g})" if trained_apart else defense,
+            strategy=strategy,
+            dataset=self.dataset.info.name,
+            test_set=self.test.fingerprint,
+            threat=self.resolved.test_threat,
+            training_eps=None if self.resolved.test_threat == self.resolved.threat else self.block.eps,
+            sweep=self.point,
+            transfer_source=label(self.block.transfer_from) if self.resolved.has_black_box else None,
+            runs=tuple(runs),
+        )
+
+    def _training_data(self, section: str, held_out: int | None) -> DataRef:
+        reference, images = self.data.get(self.resolved.dataset, "train", None)
+        if 2 * (held_out or 2) > images:
+            raise InputError(f"{section}.held_out must be at most half of the {images:,} training images.")
+        return reference
+
+    def _searched(self, strategy: Component, name: str, seed: int) -> SearchedNetwork:
+        settings, size = self.block.search, self.block.network
+        spec = SearchSpec(
+            data=self._training_data("search", settings.held_out),
+            threads=self.block.threads,
+            strategy=strategy,
+            defense=self.resolved.search_defense,
+            ops=self.resolved.search_ops,
+            threat=self.resolved.threat,
+            # The defense's alias is no part of the work, and neither is the number of an object.
+            settings=settings.model_copy(
+                update={
+                    "defense": self.resolved.search_defense.name,
+                    "ops": tuple(map(without_numbers, settings.ops)),
+                }
+            ),
+            cap=SizeCap(parameters=settings.max_parameters, size=size) if settings.max_parameters else None,
+            seed=seed,
+        )
+        return SearchedNetwork(search=self.plan.add(spec, f"search {self._where(name, seed)}"), size=size)
+
+    def _train(
+        self, network: SearchedNetwork | Architecture, defense: Component, seed: int, title: str
+    ) -> str:
+        spec = TrainSpec(
+            data=self._training_data("train", self.block.train.held_out),
+            threads=self.block.threads,
+            network=network,
+            ops=ops_of(network),
+            defense=defense,
+            threat=self.resolved.threat,
+            settings=self.block.train,
+            seed=seed,
+            **self._training_files,
+        )
+        return self.plan.add(spec, f"train {title}")
+
+    def _trained(
+        self,
+        network: SearchedNetwork | Architecture,
+        name: str,
+        defense: str,
+        seed: int,
+        epoch: Literal["best", "last"] | None,
+    ) -> SeedRun:
+        subject = f"{self.block.label or name} + {defense}"
+        own = self.resolved.defenses[defense]
+        model = self._train(network, own, seed, self._where(subject, seed))
+        if epoch and epoch != self.block.train.keep:
+            subject, data = f"{subject} ({epoch} epoch)", self.plan.specs[model].data
+            spec = EpochSpec(data=data, threads=self.block.threads, training=model, epoch=epoch)
+            model = self.plan.add(spec, f"take {self._where(subject, seed)}")
+        attackers = {
+            column: self._train(network, teacher or own, seed, self._where(f"{name} for {column}", seed))
+            for column, teacher in self.resolved.attackers.items()
+        }
+        search = network.search if isinstance(network, SearchedNetwork) else None
+        return self._judged(
+            model, subject, seed, self._source(network, defense, seed, name), search, attackers
+        )
+
+    def _source(
+        self, network: SearchedNetwork | Architecture | None, defense: str, seed: int, name: str = ""
+    ) -> str | None:
+        """The independently trained model on which black-box examples are made."""
+        if not self.resolved.has_black_box:
+            return None
+        named = self.resolved.source
+        source = self.data.with_starting_weights(named, self.dataset.info) if named else network
+        assert source is not None
+        shown = label(self.block.transfer_from) if named else f"a copy of {self.block.label or name}"
+        title = self._where(f"{shown} + {defense}", seed)
+        return self._train(source, self.resolved.defenses[defense], derive_seed(seed, "source"), title)
+
+    def _judged(
+        self,
+        model: str,
+        subject: str,
+        seed: int,
+        source: str | None,
+        search: str | None = None,
+        attackers: dict[str, str] | None = None,
+    ) -> SeedRun:
+        def evaluate(column: str, attack: Component | None) -> str:
+            spec = EvaluateSpec(
+                data=self.test,
+                threads=self.block.threads,
+                model=model,
+                attack=attack,
+                source=source if column.endswith(BLACK_BOX) else None,
+                attacker=(attackers or {}).get(column),
+                threat=self.resolved.test_threat,
+                seed=seed,
+            )
+            return self.plan.add(spec, f"{column} on {self._where(subject, seed)}")
+
+        clean = evaluate("clean", None)
+        attacks = {column: evaluate(column, attack) for column, attack in self.resolved.attacks.items()}
+        return SeedRun(seed=seed, search=search, model=model, clean=clean, attacks=attacks)
+
+    def _where(self, subject: str, seed: int) -> str:
+        return ", ".join(
+            map(str, filter(None, (subject, self.point, self.dataset.info.name, f"seed {seed}")))
+        )

@@ -1,0 +1,133 @@
+"""How long a network takes for one image: timed on this machine or, where that would be slow, counted."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as every_module
+
+from robustbench_nas.core.data_info import DataInfo
+from robustbench_nas.core.errors import InputError
+from robustbench_nas.evaluation.batching import is_out_of_memory
+
+TIMING_SECONDS = 20.0
+"""After this long, further networks are counted instead of timed. After twice as long, neither."""
+MOST_TIMED_PARAMETERS = 80_000_000
+_SECONDS_FOR_ONE = 8.0
+_LONG_ENOUGH = 0.3  # A batch that takes this many seconds shows the cost of an image well enough.
+
+
+@dataclass(frozen=True)
+class Speed:
+    """Seconds per image for a pass forward and back."""
+
+    attack: float
+    training: float
+
+
+class _TooCostly(BaseException):
+    """It must pass through code that reports any `Exception` as a fault of the model."""
+
+
+class SpeedMeter:
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._started = device, time.monotonic()
+        self._slowest: Speed | None = None
+
+    def measure(self, build: Callable[[], nn.Module], info: DataInfo, batch_size: int) -> Speed:
+        spent = time.monotonic() - self._started
+        if spent > 2 * TIMING_SECONDS and self._slowest:
+            return self._slowest
+        speed = None
+        if spent < TIMING_SECONDS:
+            with suppress(_TooCostly), _limited():
+                speed = self._timed_if_it_fits(build, info, batch_size)
+        speed = speed or self._counted(build, info)
+        self._slowest = max(speed, self._slowest or speed, key=lambda speed: speed.training)
+        return speed
+
+    def _timed_if_it_fits(
+        self, build: Callable[[], nn.Module], info: DataInfo, batch_size: int
+    ) -> Speed | None:
+        try:
+            return _timed(build(), (info.channels, info.height, info.width), batch_size, self._device)
+        except Exception as error:
+            if isinstance(error, InputError) and not is_out_of_memory(error):
+                raise
+            return None
+
+    def _counted(self, build: Callable[[], nn.Module], info: DataInfo) -> Speed:
+        from torch._subclasses import FakeTensorMode
+
+        try:
+            # Fake tensors have shapes and no values, so a network of any size takes no memory and no time.
+            with FakeTensorMode(allow_non_fake_inputs=True):
+                operations = _operations(build(), (info.channels, info.height, info.width))
+        except InputError as error:
+            raise RuntimeError("the network needs real values") from error
+        return Speed(
+            operations * self._for_one_operation.attack, operations * self._for_one_operation.training
+        )
+
+    @cached_property
+    def _for_one_operation(self) -> Speed:
+        with torch.random.fork_rng(devices=[]):
+            yardstick = nn.Sequential(*(nn.Conv2d(64, 64, 3, padding=1) for _ in range(2)))
+        operations = _operations(yardstick, (64, 16, 16))
+        speed = _timed(yardstick, (64, 16, 16), 32 if self._device.type == "cpu" else 2048, self._device)
+        return Speed(speed.attack / operations, speed.training / operations)
+
+
+@contextmanager
+def _limited() -> Iterator[None]:
+    """Stop building or running a network once it turns out too large or too slow."""
+    deadline, sizes = time.monotonic() + _SECONDS_FOR_ONE, []
+
+    def check_time(*_: object) -> None:
+        if time.monotonic() > deadline:
+            raise _TooCostly
+
+    def check_size(_module: nn.Module, _name: str, weight: Tensor | None) -> None:
+        sizes.append(0 if weight is None or nn.parameter.is_lazy(weight) else weight.numel())
+        if sum(sizes) > MOST_TIMED_PARAMETERS:
+            raise _TooCostly
+
+    with ExitStack() as stack:
+        stack.enter_context(every_module.register_module_forward_pre_hook(check_time))
+        stack.enter_context(every_module.register_module_parameter_registration_hook(check_size))
+        yield
+
+
+def _operations(model: nn.Module, shape: tuple[int, ...]) -> float:
+    from torch.utils.flop_counter import FlopCounterMode
+
+    with torch.no_grad(), FlopCounterMode(display=False) as counter:
+        model.eval()(torch.zeros(2, *shape))
+    return counter.get_total_flops() / 2
+
+
+def _timed(model: nn.Module, shape: tuple[int, ...], batch_size: int, device: torch.device) -> Speed:
+    model.to(device)
+
+    def seconds(images: int, *, training: bool) -> float:
+        x: Tensor = torch.full((images, *shape), 0.5, device=device)
+        model.train(training)
+        started = time.perf_counter()
+        loss = model(x.requires_grad_()).sum()
+        loss.backward(inputs=None if training else [x])
+        assert x.grad is not None
+        x.grad.sum().item()  # This waits for the device.
+        return time.perf_counter() - started
+
+    def settled(images: int, *, training: bool) -> float:
+        # The first pass of a shape also chooses kernels.
+        return min(seconds(images, training=training) for _ in range(2))
+
+    images = 2
+    while (attack := settled(images, training=False)) < _LONG_ENOUGH and images < batch_size:
+        images = min(4 * images, batch_size)
+    return Speed(attack / images, settled(images, training=True) / images)

@@ -1,0 +1,32 @@
+"""A plan: stages by their keys, and the tables that they fill."""
+
+from dataclasses import dataclass, field
+
+from robustbench_nas.core.manifest import PlannedStage, Table
+from robustbench_nas.planning.earlier_keys import under_earlier_key
+from robustbench_nas.stages.specs import (
+    Spec,
+)
+from robustbench_nas.store.run_folder import RunFolder
+
+
+@dataclass
+class Plan:
+    tables: list[Table] = field(default_factory=list)
+    specs: dict[str, Spec] = field(default_factory=dict)
+    stages: list[PlannedStage] = field(default_factory=list)
+    """Parents come before their children."""
+    run: RunFolder | None = None
+    """The folder that it is for, which may hold stages under earlier keys."""
+
+    def add(self, spec: Spec, title: str) -> str:
+        spec = under_earlier_key(spec, self.run) if self.run else spec
+        if spec.key not in self.specs:
+            self.specs[spec.key] = spec
+            self.stages.append(PlannedStage(key=spec.key, label=title, parents=spec.parents))
+        return spec.key
+
+    def leading_to(self, key: str) -> "Plan":
+        """Just the stage `key` and its parents, with no tables."""
+        needed = (*self.specs[key].parents, key)
+        return Plan([], {k: self.specs[k] for k in needed}, [s for s in self.stages if s.key in needed])

@@ -1,0 +1,65 @@
+"""Trying the user's plugins while a run is planned, to find the files that their results depend on."""
+
+import hashlib
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from robustbench_nas.core.component import Component, UsedFile
+from robustbench_nas.core.data_info import DataInfo
+from robustbench_nas.core.errors import InputError
+from robustbench_nas.models.building import Architecture, build_network
+from robustbench_nas.plugins.components import create, in_a_file, with_files_read
+from robustbench_nas.plugins.objects import is_object
+from robustbench_nas.plugins.registry import Kind
+from robustbench_nas.runtime.seeding import seeded_globals
+
+_TRIAL_ARGUMENTS: dict[Kind, tuple[Any, ...]] = {"ops": (4, 1), "strategies": ((2,), None, 0)}
+
+
+def with_its_files(kind: Kind, component: Component) -> Component:
+    def make() -> Iterable[UsedFile]:
+        create(kind, component, *_TRIAL_ARGUMENTS.get(kind, ()))
+        return ()
+
+    return _tried(kind, component, make)
+
+
+def with_starting_weights(architecture: Architecture, info: DataInfo) -> Architecture:
+    def build() -> Iterable[UsedFile]:
+        # Some readers of weights open their file outside Python. What they load doesn't change with the seed.
+        pairs = zip(
+            *(build_network(architecture, info, seed=seed).parameters() for seed in (0, 1)), strict=False
+        )
+        loaded = [one.detach() for one, other in pairs if torch.equal(one, other) and one.min() != one.max()]
+        hasher = hashlib.sha256()
+        for weight in loaded:
+            hasher.update(weight.flatten().view(torch.uint8).numpy().data)
+        return [UsedFile(name="the starting weights", digest=hasher.hexdigest()[:16])] if loaded else []
+
+    if not isinstance(architecture, Component):
+        return architecture
+    if is_object(architecture.name):
+        build_network(
+            architecture, info, seed=0
+        )  # Its fingerprint covers its files; this checks that it fits.
+    return _tried("models", architecture, build)
+
+
+def _tried(kind: Kind, component: Component, use: Callable[[], Iterable[UsedFile]]) -> Component:
+    if not (component.uses or in_a_file(kind, component.name)):
+        return component
+
+    def tolerant() -> Iterable[UsedFile]:
+        try:
+            with seeded_globals(0):
+                return use()
+        except InputError:
+            if kind == "models":
+                raise
+        except (Exception, SystemExit):
+            pass  # A broken plugin fails its own stages, and not the whole plan.
+        return ()
+
+    return with_files_read(kind, component, tolerant)
