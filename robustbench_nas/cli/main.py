@@ -12,6 +12,7 @@ from robustbench_nas.cli import (
     compare,
     doctor,
     evaluate,
+    folders,
     listing,
     reports,
     single_stage,
@@ -31,6 +32,8 @@ app.command()(reports.leaderboard)
 app.command()(reports.report)
 app.command()(reports.export)
 app.command()(status.status)
+app.command()(folders.merge)
+app.command()(folders.clean)
 app.command()(single_stage.search)
 app.command()(single_stage.train)
 app.command()(compare.compare_strategies)
