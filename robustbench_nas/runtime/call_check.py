@@ -3,13 +3,16 @@
 Both sides get the same inputs, so rounding cannot build up from layer to layer or tip a ReLU the other way.
 """
 
+import math
 import traceback
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
@@ -27,11 +30,15 @@ class WrongCall:
 
 
 def relative_gap(found: Tensor, expected: Tensor, floor: float = 0.0) -> float:
-    """The size of the difference as a share of the expected size, wherever the expected value is finite."""
-    expected = expected.detach().cpu().double()
-    finite = expected.isfinite()
-    difference = (found.detach().cpu().double() - expected)[finite].norm().nan_to_num(torch.inf)
-    return float(difference / (expected[finite].norm() + floor + 1e-30))
+    """The size of the difference as a share of the expected size, wherever the expected value is finite.
+
+    `floor` is added to the expected size of each value, for results that are nothing but rounding.
+    """
+    found_values, values = (tensor.detach().cpu().double().numpy() for tensor in (found, expected))
+    finite = np.isfinite(values)
+    difference = np.linalg.norm(found_values[finite] - values[finite])
+    size = np.linalg.norm(values[finite]) + floor * values.size**0.5 + 1e-30
+    return float(difference / size) if np.isfinite(difference) else math.inf
 
 
 def wrong_calls(model: nn.Module, x: Tensor, *, weights: bool) -> list[WrongCall]:
@@ -85,7 +92,7 @@ class _Checker(TorchFunctionMode):
         except (RuntimeError, TypeError) as error:
             return f"fails ({error})"
         for part, value in expected.items():
-            gap = relative_gap(found[part], value, floor=1e-6 * value.numel() ** 0.5)
+            gap = relative_gap(found[part], value, floor=1e-6)
             if gap > (TOLERANCE if found[part].element_size() >= 4 else _HALF_PRECISION_TOLERANCE):
                 return f"gives a {part[0]} that is {gap:.0%} off the CPU's"
         return None
@@ -101,23 +108,24 @@ class _Call:
     def repeat(self, *, on_cpu: bool) -> dict[tuple[str, int], Tensor]:
         """The call's results and gradients, computed from copies, since it may write to its inputs."""
         leaves = [self._copy(leaf, on_cpu) for leaf in self.leaves]
-        inputs = [leaf for leaf in _floats(leaves) if leaf.requires_grad]
-        args, kwargs = tree_unflatten(
-            [leaf.clone() if isinstance(leaf, Tensor) and leaf.requires_grad else leaf for leaf in leaves],
-            self.structure,
-        )
+        versions = [(tensor, tensor._version) for tensor in _floats(leaves)]
+        # Where the call overwrites an input, the gradient is wanted for the value that it had before.
+        edges = [get_gradient_edge(tensor) for tensor, _ in versions if tensor.requires_grad]
+        args, kwargs = tree_unflatten(leaves, self.structure)
         results = _floats(tree_leaves(self.function(*args, **kwargs)))
         # Where a call has several results, such as an SVD's, the later ones or their signs may be arbitrary.
         if len(results) != 1:
             return {}
-        # The inputs count as results, because a call may write to them.
-        after = results + _floats(tree_leaves((args, kwargs)))
-        parts = {("result", index): tensor for index, tensor in enumerate(after)}
-        if results[0].requires_grad and inputs:
+        parts = {("result", -1): results[0]}
+        for index, (tensor, version) in enumerate(versions):
+            # An input that the CPU has written to is a result too.
+            if not on_cpu or tensor._version != version:
+                parts["result", index] = tensor
+        if edges and results[0].requires_grad:
             direction = torch.randn(results[0].shape, generator=torch.Generator().manual_seed(0))
             direction = torch.empty_like(results[0]).copy_(direction)
-            gradients = torch.autograd.grad(results[0], inputs, direction, materialize_grads=True)
-            parts |= {("gradient", index): gradient for index, gradient in enumerate(gradients)}
+            gradients = torch.autograd.grad(results[0], edges, direction, allow_unused=True)
+            parts |= {("gradient", index): each for index, each in enumerate(gradients) if each is not None}
         return parts
 
     def _copy(self, leaf: Any, on_cpu: bool) -> Any:
@@ -125,10 +133,10 @@ class _Call:
             return _CPU
         if not isinstance(leaf, Tensor):
             return leaf
-        copy = leaf.detach().to(_CPU, copy=True).contiguous() if on_cpu else leaf.detach().clone()
-        return copy.requires_grad_(
-            leaf.requires_grad and (self.weights or not isinstance(leaf, nn.Parameter))
-        )
+        source = leaf.detach().cpu().contiguous() if on_cpu else leaf.detach()
+        if leaf.requires_grad and (self.weights or not isinstance(leaf, nn.Parameter)):
+            source.requires_grad_()
+        return source.clone()
 
 
 def _floats(leaves: Iterable[Any]) -> list[Tensor]:
