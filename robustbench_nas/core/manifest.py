@@ -7,7 +7,7 @@ from pydantic import Field
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.core.values import Frozen
 
-# Both become file names.
+# Stage keys and table names become file names, so both are restricted.
 STAGE_KEY = "[a-z]+-[0-9a-f]{16}"
 StageKey = Annotated[str, Field(pattern=f"^{STAGE_KEY}$")]
 TABLE_NAME = r"^[A-Za-z0-9][A-Za-z0-9_-]{0,63}$"
@@ -30,7 +30,7 @@ class SeedRun(Frozen):
     model: StageKey
     clean: StageKey
     attacks: dict[str, StageKey]
-    """By column name. A column that the row lacks is absent."""
+    """The stage of each attack, by its column's name. A column that the row lacks is absent."""
 
 
 class SweepPoint(Frozen):
@@ -45,14 +45,14 @@ class Row(Frozen):
     network: str
     defense: str
     strategy: str | None
-    """None for a fixed network."""
+    """The search strategy that found the network, or None for a fixed network."""
     dataset: str
     test_set: str
-    """Equal for rows that are judged on the very same images."""
+    """A fingerprint, which is equal for rows that are judged on the very same images."""
     threat: ThreatModel
-    """That of the attacks."""
+    """The threat model under which the row is attacked."""
     training_eps: float | None = None
-    """None if it is the attacks' too."""
+    """The eps that the row was trained at, or None if that is the eps of the attacks."""
     sweep: SweepPoint | None = None
     transfer_source: str | None = None
     """Where the row's black-box columns come from: "copy" or a model's name."""

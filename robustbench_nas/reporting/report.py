@@ -68,7 +68,7 @@ class Report(RunResults):
 
 @contextmanager
 def _collector_paused() -> Iterator[None]:
-    """Records hold no cycles, and searching the growing heap for some takes a third of the time."""
+    """Pause the garbage collector, which would spend a third of the time on records that hold no cycles."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -120,7 +120,7 @@ def _text_tables(report: Report) -> list[TextTable]:
 
 
 def _files(report: Report, plots: Sequence["Plot"]) -> Iterator[tuple[str, str | bytes]]:
-    # First, so that it names every table on disk even if writing stops halfway.
+    # This file comes first, so that it names every table on disk even if writing stops halfway.
     yield "results.json", report.to_json()
     tables = _text_tables(report)
     for text in tables:

@@ -53,7 +53,7 @@ def read_status(run: RunFolder) -> RunStatus:
 def _stage_status(planned: PlannedStage, folder: StageFolder, blocked_by: str | None) -> StageStatus:
     log = folder.log_file if folder.log_file.exists() else None
     status = partial(StageStatus, key=planned.key, label=planned.label, log=log)
-    # Asked first, so that a stage that ends meanwhile is not taken for a waiting one.
+    # The holder is looked up first, so that a stage that ends meanwhile is not taken for a waiting one.
     process = holder(folder)
     if folder.record():
         return status(state="done")

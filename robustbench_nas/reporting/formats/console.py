@@ -20,7 +20,7 @@ _BOLD = Style(bold=True)
 _DIM = Style(dim=True)
 _HEADING = Style(color="cyan", italic=True)
 
-# Segments, because rich's Table would cut numbers short and has no headings.
+# Lines are built from segments, because rich's Table would cut numbers short and has no headings.
 _Line = list[Segment]
 
 
@@ -86,7 +86,7 @@ def _fold_names(names: list[_Slot], figures: Sequence[_Slot], width: int) -> boo
 
 
 def _panels(table: TextTable, width: int) -> list[list[_Slot]]:
-    """The columns in runs that fit the screen, each led by those that name the rows."""
+    """Split the columns into panels that fit the screen. Each starts with those that name the rows."""
     slots = [_slot(index, table) for index in range(len(table.headers))]
     names = [slot for slot in slots if slot.header.block is None]
     figures = slots[len(names) :]

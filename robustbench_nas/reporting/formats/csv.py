@@ -88,7 +88,7 @@ def _warnings(warnings: Sequence[Caveat]) -> str:
 
 
 def _inert(value: Value) -> Value:
-    """A spreadsheet runs text that starts like a formula."""
+    """Quote text that starts like a formula, which a spreadsheet would run."""
     if not isinstance(value, str):
         return value
     text = one_line(value)

@@ -39,12 +39,12 @@ def _character(char: str) -> str:
     letter, accent = parts[0], parts[1:]
     if letter.isascii() and letter.isalpha() and accent in _ACCENTS:
         return f"\\{_ACCENTS[accent]}{{{letter}}}"
-    return f"(U+{ord(char):04X})"  # pdfLaTeX stops at a character that its fonts lack
+    return f"(U+{ord(char):04X})"  # pdfLaTeX stops at a character that its fonts lack.
 
 
 def _escape(text: str) -> str:
     escaped = "".join(map(_character, unicodedata.normalize("NFC", one_line(text))))
-    return re.sub("-(?=-)", "-{}", escaped)  # or --grid would be set with a dash
+    return re.sub("-(?=-)", "-{}", escaped)  # Otherwise --grid would be set with one long dash.
 
 
 def _cell(cell: Cell, bold: bool) -> str:

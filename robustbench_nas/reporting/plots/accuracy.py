@@ -17,7 +17,7 @@ class TradeOff(NamedTuple):
     entry: LeaderboardRow
     parameters: float
     minutes: float
-    """0 for a model that came with its weights."""
+    """The time of search and training, which is 0 for a model that came with its weights."""
 
 
 class _Point(NamedTuple):
@@ -52,7 +52,7 @@ def trade_offs(rows: Sequence[TradeOff]) -> Figure:
 
 
 def sweep_curves(rows: Sequence[MeasuredRow], sweep: str, title: str) -> Figure:
-    """Bars are the standard deviation between seeds."""
+    """Accuracy along a sweep. Error bars are the standard deviation between seeds."""
     curves, handles = _curves(rows), []
     figure = new_figure(6.5, 3.6)
     axes = figure.subplots()
@@ -69,7 +69,7 @@ def sweep_curves(rows: Sequence[MeasuredRow], sweep: str, title: str) -> Figure:
 
 
 def _curves(rows: Sequence[MeasuredRow]) -> dict[str, list[_Point]]:
-    """One for each network, defense and attack. Rows with the same names get one each."""
+    """A curve for each network, defense and attack. Rows with the same names get one each."""
     several = len({(row.network, row.defense) for row in rows}) > 1
     curves: dict[str, list[_Point]] = {}
     namesakes: Counter[tuple[str, float]] = Counter()

@@ -31,7 +31,7 @@ _CHARACTERS_AN_INCH = 18
 @dataclass(frozen=True)
 class Plot:
     name: str
-    """Its files' stem."""
+    """The stem of its files' names."""
     caption: str
     svg: bytes
     pdf: bytes
@@ -53,7 +53,7 @@ def short(text: str) -> str:
 
 
 def add_legend(figure: Figure, handles: Sequence[Artist], labels: Sequence[str]) -> None:
-    # Set afterwards, since matplotlib leaves out a label that starts with an underscore.
+    # The labels are set afterwards, since matplotlib leaves out a label that starts with an underscore.
     legend = figure.legend(handles, ["x"] * len(handles), loc="outside right center", frameon=False)
     for text, label in zip(legend.get_texts(), labels, strict=True):
         text.set_text(short(label))
@@ -64,7 +64,7 @@ def svg_of(figure: Figure) -> bytes:
 
 
 def finished(figure: Figure, name: str, caption: str, alerts: Sequence[str]) -> Plot:
-    """A figure travels alone, so it carries its own alerts."""
+    """Save a figure with its alerts printed on it, since it may be shown without its table."""
     if alerts:
         width = int(_CHARACTERS_AN_INCH * figure.get_figwidth())
         figure.supxlabel(

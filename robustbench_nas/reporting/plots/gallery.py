@@ -65,7 +65,7 @@ def _rankings(report: RunResults, run: RunFolder) -> Iterator[_Draft]:
             for entry, network in zip(ranking.rows[:MOST_ROWS], ranking.networks(), strict=False)
             if entry.rank and (records := _records(run, entry.models))
         ]
-        # A sweep of eps ranks the same models again and again.
+        # A sweep of eps ranks the same models at each eps, and one plot of them is enough.
         models = frozenset(key for _, entry, _ in best for key in entry.models)
         if not best or models in drawn or len(drawn) == MOST_RANKINGS:
             continue

@@ -41,7 +41,7 @@ class Ranking(Frozen):
     rows: tuple[LeaderboardRow, ...]
 
     def networks(self) -> list[str]:
-        """What to call each row's network. Namesakes are told apart by their tables."""
+        """What to call each row's network. Rows with the same names are told apart by their tables."""
         namesakes = Counter(entry.name for entry in self.rows)
         return [
             f"{entry.network} ({', '.join(entry.tables)})" if namesakes[entry.name] > 1 else entry.network

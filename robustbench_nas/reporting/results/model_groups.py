@@ -20,13 +20,13 @@ _LOST_RECORD = Caveat(
 
 
 class Setting(Frozen):
-    """Accuracies compare only within one setting."""
+    """The test images and the threat model. Accuracies can be compared only within one setting."""
 
     dataset: str
     test_set: str
     threat: ThreatModel
     images: int | None
-    """None until an evaluation is done."""
+    """How many test images there are, or None until an evaluation is done."""
 
 
 @dataclass
@@ -37,7 +37,7 @@ class ModelStages:
     clean: str
     judged_as_trained: bool
     attacks: dict[str, str] = field(default_factory=dict)
-    """Header names by stage key."""
+    """The column name of each attack, by its stage key."""
 
     @property
     def outcomes(self) -> tuple[str, ...]:
@@ -67,7 +67,7 @@ class ModelGroup:
         return tuple(self._warnings[key])
 
     def warnings(self, row: Row) -> tuple[Caveat, ...]:
-        """Those about the row's models, as opposed to one attack on them."""
+        """The warnings about the row's models, as opposed to those about one attack on them."""
         return distinct(warning for run in row.runs for warning in self._warnings[run.model])
 
 

@@ -16,7 +16,7 @@ _Stages = TypeVar("_Stages", bound=Hashable)
 
 @dataclass(frozen=True)
 class StageSummary:
-    """What reports need of a search or a training. Trials and epochs would fill the memory."""
+    """What reports need of a search or a training. Keeping all its trials or epochs would fill memory."""
 
     seconds: float
     environment: Environment
@@ -105,11 +105,11 @@ class StageResults:
         return Statistic.over(timed) if timed else None
 
     def outcomes(self, keys: Iterable[str]) -> list[Outcome]:
-        """Those that are done."""
+        """The outcomes of those of the stages that are done."""
         return [self._outcomes[key] for key in keys if key in self._outcomes]
 
     def survivors(self, keys: Iterable[str]) -> int | Missing:
-        """The mask of images that are correct in every outcome. Part of them would flatter the model."""
+        """The mask of images that are correct in every outcome. If one is missing there is no mask."""
         keys = list(keys)
         outcomes = self.outcomes(keys)
         return worst_case(outcomes) if len(outcomes) == len(keys) else self._why_missing(*keys)

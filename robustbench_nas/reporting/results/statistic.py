@@ -23,7 +23,7 @@ class Missing(Frozen):
 
 
 def most_telling(gaps: Iterable[Missing]) -> Missing:
-    """A divergence before a failure, and either before work that hasn't run."""
+    """The reason to show: a divergence before a failure, and either before work that hasn't run."""
     return min(gaps, key=lambda gap: STATUSES.index(gap.status), default=Missing(status="not run"))
 
 
@@ -34,7 +34,7 @@ class Statistic(Frozen):
     seeds: int
     """How many seeds are in the mean."""
     missing: tuple[Missing, ...]
-    """One for each seed that is not."""
+    """A reason for each seed that is not in the mean."""
     warnings: tuple[Caveat, ...]
     by_seed: dict[int, float]
     """The values that are in the mean."""

@@ -1,4 +1,4 @@
-"""The figures of a manifest's tables."""
+"""The numbers of a manifest's tables."""
 
 from pydantic import Field
 
@@ -32,12 +32,12 @@ class MeasuredRow(Frozen):
     clean: Statistic
     attacks: dict[str, Statistic]
     worst_case: Statistic
-    """Over the row's attacks in this table."""
+    """The share of images that survive all of the row's attacks in this table."""
     parameters: Statistic
     search_cost: SearchCost | None
     search_method: str
     timing: Timing | None
-    """Only in a table of times."""
+    """Only the rows of a table of times have this."""
     warnings: tuple[Caveat, ...]
     warnings_by_seed: dict[int, tuple[Caveat, ...]] = Field(exclude=True)
     models: dict[int, str]

@@ -1,4 +1,4 @@
-"""Wording figures as cells, and gathering the notes that those cells need."""
+"""Wording numbers as cells, and gathering the notes that those cells need."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ def heading(setting: Setting, *, with_eps: bool = True) -> str:
 
 
 def percent_decimals(setting: Setting) -> int:
-    """Enough to show one image in 10,000."""
+    """How many decimals to print: enough to show one image in 10,000."""
     return 2 if (setting.images or 0) > 1000 else 1
 
 

@@ -37,7 +37,7 @@ class Header:
     title: str
     numeric: bool = True
     block: str | None = None
-    """A narrow page keeps a block's columns together. None names the row, so it is always repeated."""
+    """A narrow page keeps a block's columns together. A column with no block names the row, and repeats."""
 
 
 @dataclass(frozen=True)
