@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import BaseModel, ValidationError
 
-from robustbench_nas.core.manifest import TableName
+from robustbench_nas.core.manifest import Manifest, TableName
 from robustbench_nas.reporting.formats.csv import leaderboard_csv, table_csv
 from robustbench_nas.reporting.formats.html import as_html, as_notebook_html
 from robustbench_nas.reporting.formats.latex import as_latex
@@ -79,8 +79,9 @@ def _collector_paused() -> Iterator[None]:
 
 
 @_collector_paused()
-def load_report(run: RunFolder) -> Report:
-    manifest = run.manifest()
+def load_report(run: RunFolder, manifest: Manifest | None = None) -> Report:
+    """A command passes the manifest that it planned, since another may have replaced it meanwhile."""
+    manifest = manifest or run.manifest()
     results = StageResults(run, manifest)
     groups = ModelGroups(manifest, results)
     return Report(

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 
 from robustbench_nas.reporting.results.leaderboard import LeaderboardRow, Ranking
+from robustbench_nas.reporting.results.model_groups import Setting
 from robustbench_nas.reporting.results.run_results import RunResults
 from robustbench_nas.reporting.results.statistic import Statistic
 from robustbench_nas.reporting.tables.column import Column, Fields, StatisticColumn
@@ -91,9 +92,13 @@ def leaderboard_table(report: RunResults) -> TextTable:
 def leaderboard_top(report: RunResults, most_rows: int, most_rankings: int) -> TextTable:
     """The top of the longest rankings. Warnings and gaps are named in brief, those of every row included."""
     longest = sorted(report.leaderboard, key=lambda ranking: -len(ranking.rows))[:most_rankings]
+    shares: dict[Setting, int] = {}
+    for ranking in reversed(longest):  # A short ranking leaves its spare lines to the longer ones.
+        even = (most_rows - sum(shares.values())) // (len(longest) - len(shares))
+        shares[ranking.setting] = min(len(ranking.rows), even)
     legend, sections = Legend(), []
-    for ranking in (ranking for ranking in report.leaderboard if ranking in longest):
-        section, share = _section(ranking, legend), most_rows // len(longest)
+    for ranking in (ranking for ranking in report.leaderboard if ranking.setting in shares):
+        section, share = _section(ranking, legend), shares[ranking.setting]
         cut = f"; the top {share} of {len(ranking.rows):,} rows" * (len(ranking.rows) > share)
         sections.append(Section(section.heading + cut, section.rows[:share]))
     notes = ["Accuracy in percent; the worst case is per image.", *_rank_notes(sections)]
