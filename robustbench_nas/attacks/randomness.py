@@ -9,7 +9,7 @@ from torch import Tensor
 
 from robustbench_nas.core.values import derive_seed
 
-# SplitMix64's constants, as the signed integers that torch has. Products wrap around.
+# These are SplitMix64's constants, as signed integers because torch has no others. Products wrap around.
 _GOLDEN, _FIRST, _SECOND = (
     value - 2**64 for value in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB)
 )

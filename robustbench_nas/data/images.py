@@ -13,7 +13,7 @@ _MPS_BYTES = 2**30
 @runtime_checkable
 class Images(Protocol):
     labels: Tensor
-    """int64, on the CPU."""
+    """The labels are int64, and stay on the CPU."""
 
     def __len__(self) -> int: ...
 

@@ -9,7 +9,10 @@ from robustbench_nas.data.images import Images
 
 
 def hold_out(images: Images, count: int, seed: int) -> tuple[Images, Images]:
-    """The rest, in their old order, and `count` images of which any first few are stratified too."""
+    """The images that remain, in their old order, and `count` others.
+
+    Every class has its share of those, and of any first part of them.
+    """
     if not 0 <= count < len(images):
         raise InputError(f"Cannot hold out {count} of {len(images)} images and leave some. Hold out fewer.")
     generator = torch.Generator().manual_seed(derive_seed(seed, "hold out"))

@@ -12,7 +12,7 @@ from robustbench_nas.attacks.randomness import ImageGenerator
 from robustbench_nas.core.threat import ThreatModel
 
 AttackMode = Literal["train", "eval"]
-"""A network with batch norm can learn to tell the two apart, and so escape an attack made in eval mode."""
+"""A network with batch norm can learn to tell the modes apart, and escape an attack made in eval mode."""
 
 
 class Defense(Protocol):

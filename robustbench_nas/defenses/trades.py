@@ -1,4 +1,4 @@
-"""TRADES (Zhang et al. 2019): clean cross-entropy plus a penalty on changing one's mind."""
+"""TRADES (Zhang et al. 2019): clean cross-entropy plus a penalty on predictions that an attack moves."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -23,20 +23,20 @@ def divergence(clean_logits: Tensor, adversarial_logits: Tensor) -> Tensor:
 
 
 def divergence_from_clean(model: nn.Module, x: Tensor) -> Callable[[Tensor], Tensor]:
-    """The inner loss."""
+    """The loss that the attack raises: how far the prediction has moved from the clean one."""
     with torch.no_grad():
         clean_logits = model(x)
     return lambda x_adv: divergence(clean_logits, model(x_adv))
 
 
 def trades_loss(model: nn.Module, x: Tensor, x_adv: Tensor, y: Tensor, beta: float) -> Tensor:
-    """The outer loss."""
+    """The loss that the training lowers."""
     clean_logits = model(x)
     return (cross_entropy(clean_logits, y) + beta * divergence(clean_logits, model(x_adv))).mean()
 
 
 def nudged(x: Tensor, threat: ThreatModel, generator: ImageGenerator) -> Tensor:
-    """A start just off `x`, where the divergence has no gradient."""
+    """A start just off `x`, because at `x` itself the divergence has no gradient."""
     return threat.project(x + 0.001 * generator.normal(*x.shape[1:]), x)
 
 

@@ -31,7 +31,7 @@ class _Stage(Frozen):
     kind: str
     data: DataRef
     threads: int
-    """In the key, because it sets the order of sums and so the last bits of every number."""
+    """It is in the key because it sets the order of sums, and so the last bits of every number."""
 
     @cached_property
     def key(self) -> str:
@@ -122,7 +122,7 @@ SPEC: TypeAdapter[Spec] = TypeAdapter(Annotated[Spec, Field(discriminator="kind"
 
 
 def _identity(value: Any) -> Any:
-    """`value` as JSON, without the fields called `path`: moving a file changes no result."""
+    """`value` as JSON, without what changes no result, such as the `path` at which a file lies."""
     if isinstance(value, BaseModel):
         return {
             name: _identity(getattr(value, name))

@@ -18,7 +18,7 @@ log = logging.getLogger("robustbench_nas")
 
 
 class Checkpoints:
-    """Saves at most every `interval` seconds, so that very short epochs aren't mostly writing."""
+    """It saves at most every `interval` seconds, so that writing doesn't outweigh very short epochs."""
 
     def __init__(self, path: Path, interval: float = 2.0, made_from: Mapping[str, str] | None = None) -> None:
         self.path, self.interval, self.made_from = path, interval, dict(made_from or {})
@@ -34,7 +34,7 @@ class Checkpoints:
         if not self.path.exists():
             return None
         try:
-            # torch.load skips the archive's checksums.
+            # The checksums are tested here, because torch.load skips them.
             with zipfile.ZipFile(self.path) as archive:
                 if damaged := archive.testzip():
                     raise zipfile.BadZipFile(f"bad checksum for {damaged}")

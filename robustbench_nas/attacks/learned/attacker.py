@@ -10,7 +10,7 @@ from robustbench_nas.attacks.randomness import ImageGenerator
 from robustbench_nas.core.norms import per_image
 from robustbench_nas.core.threat import ThreatModel
 
-# Sign steps are best in L-infinity, so there the input keeps only a trace of the gradient's size.
+# Sign steps work best in L-infinity, so there the attacker sees the gradient's size only to this power.
 _LINF_COMPRESSION = 0.1
 
 

@@ -12,7 +12,7 @@ from robustbench_nas.attacks.randomness import ImageGenerator
 from robustbench_nas.core.threat import ThreatModel
 
 _NOISE, _LABEL_BITS = 16, 10
-_ASCENT = 3.0  # with this weight on the gradient, the untrained generator is gradient ascent
+_ASCENT = 3.0  # With this weight on the gradient, the untrained generator acts as gradient ascent.
 
 
 class _Context(NamedTuple):
@@ -56,7 +56,7 @@ class UNetGenerator(LearnedAttacker):
         step: float,
         diversity: float,
     ) -> tuple[Tensor, Tensor]:
-        """One last iterate, and the objective: the loss along two paths, plus how far noise parts them."""
+        """The end of one path, and the objective: the loss along two paths, plus how far they part."""
         first, second = (self.first_state(x, y, generator) for _ in range(2))
         paths = [self.path(loss, x, x, state, threat, steps=steps, step=step) for state in (first, second)]
         noise_apart = (first.noise - second.noise).abs().sum(1)
