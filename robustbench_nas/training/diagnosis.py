@@ -1,6 +1,5 @@
 """Signs that a training has failed, as warnings that say what to change."""
 
-import logging
 from collections.abc import Sequence
 
 from torch import nn
@@ -16,7 +15,6 @@ ESCAPED = "training-escaped-attack"
 _COLLAPSED, _NEAR_CHANCE, _FOOLED = "training-collapsed", "training-near-chance", "training-check-fooled"
 ALARMING_GAP = 0.2
 """Two held-out accuracies that should be alike are taken to disagree if they differ by more than this."""
-log = logging.getLogger("robustbench_nas")
 
 
 def short_reach(defense: Defense, threat: ThreatModel) -> list[Caveat]:
@@ -85,20 +83,20 @@ def fooled_check(model: nn.Module, kept: Epoch, check: HeldOutCheck, settings: T
 
 def escape(
     model: nn.Module, defense: Defense, check: HeldOutCheck, settings: TrainSettings, number: int
-) -> list[Caveat]:
+) -> Caveat | None:
     """Whether, after epoch `number`, examples made in eval mode have stopped hurting in train mode."""
-    if getattr(defense, "mode", None) != "eval":
-        return []
+    # While eps is still rising, the modes differ only because batch norm has yet to see a full attack.
+    if getattr(defense, "mode", None) != "eval" or settings.eps_share(number / settings.epochs) < 1:
+        return None
     in_eval_mode, in_train_mode = check.accuracy_by_mode(model, pgd_steps=settings.check_steps)
     if in_train_mode - in_eval_mode <= ALARMING_GAP:
-        return []
+        return None
     message = (
         f"After epoch {number}, examples made in eval mode left {in_eval_mode:.1%} in that mode but "
         f"{in_train_mode:.1%} in train mode, so the network trained on examples that hardly hurt it. "
         "Give the defense mode=train."
     )
-    log.warning("%s", message)
-    return [Caveat(code=ESCAPED, message=message)]
+    return Caveat(code=ESCAPED, message=message)
 
 
 def for_another_epoch(result: ModelResult, number: int) -> tuple[Caveat, ...]:

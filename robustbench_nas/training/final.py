@@ -131,16 +131,25 @@ class _Training:
         return Weights(model=self.judged.state_dict(), attacker=self.attacker.state_dict())
 
     def _run_epoch(self, number: int) -> Epoch:
-        trainer, check, settings, warnings = self.trainer, self.check, self.settings, self.history.warnings
+        trainer, check, settings = self.trainer, self.check, self.settings
         with self.stopwatch.lap():
             loss = trainer.run_epoch(number - 1)
         if check is None:
             return Epoch(loss=loss, clean=None, robust=None)
-        if all(warning.code != diagnosis.ESCAPED for warning in warnings):
-            warnings += diagnosis.escape(trainer.model, trainer.defense, check, settings, number)
+        self._watch_for_escape(check, number)
         thorough = settings.check == "thorough"
         robust = check.accuracy(self.judged, pgd_steps=settings.check_steps, small_steps=thorough)
         return Epoch(loss=loss, clean=check.accuracy(self.judged), robust=robust)
+
+    def _watch_for_escape(self, check: HeldOutCheck, number: int) -> None:
+        """The warning names the epoch in which the escape began, and is withdrawn if the network recovers."""
+        warnings = self.history.warnings
+        escape = diagnosis.escape(self.trainer.model, self.trainer.defense, check, self.settings, number)
+        if escape is None:
+            warnings[:] = [warning for warning in warnings if warning.code != diagnosis.ESCAPED]
+        elif all(warning.code != escape.code for warning in warnings):
+            log.warning("%s", escape.message)
+            warnings.append(escape)
 
     def _warnings(self, kept: int) -> list[Caveat]:
         trainer, history = self.trainer, self.history

@@ -64,6 +64,15 @@ def test_an_escape_from_an_eval_mode_attack_is_reported_at_once_and_remembered(t
     assert result.warnings[0].message.startswith("After epoch 1,")
 
 
+def test_the_warning_of_an_escape_is_withdrawn_if_the_network_recovers(tmp_path, caplog):
+    model = Brightness(only_in_eval_mode)
+    _, result = trained(
+        tmp_path, "trades:steps=1", model=model, progress=lambda _: setattr(model, "fails", never), **FROZEN
+    )
+    assert "After epoch 1," in caplog.text
+    assert codes(result) == []
+
+
 @pytest.mark.parametrize(("keep", "kept"), [("best", 2), ("last", 3)])
 def test_a_late_collapse_is_flagged_and_the_best_weights_kept(tmp_path, monkeypatch, keep, kept):
     robust, weights = iter([0.5, 0.8, 0.1]), []
