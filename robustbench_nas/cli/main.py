@@ -2,6 +2,7 @@
 
 import io
 import sys
+from functools import partial
 from typing import Annotated, NoReturn
 
 import typer
@@ -19,6 +20,7 @@ from robustbench_nas.cli import (
     status,
 )
 from robustbench_nas.cli.options import stderr
+from robustbench_nas.cli.repeats import OneValueEach
 from robustbench_nas.core.errors import DeviceError, InputError, PluginError
 from robustbench_nas.core.text import printable
 from robustbench_nas.core.version import VERSION
@@ -26,20 +28,21 @@ from robustbench_nas.core.version import VERSION
 app = typer.Typer(
     add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
 )
-app.command()(bench.bench)
-app.command()(evaluate.evaluate)
-app.command()(reports.leaderboard)
-app.command()(reports.report)
-app.command()(reports.export)
-app.command()(status.status)
-app.command()(folders.merge)
-app.command()(folders.clean)
-app.command()(single_stage.search)
-app.command()(single_stage.train)
-app.command()(compare.compare_strategies)
-app.command()(check.check)
-app.command()(doctor.doctor)
-app.command("list")(listing.list_names)
+command = partial(app.command, cls=OneValueEach)
+command()(bench.bench)
+command()(evaluate.evaluate)
+command()(reports.leaderboard)
+command()(reports.report)
+command()(reports.export)
+command()(status.status)
+command()(folders.merge)
+command()(folders.clean)
+command()(single_stage.search)
+command()(single_stage.train)
+command()(compare.compare_strategies)
+command()(check.check)
+command()(doctor.doctor)
+command("list")(listing.list_names)
 
 
 def _print_version(asked: bool) -> None:

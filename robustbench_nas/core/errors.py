@@ -9,7 +9,14 @@ if TYPE_CHECKING:
 
 
 class InputError(ValueError):
-    """Something that the user gave is wrong. The message says what, and how to cure it."""
+    """Something that the user gave is wrong. The message says what, and how to cure it.
+
+    >>> try:
+    ...     rb.create_model("lenett", dataset="digits")
+    ... except rb.InputError as error:
+    ...     print(error)
+    Unknown model 'lenett'. Did you mean 'lenet'?
+    """
 
 
 class PluginError(RuntimeError):
