@@ -22,7 +22,7 @@ class SelfCheck(Frozen):
 
     gaps: dict[str, float] = Field(default_factory=dict)
     """How far the logits and gradients were from the CPU's, as a share of their size. It is empty for a
-    network that is random or cannot be copied, which is only compared call by call."""
+    network that is random, rounds to 16 bits or cannot be copied, which is only compared call by call."""
     avoided: tuple[str, ...] = ()
     """The calls that were wrong in the channels-last layout, and so ran in the default one."""
 

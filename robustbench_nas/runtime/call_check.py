@@ -6,7 +6,7 @@ Both sides get the same inputs, so rounding cannot build up from layer to layer 
 import math
 import traceback
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 _CPU = torch.device("cpu")
 # Rounding in float32 stays far below this, even in the Winograd and FFT forms of a convolution.
-TOLERANCE = 0.01
+_TOLERANCE = 0.01
 _HALF_PRECISION_TOLERANCE = 0.1
 _UNINITIALISED = (torch.empty_like, Tensor.new_empty, Tensor.new)
 
@@ -41,32 +41,36 @@ def relative_gap(found: Tensor, expected: Tensor, floor: float = 0.0) -> float:
     return float(difference / size) if np.isfinite(difference) else math.inf
 
 
-def wrong_calls(model: nn.Module, x: Tensor, *, weights: bool) -> list[WrongCall]:
-    """The calls in `model(x)` whose result or gradient differs from the CPU's."""
-    x = x.detach().requires_grad_().clone()
-    with _Checker(model, weights) as checker:
-        model(x)
-    return checker.wrong
+class CallCheck(TorchFunctionMode):
+    """Runs `model(x)`, and checks each call's result and gradients. `weights` includes those of weights."""
 
-
-class _Checker(TorchFunctionMode):
-    def __init__(self, model: nn.Module, weights: bool) -> None:
+    def __init__(self, model: nn.Module, x: Tensor, *, weights: bool) -> None:
         super().__init__()
         self.wrong: list[WrongCall] = []
+        self.repeatable = True
+        """False if the CPU must get other logits: the model has a GPU's generator, or rounds to 16 bits."""
         self._names = {id(module): name for name, module in model.named_modules()}
         self._weights = weights
         self._seen: set[str] = set()
+        x = x.detach().requires_grad_().clone()
+        with self:
+            model(x)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         leaves, structure = tree_flatten((args, kwargs or {}))
         name = getattr(func, "__name__", str(func))
-        on_device = any(not tensor.is_cpu for tensor in _floats(leaves))
+        floats = _floats(leaves)
+        draws = any(isinstance(leaf, torch.Generator) and leaf.device != _CPU for leaf in leaves)
+        if draws or any(map(_is_half, floats)):
+            self.repeatable = False
+        on_device = any(not tensor.is_cpu for tensor in floats)
         if on_device and name not in ("__get__", "__set__") and func not in _UNINITIALISED:
             # A kernel is chosen by shapes and options, so a second call of the same form tells nothing new.
             form = repr([id(func), *map(_form, leaves)])
             if form not in self._seen:
                 self._seen.add(form)
-                if fault := self._fault(_Call(func, leaves, structure, self._weights)):
+                call = _Call(func, leaves, structure, self._weights)
+                if call.fault() and (fault := call.without_ties().fault()):
                     self.wrong.append(WrongCall(func, f"{name} in {self._layer()} {fault}"))
         return func(*args, **(kwargs or {}))
 
@@ -77,26 +81,6 @@ class _Checker(TorchFunctionMode):
         name = self._names[id(layer)]
         return (f"layer {name!r}" if name else "the model") + f" ({type(layer).__name__})"
 
-    def _fault(self, call: "_Call") -> str | None:
-        try:
-            state = torch.get_rng_state()
-            expected = call.repeat(on_cpu=True)
-        except Exception:
-            return None  # The CPU cannot make this call, so there is nothing to compare with.
-        if not expected or not torch.equal(state, torch.get_rng_state()):
-            return None  # Devices draw different random numbers.
-        try:
-            found = call.repeat(on_cpu=False)
-        except torch.OutOfMemoryError:
-            raise
-        except (RuntimeError, TypeError) as error:
-            return f"fails ({error})"
-        for part, value in expected.items():
-            gap = relative_gap(found[part], value, floor=1e-6)
-            if gap > (TOLERANCE if found[part].element_size() >= 4 else _HALF_PRECISION_TOLERANCE):
-                return f"gives a {part[0]} that is {gap:.0%} off the CPU's"
-        return None
-
 
 @dataclass(frozen=True)
 class _Call:
@@ -105,7 +89,39 @@ class _Call:
     structure: Any
     weights: bool
 
-    def repeat(self, *, on_cpu: bool) -> dict[tuple[str, int], Tensor]:
+    def fault(self) -> str | None:
+        try:
+            state = torch.get_rng_state()
+            expected = self._repeat(on_cpu=True)
+        except Exception:
+            return None  # The CPU cannot make this call, so there is nothing to compare with.
+        if not expected or not torch.equal(state, torch.get_rng_state()):
+            return None  # Devices draw different random numbers.
+        try:
+            found = self._repeat(on_cpu=False)
+        except torch.OutOfMemoryError:
+            raise
+        except (RuntimeError, TypeError) as error:
+            return f"fails ({error})"
+        for part, value in expected.items():
+            gap = relative_gap(found[part], value, floor=1e-6)
+            if gap > (_HALF_PRECISION_TOLERANCE if _is_half(found[part]) else _TOLERANCE):
+                return f"gives a {part[0]} that is {gap:.0%} off the CPU's"
+        return None
+
+    def without_ties(self) -> "_Call":
+        """The same call on noisy activations. Among equal values, a device may pick any as the largest."""
+        generator = torch.Generator().manual_seed(1)
+
+        def noisy(leaf: Any) -> Any:
+            if not isinstance(leaf, Tensor) or not leaf.requires_grad or isinstance(leaf, nn.Parameter):
+                return leaf
+            noise = torch.rand(leaf.shape, generator=generator).to(leaf)
+            return leaf.detach().clone().add_(noise).requires_grad_()
+
+        return replace(self, leaves=list(map(noisy, self.leaves)))
+
+    def _repeat(self, *, on_cpu: bool) -> dict[tuple[str, int], Tensor]:
         """The call's results and gradients, computed from copies, since it may write to its inputs."""
         leaves = [self._copy(leaf, on_cpu) for leaf in self.leaves]
         versions = [(tensor, tensor._version) for tensor in _floats(leaves)]
@@ -141,6 +157,10 @@ class _Call:
 
 def _floats(leaves: Iterable[Any]) -> list[Tensor]:
     return [leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.is_floating_point()]
+
+
+def _is_half(tensor: Tensor) -> bool:
+    return tensor.dtype.itemsize < 4
 
 
 def _form(leaf: Any) -> Any:

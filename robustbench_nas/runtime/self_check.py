@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 from robustbench_nas.core.errors import DeviceError
 from robustbench_nas.core.records import SelfCheck
-from robustbench_nas.runtime.call_check import WrongCall, relative_gap, wrong_calls
+from robustbench_nas.runtime.call_check import CallCheck, relative_gap
 from robustbench_nas.runtime.contiguous import KNOWN_FAULTS, ContiguousInputs
 from robustbench_nas.runtime.devices import selected
 from robustbench_nas.runtime.precision import full_precision
@@ -20,7 +20,7 @@ from robustbench_nas.runtime.seeding import seeded_globals
 _IMAGES = 4
 # Through a whole network, rounding can tip a ReLU or a max pool, which moves the gradient by a visible step.
 _WHOLE_TOLERANCE = 0.1
-_NUDGE, _NUDGE_MARGIN = 1e-4, 5
+_NUDGE, _NUDGES, _NUDGE_MARGIN = 1e-5, 8, 3
 
 _collected: ContextVar[list[SelfCheck]] = ContextVar("self_checks")
 
@@ -49,22 +49,27 @@ def proven(model: nn.Module, x: Tensor, device: torch.device, training: bool = F
         block.enter_context(selected(device))
         if device.type == "mps":  # Its known faults can abort the process, so they must not even be tried.
             block.enter_context(ContiguousInputs(KNOWN_FAULTS["mps"]))
-        with full_precision(device), seeded_globals(0, device), _left_untouched(model):
+        with (
+            full_precision(device),
+            seeded_globals(0, device),
+            torch.compiler.set_stance("force_eager"),  # A compiled model would hide its calls.
+            _left_untouched(model),
+        ):
             x = x[:_IMAGES].detach().to(device).clone()
-            faults = wrong = _wrong_calls(model, x, training)
-            if faults:
+            calls = _checked_calls(model, x, training)
+            if faults := calls.wrong:
                 block.enter_context(ContiguousInputs({call.function for call in faults}))
-                wrong = _wrong_calls(model, x, training)
-            if wrong:
-                raise _untrusted(device, wrong[0].description)
-            gaps = _whole_network_gaps(model, x, training)
+                calls = _checked_calls(model, x, training)
+            if calls.wrong:
+                raise _untrusted(device, calls.wrong[0].description)
+            gaps = _whole_network_gaps(model, x, training) if calls.repeatable else {}
         _collected.get([]).append(SelfCheck(gaps=gaps, avoided=tuple(call.description for call in faults)))
         yield
 
 
-def _wrong_calls(model: nn.Module, x: Tensor, training: bool) -> list[WrongCall]:
+def _checked_calls(model: nn.Module, x: Tensor, training: bool) -> CallCheck:
     try:
-        return wrong_calls(_private(model, training), x, weights=training)
+        return CallCheck(_private(model, training), x, weights=training)
     except RuntimeError as error:
         if "device" in str(error) and (stray := _tensor_left_behind(model)):
             raise DeviceError(
@@ -76,7 +81,10 @@ def _wrong_calls(model: nn.Module, x: Tensor, training: bool) -> list[WrongCall]
 
 
 def _whole_network_gaps(model: nn.Module, x: Tensor, training: bool) -> dict[str, float]:
-    """How far the logits and gradients are from a CPU copy's. Empty if the two cannot be compared."""
+    """How far the logits and gradients are from a CPU copy's. Empty if the two cannot be compared.
+
+    This finds what single calls don't show: faults in TorchScript, and in a hand-written backward pass.
+    """
     # Flat backgrounds make ties in max pools, which each device may break in its own way.
     x = x + 0.01 * (torch.rand(x.shape).to(x) - x)
     try:
@@ -91,36 +99,45 @@ def _whole_network_gaps(model: nn.Module, x: Tensor, training: bool) -> dict[str
     except Exception:
         return {}  # The model cannot be copied, or runs only on its device.
     with seeded_globals(0, x.device):
-        found = _results(_private(model, training), x, training, backward=len(expected) > 1)
+        found = _results(_private(model, training), x, training, must_differentiate=len(expected) > 1)
     gaps = {part: relative_gap(found[part], value) for part, value in expected.items()}
-    if suspects := [part for part, gap in gaps.items() if gap > _WHOLE_TOLERANCE]:
-        # Deep untrained networks magnify any rounding. The CPU shows by how much, on slightly other images.
+    suspects = [part for part, gap in gaps.items() if gap > _WHOLE_TOLERANCE]
+    # Deep untrained networks magnify any rounding. The CPU shows by how much, when it is nudged.
+    for _ in range(_NUDGES):
+        if not suspects:
+            break
+        for parameter in twin.parameters():
+            if parameter.is_floating_point():
+                parameter.data.mul_(1 + _NUDGE * torch.randn(parameter.shape))
         nudged = _results(twin, x.cpu() + _NUDGE * torch.rand(x.shape), training)
-        for part in suspects:
-            if gaps[part] > _NUDGE_MARGIN * relative_gap(nudged[part], expected[part]):
-                fault = f"the {part} of {type(model).__name__} are {gaps[part]:.0%} off the CPU's"
-                raise _untrusted(x.device, fault)
+        moved = {part: relative_gap(nudged[part], expected[part]) for part in suspects}
+        suspects = [part for part in suspects if gaps[part] > _NUDGE_MARGIN * moved[part]]
+    if suspects:
+        part = suspects[0]
+        raise _untrusted(x.device, f"the {part} of {type(model).__name__} are {gaps[part]:.0%} off the CPU's")
     return gaps
 
 
-def _results(model: nn.Module, x: Tensor, weights: bool, backward: bool | None = None) -> dict[str, Tensor]:
-    """`backward` says whether the model has gradients. None means that this is yet to be found out."""
+def _results(
+    model: nn.Module, x: Tensor, weights: bool, must_differentiate: bool = False
+) -> dict[str, Tensor]:
+    """The logits, and the gradients if the model has any."""
     x = x.detach().requires_grad_()
     outputs = [leaf.flatten() for leaf in tree_leaves(model(x.clone())) if isinstance(leaf, Tensor)]
     if not outputs:
         return {}
     logits = torch.cat(outputs).float()
-    results = {"logits": logits}
     parameters = [parameter for parameter in model.parameters() if weights and parameter.requires_grad]
     direction = torch.randn(len(logits), generator=torch.Generator().manual_seed(0)).to(logits)
-    if backward is not False:
-        with suppress(*([] if backward else [RuntimeError])):
-            of_x, *of_weights = torch.autograd.grad(
-                logits, [x, *parameters], direction, materialize_grads=True
-            )
-            results["input gradients"] = of_x
-            if of_weights:
-                results["weight gradients"] = torch.cat([gradient.flatten() for gradient in of_weights])
+    try:
+        of_x, *of_weights = torch.autograd.grad(logits, [x, *parameters], direction, materialize_grads=True)
+    except RuntimeError:
+        if must_differentiate:
+            raise
+        return {"logits": logits}
+    results = {"logits": logits, "input gradients": of_x}
+    if of_weights:
+        results["weight gradients"] = torch.cat([gradient.flatten() for gradient in of_weights])
     return results
 
 

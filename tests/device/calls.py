@@ -13,7 +13,9 @@ _PROPERTIES = {
     Tensor.is_mps.__get__: lambda place: place.type == "mps",
     Tensor.get_device: lambda place: place.index,
 }
-_FROM_PYTHON_VALUES = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
+_UNCONCERNED = {torch.device, torch._C._nn._parse_to, Tensor.dim, Tensor.size, Tensor.is_floating_point}
+_CONVERSIONS = {Tensor.to, Tensor.cpu, Tensor.cuda, Tensor.type_as}
+_FROM_PYTHON_VALUES = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor}
 
 
 class Calls(TorchFunctionMode):
@@ -26,13 +28,12 @@ class Calls(TorchFunctionMode):
         if func in _PROPERTIES:
             place = home(args[0])
             return func(*args) if place == HOST else _PROPERTIES[func](place)
-        if func in (torch.device, torch._C._nn._parse_to):
+        if func in _UNCONCERNED or getattr(func, "__name__", "") == "__get__":
             return func(*args, **kwargs)
-        if func in (Tensor.to, Tensor.cpu, Tensor.cuda, Tensor.type_as):
+        if func in _CONVERSIONS:
             return self._convert(func, *args, **kwargs)
         if func is Tensor.__deepcopy__:
-            with self.device.placing(destination=home(args[0])):
-                return func(*args)
+            return self.device.call(func, args, kwargs, destination=home(args[0]))
         if func is Tensor.pin_memory:
             return args[0]
         kwargs.pop("pin_memory", None)
@@ -50,8 +51,7 @@ class Calls(TorchFunctionMode):
             kwargs["device"] = HOST
         if func in _FROM_PYTHON_VALUES:
             return self._convert(Tensor.to, func(*args, **kwargs), destination or place)
-        with self.device.placing(destination=destination, beside=place):
-            return func(*args, **kwargs)
+        return self.device.call(func, args, kwargs, destination=destination, beside=place)
 
     def _convert(self, func, tensor, *args, copy=False, memory_format=torch.preserve_format, **kwargs):
         source, dtype = home(tensor), None
@@ -68,8 +68,8 @@ class Calls(TorchFunctionMode):
             return tensor.to(target, dtype)
         if source != target:
             tensor, copy = _Transfer.apply(tensor, self.device, target), False
-        with self.device.placing(destination=target):
-            return tensor.to(dtype or tensor.dtype, copy=copy, memory_format=memory_format)
+        options = {"dtype": dtype or tensor.dtype, "copy": copy, "memory_format": memory_format}
+        return self.device.call(tensor.to, (), options, destination=target)
 
 
 class _Transfer(torch.autograd.Function):
@@ -79,8 +79,7 @@ class _Transfer(torch.autograd.Function):
     def forward(ctx, tensor, device, target):
         ctx.way_back = device, home(tensor)
         device.count_transfer(home(tensor), target)
-        with device.placing(destination=target):
-            return tensor.clone()
+        return device.call(tensor.clone, (), {}, destination=target)
 
     @staticmethod
     def backward(ctx, gradient):

@@ -1,5 +1,7 @@
 """The simulated device as kernels see it, in backward passes too: its rules, its counts and its faults."""
 
+from functools import cache
+
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -23,10 +25,9 @@ class Kernels(TorchDispatchMode):
             return self._launch(kernel, args, kwargs or {})
 
     def _launch(self, kernel, args, kwargs):
-        device, name = self.device, kernel.overloadpacket.__name__
+        device, (name, draws, reads) = self.device, _traits(kernel)
         inputs = tensors_in(*args, *kwargs.values())
         place = device.destination or (self._common_place(name, inputs) if inputs else device.beside)
-        draws = torch.Tag.nondeterministic_seeded in kernel.tags and "attention" not in name
         generator = kwargs.get("generator") if draws else None
         if generator is not None and (owner := device.home_of_generator(generator)).type != place.type:
             raise RuntimeError(
@@ -52,7 +53,7 @@ class Kernels(TorchDispatchMode):
         device.used.add(place)
         if not name.startswith(_ONLY_ALLOCATE):
             device.launches[name] += 1
-        if _waits(kernel, name, args):
+        if _waits(name, args, reads):
             device.count(device.waits)
         return result
 
@@ -79,13 +80,21 @@ class Kernels(TorchDispatchMode):
         return place
 
 
-def _waits(kernel, name, args):
+@cache
+def _traits(kernel):
+    """Its name, whether it draws random numbers, and whether the host must read what it finds."""
+    name, tags = kernel.overloadpacket.__name__, set(kernel.tags)
+    draws = torch.Tag.nondeterministic_seeded in tags and "attention" not in name
+    reads = name in _SOLVERS or bool(tags & {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape})
+    return name, draws, reads
+
+
+def _waits(name, args, reads):
     """Whether the host needs a value from the device before it can go on."""
     if name in _INDEXING:
         masked = any(index.dtype == torch.bool and home(index) != HOST for index in tensors_in(args[1]))
         return masked and (name == "index" or args[2].dim() > 0)
-    reads = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
-    return name in _SOLVERS or not reads.isdisjoint(kernel.tags)
+    return reads
 
 
 def _drawing_from(generator: DeviceGenerator, kernel, args, kwargs):

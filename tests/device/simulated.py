@@ -10,6 +10,7 @@ device's rules: no mixing of devices, no generator of another device, no `.numpy
     python -m tests.device.simulated cuda bench --grid GRID --device cuda --workers 1
 
 It lives in one thread of one process, and says nothing about speed or about a real GPU's kernels.
+`torch.compile` computes nothing on it: the compiler steps aside, and the network runs as written.
 """
 
 import sys
@@ -37,6 +38,7 @@ def simulated(kind="cuda", gpus=1, faults=()):
         for owner, name, replacement in (*replacements, *_rest_of_torch(device)):
             if hasattr(owner, name):
                 stack.enter_context(patch.object(owner, name, replacement))
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(Calls(device))
         stack.enter_context(Kernels(device))
         yield device

@@ -2,7 +2,6 @@
 
 import sys
 from collections import Counter
-from contextlib import contextmanager
 from pathlib import Path
 from weakref import WeakValueDictionary
 
@@ -10,6 +9,7 @@ import torch
 from torch import Tensor
 
 HOST = torch.device("cpu")
+_SEQUENCES = (list, tuple)
 HostGenerator = torch.Generator
 _NOT_CALLERS = (
     str(Path(torch.__file__).parent),
@@ -20,9 +20,7 @@ _NOT_CALLERS = (
 def home(tensor):
     """Where the tensor is said to be. The mark is on its storage, so that views and `.data` share it."""
     with torch._C.DisableTorchFunction():
-        if tensor.layout != torch.strided:
-            return HOST
-        return getattr(tensor.untyped_storage(), "home", HOST)
+        return HOST if tensor.is_sparse else getattr(tensor.untyped_storage(), "home", HOST)
 
 
 def settle(tensor, device):
@@ -35,13 +33,16 @@ def tensors_in(*values):
     for value in values:
         if isinstance(value, Tensor):
             found.append(value)
-        elif isinstance(value, list | tuple):
+        elif isinstance(value, _SEQUENCES):
             found += tensors_in(*value)
     return found
 
 
 def first_device(tensors):
-    return next((place for place in map(home, tensors) if place != HOST), HOST)
+    for tensor in tensors:
+        if (place := home(tensor)) is not HOST:
+            return place
+    return HOST
 
 
 class DeviceGenerator(HostGenerator):
@@ -103,12 +104,11 @@ class SimulatedDevice:
         if source != target:
             self.count(self.waits if target == HOST else self.copies)
 
-    @contextmanager
-    def placing(self, *, destination=None, beside=HOST):
+    def call(self, function, args, kwargs, *, destination=None, beside=HOST):
         """Every result goes to `destination`. Without one, tensors made from nothing go `beside`."""
         before = self.destination, self.beside
         self.destination, self.beside = destination, beside
         try:
-            yield
+            return function(*args, **kwargs)
         finally:
             self.destination, self.beside = before

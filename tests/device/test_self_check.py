@@ -128,10 +128,23 @@ def test_a_fault_inside_a_hand_written_backward_is_caught_in_the_whole_network()
         Apply(lambda x: x.bfloat16().softmax(1).float()),
         Apply(lambda x: (x * 8).round()),
         nn.MaxPool2d(3, 1, 1),
+        Apply(
+            lambda x: x * torch.rand(8, generator=torch.Generator(x.device).manual_seed(0), device=x.device)
+        ),
     ],
 )
 def test_random_coarse_and_undifferentiable_models_raise_no_alarm(middle):
     assert not outcome(network(middle), rounding(), tf32(), training=True, x=X.round()).avoided
+
+
+def test_a_device_may_break_ties_in_its_own_way():
+    def takes_the_last_of_equals(name, args, result):
+        if name == "max" and len(args) > 1:
+            x, dim = args[:2]
+            result[1].copy_(x.shape[dim] - 1 - x.flip(dim).argmax(dim, keepdim=True))
+
+    model = network(Apply(lambda x: x + x.max(1, keepdim=True).values))
+    assert outcome(model, takes_the_last_of_equals, training=True).gaps["input gradients"] < 1e-4
 
 
 def test_a_deep_untrained_network_that_magnifies_rounding_raises_no_alarm():
