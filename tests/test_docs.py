@@ -63,6 +63,16 @@ def test_the_example_plugins_reach_the_leaderboard_together(tmp_path, install_pl
     assert "9 computed" in result.err
 
 
+def test_the_python_example_goes_from_objects_to_a_data_frame(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    source, scope = blocks("docs/python.md", "python")[0], {}
+    exec(source, scope)
+    accuracy = scope["frame"].pivot_table("accuracy", "defense", "attack")
+    assert len(source.splitlines()) < 30
+    assert accuracy["pgd"]["my_loss"] > accuracy["pgd"]["standard"]
+    assert (accuracy["my_attack"] < accuracy["clean"]).all()
+
+
 def test_the_examples_of_strategies_run():
     exec(blocks("docs/strategies.md", "python")[0], {})
     assert "better" in rbnas(*blocks("docs/strategies.md", "sh")[0].split()[1:]).out

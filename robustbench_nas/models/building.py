@@ -53,9 +53,9 @@ def build_model(architecture: Architecture, info: DataInfo, *, seed: int) -> Nor
 def build_network(architecture: Architecture, info: DataInfo, *, seed: int, check: bool = True) -> nn.Module:
     """What the architecture itself makes, on the CPU, checked against the data, in its fastest layout."""
     with seeded_globals(derive_seed(seed, "initial weights")):
+        network = unchecked_network(architecture, info)
         if isinstance(architecture, GenotypeNetwork):
-            return genotype_network(architecture, info)
-        network = _create(architecture, info)
+            return network
         if not isinstance(network, nn.Module):
             kind = type(network).__name__
             raise InputError(f"The model {architecture.name!r} must be a torch.nn.Module, not {kind}.")
@@ -70,10 +70,14 @@ def count_parameters(model: nn.Module) -> int:
     return sum(weight.numel() for weight in model.parameters())
 
 
-def _create(component: Component, info: DataInfo) -> nn.Module:
+def unchecked_network(architecture: Architecture, info: DataInfo) -> nn.Module:
+    if isinstance(architecture, GenotypeNetwork):
+        return genotype_network(architecture, info)
     try:
-        return components.create("models", component, info)
+        return components.create("models", architecture, info)
     except (InputError, PluginError):
         raise
     except Exception as error:
-        raise PluginError(f"The model {component.name!r} failed: {type(error).__name__}: {error}") from error
+        raise PluginError(
+            f"The model {architecture.name!r} failed: {type(error).__name__}: {error}"
+        ) from error

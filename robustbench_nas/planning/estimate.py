@@ -11,11 +11,12 @@ from torch import nn
 
 from robustbench_nas.attacks.randomness import ImageGenerator
 from robustbench_nas.core.component import Component
+from robustbench_nas.core.data_info import DataInfo
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.genotype import GenotypeNetwork
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.data.datasets import open_dataset
-from robustbench_nas.models.building import Architecture, build_model
+from robustbench_nas.models.building import Architecture, build_model, unchecked_network
 from robustbench_nas.planning.speed import Speed, SpeedMeter
 from robustbench_nas.planning.stage_graph import Plan
 from robustbench_nas.plugins.components import create
@@ -128,7 +129,8 @@ class _Estimator:
         info, _ = open_data(spec.data, self.data_dir)
         if isinstance(spec, LoadSpec):
             dataset = open_dataset(spec.data.dataset, self.data_dir)
-            return self._meter.measure(lambda: open_given(spec.path, dataset)[0], info, _EVALUATION_BATCH)
+            model, _ = open_given(spec.path, dataset)
+            return self._meter.measure(lambda: model, lambda: model, info, _EVALUATION_BATCH)
         for key in (*spec.parents, spec.key):
             trust_plugins(self.specs[key])
         architecture, batch_size = self._typical_network(spec), spec.settings.batch_size
@@ -136,7 +138,9 @@ class _Estimator:
         if name not in self._speeds:
             self._speeds[name] = Speed(math.nan, math.nan)  # It stays so if the network fails.
             build = partial(build_model, architecture, info, seed=0)
-            self._speeds[name] = self._meter.measure(build, info, batch_size)
+            self._speeds[name] = self._meter.measure(
+                build, partial(_outline, architecture, info), info, batch_size
+            )
         return self._speeds[name]
 
     def _typical_network(self, spec: SearchSpec | TrainSpec) -> Architecture:
@@ -151,3 +155,8 @@ class _Estimator:
             genotype = space.final(choice, [0.0] * len(choice), seed=0)
             return GenotypeNetwork(genotype=genotype, size=spec.network.size)
         return GenotypeNetwork(genotype=space.sampled(choice), size=search.settings.size())
+
+
+def _outline(architecture: Architecture, info: DataInfo) -> nn.Module:
+    with torch.device("meta"):
+        return unchecked_network(architecture, info)

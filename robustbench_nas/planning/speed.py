@@ -20,6 +20,8 @@ MOST_TIMED_PARAMETERS = 80_000_000
 _SECONDS_FOR_ONE = 8.0
 _LONG_ENOUGH = 0.3  # A batch that takes this many seconds shows the cost of an image well enough.
 
+Builder = Callable[[], nn.Module]
+
 
 @dataclass(frozen=True)
 class Speed:
@@ -38,7 +40,8 @@ class SpeedMeter:
         self._device, self._started = device, time.monotonic()
         self._slowest: Speed | None = None
 
-    def measure(self, build: Callable[[], nn.Module], info: DataInfo, batch_size: int) -> Speed:
+    def measure(self, build: Builder, outline: Builder, info: DataInfo, batch_size: int) -> Speed:
+        """`outline` gives the same network as `build`, but need not give it any values."""
         spent = time.monotonic() - self._started
         if spent > 2 * TIMING_SECONDS and self._slowest:
             return self._slowest
@@ -46,13 +49,11 @@ class SpeedMeter:
         if spent < TIMING_SECONDS:
             with suppress(_TooCostly), _limited():
                 speed = self._timed_if_it_fits(build, info, batch_size)
-        speed = speed or self._counted(build, info)
+        speed = speed or self._counted(outline, info)
         self._slowest = max(speed, self._slowest or speed, key=lambda speed: speed.training)
         return speed
 
-    def _timed_if_it_fits(
-        self, build: Callable[[], nn.Module], info: DataInfo, batch_size: int
-    ) -> Speed | None:
+    def _timed_if_it_fits(self, build: Builder, info: DataInfo, batch_size: int) -> Speed | None:
         try:
             return _timed(build(), (info.channels, info.height, info.width), batch_size, self._device)
         except Exception as error:
@@ -60,15 +61,11 @@ class SpeedMeter:
                 raise
             return None
 
-    def _counted(self, build: Callable[[], nn.Module], info: DataInfo) -> Speed:
-        from torch._subclasses import FakeTensorMode
-
+    def _counted(self, outline: Builder, info: DataInfo) -> Speed:
         try:
-            # Fake tensors have shapes and no values, so a network of any size takes no memory and no time.
-            with FakeTensorMode(allow_non_fake_inputs=True):
-                operations = _operations(build(), (info.channels, info.height, info.width))
+            operations = _operations(outline(), (info.channels, info.height, info.width))
         except InputError as error:
-            raise RuntimeError("the network needs real values") from error
+            raise RuntimeError("The network cannot be built without its values.") from error
         return Speed(
             operations * self._for_one_operation.attack, operations * self._for_one_operation.training
         )
@@ -105,8 +102,10 @@ def _limited() -> Iterator[None]:
 def _operations(model: nn.Module, shape: tuple[int, ...]) -> float:
     from torch.utils.flop_counter import FlopCounterMode
 
+    # Meta tensors have shapes and no values, so a network of any size takes no time.
+    tensors = {name: value.to("meta") for name, value in (*model.named_parameters(), *model.named_buffers())}
     with torch.no_grad(), FlopCounterMode(display=False) as counter:
-        model.eval()(torch.zeros(2, *shape))
+        torch.func.functional_call(model.eval(), tensors, torch.zeros(2, *shape, device="meta"))
     return counter.get_total_flops() / 2
 
 

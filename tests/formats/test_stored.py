@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import robustbench_nas as rb
+from robustbench_nas.plugins.components import resolve
 from tests.command import rbnas
 
 STORED = Path(__file__).with_name("v1")
@@ -30,6 +31,11 @@ def test_the_run_folder_gives_its_figures(run):
 
 def test_the_grid_finds_its_stages_done(run):
     assert "0 computed, 5 reused" in bench(run).err
+
+
+def test_every_released_plugin_resolves_to_what_its_keys_were_made_of():
+    for kind, released in json.loads((STORED / "plugins.json").read_text()).items():
+        assert {text: resolve(kind, text).model_dump(exclude={"path"}) for text in released} == released
 
 
 def test_the_genotype_builds():
