@@ -140,7 +140,7 @@ def test_a_lost_model_is_attacked_again_only_if_its_successor_differs(bench, tmp
     assert "1 computed, 4 reused" in bench().err
     model.unlink()
     # Stands in for other hardware.
-    monkeypatch.setattr("robustbench_nas.training.settings.Recipe.learning_rate", lambda *_: 0.001)
+    monkeypatch.setattr("robustbench_nas.training.settings.LoopSettings.learning_rate", lambda *_: 0.001)
     assert "4 computed, 1 reused" in bench().err
 
 
