@@ -11,6 +11,7 @@ from pathlib import Path
 from rich.console import Console
 
 from robustbench_nas.core.errors import InputError
+from robustbench_nas.core.manifest import Manifest
 from robustbench_nas.core.records import Record, pooling_fault_warning
 from robustbench_nas.core.text import printable
 from robustbench_nas.data.datasets import forget_datasets
@@ -40,6 +41,8 @@ class Run:
     plan: Plan
     execution: Execution
     _costs: dict[str, float] = field(default_factory=dict)
+    _manifest: Manifest | None = None
+    """It is kept, because another command may replace the stored one meanwhile."""
 
     @cached_property
     def pending(self) -> list[str]:
@@ -85,7 +88,7 @@ class Run:
             console.print(printable(line), soft_wrap=True)
 
     def start(self, command: str, console: Console) -> Summary:
-        store_manifest(self.folder, self.plan, self.grid, command, self.execution.data_dir)
+        self._manifest = store_manifest(self.folder, self.plan, self.grid, command, self.execution.data_dir)
         store_specs(self.folder, self.plan)
         self._warn_of_reused(console)
         costs = {stage.key: self._costs.get(stage.key, 1.0) for stage in self.plan.stages}
@@ -97,7 +100,7 @@ class Run:
         return summary
 
     def report(self) -> Report:
-        report = load_report(self.folder)
+        report = load_report(self.folder, self._manifest)
         write_report(report, self.folder)
         return report
 

@@ -24,7 +24,7 @@ def store_specs(run: RunFolder, plan: Plan) -> None:
             write_atomically(file, content)
 
 
-def store_manifest(run: RunFolder, plan: Plan, grid: Grid, command: str, data_dir: Path | None) -> None:
+def store_manifest(run: RunFolder, plan: Plan, grid: Grid, command: str, data_dir: Path | None) -> Manifest:
     """Tables that an earlier `--only` of the very same grid planned stay in the report."""
     tables, stages = {table.name: table for table in plan.tables}, plan.stages
     with suppress(InputError):
@@ -36,18 +36,18 @@ def store_manifest(run: RunFolder, plan: Plan, grid: Grid, command: str, data_di
             stages = list({stage.key: stage for stage in (*kept.stages, *stages)}.values())
             known = command in earlier.command.split(" && ")
             command = earlier.command if known else f"{earlier.command} && {command}"
-    run.write_manifest(
-        Manifest(
-            grid=grid.name,
-            profile=grid.profile,
-            grid_digest=grid.digest,
-            grid_text=grid.text,
-            command=command,
-            reduced=grid.reduced,
-            tables=tuple(tables[table.name] for table in grid.tables if table.name in tables),
-            stages=tuple(stages),
-        )
+    manifest = Manifest(
+        grid=grid.name,
+        profile=grid.profile,
+        grid_digest=grid.digest,
+        grid_text=grid.text,
+        command=command,
+        reduced=grid.reduced,
+        tables=tuple(tables[table.name] for table in grid.tables if table.name in tables),
+        stages=tuple(stages),
     )
+    run.write_manifest(manifest)
+    return manifest
 
 
 def _planned_anew(run: RunFolder, grid: Grid, tables: list[str], data_dir: Path | None) -> Plan:
