@@ -34,6 +34,7 @@ def test_figures_keep_names_as_text_say_what_was_reduced_and_go_when_stale(run):
 
     (folder / "mine.svg").write_text("mine")
     run.tables.clear()
+    run.table(name="empty")
     run.files()
     assert [file.name for file in folder.iterdir()] == ["mine.svg"]
 
