@@ -25,7 +25,7 @@ REDRAW_SECONDS = 0.5
 
 
 class _State(NamedTuple):
-    """One value, because another thread draws it."""
+    """What is on show. It is replaced as a whole, because another thread draws it."""
 
     bars: list[tuple[str, float]]
     notes: list[str]

@@ -47,7 +47,7 @@ class Forecast:
         return self._shares.get(key, 0.0)
 
     def seconds_left(self) -> float | None:
-        """None until some work has been timed."""
+        """The time that the run still needs, or None until some work has been timed."""
         if not any(self._cost_timed.values()):
             return None
         work = sum(cost * self._pace(kind) for kind, cost in self._cost_left.items())

@@ -54,9 +54,9 @@ class Execution:
     device: str = "auto"
     data_dir: Path | None = None
     workers: int | None = None
-    """None suits the machine. One runs stages in this process. With Slurm, it is the most jobs at once."""
+    """None suits the machine, and 1 runs stages in this process. Slurm runs this many jobs."""
     threads: int = 1
-    """What one stage uses."""
+    """How many threads one stage uses."""
     slurm: SlurmOptions | None = None
 
 

@@ -31,7 +31,7 @@ WATCH_SECONDS = 0.5
 class Summary:
     computed: int = 0
     reused: int = 0
-    """Finished before, or meanwhile by another command."""
+    """How many stages were finished before the run, or meanwhile by another command."""
     failed: dict[str, Failure] = field(default_factory=dict)
     skipped: list[str] = field(default_factory=list)
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from robustbench_nas.execution.messages import Report, Workers
 
 MAX_FAILED_STARTS = 5
-"""Beyond one for each slot, since a single mishap can end every worker at once."""
+"""How many may fail beyond one for each slot, since a single mishap can end every worker at once."""
 
 
 class WorkerPool:
@@ -42,7 +42,7 @@ class WorkerPool:
             self.starting.remove(slot)
             self._note_start(report)
         elif report.ends_worker:
-            self._failed_starts = 0  # If a cap on jobs stopped the hiring, there is room under it now.
+            self._failed_starts = 0  # If a cap on jobs kept new workers out, there is room now.
             if slot in self.idle:
                 self.idle.remove(slot)
         (self._empty if report.ends_worker else self.idle).append(slot)

@@ -6,8 +6,8 @@ from torch.nn.modules.module import _has_any_global_hook
 
 from robustbench_nas.ops.strided import make_safe_for_channels_last, subsampled
 
-# Folding rewrites the kernel and saves a pass over the output. Which is larger is judged for a typical
-# batch, so that an image's logits don't depend on the size of the batch that it is in.
+# Folding batch norm into the kernel costs a pass over the kernel, and saves one over the output. The two are
+# compared for a typical batch, so that an image's logits don't depend on the size of the batch that it is in.
 _TYPICAL_BATCH = 32
 
 

@@ -14,7 +14,7 @@ class Gabor(ResidualOp):
 
     def __init__(self, channels: int, stride: int) -> None:
         super().__init__(channels, stride)
-        # The first three pass through sigmoids. Orientations start spread evenly around the circle.
+        # The first three parameters pass through sigmoids. Orientations start spread evenly around the circle.
         self.orientation = nn.Parameter(torch.rand(channels).logit(eps=0.01))
         self.spread = nn.Parameter(torch.rand(channels))
         self.wavelength = nn.Parameter(torch.rand(channels))
@@ -22,7 +22,7 @@ class Gabor(ResidualOp):
         self.phase = nn.Parameter(0.02 * torch.randn(channels))
 
     def kernels(self) -> Tensor:
-        """Of shape (channels, 1, 3, 3)."""
+        """The filters, in the shape (channels, 1, 3, 3)."""
         theta = 2 * math.pi * self.orientation.sigmoid().view(-1, 1, 1, 1)
         sigma = 0.1 + 0.4 * self.spread.sigmoid().view_as(theta)
         wavelength = 0.001 + 0.999 * self.wavelength.sigmoid().view_as(theta)

@@ -27,5 +27,5 @@ class ResidualOp(nn.Module):
 def _halve(x: Tensor) -> Tensor:
     height, width = x.shape[2:]
     if height % 2 == width % 2 == 0:
-        return F.avg_pool2d(x, 2)  # the same numbers, sooner
+        return F.avg_pool2d(x, 2)  # This gives the same numbers as the resize, and is faster.
     return F.interpolate(x, ((height + 1) // 2, (width + 1) // 2), mode="bilinear")

@@ -14,7 +14,7 @@ def subsampled(x: Tensor, stride: int) -> Tensor:
 
 
 def make_safe_for_channels_last(network: nn.Module) -> bool:
-    """Rewrite the convolutions at risk. False if one is of a kind that cannot be rewritten."""
+    """Rewrite the convolutions at risk, and say whether all of them could be rewritten."""
     at_risk = [module for module in network.modules() if isinstance(module, nn.Conv2d) and _at_risk(module)]
     for conv in at_risk:
         if type(conv) is nn.Conv2d and conv.padding == (0, 0) and conv.stride[0] == conv.stride[1]:

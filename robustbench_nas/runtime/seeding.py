@@ -12,10 +12,10 @@ _CPU = torch.device("cpu")
 
 @contextmanager
 def seeded_globals(seed: int, device: torch.device = _CPU) -> Iterator[None]:
-    """Seeds those of torch, NumPy and Python, then restores them."""
+    """Seed the global generators of torch, NumPy and Python, and restore them afterwards."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
     kind = "mps" if device.type == "mps" else "cuda"
-    # Libraries seed every GPU at once.
+    # A library may seed every GPU at once, so the state of each is kept.
     devices = range(torch.get_device_module(kind).device_count() if device.type == kind else 0)
     try:
         with torch.random.fork_rng(devices, device_type=kind):

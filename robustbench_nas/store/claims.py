@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 from robustbench_nas.store.atomic import remove_leftovers
 from robustbench_nas.store.run_folder import StageFolder
 
-# Long enough to outlast another process that only looks at the lock.
+# This wait is long enough to outlast another process that only looks at the lock.
 PATIENCE_SECONDS = 0.02
 
 

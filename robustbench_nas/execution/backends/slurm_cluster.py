@@ -26,7 +26,7 @@ END_STATES = {
     "PREEMPTED",
     "TIMEOUT",
 }
-# Slurm accepts such a job, and keeps it waiting for ever.
+# Slurm accepts a job whose time limit is too long, and keeps it waiting for ever with one of these reasons.
 TOO_LONG = {"PartitionTimeLimit", "AssocMaxWallDurationPerJobLimit", "QOSMaxWallDurationPerJobLimit"}
 
 
@@ -89,7 +89,7 @@ class Cluster:
         }
 
     def cancel_all(self) -> None:
-        # By name, which also finds a job whose submission was interrupted.
+        # Cancelling by name also finds a job whose submission was interrupted.
         self._ask("scancel")
 
     def _log(self, job: str) -> Path:

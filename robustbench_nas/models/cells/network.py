@@ -1,4 +1,4 @@
-"""The network of cells that both final networks and the weight-sharing search network are."""
+"""A network of cells. Final networks and the search's weight-sharing network are both of this kind."""
 
 from collections.abc import Callable, Sequence
 from functools import reduce
