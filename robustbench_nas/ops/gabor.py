@@ -14,7 +14,7 @@ class Gabor(ResidualOp):
 
     def __init__(self, channels: int, stride: int) -> None:
         super().__init__(channels, stride)
-        # The first three parameters pass through sigmoids. Orientations start spread evenly around the circle.
+        # The first three parameters pass through sigmoids. Orientations start spread around the circle.
         self.orientation = nn.Parameter(torch.rand(channels).logit(eps=0.01))
         self.spread = nn.Parameter(torch.rand(channels))
         self.wavelength = nn.Parameter(torch.rand(channels))
