@@ -6,6 +6,7 @@ from torch import nn
 
 import robustbench_nas as rb
 from benchmarks.reference_models import reference_case
+from robustbench_nas.attacks.cascade import sizing
 from robustbench_nas.attacks.cascade.attack import Cascade
 from robustbench_nas.attacks.cascade.boundary import walk_boundary
 from robustbench_nas.attacks.protocol import Pool
@@ -130,3 +131,21 @@ def test_in_l2_the_cascade_finds_the_ways_out_that_ascent_misses(data_dir):
     assert result.attack_accuracy["apgd-ce"] > 0.5
     assert result.robust_accuracy < 0.2
     assert "pgd-gap" in [warning.code for warning in result.warnings]
+
+
+@pytest.mark.slow
+def test_sized_for_a_gpu_it_makes_few_calls_and_is_no_weaker(data_dir, monkeypatch):
+    monkeypatch.setattr(sizing, "cpu_sizing", sizing.gpu_sizing)
+    model, x, y = reference_case("fast", data_dir, 1000)
+    counting = Counting(model)
+    result = rb.evaluate(counting, x, y, eps=0.3, batch_size=2040)
+    assert len(counting.sizes) <= 1500
+    assert 770 <= result.robust.sum() <= 797 + 2
+
+
+def test_a_gpu_gets_wide_calls_for_a_small_model_only():
+    def sized(weights, pixels):
+        return sizing.gpu_sizing(nn.Linear(weights, 1, device="meta"), pixels)
+
+    assert sized(200_000, 28 * 28).proposals(1000) == 4
+    assert sized(36_000_000, 32 * 32).group == sizing.cpu_sizing(nn.Identity(), 32 * 32).group

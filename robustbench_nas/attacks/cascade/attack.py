@@ -29,7 +29,6 @@ _WIDENING = 8  # each image that Square breaks earns this many others a place in
 _SQUARE_QUERIES = 5000
 _CONTROLS = 16
 _RETRY_STEPS, _RETRIED_CLASSES = 60, 2
-_FIRST_GROUP = 32
 _REACH = 1.5  # times the largest gain seen
 _ROUNDS = 10
 _PATIENCE = 3
@@ -162,7 +161,7 @@ def _sweep(
     It tries the first `owed` items, and goes twice as far down as the last one that it broke. Beyond
     that it tries `hope` items in all, and only those within reach of the gains that it has seen.
     """
-    group = max(_FIRST_GROUP, margins.free_rows)
+    group = margins.sizing.group
     start, owed, reach, before = 0, max(owed, group), 0.0, score(ranked)
     while start < len(ranked):
         hoped = min(hope, int((before + reach > 0).sum()))

@@ -10,13 +10,12 @@ from robustbench_nas.attacks import square
 from robustbench_nas.attacks.ascent import Loss, ascend
 from robustbench_nas.attacks.best_iterate import BestIterate, harm
 from robustbench_nas.attacks.cascade.boundary import walk_boundary
+from robustbench_nas.attacks.cascade.sizing import sizing_for
 from robustbench_nas.attacks.gradient_faults import gradient_faults
 from robustbench_nas.attacks.losses import margin, rivals, targeted_margin
 from robustbench_nas.attacks.protocol import Pool
 from robustbench_nas.attacks.randomness import ImageGenerator
 
-_FREE_PIXELS = 8192  # a pass over fewer pixels than this costs about as much as one over this many
-_MOST_PROPOSALS = 4
 _NOISE_DEVIATIONS = 3
 
 _Path = Callable[[Loss, Loss, Tensor, Tensor], Tensor]
@@ -42,7 +41,7 @@ class PoolMargins:
         self.points = pool.x.clone()
         self.scores = harm(logits, pool.y) - self._noise
         self.pair_scores = logits.new_full((self.targets.numel(),), -torch.inf)
-        self.free_rows = _FREE_PIXELS // pool.x.shape[2:].numel()
+        self.sizing = sizing_for(pool.model, pool.x)
         self._moves = 0
 
     @property
@@ -128,8 +127,7 @@ class PoolMargins:
     def refine(self, rows: Tensor, areas: Sequence[float]) -> None:
         """Square's search, from the worst point known for each image."""
         pool, generator = self.pool, self._next_generator()
-        # With few small images, several proposals share a pass at little cost.
-        proposals = min(max(1, self.free_rows // len(rows)), _MOST_PROPOSALS)
+        proposals = self.sizing.proposals(len(rows))
         for part in self._batches(rows):
             x, y, start, own = pool.x[part], pool.y[part], self.points[part], generator.fork(rows=part)
             found = square.search(
@@ -152,8 +150,10 @@ class PoolMargins:
         """Keep each image's highest score and its point. A row may appear several times."""
         scores = found.scores - self._noise
         highest = self.scores.scatter_reduce(0, rows, scores, "amax")
-        places = torch.arange(len(rows), device=rows.device).masked_fill(scores < highest[rows], len(rows))
-        first = torch.full_like(self.pool.y, len(rows)).scatter_reduce(0, rows, places, "amin")
+        # The places are floats, because MPS cannot reduce 64-bit integers.
+        places = torch.arange(len(rows), device=rows.device).float()
+        places = places.masked_fill(scores < highest[rows], len(rows))
+        first = places.new_full(highest.shape, len(rows)).scatter_reduce(0, rows, places, "amin").long()
         improved = highest > self.scores
         self.points[improved] = found.points[first[improved]]
         self.scores = highest
