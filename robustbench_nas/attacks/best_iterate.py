@@ -12,6 +12,8 @@ from robustbench_nas.core.norms import per_image
 Criterion = Callable[[Tensor, Tensor], Tensor]
 """From logits and labels to one loss for each image."""
 
+_CLEARLY_FOOLED = 0.01  # No rounding undoes a margin of this size.
+
 
 def harm(logits: Tensor, y: Tensor) -> Tensor:
     """The margin, except that NaN logits, which are never correct, count as the worst harm."""
@@ -21,6 +23,11 @@ def harm(logits: Tensor, y: Tensor) -> Tensor:
 def is_random(model: nn.Module) -> bool:
     """The evaluator finds this out, and marks the model that it hands to attacks."""
     return getattr(model, "is_random", False)
+
+
+def drops_fooled(model: nn.Module) -> bool:
+    """Whether an attack may stop at an image's first success, which the evaluator marks in the same way."""
+    return getattr(model, "drops_fooled", False)
 
 
 class BestIterate:
@@ -47,6 +54,23 @@ class BestIterate:
                 self.scores = torch.full_like(self.scores, -torch.inf)
             self.offer(x_adv.detach(), harm(logits.detach(), y))
             return criterion(logits, y)
+
+        return loss
+
+    def watch_unfooled(self, model: nn.Module, y: Tensor, criterion: Criterion) -> Loss:
+        """Like `watch`, but an image no longer goes through the model once it is fooled.
+
+        That reads values back and changes the batch's size, which is free on a CPU alone.
+        """
+
+        def loss(x_adv: Tensor) -> Tensor:
+            rows = (self.scores <= _CLEARLY_FOOLED).nonzero()[:, 0]
+            losses = 0 * x_adv.flatten(1)[:, 0]
+            if not len(rows):
+                return losses
+            logits = model(x_adv.index_select(0, rows))
+            self.offer(x_adv.detach(), self.scores.index_copy(0, rows, harm(logits.detach(), y[rows])))
+            return losses.index_copy(0, rows, criterion(logits, y[rows]))
 
         return loss
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from robustbench_nas.attacks.ascent import ascend
-from robustbench_nas.attacks.best_iterate import BestIterate, until_fooled
+from robustbench_nas.attacks.best_iterate import BestIterate, drops_fooled, until_fooled
 from robustbench_nas.attacks.losses import log_odds, margin
 from robustbench_nas.attacks.randomness import ImageGenerator
 from robustbench_nas.core.norms import per_image
@@ -67,14 +67,17 @@ class _Iterative:
         threat: ThreatModel,
         start: Tensor,
         momentum: float = 0.0,
+        is_final: bool = True,
     ) -> BestIterate:
         """The most misclassified iterate; the last one for an image that none fooled."""
         best = BestIterate(x)
-        loss = best.watch(model, y, self._criterion)
+        loss = (best.watch_unfooled if drops_fooled(model) else best.watch)(model, y, self._criterion)
         step = self.step or threat.default_step(self.steps)
         last = ascend(loss, x, start, threat, steps=self.steps, step=step, momentum=momentum)
-        with torch.no_grad():
-            loss(last)
+        # If only verdicts count, the evaluator's look at the last iterate is the only one needed.
+        if not (is_final and drops_fooled(model)):
+            with torch.no_grad():
+                loss(last)
         best.points = torch.where(per_image(best.scores > 0, x), best.points, last)
         return best
 
@@ -117,7 +120,7 @@ class PGD(_Iterative):
     ) -> Tensor:
         def attempt(index: int, rows: Tensor) -> BestIterate:
             start = threat.sample(x[rows], generator.fork("start", index, rows=rows))
-            return self._run(model, x[rows], y[rows], threat, start)
+            return self._run(model, x[rows], y[rows], threat, start, is_final=index == self.restarts - 1)
 
         return until_fooled(x, self.restarts, attempt)
 

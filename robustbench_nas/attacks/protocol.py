@@ -5,6 +5,7 @@ An attack is a callable, and needs nothing else. The evaluator also reads these,
 - `family`: an `AttackFamily`, by which outcomes are compared. The default is "other".
 - `caveats(threat)`: warnings about the attack's own settings. It may raise `InputError`.
 - `passes`: for time estimates, the usual gradient passes per image; a forward pass alone counts 0.4.
+- `needs_the_original`: if true, it gets the model itself, and neither a stand-in nor a faster copy.
 - `attack_pool`: see `PoolAttack`.
 """
 
@@ -19,6 +20,15 @@ from robustbench_nas.core.threat import ThreatModel
 
 
 class Attack(Protocol):
+    """Any callable of this shape. It proposes images, and the evaluator judges them.
+
+    >>> def noise(model, x, y, threat, generator):
+    ...     return threat.sample(x, generator)
+    >>> result = rb.evaluate(model, images, labels, eps=0.1, attacks=[noise])
+    >>> result.attack_accuracy["noise"] <= result.clean_accuracy
+    True
+    """
+
     def __call__(
         self, model: nn.Module, x: Tensor, y: Tensor, threat: ThreatModel, generator: ImageGenerator, /
     ) -> Tensor:

@@ -6,6 +6,7 @@ import json
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stdout
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -42,6 +43,15 @@ def evaluate(
     save_images: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Write adversarial.npz and examples.png here.")
     ] = None,
+    see_through: Annotated[
+        bool, typer.Option(help="If MODEL hides its gradients, attack a stand-in that does not.")
+    ] = True,
+    stand_in: Annotated[
+        str | None,
+        typer.Option(
+            metavar="MODEL", help="Follow this model's gradients. It shares --weights, --mean and --std."
+        ),
+    ] = None,
     seed: int = 0,
     batch_size: Annotated[int | None, typer.Option(min=1, help="It halves if memory runs out.")] = None,
     data_dir: DataDir = None,
@@ -65,7 +75,8 @@ def evaluate(
         attacks = resolve_attacks(attack or ["cascade"], threat, weights or Path(model))
         place = pick_device(device)
         data = open_dataset(resolve_dataset(dataset), data_dir)
-        network = open_model(model, dataset=data, weights=weights, mean=means, std=stds, size=NetworkSize())
+        opening = partial(open_model, dataset=data, weights=weights, mean=means, std=stds, size=NetworkSize())
+        network, other = opening(model), opening(stand_in) if stand_in else None
         images = load_split(data, "test", limit)
         examples = None
         if save_images:
@@ -80,6 +91,8 @@ def evaluate(
             seed=seed,
             device=place,
             batch_size=batch_size,
+            see_through=see_through,
+            stand_in=other,
             progress=stack.enter_context(_progress()),
             receive=examples.receive if examples else None,
         )

@@ -1,7 +1,7 @@
 """How many images are held, and how many go through the model, at a time."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 import torch
@@ -9,12 +9,13 @@ from torch import Tensor
 
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.data.images import Images
+from robustbench_nas.data.prefetch import prefetched
+from robustbench_nas.models.classifier import is_out_of_memory
 
 _POOL_IMAGES = 1000
-_POOL_VALUES = 2**24  # 64 MB of pixels
-_CPU_BATCH_PIXELS = 100_000  # about what stays in the cache
+_POOL_VALUES = 2**24  # That is 64 MB of pixels.
+_CPU_BATCH_PIXELS = 100_000  # About this many stay in the cache.
 _GPU_BATCH_PIXELS = 1_600_000
-_MEMORY_MESSAGES = ("out of memory", "can't allocate memory", "not enough memory")
 
 T = TypeVar("T")
 
@@ -27,6 +28,13 @@ def pools(count: int, shape: torch.Size) -> tuple[Tensor, ...]:
     """Rows in equal groups that depend on the data alone, since the cascade ranks images within a pool."""
     largest = max(1, min(_POOL_IMAGES, _POOL_VALUES // shape.numel()))
     return torch.arange(count).tensor_split(math.ceil(count / largest))
+
+
+def pooled(images: Images, device: torch.device) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """Each pool's rows, images and labels. Files are decoded while the model works on the pool before."""
+    groups = pools(len(images), image_shape(images))
+    for rows, x in zip(groups, prefetched(images, groups, device), strict=True):
+        yield rows, x, images.labels[rows].to(device)
 
 
 class BatchSize:
@@ -47,10 +55,3 @@ class BatchSize:
                 if self.size == 1 or not is_out_of_memory(error):
                     raise
             self.size //= 2
-
-
-def is_out_of_memory(error: Exception) -> bool:
-    # Only CUDA has an exception of its own for this.
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(
-        message in str(error) for message in _MEMORY_MESSAGES
-    )

@@ -19,11 +19,11 @@ from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.core.values import derive_seed
 from robustbench_nas.core.verdict import GRADIENT_FREE_GAIN
 from robustbench_nas.data.images import Images
-from robustbench_nas.evaluation.batching import BatchSize, image_shape, pools
-from robustbench_nas.evaluation.subject import Subject, examined, nan_caveats
+from robustbench_nas.evaluation.batching import pooled
+from robustbench_nas.evaluation.session import Session, opened
+from robustbench_nas.evaluation.subject import GradientWatch, Subject, nan_caveats
 from robustbench_nas.plugins.components import create
-from robustbench_nas.runtime.precision import full_precision
-from robustbench_nas.runtime.seeding import seeded_globals
+from robustbench_nas.plugins.objects import label
 
 _FAMILIES = [family for family in get_args(AttackFamily) if family not in ("clean", "transfer")]
 
@@ -41,6 +41,8 @@ def run_attack(
     device: torch.device,
     batch_size: int | None = None,
     source: nn.Module | None = None,
+    see_through: bool = True,
+    stand_in: nn.Module | None = None,
     progress: Callable[[float], None] = lambda _: None,
     receive: Receiver | None = None,
     stopwatch: Stopwatch | None = None,
@@ -49,34 +51,65 @@ def run_attack(
 
     With `source`, the attack sees that model instead. `progress` gets the share done so far.
     """
-    plugin = create("attacks", attack)
-    caveats = setting_caveats(plugin, threat)
-    correct: list[bool] = []
-    tally = _Tally()
+    opening = partial(
+        opened,
+        images=images,
+        threat=threat,
+        seed=seed,
+        device=device,
+        batch_size=batch_size,
+        see_through=see_through,
+    )
     with ExitStack() as stack:
-        stack.enter_context(full_precision(device))
-        stack.enter_context(seeded_globals(derive_seed(seed, "globals"), device))
-        shape = image_shape(images)
-        batch = BatchSize(batch_size, shape, device)
-        judged = stack.enter_context(examined(model, images, device, batch))
-        attacked = judged if source is None else stack.enter_context(examined(source, images, device, batch))
-        own_seed = derive_seed(seed, "attack", attack.name)
-        trial = _Trial(attack.name, plugin, attacked, judged, threat, own_seed, stopwatch or Stopwatch())
-        for rows in pools(len(images), shape):
-            x, y = images.batch(rows, device), images.labels[rows].to(device)
-            advance = partial(_report_share, progress, len(correct), len(rows), len(images))
-            result = batch.fit(partial(trial.run, x, y, rows.to(device), advance))
+        session = stack.enter_context(opening(model, stand_in=stand_in))
+        other = None if source is None else stack.enter_context(opening(source))
+        return attack_in(
+            session, attack, source=other, progress=progress, receive=receive, stopwatch=stopwatch
+        )
+
+
+def attack_in(
+    session: Session,
+    attack: Component,
+    *,
+    source: Session | None = None,
+    progress: Callable[[float], None] = lambda _: None,
+    receive: Receiver | None = None,
+    stopwatch: Stopwatch | None = None,
+    watch: GradientWatch | None = None,
+) -> Outcome:
+    """`run_attack` on a model that has been examined already."""
+    plugin, total = create("attacks", attack), len(session.images)
+    caveats = setting_caveats(plugin, session.threat)
+    target, target_caveats = (source or session).target_for(plugin)
+    target.gradient_watch = watch
+    # An image that only just fools the model serves its verdict, but transfers badly.
+    target.drops_fooled = (
+        source is None and receive is None and session.subject.may_drop_fooled(session.device)
+    )
+    seed = derive_seed(session.seed, "attack", attack.name)
+    trial = _Trial(
+        label(attack.name), plugin, target, session.subject, session.threat, seed, stopwatch or Stopwatch()
+    )
+    clean, tally = session.clean.correct, _Tally()
+    correct: list[bool] = []
+    with session.seeded():
+        for rows, x, y in pooled(session.images, session.device):
+            advance = partial(_report_share, progress, len(correct), len(rows), total)
+            run = partial(trial.run, x, y, clean[rows].to(x.device), rows.to(x.device), advance)
+            result = session.batch.fit(run)
             correct += result.correct.tolist()
             tally.add(result)
             if receive is not None:
                 receive(rows[result.broken.cpu()], result.findings.x_adv[result.broken].cpu())
             advance(1.0)
+    own_gradients = source is None
     return Outcome(
         attack=describe(attack),
-        family=getattr(plugin, "family", "other") if source is None else "transfer",
-        images=len(images),
+        family=getattr(plugin, "family", "other") if own_gradients else "transfer",
+        images=total,
         correct=Outcome.pack(correct),
-        warnings=(*caveats, *tally.caveats(len(images), own_gradients=source is None)),
+        warnings=(*caveats, *(target_caveats if own_gradients else ()), *tally.caveats(total, own_gradients)),
     )
 
 
@@ -115,9 +148,14 @@ class _Trial:
     stopwatch: Stopwatch
 
     def run(
-        self, x: Tensor, y: Tensor, ids: Tensor, progress: Callable[[float], None], batch_size: int
+        self,
+        x: Tensor,
+        y: Tensor,
+        clean: Tensor,
+        ids: Tensor,
+        progress: Callable[[float], None],
+        batch_size: int,
     ) -> _PoolResult:
-        clean, _ = self.judged.judge(x, y, batch_size)
         if not clean.any():
             return _PoolResult(clean, clean, 0, Findings(x))
         generator = ImageGenerator(self.seed, ids[clean])
@@ -127,7 +165,7 @@ class _Trial:
         with self.stopwatch.lap(len(pool.x)):
             found = self._propose(pool)
             x_adv[clean] = self._allowed(found.x_adv, x[clean])
-        correct[clean], nan = self.judged.judge(x_adv[clean], y[clean], batch_size)
+        correct[clean], nan, _ = self.judged.judge(x_adv[clean], y[clean], batch_size)
         findings = Findings(x_adv, found.gradient_free_only, found.gradients_useless)
         return _PoolResult(correct, clean & ~correct, int(nan.sum()), findings)
 

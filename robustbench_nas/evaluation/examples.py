@@ -12,7 +12,7 @@ from torch import Tensor
 
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.data.images import Images
-from robustbench_nas.evaluation.batching import image_shape, pools
+from robustbench_nas.evaluation.batching import image_shape, pooled
 
 ARCHIVE, PICTURE = "adversarial.npz", "examples.png"
 _SHOWN = 8
@@ -26,8 +26,8 @@ class Examples:
         shape = image_shape(images)
         self._pixels = np.memmap(scratch / "pixels", np.float32, "w+", shape=(len(images), *shape))
         self._broken = np.zeros(len(images), dtype=bool)
-        for rows in pools(len(images), shape):
-            self._pixels[rows.numpy()] = images.batch(rows, "cpu").numpy()
+        for rows, x, _ in pooled(images, torch.device("cpu")):
+            self._pixels[rows.numpy()] = x.numpy()
 
     def receive(self, rows: Tensor, x_adv: Tensor) -> None:
         self._pixels[rows.numpy()] = x_adv.clamp(0, 1).numpy()

@@ -1,6 +1,7 @@
 """Clean accuracy, and cheap probes for the properties of a model that mislead attacks."""
 
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -14,23 +15,15 @@ from robustbench_nas.core.results import Caveat, Outcome
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.core.values import derive_seed
 from robustbench_nas.data.images import Images
-from robustbench_nas.evaluation.batching import BatchSize, image_shape, pools
-from robustbench_nas.evaluation.subject import (
-    AVERAGED_PASSES,
-    VOTING_PASSES,
-    Subject,
-    examined,
-    nan_caveats,
-    outputs_differ,
-)
-from robustbench_nas.runtime.precision import full_precision
-from robustbench_nas.runtime.seeding import seeded_globals
+from robustbench_nas.evaluation.mismatches import mismatch_caveats
+from robustbench_nas.evaluation.session import Session, opened
+from robustbench_nas.evaluation.subject import AVERAGED_PASSES, VOTING_PASSES, Subject, Traits, nan_caveats
 
-_PROBED_IMAGES = 32
-_MISLED_SHARE = 0.2  # gradients that are pure noise give 0.5
-_BATCH_CHANGE = 1e-3
+_PROBED_IMAGES, _PROBED_STEPS = 32, 5
+_FEWEST_SCREENED, _SCREENED_SHARE = 2, 1 / 16
+_MISLED_SHARE = 0.2  # Gradients that are pure noise give 0.5.
 _UNBOUNDED_SHARE = 0.25
-_SATURATED_LEAD = 100  # exp(-104) is zero in float32
+_SATURATED_LEAD = 100  # In float32, exp(-104) is zero.
 _ANY_IMAGE = ThreatModel(norm="linf", eps=1.0)
 
 _RANDOM = Caveat(
@@ -41,9 +34,26 @@ _RANDOM = Caveat(
 )
 _PROBABILITIES = Caveat(
     code="probabilities",
-    message="The model returns probabilities. Attacks saw their logarithm, which hides the gradient where "
-    "one rounds to zero. Return logits instead.",
+    message="The model returns probabilities. An attack that did not see through them saw their logarithm, "
+    "which hides the gradient where one rounds to zero. Return logits instead.",
 )
+_BATCH_DEPENDENT = Caveat(
+    code="batch-dependent",
+    message="An image's output depends on the other images in its batch, as with batch norm that keeps no "
+    "running statistics. Every figure depends on how the images were batched.",
+)
+
+
+class _Signs(NamedTuple):
+    """What the probes find for each image."""
+
+    lead: Tensor
+    """By how much the true class is ahead."""
+    zero: Tensor
+    nan: Tensor
+    misled: Tensor
+    unbroken: Tensor
+    """Whether it survives an attack that has no bound."""
 
 
 def inspect_model(
@@ -56,64 +66,93 @@ def inspect_model(
     batch_size: int | None = None,
 ) -> Outcome:
     """Which clean images `model` classifies correctly, with the probes' warnings."""
-    with full_precision(device), seeded_globals(derive_seed(seed, "globals"), device):
-        shape = image_shape(images)
-        batch = BatchSize(batch_size, shape, device)
-        with examined(model, images, device, batch) as subject:
-            correct: list[bool] = []
-            nans = 0
-            for rows in pools(len(images), shape):
-                right, nan = batch.fit(partial(subject.judge, *_labelled(images, rows, device)))
-                correct += right.tolist()
-                nans += int(nan.sum())
-            caveats = nan_caveats(nans, "clean")
-            caveats += [_RANDOM] * subject.is_random + [_PROBABILITIES] * subject.gives_probabilities
-            rows = torch.tensor(correct).nonzero()[:_PROBED_IMAGES, 0]
-            if len(rows):
-                generator = ImageGenerator(derive_seed(seed, "probes"), rows.to(device))
-                caveats += batch.fit(
-                    partial(_probe, subject, *_labelled(images, rows, device), threat, generator)
-                )
+    with opened(model, images, threat, seed=seed, device=device, batch_size=batch_size) as session:
+        return inspect_in(session)
+
+
+def inspect_in(session: Session, screen_first: bool = False) -> Outcome:
+    """`inspect_model` on a model that has been examined already.
+
+    With `screen_first`, the probes take a few images, and the rest only if those give cause for doubt.
+    """
+    clean, traits = session.clean, session.subject.traits
+    loaded = [
+        caveat for module in session.model.modules() for caveat in getattr(module, "rbnas_warnings", ())
+    ]
+    flagged = {
+        _RANDOM: traits.is_random,
+        _PROBABILITIES: traits.gives_probabilities,
+        _BATCH_DEPENDENT: traits.depends_on_batch,
+    }
+    with session.seeded():
+        caveats = [
+            *dict.fromkeys(loaded),
+            *_output_caveats(traits.possible_outputs),
+            *mismatch_caveats(session),
+            *nan_caveats(int(clean.nan.sum()), "clean"),
+            *(caveat for caveat, found in flagged.items() if found),
+            *_probe(session, screen_first),
+        ]
     return Outcome(
         attack="clean",
         family="clean",
-        images=len(images),
-        correct=Outcome.pack(correct),
+        images=len(session.images),
+        correct=Outcome.pack(clean.correct.tolist()),
         warnings=tuple(caveats),
     )
 
 
-def _labelled(images: Images, rows: Tensor, device: torch.device) -> tuple[Tensor, Tensor]:
-    return images.batch(rows, device), images.labels[rows].to(device)
+def _output_caveats(places: tuple[str, ...]) -> list[Caveat]:
+    if len(places) < 2:
+        return []
+    message = (
+        f"The model returns several tensors that could be its logits: {', '.join(places)}. {places[0]} was "
+        "judged. To judge another, return it alone or under the key 'logits'."
+    )
+    return [Caveat(code="several-outputs", message=message)]
 
 
-def _probe(
-    subject: Subject, x: Tensor, y: Tensor, threat: ThreatModel, generator: ImageGenerator, batch_size: int
-) -> list[Caveat]:
+def _probe(session: Session, screen_first: bool) -> list[Caveat]:
     """The warnings that a few correctly classified images give."""
-    batches = [
-        _measure(subject, x[rows], y[rows], threat, generator.fork(rows=rows))
-        for rows in torch.arange(len(x), device=x.device).split(batch_size)
-    ]
-    lead, zero, nan, misled, unbroken = (torch.cat(column) for column in zip(*batches, strict=True))
+    rows = session.clean.correct.nonzero()[:_PROBED_IMAGES, 0]
+    if not len(rows):
+        return []
+    few = rows[: max(_FEWEST_SCREENED, int(_SCREENED_SHARE * len(session.images)))]
+    if screen_first and len(few) < len(rows):
+        signs = session.batch.fit(partial(_signs, session, few, 1))
+        if signs.unbroken.all():  # More images would not say more.
+            return _caveats(session.subject.traits, signs)
+        if not (torch.stack(signs[1:]).any() or signs.lead.max() > _SATURATED_LEAD):
+            return []
+    return _caveats(session.subject.traits, session.batch.fit(partial(_signs, session, rows, _PROBED_STEPS)))
+
+
+def _signs(session: Session, rows: Tensor, steps: int, batch_size: int) -> _Signs:
+    subject, device = Subject(session.subject.model, session.subject.traits), session.device
+    subject.drops_fooled = subject.may_drop_fooled(device)
+    batches = []
+    for part in rows.split(batch_size):
+        x, y = session.images.batch(part, device), session.images.labels[part].to(device)
+        generator = ImageGenerator(derive_seed(session.seed, "probes"), part.to(device))
+        batches.append(_measure(subject, x, y, session.threat, generator, steps))
+    return _Signs(*(torch.cat(column) for column in zip(*batches, strict=True)))
+
+
+def _caveats(traits: Traits, signs: _Signs) -> list[Caveat]:
+    lead, zero, nan, misled, unbroken = signs
 
     def among(flags: Tensor) -> str:
-        return f"{int(flags.sum())} of {len(x)} probed images"
+        return f"{int(flags.sum())} of {len(lead)} probed images"
 
-    overstated = "Gradient attacks overstate its robustness; go by cascade or square."
+    overstated = "Attacks that follow its own gradient overstate its robustness; go by cascade or square."
     no_gradient = (
-        f"PyTorch cannot differentiate the model, so its gradient counts as zero ({subject.gradient_error})."
-        if subject.gradient_error
+        f"PyTorch cannot differentiate the model, so its gradient counts as zero ({traits.gradient_error})."
+        if traits.gradient_error
         else f"The model's gradient is zero at {among(zero)}."
     )
     findings = {
-        "batch-dependent": (
-            not subject.is_random and _depends_on_batch(subject, x[:batch_size]),
-            "An image's output depends on the other images in its batch, as with batch norm that keeps no "
-            "running statistics. Every figure depends on how the images were batched.",
-        ),
         "zero-gradients": (
-            zero.sum() > FAULTY_SHARE * len(x),
+            zero.sum() > FAULTY_SHARE * len(lead),
             f"{no_gradient} {overstated}",
         ),
         "nan-gradients": (
@@ -121,16 +160,16 @@ def _probe(
             f"The model's gradient is NaN or infinite at {among(nan)}. {overstated}",
         ),
         "misleading-gradients": (
-            misled.sum() > max(1, _MISLED_SHARE * len(x)) and not subject.is_random,
+            misled.sum() > max(1, _MISLED_SHARE * len(lead)) and not traits.is_random,
             f"At {among(misled)}, going against the gradient does more harm than following it. {overstated}",
         ),
         "saturated-logits": (
-            lead.median() > _SATURATED_LEAD and not subject.gives_probabilities,
+            lead.median() > _SATURATED_LEAD and not traits.gives_probabilities,
             f"The top logit leads by a median of {lead.median():.0f}, so the gradient of the cross-entropy "
             "rounds to zero. Attacks that use it overstate robustness; go by cascade or cw.",
         ),
         "robust-at-huge-eps": (
-            unbroken.sum() > max(1, _UNBOUNDED_SHARE * len(x)),
+            unbroken.sum() > max(1, _UNBOUNDED_SHARE * len(lead)),
             f"{among(unbroken)} stay correct under PGD even when it may replace the whole image. "
             "The model's gradients mislead attacks, or it ignores its input.",
         ),
@@ -138,27 +177,15 @@ def _probe(
     return [Caveat(code=code, message=message) for code, (found, message) in findings.items() if found]
 
 
-@torch.no_grad()
-def _depends_on_batch(subject: Subject, x: Tensor) -> bool:
-    """It replaces half the batch but keeps its size, so that the same kernels run."""
-    half = len(x) // 2
-    if not half:
-        return False
-    first, second = (subject(batch)[:half] for batch in (x, torch.cat([x[:half], 1 - x[half:]])))
-    return outputs_differ(first, second, _BATCH_CHANGE)
-
-
 def _measure(
-    subject: Subject, x: Tensor, y: Tensor, threat: ThreatModel, generator: ImageGenerator
-) -> tuple[Tensor, ...]:
-    """Per image: the true class's lead; a zero, a NaN, a misleading gradient; survival with no bound."""
-
+    subject: Subject, x: Tensor, y: Tensor, threat: ThreatModel, generator: ImageGenerator, steps: int
+) -> _Signs:
     def loss(x_adv: Tensor) -> Tensor:
         return margin(subject(x_adv), y)
 
     zero, nan = gradient_faults(subject, x, y, threat, generator)
-    uphill = ascend(loss, x, x, threat, steps=5, step=threat.eps / 5)
+    uphill = ascend(loss, x, x, threat, steps=steps, step=threat.eps / steps)
     with torch.no_grad():
         lead, misled = -loss(x), loss(threat.project(2 * x - uphill, x)) > loss(uphill)
-    unbroken, _ = subject.judge(MarginPGD(steps=10)(subject, x, y, _ANY_IMAGE, generator), y, len(x))
-    return lead, zero, nan, misled, unbroken
+    anywhere = MarginPGD(steps=10)(subject, x, y, _ANY_IMAGE, generator)
+    return _Signs(lead, zero, nan, misled, subject.judge(anywhere, y, len(x)).correct)

@@ -1,135 +1,189 @@
 """A user's model as attacks see it and as verdicts score it."""
 
+import random
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import NamedTuple, Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.results import Caveat
 from robustbench_nas.data.images import Images
-from robustbench_nas.evaluation.batching import BatchSize, is_out_of_memory
-from robustbench_nas.evaluation.isolation import borrowed
+from robustbench_nas.evaluation.batching import BatchSize
+from robustbench_nas.evaluation.gradient_errors import gradient_error
+from robustbench_nas.models.classifier import CannotClassify, Classifier, as_classifier
+from robustbench_nas.runtime.seeding import seeded_globals
+from robustbench_nas.runtime.self_check import proven
 
 AVERAGED_PASSES = 8
 VOTING_PASSES = 11
-_SAMPLE_IMAGES = 16
-_SAMPLE_PASSES = 6
-_RANDOM_CHANGE = 1e-4  # rounding on a GPU stays below it
+_FEWEST_SAMPLED, _MOST_SAMPLED = 4, 16
+_SAMPLED_SHARE = 1 / 16
+_RANDOM_PASSES = 6
+_RANDOM_CHANGE = 1e-4  # Rounding on a GPU stays below this.
+_BATCH_CHANGE = 1e-3
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What kind of output a model gives."""
+
+    is_random: bool = False
+    depends_on_batch: bool = False
+    gives_probabilities: bool = False
+    gradient_error: str = ""
+    possible_outputs: tuple[str, ...] = ()
+    """The places in its output that could hold the logits. The first is taken."""
+
+
+class Verdicts(NamedTuple):
+    correct: Tensor
+    """Whether most passes classify the image correctly."""
+    nan: Tensor
+    """Whether any pass gave NaN."""
+    predicted: Tensor
+    """The class that the last pass gave."""
 
 
 class Subject(nn.Module):
     """Returns differentiable logits, averaged over passes if the model is random."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, traits: Traits) -> None:
         super().__init__()
-        self.model = model
+        self.model, self.traits = model, traits
         self.training = False
-        self.gives_probabilities = False
-        self.is_random = False
-        self.gradient_error = ""
+        self.is_random = traits.is_random
+        self.drops_fooled = False
+        self.gradient_watch: GradientWatch | None = None
+
+    def train(self, mode: bool = True) -> Self:
+        """Attacks and their libraries switch modes, which must not reach the model."""
+        return self
+
+    def may_drop_fooled(self, device: torch.device) -> bool:
+        """Whether an attack gains by leaving fooled images out of its batch, and changes no verdict by it."""
+        return device.type == "cpu" and not (self.traits.is_random or self.traits.depends_on_batch)
 
     def forward(self, x: Tensor) -> Tensor:
-        logits = self._logits(x)
+        if x.requires_grad and self.gradient_watch:
+            x = x.view_as(x)
+            x.register_hook(self.gradient_watch.note)
+        logits = self.one_pass(x)
         if self.is_random:
-            logits = sum((self._logits(x) for _ in range(AVERAGED_PASSES - 1)), logits) / AVERAGED_PASSES
-        if x.requires_grad and not logits.requires_grad:
-            # The model cut its graph. Attacks get a zero gradient instead of an error.
+            logits = sum((self.one_pass(x) for _ in range(AVERAGED_PASSES - 1)), logits) / AVERAGED_PASSES
+        if x.requires_grad:
+            # If the model has cut its graph, attacks get a zero gradient instead of an error.
             logits = logits + 0 * x.flatten(1)[:, :1]
         return logits
 
-    def _logits(self, x: Tensor) -> Tensor:
-        x = x.detach() if self.gradient_error else x
-        # A copy, since some models normalise in place; a flat one, so that the gradient is contiguous.
-        output = self.model(x.flatten().clone().view(x.shape)).float()
-        return output.clamp_min(torch.finfo(output.dtype).tiny).log() if self.gives_probabilities else output
+    def one_pass(self, x: Tensor) -> Tensor:
+        output = self.model(x.detach() if self.traits.gradient_error else x)
+        output = output.detach() if self.traits.gradient_error else output
+        if self.traits.gives_probabilities:
+            return output.clamp_min(torch.finfo(output.dtype).tiny).log()
+        return output
 
     @torch.no_grad()
-    def judge(self, x: Tensor, y: Tensor, batch_size: int) -> tuple[Tensor, Tensor]:
-        """For each image: whether most passes classify it correctly, and whether any gave NaN."""
-        if any(module.training for module in self.model.modules()):  # an attack switched modes
-            self.eval()
+    def judge(self, x: Tensor, y: Tensor, batch_size: int) -> Verdicts:
         passes = VOTING_PASSES if self.is_random else 1
         votes, any_nan = torch.zeros_like(y), torch.zeros_like(y, dtype=torch.bool)
         for _ in range(passes):
-            logits = torch.cat([self._logits(batch) for batch in x.split(batch_size)])
-            nan = logits.isnan().any(1)
-            votes += (logits.argmax(1) == y) & ~nan
+            logits = torch.cat([self.one_pass(batch) for batch in x.split(batch_size)])
+            nan, predicted = logits.isnan().any(1), logits.argmax(1)
+            votes += (predicted == y) & ~nan
             any_nan |= nan
-        return votes > passes // 2, any_nan
+        return Verdicts(votes > passes // 2, any_nan, predicted)
+
+
+class GradientWatch:
+    """Notes whether any attack met a gradient that is zero or not finite. It never waits for the device."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.saw_fault = torch.zeros((), dtype=torch.bool, device=device)
+
+    def note(self, gradient: Tensor) -> None:
+        largest = gradient.detach().flatten(1).abs().amax(1)
+        self.saw_fault |= ~((largest > 0) & (largest < torch.inf)).all()
 
 
 @contextmanager
 def examined(model: nn.Module, images: Images, device: torch.device, batch: BatchSize) -> Iterator[Subject]:
-    """Borrow `model`, check that it fits `images`, and find out what kind of output it gives."""
-    with borrowed(model, device):
-        x = images.batch(torch.arange(min(len(images), _SAMPLE_IMAGES)), device)
-        outputs = torch.stack(
-            [batch.fit(lambda size: _outputs(model, x, size)) for _ in range(_SAMPLE_PASSES)]
-        )
-        classes, highest = outputs.shape[2], int(images.labels.max())
-        if highest >= classes:
-            raise InputError(
-                f"The labels go up to {highest}, but the model has only {classes} outputs. "
-                "Check that model and dataset belong together, and that labels count from 0."
+    """Borrow `model`, check that it fits `images` and the device, and find out its traits."""
+    x, classes = sample_of(images, device), int(images.labels.max()) + 1
+    with ExitStack() as stack:
+        try:
+            classifier = stack.enter_context(
+                as_classifier(model, x[: min(2, batch.size)], classes, (batch.size, len(images)))
             )
-        subject = Subject(model)
-        subject.is_random = outputs_differ(outputs[0], outputs, _RANDOM_CHANGE)
-        numbers = outputs[:, outputs.isfinite().all(2).all(0)]
-        if numbers.numel():
-            subject.gives_probabilities = bool(numbers.min() >= 0 and (numbers.sum(2) - 1).abs().max() < 1e-3)
-        subject.gradient_error = batch.fit(lambda size: _gradient_error(subject, x[: min(size, 2)]))
-        yield subject
+        except CannotClassify as error:
+            raise InputError(
+                f"The model cannot take a batch of shape {tuple(x.shape)}: {error}.\n"
+                "Check that model and dataset belong together, and that the model returns logits."
+            ) from error
+        stack.enter_context(proven(classifier, x, device))
+        yield Subject(classifier, batch.fit(lambda size: _traits(classifier, images, x, size)))
+
+
+def sample_of(images: Images, device: torch.device) -> Tensor:
+    """The first few images. On a CPU their number keeps probes a small share of the whole evaluation."""
+    wanted = _SAMPLED_SHARE * len(images) if device.type == "cpu" else _MOST_SAMPLED
+    count = min(max(_FEWEST_SAMPLED, int(wanted)), _MOST_SAMPLED, len(images))
+    return images.batch(torch.arange(count), device)
+
+
+@torch.no_grad()
+def _traits(model: Classifier, images: Images, x: Tensor, batch_size: int) -> Traits:
+    def outputs(batch: Tensor) -> Tensor:
+        return torch.cat([model(part) for part in batch.split(batch_size)])
+
+    with seeded_globals(0, x.device):
+        untouched = _next_draws(x.device)
+    with seeded_globals(0, x.device):
+        first = outputs(x)
+        draws = _next_draws(x.device) != untouched
+    if model.classes > first.shape[1]:
+        raise InputError(
+            f"The labels go up to {model.classes - 1}, but the model has only {first.shape[1]} outputs. "
+            "Check that model and dataset belong together, and that labels count from 0."
+        )
+    if draws:  # Its randomness may show in few passes only.
+        many = images.batch(torch.arange(min(len(images), _MOST_SAMPLED)), x.device)
+        passes = torch.stack([outputs(many) for _ in range(_RANDOM_PASSES)])
+    else:
+        passes = torch.stack([first, outputs(x)])
+    is_random = outputs_differ(passes[0], passes, _RANDOM_CHANGE)
+    numbers = passes[:, passes.isfinite().all(2).all(0)]
+    return Traits(
+        is_random,
+        depends_on_batch=not is_random and _depends_on_batch(model, x[:batch_size], first),
+        gives_probabilities=bool(
+            numbers.numel() and numbers.min() >= 0 and (numbers.sum(2) - 1).abs().max() < 1e-3
+        ),
+        gradient_error=gradient_error(model, x[: min(batch_size, 2)]),
+        possible_outputs=model.possible_outputs,
+    )
+
+
+def _next_draws(device: torch.device) -> tuple[float, ...]:
+    return random.random(), np.random.rand(), float(torch.rand(())), float(torch.rand((), device=device))
+
+
+def _depends_on_batch(model: nn.Module, x: Tensor, outputs: Tensor) -> bool:
+    """It replaces half the batch but keeps its size, so that the same kernels run."""
+    half = len(x) // 2
+    return half > 0 and outputs_differ(
+        outputs[:half], model(torch.cat([x[:half], 1 - x[half:]]))[:half], _BATCH_CHANGE
+    )
 
 
 def outputs_differ(first: Tensor, second: Tensor, share: float) -> bool:
     """By over `share` of the two leading outputs, so that classes masked with -1e9 hide nothing."""
     scale = first.topk(2).values.nan_to_num(0, 0, 0).abs().max()
     return bool(((first - second).abs() > share * first.abs().clamp_min(scale)).any())
-
-
-@torch.enable_grad()
-def _gradient_error(subject: Subject, x: Tensor) -> str:
-    """Why autograd fails on the model, as it does on floor division or `x.numpy()`; else nothing."""
-    x = x.clone().requires_grad_()
-    try:
-        torch.autograd.grad(subject(x).sum(), x, allow_unused=True)
-    except RuntimeError as error:
-        if is_out_of_memory(error):
-            raise
-        return str(error).partition("\n")[0] or type(error).__name__
-    return ""
-
-
-@torch.no_grad()
-def _outputs(model: nn.Module, x: Tensor, batch_size: int) -> Tensor:
-    outputs = []
-    for batch in x.split(batch_size):
-        try:
-            output = model(batch.clone())
-        except (RuntimeError, ValueError, TypeError, AssertionError) as error:
-            if is_out_of_memory(error):
-                raise
-            raise InputError(
-                f"The model cannot take a batch of shape {tuple(batch.shape)}: {error}\n"
-                "Check that model and dataset belong together."
-            ) from error
-        if (
-            not isinstance(output, Tensor)
-            or output.dim() != 2
-            or len(output) != len(batch)
-            or output.shape[1] < 2
-        ):
-            found = (
-                f"shape {tuple(output.shape)}" if isinstance(output, Tensor) else f"a {type(output).__name__}"
-            )
-            raise InputError(
-                f"For {len(batch)} images the model returned {found}. Wrap it so that it returns one tensor "
-                "of logits, of shape (images, classes), with at least two classes."
-            )
-        outputs.append(output.float())
-    return torch.cat(outputs)
 
 
 def nan_caveats(count: int, kind: str) -> list[Caveat]:

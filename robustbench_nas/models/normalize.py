@@ -29,7 +29,7 @@ class Normalized(nn.Module):
                 f"mean has {len(means)} values but std has {len(stds)}. Give one for each channel."
             )
         self.model = model
-        self.training = model.training
+        self.training = getattr(model, "training", False)  # A frozen TorchScript module has no mode.
         device = device_of(model)
         self.register_buffer("mean", torch.tensor(means, device=device).view(-1, 1, 1))
         self.register_buffer("std", torch.tensor(stds, device=device).view(-1, 1, 1))

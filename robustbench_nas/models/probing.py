@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
 from unittest.mock import patch
 
 import torch
@@ -10,30 +9,59 @@ from torch import Tensor, nn
 
 from robustbench_nas.core.data_info import DataInfo
 from robustbench_nas.core.errors import InputError, PluginError
+from robustbench_nas.models.borrowing import modes_of, restore_modes, set_eval_mode
+from robustbench_nas.models.classifier import CannotClassify, as_classifier, failure
 from robustbench_nas.runtime.devices import device_of
 from robustbench_nas.runtime.seeding import seeded_globals
 
 _IMAGES = 2
 
 
-def misfit(model: nn.Module, info: DataInfo) -> str | None:
-    """Why `model` cannot classify such images; None if it can."""
+def misfit(model: nn.Module, info: DataInfo, exact: bool = True) -> str | None:
+    """Why `model` cannot classify such images; None if it can.
+
+    Training needs `exact` logits. A model that is only judged may answer in any form that the evaluator
+    reads, and have one class more, for images that it rejects.
+    """
     try:
-        logits = _answer(model, (info.channels, info.height, info.width))
+        classes = (_exact_classes if exact else _readable_classes)(model, info)
+    except CannotClassify as error:
+        return str(error)
+    if classes == info.classes or (not exact and classes == info.classes + 1):
+        return None
+    return f"it has {classes} classes, not {info.classes}{class_count_cure(classes, info) if exact else ''}"
+
+
+def count_classes(model: nn.Module, info: DataInfo) -> int | None:
+    """How many classes the evaluator would find in the model's output; None if it fails on such images."""
+    with suppress(CannotClassify):
+        return _readable_classes(model, info)
+    return None
+
+
+def _readable_classes(model: nn.Module, info: DataInfo) -> int:
+    return _scores(model, (info.channels, info.height, info.width), info.classes).shape[1]
+
+
+def _exact_classes(model: nn.Module, info: DataInfo) -> int:
+    modes, shape = modes_of(model), (info.channels, info.height, info.width)
+    try:
+        set_eval_mode(model)
+        with torch.no_grad(), seeded_globals(0, device_of(model)):
+            logits = model(_blank_images(model, shape))
     except (InputError, PluginError):
         raise
     except Exception as error:
-        shape = f"{info.channels}x{info.height}x{info.width}"
-        return f"it fails on images of {shape} ({type(error).__name__}: {error})"
+        raise CannotClassify(failure(shape, error)) from error
+    finally:
+        restore_modes(modes)
     if not isinstance(logits, Tensor):
-        return f"it returns a {type(logits).__name__}, not a tensor of logits"
+        raise CannotClassify(f"it returns a {type(logits).__name__}, not a tensor of logits")
     if logits.ndim != 2 or len(logits) != _IMAGES:
-        return f"for {_IMAGES} images it gives logits of shape {tuple(logits.shape)}, not one row for each"
-    if logits.shape[1] != info.classes:
-        return (
-            f"it has {logits.shape[1]} classes, not {info.classes}{class_count_cure(logits.shape[1], info)}"
+        raise CannotClassify(
+            f"for {_IMAGES} images it gives logits of shape {tuple(logits.shape)}, not one row for each"
         )
-    return None
+    return logits.shape[1]
 
 
 def class_count_cure(model_classes: int, info: DataInfo) -> str:
@@ -66,17 +94,17 @@ def _is_used(module: nn.Module, name: str, model: nn.Module, shape: Sequence[int
     # An entry here hides a buffer or a parameter of the same name.
     with patch.dict(vars(module), {name: nans if isinstance(value, Tensor) else nans.tolist()}):
         try:
-            return bool(_answer(model, shape).isnan().any())
+            return bool(_scores(model, shape).isnan().any())
         except Exception:
             return True
 
 
-def _answer(model: nn.Module, shape: Sequence[int]) -> Any:
-    """The model's output in eval mode. Its modes and the global random state are kept."""
-    modes, device = [(module, module.training) for module in model.modules()], device_of(model)
-    try:
-        with torch.no_grad(), seeded_globals(0, device):
-            return model.eval()(torch.full((_IMAGES, *shape), 0.5, device=device))
-    finally:
-        for module, training in modes:
-            module.training = training
+def _scores(model: nn.Module, shape: Sequence[int], classes: int = 2) -> Tensor:
+    """The model's answer as the evaluator reads it. The model and the global random state are kept."""
+    x = _blank_images(model, shape)
+    with seeded_globals(0, x.device), as_classifier(model, x, classes) as classifier, torch.no_grad():
+        return classifier(x)
+
+
+def _blank_images(model: nn.Module, shape: Sequence[int]) -> Tensor:
+    return torch.full((_IMAGES, *shape), 0.5, device=device_of(model))

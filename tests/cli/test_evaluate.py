@@ -36,8 +36,14 @@ def evaluate(tmp_path, monkeypatch):
         {"state_dict": {f"module.{key}": value for key, value in MODEL.state_dict().items()}}, "net.pt"
     )
     np.savez("[red]mine.npz", x=X.numpy(), y=Y.numpy())
-    own = ("net.py:build", "--weights", "net.pt", "--dataset", "[red]mine.npz", "--eps", "0.05")
-    return lambda *arguments: run(*own, *arguments)
+    own = {"--weights": "net.pt", "--dataset": "[red]mine.npz", "--eps": "0.05"}
+
+    def evaluate(*arguments, model="net.py:build"):
+        return run(
+            model, *(f"{flag}={value}" for flag, value in own.items() if flag not in arguments), *arguments
+        )
+
+    return evaluate
 
 
 def test_json_is_alone_on_standard_output_and_holds_the_closed_form_verdict(evaluate):
@@ -60,6 +66,18 @@ def test_the_text_gives_each_attack_and_each_warning(evaluate):
 def test_fail_under_sets_the_exit_code_and_still_gives_the_result(evaluate, threshold, code):
     ended, out, _ = evaluate("--attack", "fgsm", "--json", "--fail-under", threshold)
     assert (ended, json.loads(out)["images"]) == (code, len(X))
+
+
+@pytest.mark.parametrize(
+    ("flags", "is_right"),
+    [((), True), (("--no-see-through",), False), (("--stand-in", "net.py:build"), True)],
+)
+def test_see_through_can_be_turned_off_or_replaced(evaluate, tmp_path, flags, is_right):
+    masked = "def masked():\n    model = build()\n    model.register_forward_pre_hook(lambda _, x: x[0].detach())\n"
+    (tmp_path / "net.py").write_text(f"{FACTORY}\n{masked}    return model\n")
+    _, out, _ = evaluate("--attack", "apgd-t:steps=5", "--json", *flags, model="net.py:masked")
+    assert (json.loads(out)["robust"] == ROBUST.tolist()) == is_right
+    assert ("seen-through" in out) == is_right
 
 
 def test_mean_and_std_reach_the_model(evaluate):

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
 
 import robustbench_nas as rb
 from robustbench_nas.core.component import Component
@@ -222,8 +223,15 @@ def test_rounding_error_in_pixels_is_accepted():
         (lambda model, x, y: {"seed": 0.5}, "seed"),
         (lambda model, x, y: {"device": "tpu"}, "Unknown device"),
         (lambda model, x, y: {"model": model.forward}, "torch.nn.Module"),
-        (lambda model, x, y: {"model": Masked(model, lambda m, x: (m(x), x))}, "returned a tuple"),
-        (lambda model, x, y: {"model": Masked(model, lambda m, x: m(x)[:, :1])}, "two classes"),
+        (
+            lambda model, x, y: {"model": Masked(model, lambda m, x: (x, None))},
+            r"returns shape \(2, 1, 6, 6\)",
+        ),
+        (lambda model, x, y: {"model": Masked(model, lambda m, x: "cat")}, "returns a str"),
+        (lambda model, x, y: {"labels": None}, "Give the labels"),
+        (lambda model, x, y: {"attacks": [3]}, "a name or something to call"),
+        (lambda model, x, y: {"see_through": model}, "as stand_in"),
+        (lambda model, x, y: {"see_through": False, "stand_in": model}, "leave see-through on"),
     ],
 )
 def test_bad_input_is_refused_with_its_cure(change, message):
@@ -289,7 +297,9 @@ def test_transfer_makes_images_on_the_source_and_judges_them_on_the_model():
     masked = Masked(source, reversed_gradient)
     transfer = run(masked, x, y, source=source)
     assert (transfer.family, transfer.mask) == ("transfer", robust_mask(source, x, y))
-    assert [caveat.code for caveat in compare_outcomes([run(masked, x, y), transfer])] == ["transfer-wins"]
+    assert [caveat.code for caveat in compare_outcomes([run(masked, x, y, see_through=False), transfer])] == [
+        "transfer-wins"
+    ]
 
 
 def test_the_receiver_gets_exactly_the_broken_images():
@@ -307,3 +317,25 @@ def test_cuda_gives_the_cpus_verdict_and_gives_the_model_back():
     result = rb.evaluate(model, x, y, eps=0.05, attacks=[*QUICK, "cascade"], device="cuda")
     assert torch.equal(result.robust, best_margins(model, x, y, THREAT) <= 0)
     assert model[1].weight.device == CPU
+
+
+def test_attacks_are_names_functions_or_files(tmp_path):
+    def nothing(model, x, y, threat, generator):
+        return x
+
+    (tmp_path / "mine.py").write_text("from robustbench_nas.attacks.gradient import FGSM\nstep = FGSM()\n")
+    model, x, y = linear_problem(2)
+    in_file = f"{tmp_path / 'mine.py'}:step"
+    result = rb.evaluate(model, x, y, eps=0.05, attacks=[nothing, partial(nothing), in_file])
+    truth = robust_mask(model, x, y).bit_count() / len(x)
+    assert result.attack_accuracy == {"nothing": 1, "nothing (2)": 1, in_file: truth}
+    assert rb.evaluate(model, x, y, eps=0.05, attacks=nothing).robust_accuracy == 1
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda data: data, partial(DataLoader, batch_size=7)], ids=["set", "loader"]
+)
+def test_a_dataset_or_loader_brings_its_labels(wrap):
+    model, x, y = linear_problem(2)
+    result = rb.evaluate(model, wrap(TensorDataset(x, y)), eps=0.05, attacks=["fgsm"])
+    assert torch.equal(result.robust, best_margins(model, x, y, THREAT) <= 0)

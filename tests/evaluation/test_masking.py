@@ -63,9 +63,11 @@ def weak():
 
 
 @pytest.mark.parametrize("kind", MASKS)
-def test_the_cascade_sees_through_each_mask_and_names_it(weak, kind):
+def test_without_a_stand_in_the_cascade_still_beats_each_mask_and_names_it(weak, kind):
     (model, x, y), (mask, expected) = weak, MASKS[kind]
-    result = rb.evaluate(Masked(model, mask), x, y, eps=EPS, attacks=["cascade:effort=0.3"])
+    result = rb.evaluate(
+        Masked(model, mask), x, y, eps=EPS, attacks=["cascade:effort=0.3"], see_through=False
+    )
     assert result.clean_accuracy > 0.8
     assert result.robust_accuracy <= (
         0.25 if kind == "saturated softmax" else 0.05
@@ -83,7 +85,7 @@ def test_pgd_alone_is_right_or_comes_with_a_warning(weak, kind):
 def test_a_model_that_returns_only_its_decision_gives_warnings(weak):
     model, x, y = weak
     labels_only = Masked(model, lambda model, x: nn.functional.one_hot(model(x).argmax(1), 5))
-    result = rb.evaluate(labels_only, x, y, eps=EPS, attacks=["cascade:effort=0.02"])
+    result = rb.evaluate(labels_only, x, y, eps=EPS, attacks=["cascade:effort=0.02"], see_through=False)
     assert {"zero-gradients", "useless-gradients", "probabilities"} <= codes(result)
 
 
@@ -97,7 +99,7 @@ def test_probabilities_and_scaled_logits_get_the_plain_models_verdict(kind):
 def test_attacks_that_beat_pgd_on_a_masked_model_are_reported(weak):
     model, x, y = weak
     attacks = ["pgd", "square:queries=200", "cascade:effort=0.2"]
-    result = rb.evaluate(Masked(model, reversed_gradient), x, y, eps=EPS, attacks=attacks)
+    result = rb.evaluate(Masked(model, reversed_gradient), x, y, eps=EPS, attacks=attacks, see_through=False)
     assert {"gradient-free-wins", "pgd-gap"} <= codes(result)
 
 
@@ -105,7 +107,7 @@ def test_attacks_that_beat_pgd_on_a_masked_model_are_reported(weak):
 def test_mild_masking_widens_square_without_giving_it_to_every_image():
     model, x, y = linear_problem(2, count=200)
     blurred = Masked(model, lambda model, x: model(torch.cat([x[:, :, :4], x[:, :, 4:].detach()], 2)))
-    result = rb.evaluate(blurred, x, y, eps=0.05)
+    result = rb.evaluate(blurred, x, y, eps=0.05, see_through=False)
     assert codes(result) == {"gradient-masking"}
     assert torch.equal(result.robust, best_margins(model, x, y, ThreatModel.parse(0.05)) <= 0)
 

@@ -30,6 +30,7 @@ class AutoAttack:
 
     family: ClassVar[AttackFamily] = "suite"
     passes: ClassVar[float] = 4300
+    needs_the_original: ClassVar[bool] = True
 
     def __call__(
         self, model: nn.Module, x: Tensor, y: Tensor, threat: ThreatModel, generator: ImageGenerator

@@ -1,0 +1,99 @@
+"""A private copy of a model that is faster to attack: batch norm folded away, and channels-last on a CPU."""
+
+import copy
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.fusion import fuse_conv_bn_weights
+
+from robustbench_nas.evaluation.gradient_errors import graph_nodes
+from robustbench_nas.ops.conv_bn import ConvBN
+from robustbench_nas.ops.strided import make_safe_for_channels_last
+
+_LOGIT_ROUNDING = 1e-4
+_GRADIENT_ROUNDING = 2e-2  # Rounding tips a few ReLUs, and each moves the gradient by a visible step.
+
+
+def fast_copy(model: nn.Module, x: Tensor, seen_as: Callable[[nn.Module], nn.Module]) -> nn.Module | None:
+    """A copy of `model` whose logits and gradients agree with it at the images `x`, if a faster one does.
+
+    `seen_as` wraps either of the two as attacks get it.
+    """
+    kinds = set(map(type, model.modules()))
+    if ConvBN in kinds or not {nn.Conv2d, nn.BatchNorm2d} <= kinds:  # Our own layers fold themselves.
+        return None
+    # Flat backgrounds make ties in max pools, which each layout may break in its own way.
+    x = x + 0.01 * (torch.rand(x.shape, generator=torch.Generator().manual_seed(0)).to(x) - x)
+    with _Layers(model) as layers:
+        point = x.clone().requires_grad_()
+        logits = seen_as(model)(point)
+    if not layers.pairs:
+        return None
+    # On a GPU channels-last gains little in float32, and meets faults of pooling and batch norm. On a CPU
+    # it meets one of strided convolutions, which can be avoided only in those that are layers.
+    convolutions = sum(node.name().startswith("Convolution") for node in graph_nodes(logits))
+    layouts = (True, False) if x.is_cpu and convolutions == layers.convolutions else (False,)
+    expected = logits.detach(), _gradient(logits, point)
+    for channels_last in layouts:
+        try:
+            twin = _folded(model, layers.pairs, channels_last)
+            logits = seen_as(twin)(point)
+            if _agree(logits, expected[0], _LOGIT_ROUNDING) and _agree(
+                _gradient(logits, point), expected[1], _GRADIENT_ROUNDING
+            ):
+                return twin
+        except Exception:
+            continue  # The model cannot be copied, or it calls `view`. It is then attacked as it is.
+    return None
+
+
+class _Layers(ExitStack):
+    """Watches a forward pass for batch norms that take a convolution's output."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.pairs: dict[str, str] = {}
+        self.convolutions = 0
+        self._last: tuple[str, Tensor | None] = ("", None)
+        for name, layer in model.named_modules():
+            if type(layer) is nn.Conv2d:
+                self.enter_context(layer.register_forward_hook(partial(self._after_convolution, name)))
+            elif type(layer) is nn.BatchNorm2d and not layer.training and layer.running_mean is not None:
+                self.enter_context(layer.register_forward_pre_hook(partial(self._before_norm, name)))
+
+    def _after_convolution(self, name: str, _layer: nn.Module, _inputs: object, output: Tensor) -> None:
+        self.convolutions += 1
+        self._last = name, output
+
+    def _before_norm(self, name: str, _layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        if inputs and inputs[0] is self._last[1]:
+            self.pairs[self._last[0]] = name
+
+
+def _folded(model: nn.Module, pairs: dict[str, str], channels_last: bool) -> nn.Module:
+    twin = copy.deepcopy(model)
+    layers: dict[str, Any] = dict(twin.named_modules())
+    for conv_name, norm_name in pairs.items():
+        conv, norm = layers[conv_name], layers[norm_name]
+        statistics = norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias
+        conv.weight, conv.bias = fuse_conv_bn_weights(conv.weight, conv.bias, *statistics)
+        twin.set_submodule(norm_name, nn.Identity())
+    if channels_last and make_safe_for_channels_last(twin):
+        for conv in layers.values():
+            if isinstance(conv, nn.Conv2d):
+                conv.to(memory_format=torch.channels_last)
+    return twin.requires_grad_(False)
+
+
+def _gradient(logits: Tensor, x: Tensor) -> Tensor:
+    direction = torch.randn(logits.shape, generator=torch.Generator().manual_seed(0)).to(logits)
+    return torch.autograd.grad(logits, x, direction)[0]
+
+
+def _agree(found: Tensor, expected: Tensor, share: float) -> bool:
+    """Only if `expected` is not all zero, which would show nothing."""
+    return bool((found.detach() - expected).norm() < share * expected.norm())

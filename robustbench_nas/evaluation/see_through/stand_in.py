@@ -1,0 +1,108 @@
+"""What attacks get in place of a model that hides its gradients."""
+
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, nn
+
+from robustbench_nas.core.results import Caveat
+from robustbench_nas.evaluation.see_through.front import Bridge, Bridged
+from robustbench_nas.evaluation.see_through.gaps import Reconnected, as_if, pass_through_steps
+from robustbench_nas.evaluation.see_through.sites import Site
+from robustbench_nas.evaluation.see_through.tail import Scores, agreeing, undone
+from robustbench_nas.models.classifier import filled
+
+_INSIDE = 1e-6  # This far from 0 and 1, a pixel is inside any clamp to the pixel range, rounding included.
+
+
+@dataclass(frozen=True)
+class Remedies:
+    """What a stand-in does differently from its model. By default that is nothing."""
+
+    logits: Site | None = None
+    undone_node: str = ""
+    bridges: Mapping[Site, Bridge] = field(default_factory=dict)
+    reconnect: bool = False
+    steps: bool = False
+    bounds: bool = False
+
+    @property
+    def has_own_logits(self) -> bool:
+        return bool(self.logits or self.undone_node)
+
+    def __bool__(self) -> bool:
+        return bool(self._described())
+
+    def caveat(self) -> Caveat:
+        return seen_through(f"a stand-in that {', and '.join(self._described())}")
+
+    def _described(self) -> list[str]:
+        descriptions = {
+            "takes the logits from before the model's last steps, such as a softmax": self.has_own_logits,
+            "passes gradients straight across its preprocessing, such as a clamp or rounding": self.bridges,
+            "keeps the gradients that it drops, as detach, no_grad, integers and NumPy do": self.reconnect,
+            "passes gradients through rounding and signs": self.steps,
+            "gives pixels at 0 and 1 the gradient that a clamp takes from them": self.bounds,
+        }
+        return [text for text, used in descriptions.items() if used]
+
+
+def seen_through(stand_in: str) -> Caveat:
+    return Caveat(
+        code="seen-through",
+        message=f"The attack followed {stand_in}. The model itself gave every verdict. To attack it as it "
+        "is, give see_through=False (--no-see-through).",
+    )
+
+
+class StandIn(nn.Module):
+    """It runs `model`, and picks the class that `model` picks."""
+
+    def __init__(self, model: nn.Module, remedies: Remedies) -> None:
+        super().__init__()
+        self.model, self.remedies = model, remedies
+        # These two say what the graph of the latest pass was like.
+        self.has_steps, self.last_node = False, ""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if len(x) == 1:  # In a batch of one, a tensor's shape doesn't tell whether it is the batch.
+            return self(filled(x, 2))[:1]
+        remedies, differentiating = self.remedies, x.requires_grad and torch.is_grad_enabled()
+        if remedies.bounds and differentiating:
+            x = as_if(x.clamp(_INSIDE, 1 - _INSIDE), x)
+        with ExitStack() as stack:
+            # The mode that is entered last sees a call first.
+            scores = stack.enter_context(Scores(len(x), remedies.logits)) if remedies.logits else None
+            if remedies.reconnect and differentiating:
+                stack.enter_context(Reconnected())
+            if remedies.bridges and differentiating:
+                stack.enter_context(Bridged(x, remedies.bridges))
+            logits = self.model(x)
+        if scores and remedies.logits in scores.found:
+            logits = agreeing(scores.found[remedies.logits], logits)
+        if remedies.undone_node:
+            logits = undone(logits, remedies.undone_node)
+        if remedies.steps and differentiating:
+            self.last_node = logits.grad_fn.name() if logits.grad_fn else ""
+            self.has_steps = pass_through_steps(logits)
+        return logits
+
+
+class UsersStandIn(nn.Module):
+    """The answers of `model` with the gradients of `stand_in`."""
+
+    def __init__(self, model: nn.Module, stand_in: nn.Module) -> None:
+        super().__init__()
+        self.model, self.stand_in = model, stand_in
+
+    def forward(self, x: Tensor) -> Tensor:
+        with torch.no_grad():
+            output = self.model(x)
+        logits = self.stand_in(x)
+        if output.shape != logits.shape:
+            return agreeing(logits, output)
+        # Hard labels say nothing of how close an image is to breaking, so there the stand-in's logits stay.
+        is_hard = (output == output.amin(1, keepdim=True)).sum(1, keepdim=True) == output.shape[1] - 1
+        return as_if(torch.where(is_hard, agreeing(logits.detach(), output), output), logits)

@@ -1,0 +1,135 @@
+"""Finding a model's logits behind whatever it does to them last: softmax, sigmoid, argmax, rounding.
+
+The search knows none of those functions. A tensor is the logits if the model's answer follows its largest
+entry, whatever values are put in its place.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from robustbench_nas.evaluation.see_through.gaps import as_if, straight
+from robustbench_nas.evaluation.see_through.sites import Site, SiteMode
+from robustbench_nas.models.classifier import filled
+from robustbench_nas.models.outputs import as_table, two_classes
+
+_PLANTED_ROWS = 32
+_PLANTED_SCALES = (1.0, 0.3, 1.0, 0.001)
+_ROUNDING = 1e-3
+# Below this range the cross-entropy weighs all classes alike, and above it its gradient underflows.
+_USUAL_SPREAD = (0.05, 100.0)
+_LEAD = 1e-3
+_LAST_BIT = torch.finfo(torch.float32).eps
+INVERSES: dict[str, Callable[[Tensor], Tensor]] = {
+    "SigmoidBackward0": lambda values: values.logit(_LAST_BIT),
+    "TanhBackward0": lambda values: values.clamp(_LAST_BIT - 1, 1 - _LAST_BIT).atanh(),
+    "SoftmaxBackward0": lambda values: values.clamp_min(torch.finfo(values.dtype).tiny).log(),
+}
+"""TorchScript shows none of its calls, but the last node of its graph can be undone."""
+
+
+class Scores(SiteMode):
+    """Keeps each result that has a row of scores for each image. `planted` replaces some of them."""
+
+    def __init__(self, count: int, only: Site | None = None, planted: Tensor | None = None) -> None:
+        super().__init__()
+        self._count, self._only, self._planted = count, only, planted
+        self.found: dict[Site, Tensor] = {}
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if self._only and func != self._only[0]:
+            return result
+        if not (isinstance(result, Tensor) and result.is_floating_point()):
+            return result
+        if (table := as_table(result, self._count)) is None:
+            return result
+        site = self.site(func, result)
+        if self._only in (None, site):
+            if self._planted is not None:
+                table = result.copy_(self._planted.view_as(result)).reshape(table.shape)
+            with torch.set_grad_enabled(result.requires_grad):
+                table = table.float().clone()  # The model may go on in place.
+                self.found[site] = two_classes(table, False) if table.shape[1] == 1 else table
+        return result
+
+
+@torch.no_grad()
+def find_logits(model: nn.Module, x: Tensor) -> Site | None:
+    """Where `model` has its logits. None if it returns them, or if they cannot be found."""
+    with Scores(len(x)) as scores:
+        output = model(x)
+    for site, table in scores.found.items():
+        if not _is_top(output, table.argmax(1)).all():
+            continue
+        # Scaling and shifting change no attack's direction, so the last of such tensors is as good.
+        places = list(scores.found)
+        later = [*((place, scores.found[place]) for place in places[places.index(site) :]), (None, output)]
+        alike = [(place, other) for place, other in later if _differs_in_scale_only(table, other)]
+        usual = [
+            item
+            for item in alike
+            if _USUAL_SPREAD[0] <= _spread(item[1][:, : table.shape[1]]) <= _USUAL_SPREAD[1]
+        ]
+        if not alike:
+            continue
+        best = (usual or alike)[-1][0]
+        if best is None:
+            return None
+        if _decides(model, x, site, table):
+            return best
+    return None
+
+
+def undone(output: Tensor, node: str) -> Tensor:
+    """The values and the gradient from before `node`, the last step on the way to `output`."""
+    logits = agreeing(INVERSES[node](output.detach()), output)
+    if output.grad_fn is None or output.grad_fn.name() != node:
+        return logits
+    output.grad_fn.register_hook(partial(straight, 1))
+    return as_if(logits, output)
+
+
+def agreeing(logits: Tensor, output: Tensor) -> Tensor:
+    """`logits`, with the class that `output` picks put just ahead. A tie can make them differ."""
+    picked = output.argmax(1, keepdim=True) == torch.arange(logits.shape[1], device=logits.device)
+    behind = logits.detach().amax(1, keepdim=True) - logits.detach()
+    return logits + torch.where(picked & (behind > 0), behind + _LEAD, 0)
+
+
+def _is_top(output: Tensor, classes: Tensor) -> Tensor:
+    """Whether no other class is ahead of each of `classes`."""
+    inside = classes < output.shape[1]
+    return inside & ~(output.gather(1, (classes * inside)[:, None]) < output).any(1)
+
+
+def _spread(table: Tensor) -> float:
+    return float(table.std(1).mean())
+
+
+def _differs_in_scale_only(table: Tensor, other: Tensor) -> bool:
+    """Apart from a shift of each row, and from further columns of `other`."""
+    if other.shape[1] < table.shape[1]:
+        return False
+    first, second = (part - part.mean(1, keepdim=True) for part in (table, other[:, : table.shape[1]]))
+    return bool((first / first.norm() - second / second.norm()).norm() < _ROUNDING)
+
+
+def _decides(model: nn.Module, x: Tensor, site: Site, table: Tensor) -> bool:
+    """Whether the model's answer follows made-up values at `site`. Tiny ones lose to any other influence."""
+    width = torch.Size(site[1]).numel()
+    values = torch.randn(_PLANTED_ROWS, width, generator=torch.Generator().manual_seed(0))
+    values *= _spread(table) * torch.tensor(_PLANTED_SCALES).repeat(_PLANTED_ROWS)[:_PLANTED_ROWS, None]
+    followed = 0
+    for planted in values.to(x.device).split(len(x)):
+        with Scores(len(x), site, filled(planted, len(x))) as scores:
+            output = model(x)
+        if site not in scores.found or not _is_top(output, wanted := scores.found[site].argmax(1)).all():
+            return False
+        followed += int(((output.argmax(1) == wanted) & (output.amin(1) < output.amax(1))).sum())
+    return followed >= _PLANTED_ROWS / 4

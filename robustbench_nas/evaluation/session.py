@@ -1,0 +1,115 @@
+"""One model on one set of images, examined once for the clean pass and all attacks."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+
+import torch
+from torch import nn
+
+from robustbench_nas.attacks.protocol import Attack
+from robustbench_nas.core.results import Caveat
+from robustbench_nas.core.threat import ThreatModel
+from robustbench_nas.core.values import derive_seed
+from robustbench_nas.data.images import Images
+from robustbench_nas.evaluation.batching import BatchSize, image_shape, pooled
+from robustbench_nas.evaluation.fast_copy import fast_copy
+from robustbench_nas.evaluation.see_through.choosing import choose_remedies, standing_in
+from robustbench_nas.evaluation.see_through.stand_in import Remedies, UsersStandIn, seen_through
+from robustbench_nas.evaluation.subject import Subject, Traits, Verdicts, examined, sample_of
+from robustbench_nas.runtime.precision import full_precision
+from robustbench_nas.runtime.seeding import seeded_globals
+
+_WORTH_A_COPY = 300  # Making and checking one costs about as much as a tenth of this many gradient passes.
+_COMPARED_IMAGES = 4
+
+
+@dataclass
+class Session:
+    model: nn.Module
+    """The user's model as it was given."""
+    subject: Subject
+    """The same model, which gives every verdict."""
+    images: Images
+    threat: ThreatModel
+    seed: int
+    device: torch.device
+    batch: BatchSize
+    see_through: bool
+    stand_in: Subject | None
+
+    @contextmanager
+    def seeded(self) -> Iterator[None]:
+        """Each part of the work starts from the same global random state, whatever ran before it."""
+        with seeded_globals(derive_seed(self.seed, "globals"), self.device):
+            yield
+
+    @cached_property
+    def clean(self) -> Verdicts:
+        """For all images, on the CPU."""
+        with self.seeded():
+            pools = [
+                self.batch.fit(partial(self.subject.judge, x, y))
+                for _, x, y in pooled(self.images, self.device)
+            ]
+        return Verdicts(*(torch.cat(column).cpu() for column in zip(*pools, strict=True)))
+
+    def target_for(self, attack: Attack) -> tuple[Subject, list[Caveat]]:
+        """What `attack` gets as its model, and the warnings that go with that."""
+        subject = self.subject
+        if getattr(attack, "needs_the_original", False):
+            return Subject(subject.model, subject.traits), []
+        if self.stand_in:
+            traits = Traits(is_random=subject.is_random or self.stand_in.is_random)
+            joined = UsersStandIn(*(_single_pass(part) for part in (subject, self.stand_in)))
+            return Subject(joined, traits), [seen_through("the gradients of the stand-in that was given")]
+        is_long = getattr(attack, "passes", 0) * len(self.images) >= _WORTH_A_COPY
+        model = self._fast_model if is_long else subject.model
+        return self._seen_through(model), [self._remedies.caveat()] if self._remedies else []
+
+    def _seen_through(self, model: nn.Module) -> Subject:
+        return standing_in(Subject(model, self.subject.traits), self._remedies)
+
+    @cached_property
+    def _remedies(self) -> Remedies:
+        if not self.see_through or self.threat.eps == 0:
+            return Remedies()
+        x = sample_of(self.images, self.device)
+        with self.seeded():
+            return self.batch.fit(lambda size: choose_remedies(self.subject, x[:size], self.threat))
+
+    @cached_property
+    def _fast_model(self) -> nn.Module:
+        model, traits = self.subject.model, self.subject.traits
+        if traits.is_random or traits.depends_on_batch:
+            return model
+        x = sample_of(self.images, self.device)[:_COMPARED_IMAGES]
+        twin = self.batch.fit(lambda size: fast_copy(model, x[:size], self._seen_through))
+        return model if twin is None else twin
+
+
+def _single_pass(subject: Subject) -> Subject:
+    return Subject(subject.model, replace(subject.traits, is_random=False))
+
+
+@contextmanager
+def opened(
+    model: nn.Module,
+    images: Images,
+    threat: ThreatModel,
+    *,
+    seed: int,
+    device: torch.device,
+    batch_size: int | None = None,
+    see_through: bool = True,
+    stand_in: nn.Module | None = None,
+) -> Iterator[Session]:
+    """The models are borrowed until the block ends."""
+    batch = BatchSize(batch_size, image_shape(images), device)
+    with ExitStack() as stack:
+        stack.enter_context(full_precision(device))
+        stack.enter_context(seeded_globals(derive_seed(seed, "globals"), device))
+        subject = stack.enter_context(examined(model, images, device, batch))
+        given = None if stand_in is None else stack.enter_context(examined(stand_in, images, device, batch))
+        yield Session(model, subject, images, threat, seed, device, batch, see_through, given)

@@ -1,0 +1,143 @@
+"""Any model, as it was written, behind one way of calling it: float32 images in, float32 scores out."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import product
+
+import torch
+from torch import Tensor, nn
+
+from robustbench_nas.core.errors import DeviceError, InputError, PluginError
+from robustbench_nas.models.borrowing import all_modules, borrowed
+from robustbench_nas.models.outputs import UnreadableOutput, score_tables, two_classes
+
+_MEMORY_MESSAGES = ("out of memory", "can't allocate memory", "not enough memory")
+_WILD_PIXEL = 100.0
+
+
+class CannotClassify(Exception):
+    """No way of calling the model works. The message completes a sentence about the model."""
+
+
+class Classifier(nn.Module):
+    """It returns a column for each class, and at least two."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        classes: int,
+        dtype: torch.dtype,
+        needs_autograd: bool,
+        fixed_batch: int | None,
+    ) -> None:
+        super().__init__()
+        self.model, self.classes = model, classes
+        self.dtype, self.needs_autograd, self.fixed_batch = dtype, needs_autograd, fixed_batch
+        self.training = False
+        self.gives_one_probability = False
+        self.possible_outputs: tuple[str, ...] = ()
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.fixed_batch:
+            scores = torch.cat([self._padded(part, self.fixed_batch) for part in x.split(self.fixed_batch)])
+        else:
+            try:
+                scores = self._scores(x)
+            except Exception as error:
+                if len(x) > 1 or not is_models_own(error):
+                    raise
+                # A `squeeze()` inside the model takes the batch dimension from a single image.
+                scores = self._padded(x, 2)
+        return two_classes(scores, self.gives_one_probability) if scores.shape[1] == 1 else scores
+
+    def _tables(self, x: Tensor) -> list[tuple[str, Tensor]]:
+        """The model's outputs that can be its scores, best first."""
+        # The model gets a copy, since some normalise in place. A flat copy makes the gradient contiguous.
+        x = x.flatten().to(self.dtype, copy=True).view(x.shape)
+        if not self.needs_autograd:
+            return score_tables(self.model(x), len(x), self.classes)
+        with torch.enable_grad():
+            output = self.model(x if x.requires_grad else x.detach().requires_grad_())
+        return score_tables(output, len(x), self.classes)
+
+    def _scores(self, x: Tensor) -> Tensor:
+        tables = self._tables(x)
+        # A table that has exactly one column for each class leaves no doubt beside a wider one.
+        exact = [place for place, table in tables if table.shape[1] == self.classes]
+        self.possible_outputs = tuple(exact or dict(tables))
+        scores = tables[0][1].float()
+        return scores if torch.is_grad_enabled() else scores.detach()
+
+    def _padded(self, x: Tensor, size: int) -> Tensor:
+        return self._scores(filled(x, size))[: len(x)]
+
+
+def filled(x: Tensor, size: int) -> Tensor:
+    """A batch of `size` images, in which those of `x` repeat."""
+    return x[torch.arange(size, device=x.device) % len(x)]
+
+
+@contextmanager
+def as_classifier(
+    model: nn.Module, x: Tensor, classes: int, batch_sizes: Sequence[int] = ()
+) -> Iterator[Classifier]:
+    """Borrow `model` on the device of the few images `x`, in the plainest way in which it works.
+
+    That is in float32 with frozen weights. Failing that, it may take gradients of its own, keep its own
+    precision, or get batches of one fixed size: the one it was exported with, one of `batch_sizes`, or 1.
+    """
+    modules, errors = all_modules(model), []
+    dtypes = {weight.dtype for module in modules for weight in module.parameters(recurse=False)}
+    own = [dtype for dtype in dtypes if dtype.is_floating_point and dtype != torch.float32]
+    precisions = [(True, torch.float32), *((False, dtype) for dtype in (torch.float32, *own) if own)]
+    sizes = dict.fromkeys([None, *_exported_batch_sizes(modules), *batch_sizes, 1])
+    for size, (float32, dtype), needs_autograd in product(sizes, precisions, (False, True)):
+        with borrowed(model, x.device, float32=float32, frozen=not needs_autograd):
+            classifier = Classifier(model, classes, dtype, needs_autograd, size)
+            try:
+                _try_out(classifier, x)
+            except Exception as error:
+                if not is_models_own(error):
+                    raise
+                errors.append(error)
+                continue
+            yield classifier
+            return
+    raise CannotClassify(failure(x.shape[1:], errors[0])) from errors[0]
+
+
+def failure(shape: Sequence[int], error: Exception) -> str:
+    if isinstance(error, UnreadableOutput):
+        return str(error)
+    return f"it fails on images of {'x'.join(map(str, shape))} ({type(error).__name__}: {error})"
+
+
+@torch.no_grad()
+def _try_out(classifier: Classifier, x: Tensor) -> None:
+    scores = classifier(x)
+    if scores.shape[1] == 2 and not scores[:, 0].any():
+        # It has one output. A logit leaves [0, 1] for some of these images, and a probability never does.
+        noise = torch.rand(x.shape, generator=torch.Generator().manual_seed(0)).to(x)
+        wild = (x, 1 - x, noise, _WILD_PIXEL * (noise - 0.5), _WILD_PIXEL * (0.5 - noise))
+        values = torch.cat([classifier(images)[:, 1] for images in wild])
+        classifier.gives_one_probability = not ((values < 0) | (values > 1)).any()
+
+
+def _exported_batch_sizes(modules: list[nn.Module]) -> list[int]:
+    """`torch.export` fixes the batch size unless it is told otherwise."""
+    graphs = [module.graph for module in modules if isinstance(module, torch.fx.GraphModule)]
+    examples = [node.meta.get("val") for graph in graphs for node in graph.find_nodes(op="placeholder")]
+    sizes = [example.shape[0] for example in examples if isinstance(example, Tensor) and example.dim()]
+    return [size for size in sizes if isinstance(size, int)]
+
+
+def is_models_own(error: Exception) -> bool:
+    """False for errors that no other way of calling the model could cure, or that explain themselves."""
+    return not (isinstance(error, InputError | PluginError | DeviceError) or is_out_of_memory(error))
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    # Only CUDA has an exception of its own for this.
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(
+        message in str(error) for message in _MEMORY_MESSAGES
+    )
