@@ -1,4 +1,4 @@
-"""Four published checkpoints whose robustness is known. Each takes pixels in [0, 1]."""
+"""Published checkpoints that the benchmarks attack. Each takes pixels in [0, 1]."""
 
 from pathlib import Path
 
@@ -13,8 +13,15 @@ CHECKPOINTS = {
     "convex": "convex_adversarial_mnist.pth",  # Wong and Kolter 2018
     "trades": "trades_mnist_smallcnn.pt",  # Zhang et al. 2019
     "resnet2b": "abcrown_cifar10_resnet2b.pth",  # alpha-beta-CROWN
+    "resnet20": "resnet20_pgd.pth",  # trained with PGD
 }
-DATASETS = {"fast": "mnist", "convex": "mnist", "trades": "mnist", "resnet2b": "cifar10"}
+DATASETS = {
+    "fast": "mnist",
+    "convex": "mnist",
+    "trades": "mnist",
+    "resnet2b": "cifar10",
+    "resnet20": "cifar10",
+}
 
 
 def small_mnist() -> nn.Module:
@@ -70,11 +77,45 @@ class ResNet2B(nn.Module):
         return self.linear2(self.linear1(self.layer1(self.conv1(x).relu()).flatten(1)).relu())
 
 
+class _BasicBlock(nn.Module):
+    """A block that halves the size doubles the width. Its shortcut then subsamples and appends zeros."""
+
+    def __init__(self, width: int, stride: int) -> None:
+        super().__init__()
+        self.stride = stride
+        self.body = nn.Sequential(
+            *_conv_bn(width // stride, width, stride), nn.ReLU(), *_conv_bn(width, width)
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        residual = self.body(x)
+        if self.stride > 1:
+            x = x[..., :: self.stride, :: self.stride]
+            x = torch.cat([x, torch.zeros_like(x)], 1)
+        return (x + residual).relu()
+
+
+def _conv_bn(inputs: int, outputs: int, stride: int = 1) -> tuple[nn.Module, nn.Module]:
+    return nn.Conv2d(inputs, outputs, 3, stride, padding=1, bias=False), nn.BatchNorm2d(outputs)
+
+
+def resnet20() -> nn.Module:
+    """He et al.'s (2016) CIFAR-10 network, in plain layers as a user would write it."""
+    strides = {16: (1, 1, 1), 32: (2, 1, 1), 64: (2, 1, 1)}
+    blocks = [_BasicBlock(width, stride) for width in strides for stride in strides[width]]
+    return nn.Sequential(
+        *_conv_bn(3, 16), nn.ReLU(), *blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 10)
+    )
+
+
 def load_reference(name: str, data_dir: Path) -> nn.Module:
     """The model called `name`, with its weights from `data_dir`/checkpoints, in eval mode."""
     weights = torch.load(Path(data_dir, "checkpoints", CHECKPOINTS[name]), "cpu", weights_only=True)
-    model = {"trades": TradesMNIST, "resnet2b": ResNet2B}.get(name, small_mnist)()
-    model.load_state_dict(weights.get("state_dict", weights))
+    model = {"trades": TradesMNIST, "resnet2b": ResNet2B, "resnet20": resnet20}.get(name, small_mnist)()
+    weights = weights.get("state_dict", weights)
+    if name == "resnet20":  # The file has other names for the same tensors, in the same order.
+        weights = dict(zip(model.state_dict(), weights.values(), strict=True))
+    model.load_state_dict(weights)
     return (Normalized(model, model.mean, model.std) if isinstance(model, ResNet2B) else model).eval()
 
 

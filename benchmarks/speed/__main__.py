@@ -4,12 +4,14 @@ import argparse
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from statistics import median
 
 import torch
 from tabulate import tabulate
 
 from benchmarks.speed.attack_race import pgd_attack
+from benchmarks.speed.evaluation_races import on_abanditnas, on_resnet20, on_unbreakable_abanditnas
 from benchmarks.speed.timing import Side, Times, race, ratios
 from benchmarks.speed.training_races import learned_optimizer, pgd_training, search_trial
 from benchmarks.speed.workloads import Workload
@@ -29,12 +31,20 @@ class Benchmark:
     cuda: tuple[int, int]
     shows_cost: bool = False
     """Whether to show time over the baseline's, not speed."""
+    needs_data: bool = False
 
 
 BENCHMARKS = {
     "search": Benchmark("A search trial (FGSM-RS, MNIST)", search_trial, (64, 2), (512, 108)),
     "train": Benchmark("PGD-7 training of ABanditNAS-6", pgd_training, (8, 1), (96, 10)),
     "attack": Benchmark("PGD-20 on ABanditNAS-6", pgd_attack, (8, 1), (250, 4)),
+    "resnet20": Benchmark(
+        "rb.evaluate with PGD-20 on a trained ResNet-20", on_resnet20, (200, 1), (500, 4), needs_data=True
+    ),
+    "evaluate": Benchmark("rb.evaluate with PGD-20 on ABanditNAS-6", on_abanditnas, (32, 1), (250, 1)),
+    "evaluate-robust": Benchmark(
+        "The same, if no image is ever fooled", on_unbreakable_abanditnas, (32, 1), (250, 1)
+    ),
     "rnn": Benchmark("rnn-adv over PGD-10, VGG-16", learned_optimizer, (32, 1), (96, 50), shows_cost=True),
 }
 CUDA_SWITCHES = {
@@ -55,10 +65,19 @@ def main(arguments: list[str] | None = None) -> int:
     agreed = True
     for name in options.only or BENCHMARKS:
         benchmark = BENCHMARKS[name]
+        if benchmark.needs_data and not options.data_dir:
+            print(f"\n{benchmark.title}: left out, for want of --data-dir")
+            continue
         batch_size, batches = benchmark.cuda if on_gpu else benchmark.cpu
         switches = CUDA_SWITCHES if on_gpu else {}
         work = Workload(
-            device, options.batch_size or batch_size, batches, options.width, options.cheap_order, switches
+            device,
+            options.batch_size or batch_size,
+            batches,
+            options.width,
+            options.cheap_order,
+            switches,
+            options.data_dir,
         )
         torch.manual_seed(0)
         sides = benchmark.sides(work)
@@ -101,6 +120,7 @@ def _parser() -> argparse.ArgumentParser:
         "--device", default="auto" if torch.cuda.is_available() else "cpu", help="cpu or cuda[:N]"
     )
     parser.add_argument("--only", action="append", choices=BENCHMARKS, help="run this one; may be repeated")
+    parser.add_argument("--data-dir", type=Path, help="holds CIFAR-10 and checkpoints/resnet20_pgd.pth")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--batch-size", type=int, help="instead of each benchmark's own")

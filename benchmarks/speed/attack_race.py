@@ -37,7 +37,17 @@ def pgd_attack(work: Workload) -> list[Side]:
 
 def _ours(model: nn.Module, images: Images, work: Workload) -> None:
     attack = resolve("attacks", f"pgd:steps={_STEPS},step={CIFAR_STEP}")
-    run_attack(model, images, attack, CIFAR_THREAT, seed=0, device=work.device, batch_size=work.batch_size)
+    # Asking for the adversarial images makes the attack take every step on every image.
+    run_attack(
+        model,
+        images,
+        attack,
+        CIFAR_THREAT,
+        seed=0,
+        device=work.device,
+        batch_size=work.batch_size,
+        receive=lambda *_: None,
+    )
 
 
 def _difference(model: nn.Module, plain: nn.Module, batch: Images, work: Workload) -> float:

@@ -1,6 +1,7 @@
 """How much work each benchmark does, and the images and weights that it starts from."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -24,6 +25,7 @@ class Workload:
     """Whether the baseline gets the cheap order of the denoising product."""
     switches: dict[str, dict[str, Any]] = field(default_factory=dict)
     """Further sides: rbnas with these settings of its trainer."""
+    data_dir: Path | None = None
 
     @property
     def images(self) -> int:
