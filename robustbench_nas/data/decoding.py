@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
@@ -26,6 +27,8 @@ _MOST_ELONGATED = 200
 _MOST_PIXELS_RESIZED = 2**28
 # EXIF orientations from 2 up mirror or turn the image. From 5 up they swap its sides.
 _TURNED, _ON_ITS_SIDE = range(2, 9), range(5, 9)
+
+Interpolation = Literal["bilinear", "bicubic"]
 
 
 @contextmanager
@@ -51,6 +54,7 @@ class Decoder:
     upright: bool = field(default=False, repr=False)
     bits: int = field(default=16, repr=False)
     background: Background | None = field(default=None, repr=False)
+    interpolation: Interpolation = field(default="bilinear", repr=False)
 
     def __call__(self, path: Path) -> np.ndarray:
         """uint8, channels first."""
@@ -66,7 +70,7 @@ class Decoder:
                 )
             image = image.convert("L" if self.channels == 1 else "RGB")
         if self.crop:
-            image = _central_square(image, self.width, self.crop)
+            image = _central_square(image, self.width, self.crop, self.interpolation)
         elif image.size != (self.width, self.height):
             raise InputError(
                 f"{path} is {image.width}x{image.height}, but others are {self.width}x{self.height}. "
@@ -76,13 +80,14 @@ class Decoder:
 
     def treatment(self, path: Path) -> str:
         """What the newer fields do to this file. It is empty for most, which so keep their fingerprints."""
-        if not self.upright and self.bits == 16 and not self.background:
+        if self == Decoder(self.channels, self.height, self.width, self.crop):
             return ""
         with opened(path) as image:
             steps = {
                 "turned": self._orientation(image),
                 f"{self.bits} bits": _is_deep(image) and self.bits != 16,
                 f"on {self.background}": self._has_background(image),
+                self.interpolation: self.crop and self.interpolation != "bilinear",
             }
         return ", ".join(step for step, is_taken in steps.items() if is_taken)
 
@@ -110,9 +115,10 @@ def choose_decoder(
     upright: bool,
     bits: int | None,
     background: Background | None,
+    interpolation: Interpolation,
 ) -> tuple[Decoder, list[Caveat]]:
     """Whatever the user has left open is settled from an even sample of `files`."""
-    decoder = Decoder(3, 0, 0, None, upright, background=background)
+    decoder = Decoder(3, 0, 0, None, upright, background=background, interpolation=interpolation)
     sizes, modes, brightest, transparent = set(), set(), [], False
     for file in files[:: -(-len(files) // _HEADERS_READ)]:
         with opened(file) as image:
@@ -158,9 +164,10 @@ def _check_resizable(image: Image.Image, path: Path, shorter: int) -> None:
         )
 
 
-def _central_square(image: Image.Image, side: int, crop: float) -> Image.Image:
+def _central_square(image: Image.Image, side: int, crop: float, interpolation: Interpolation) -> Image.Image:
     """Pixel for pixel what torchvision's Resize and CenterCrop give, without its slow import."""
     shorter = round(side / crop)
     width, height = (shorter * length // min(image.size) for length in image.size)
     left, top = round((width - side) / 2), round((height - side) / 2)
-    return image.resize((width, height), Image.Resampling.BILINEAR).crop((left, top, left + side, top + side))
+    resized = image.resize((width, height), Image.Resampling[interpolation.upper()])
+    return resized.crop((left, top, left + side, top + side))

@@ -16,7 +16,7 @@ from robustbench_nas.data.class_names import (
     label_classes,
     listed_classes,
 )
-from robustbench_nas.data.decoding import Decoder, choose_decoder
+from robustbench_nas.data.decoding import Decoder, Interpolation, choose_decoder
 from robustbench_nas.data.described import (
     FirstLabel,
     Reading,
@@ -55,6 +55,7 @@ class ImageFolder:
         orientation: Annotated[Literal["auto", "exif", "stored"], KEYED_IF_SET] = "auto",
         bits: BitsOption = None,
         background: BackgroundOption = None,
+        interpolation: Annotated[Interpolation, KEYED_IF_SET] = "bilinear",
     ) -> None:
         if path.is_file():  # The user has named the file of labels, which lies beside the images.
             path, label_file = path.parent, path.name
@@ -81,6 +82,7 @@ class ImageFolder:
             upright=orientation == "exif" or (orientation == "auto" and not is_imagenet),
             bits=bits,
             background=background,
+            interpolation=interpolation,
         )
         self._splits = {split: _images(files, labelled.label_of, decoder) for split, files in found.items()}
         if test_share:

@@ -2,9 +2,11 @@
 
 import csv
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path, PurePosixPath
 
 from robustbench_nas.core.errors import InputError
@@ -12,7 +14,7 @@ from robustbench_nas.core.errors import InputError
 SUFFIXES = (".csv", ".tsv", ".txt")
 _DELIMITERS = ",;\t| "
 _MOST_BYTES = 2**28
-_ROWS_TRIED = 200
+_ROWS_TRIED = 2000
 # From the surest to the vaguest. A "target" beside a "true" label is the one that an attack aims at.
 _HEADINGS = (r"true|truth|\bgt\b", r"label", r"class|categor", r"target|^y$")
 
@@ -33,25 +35,28 @@ class LabelFile:
 def read_label_file(path: Path, images: Sequence[Path], column: str | None) -> LabelFile:
     """A table with an image in each row. `column` is the heading, or the number from 1, of the labels."""
     lines, named = _lines(path), _Names(images)
+    tried = [lines[0], *islice(filter(named.may_be_in, lines[1:]), _ROWS_TRIED)]
     _, delimiter, name_column = max(
-        (named.evidence(rows, index), delimiter, -index)
+        ((*named.evidence(rows, index), -index), delimiter, index)
         for delimiter in _DELIMITERS
-        for rows in [_rows(lines[:: -(-len(lines) // _ROWS_TRIED)] if named.are_many else lines, delimiter)]
-        for index in range(max(map(len, rows), default=1) or 1)
+        for rows in [_rows(tried, delimiter)]
+        for index in range(max(map(len, rows), default=1))
     )
     rows = _rows(lines, delimiter)
-    found = [named.find(row[-name_column]) if len(row) > -name_column else None for row in rows]
+    found = [named.find(_cell(row, name_column)) for row in rows]
     if not any(found) or max(map(len, rows)) < 2:
         raise NotLabels(
             f"{path} does not pair images with labels. Give it a row for each image, such as cat_1.png,3."
         )
     first = next(index for index, image in enumerate(found) if image)
-    headings = next((row for row in rows[:first] if _is_header(row, rows[first], -name_column)), [])
-    label_column = _label_column(path, headings, rows[first:], -name_column, column)
+    above = [row for row in rows[:first] if _is_header(row, rows[first], name_column)]
+    # Of a header of several rows, the lowest that speaks of labels is over the right column.
+    telling = [row for row in above if re.search("|".join(_HEADINGS), " ".join(row).lower())]
+    headings = telling[-1] if telling else next(iter(above), [])
+    label_column = _label_column(path, headings, rows[first:], name_column, column)
     label_of: dict[Path, str] = {}
     for image, row in zip(found, rows, strict=True):
-        # Spreadsheets and pandas write the class 3 as 3.0.
-        label = re.sub(r"^(\d+)[.,]0+$", r"\1", "".join(row[label_column : label_column + 1]))
+        label = _as_label(_cell(row, label_column))
         if image and label and label_of.setdefault(image, label) != label:
             raise InputError(f"{path} labels {image.name} both {label_of[image]!r} and {label!r}. Keep one.")
     if unlabelled := [image for image in images if image not in label_of]:
@@ -59,11 +64,12 @@ def read_label_file(path: Path, images: Sequence[Path], column: str | None) -> L
             f"{path} has no label for {len(unlabelled)} of the images, such as {unlabelled[0]}. "
             "Label or remove them."
         )
+    _check_spellings(path, set(label_of.values()))
     start = rows.index(headings) + 1 if headings else first
     absent = [
-        row[-name_column]
+        row[name_column]
         for row, image in zip(rows[start:], found[start:], strict=True)
-        if not image and len(row) == len(rows[first]) and row[-name_column] and row != headings
+        if not image and len(row) == len(rows[first]) and row[name_column] and row != headings
     ]
     return LabelFile(path, label_of, absent)
 
@@ -78,6 +84,28 @@ def read_lines(path: Path) -> list[str]:
         raise NotLabels(f"Cannot read {path}: {error.strerror}.") from None
     except UnicodeDecodeError:
         raise NotLabels(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+
+
+def _cell(row: Sequence[str], column: int) -> str:
+    return row[column] if column < len(row) else ""
+
+
+def _as_label(cell: str) -> str:
+    """Spreadsheets, pandas and NumPy write the class 3 as 3,0 or 3.0 or 3e+00."""
+    if re.fullmatch(r"\d+([.,]\d*)?(e[+-]\d+)?", cell, re.IGNORECASE):
+        number = float(cell.replace(",", "."))
+        return str(int(number)) if number.is_integer() else str(number)
+    return unicodedata.normalize("NFC", cell)
+
+
+def _check_spellings(path: Path, labels: set[str]) -> None:
+    """One class under two spellings would shift the labels of all that sort after it."""
+    seen: dict[str, str] = {}
+    for label in sorted(labels):
+        plain = unicodedata.normalize("NFKC", label).casefold().rstrip(".")
+        # Single letters may well be classes in both cases.
+        if len(label) > 1 and seen.setdefault(plain, label) != label:
+            raise InputError(f"{path} has both {seen[plain]!r} and {label!r}. Spell each class in one way.")
 
 
 def _lines(path: Path) -> list[str]:
@@ -96,10 +124,14 @@ class _Names:
     """Finds an image by as much of its path as a table gives, with or without its suffix."""
 
     def __init__(self, images: Sequence[Path]) -> None:
-        self.are_many = len(images) > 50 * _ROWS_TRIED
         self._by_stem = defaultdict(list)
         for image in images:
             self._by_stem[image.stem].append(image)
+        self._words = {word for stem in self._by_stem for word in re.findall(r"\w+", stem)}
+
+    def may_be_in(self, line: str) -> bool:
+        """A quick test, since a table may have a million rows for images that are not here."""
+        return not self._words or not self._words.isdisjoint(re.findall(r"\w+", line))
 
     def find(self, text: str) -> Path | None:
         written = PurePosixPath(text.replace("\\", "/"))
@@ -134,7 +166,10 @@ def _label_column(
     if chosen:
         others = [index for index in columns if chosen.lower() in (names[index].lower(), str(index + 1))]
     else:
-        others = [index for index in columns if index != name_column and names[index] and rows[0][index]]
+        filled = [index for index in columns if names[index] and any(_cell(row, index) for row in rows)]
+        others = [index for index in filled if index != name_column]
+        if not others:
+            raise InputError(f"{path} names the images, but has no column of labels. Add one.")
         if len(others) > 1 and headings:
             tiers = ([i for i in others if re.search(words, names[i].lower())] for words in _HEADINGS)
             others = next(filter(None, tiers), others)

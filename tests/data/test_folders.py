@@ -45,6 +45,10 @@ def test_unlike_images_get_imagenets_resize_and_crop(tmp_path):
     usual = transforms.Compose([transforms.Resize(256), transforms.CenterCrop(224), transforms.ToTensor()])
     theirs = torch.stack([x for x, _ in datasets.ImageFolder(tmp_path, usual)])
     assert torch.equal(everything(opened(tmp_path).load("test")), theirs)
+    usual.transforms[0] = transforms.Resize(256, transforms.InterpolationMode.BICUBIC)
+    bicubic = opened(tmp_path, ":interpolation=bicubic").load("test")
+    assert torch.equal(everything(bicubic)[0], datasets.ImageFolder(tmp_path, usual)[0][0])
+    assert bicubic.fingerprint() != opened(tmp_path).load("test").fingerprint()
     assert everything(opened(tmp_path, ":size=16,channels=1").load("test")).shape == (2, 1, 16, 16)
 
 

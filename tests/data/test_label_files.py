@@ -25,6 +25,8 @@ def labels(dataset, split="test"):
         "\ufeffMy labels;\r\n\r\nLabel;File\r\n2,0;0.png\r\n0,0;1.png\r\n;\r\n1,0;2.png\r\n",
         "id,label\n0,2\n1,0\n2,1\n",
         "0,2\n1,0\n2,1\n",
+        "0.png 2.0e+00\n1.png 0.0e+00\n2.png 1.0e+00\n",
+        "Image,Label and size,\nid,width,class\n0,32,2\n1,30,0\n2,31,1\n",
         ",id,label\n0,2,1\n1,1,0\n2,0,2\n",
         'file,class\n0.png,"dog, wild"\n1.png,ant\n2.png,cat\n',
         "0.png\tn00000003\t0\t1\n1.png\tn00000001\t5\t5\n2.png\tn00000002\t7\t9\n",
@@ -62,6 +64,8 @@ def test_tiny_imagenets_layout(tmp_path):
         ("0.png,2\n1.png,0\n2.png,", r"no label for 1 .*2\.png", None),
         ("0.png,2\n1.png,0\n2.png,1\n0.png,1", "both '2' and '1'", None),
         ("0.png,2\n1.png,-1\n2.png,1", "one is '-1'", None),
+        ("id,width,class\n0,3,\n1,4,0\n2,5,1", r"no label for 1 .*0\.png", None),
+        ("0.png,cat\n1.png,Cat\n2.png,dog", "both 'Cat' and 'cat'", None),
         ("2\n0\n1\n", "does not pair images with labels", None),
     ],
 )
