@@ -49,9 +49,8 @@ def test_a_fine_tuned_timm_model_reloads_without_a_download_and_with_its_own_nor
 def test_a_model_file_never_runs_a_python_file(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "net.py").write_text("open('ran', 'w').close()")
-    save_model(
-        tmp_path / "model", built("lenet:width=0.1"), resolve_model("net.py:make", NetworkSize()), Digits.info
-    )
+    architecture = Component(name="net.py:make", path=str(tmp_path / "net.py"))
+    save_model(tmp_path / "model", built("lenet:width=0.1"), architecture, Digits.info)
     with pytest.raises(rb.InputError, match=r"net\.py:make --weights"):
         rb.load_model("model")
     assert not (tmp_path / "ran").exists()

@@ -9,7 +9,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor, nn
 
-from robustbench_nas.core.component import Component
+from robustbench_nas.core.component import Component, StoredComponent
 from robustbench_nas.core.data_info import DataInfo
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.genotype import GenotypeNetwork
@@ -23,9 +23,9 @@ _ATTACKER = "rbnas.attacker."
 
 class Header(Frozen):
     format: Literal[1] = 1
-    architecture: GenotypeNetwork | Component
+    architecture: GenotypeNetwork | StoredComponent
     data: DataInfo
-    defense: Component | None = None
+    defense: StoredComponent | None = None
     """Only if the file needs it: to wrap the network, or to rebuild the attacker that it trained."""
 
 
@@ -38,8 +38,6 @@ def save_model(
     attacker: Mapping[str, Tensor] | None = None,
 ) -> None:
     """`model` is as `build_model` made it and `defense` wrapped it. Equal models give equal bytes."""
-    if isinstance(architecture, Component):
-        architecture = architecture.model_copy(update={"path": None})
     header = Header(architecture=architecture, data=info, defense=defense)
     state = model.state_dict() | {_ATTACKER + name: value for name, value in (attacker or {}).items()}
     # Copies, since safetensors refuses tied weights.

@@ -2,28 +2,37 @@
 
 import logging
 import sys
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from robustbench_nas.core.component import Component
 from robustbench_nas.core.data_info import DataInfo
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.genotype import NetworkSize
 from robustbench_nas.core.paths import user_path
-from robustbench_nas.data.datasets import Dataset
+from robustbench_nas.core.results import Caveat
+from robustbench_nas.data.datasets import Dataset, reading_of
+from robustbench_nas.data.described import Reading
 from robustbench_nas.models.api import load_model
-from robustbench_nas.models.building import Architecture, build_model, build_network, resolve_model
+from robustbench_nas.models.borrowing import set_eval_mode
+from robustbench_nas.models.building import Architecture, build_network, resolve_model
+from robustbench_nas.models.io.checkpoints import how_to_run_program, split_key
 from robustbench_nas.models.io.files import Header, read_header
 from robustbench_nas.models.io.restoring import restore
-from robustbench_nas.models.io.weights import fill, holds_normalisation, read_state
+from robustbench_nas.models.io.untrained import untrained_warnings, weight_that_differs
+from robustbench_nas.models.io.weights import Loaded, Mismatch, fill
 from robustbench_nas.models.normalize import Normalized, PerChannel
-from robustbench_nas.models.probing import class_count_cure, misfit, normalises
+from robustbench_nas.models.outputs import score_tables
+from robustbench_nas.models.probing import count_classes, misfit, normalises
+from robustbench_nas.plugins import components
 from robustbench_nas.plugins.registry import find
 
 _CHECKPOINT_SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".bin", ".tar")
 _LIBRARIES = ("timm", "torchvision", "hf")
+_IMAGENET_CLASSES = 1000
 log = logging.getLogger("robustbench_nas")
 
 
@@ -36,57 +45,207 @@ def open_model(
     std: PerChannel | None,
     size: NetworkSize,
 ) -> nn.Module:
-    """A model with real weights, in eval mode, that takes `dataset`'s pixels in [0, 1]."""
-    info, normalise = dataset.info, mean is not None or std is not None
-    shape = (info.channels, info.height, info.width)
-    if _names_a_checkpoint(text):
-        if weights:
-            raise InputError(f"{text} is a file of weights itself. Name a network, or leave --weights out.")
-        model = _from_model_file(user_path(text), info)
-    else:
-        architecture = resolve_model(text, size)
-        if weights:
-            model = _with_weights(architecture, user_path(weights), info)
-        elif isinstance(architecture, Component) and architecture.name in _LIBRARIES:
-            published = _pretrained(architecture, info)
-            model = published.model if normalise else published
-        else:
-            model = _self_loading(text, architecture, info)
-        if not (normalise or normalises(model, shape) or _is_users_file(architecture)):
-            log.warning(
-                "%s gets plain pixels. If it was trained on normalised ones, give --mean and --std.", text
-            )
-    if normalise:
-        if normalises(model, shape):
-            raise InputError(f"{text} already normalises its input. Leave mean and std out.")
-        model = Normalized(model, mean, std)
-    if reason := misfit(model, info):
-        raise InputError(f"{text} does not fit {info.name}: {reason}.")
-    return model.eval()
+    """A model with real weights, in eval mode, that takes `dataset`'s pixels in [0, 1].
+
+    Its attribute `rbnas_warnings` lists the reasons to doubt that it, or the data, was read as meant.
+    """
+    info, reading = dataset.info, reading_of(dataset)
+    request = _Request(text, weights, mean, std, size)
+    try:
+        model = request.open(info)
+    except Mismatch as error:
+        model = _with_more_classes(request, error, info, reading)
+    set_eval_mode(model)
+    own = getattr(model, "rbnas_warnings", [])
+    # TorchScript modules refuse new attributes, but not new entries here.
+    vars(model)["rbnas_warnings"] = [*own, *request.warnings, *reading.warnings]
+    return model
 
 
 def identity_of(text: str, weights: Path | None, size: NetworkSize) -> str:
     """What settles a model apart from its tensors: options and versions, and no path."""
     if _names_a_checkpoint(text):
         return repr(read_header(user_path(text)))
-    architecture = resolve_model(text, size).model_dump_json(exclude={"path"})
-    return architecture + repr(weights and read_header(user_path(weights)))
+    architecture = resolve_model(text, size)
+    if isinstance(architecture, Component):
+        architecture = architecture.without_paths()
+    return architecture.model_dump_json(exclude={"path"}) + repr(
+        weights and read_header(split_key(weights)[0])
+    )
+
+
+@dataclass
+class _Request:
+    """A model as the user has named it."""
+
+    text: str
+    weights: Path | None
+    mean: PerChannel | None
+    std: PerChannel | None
+    size: NetworkSize
+    warnings: list[Caveat] = field(default_factory=list)
+
+    def open(self, info: DataInfo) -> nn.Module:
+        """It raises `Mismatch` unless the model has just the classes of `info`."""
+        self.warnings = []
+        if not _names_a_checkpoint(self.text):
+            return self._from_architecture(resolve_model(self.text, self.size), info)
+        if self.weights:
+            raise InputError(
+                f"{self.text} is a file of weights itself. Name a network, or leave --weights out."
+            )
+        return self._normalised_as_asked(_from_model_file(user_path(self.text), info), info)
+
+    @property
+    def _gives_normalisation(self) -> bool:
+        return self.mean is not None or self.std is not None
+
+    def _from_architecture(self, architecture: Architecture, info: DataInfo) -> nn.Module:
+        file = split_key(self.weights)[0] if self.weights else None
+        if file and (header := read_header(file)):
+            return self._normalised_as_asked(_with_our_weights(architecture, header, file, info), info)
+        is_from_library = isinstance(architecture, Component) and architecture.name in _LIBRARIES
+        if is_from_library and not self.weights:
+            assert isinstance(architecture, Component)
+            architecture = _pretrained(architecture, info)
+        model = self._checked(build_network(architecture, info, seed=0, check=False), info)
+        loaded = Loaded()
+        if self.weights:
+            loaded = fill(model, self.weights)
+        elif not is_from_library:
+            self._refuse_random_weights(model, build_network(architecture, info, seed=1, check=False))
+        self.warnings += [*loaded.warnings, *untrained_warnings(model, self.text)]
+        if (
+            self._gives_normalisation
+            and isinstance(model, Normalized)
+            and (is_from_library or _is_plain(model))
+        ):
+            model = model.model
+        model = self._normalised_as_asked(self._normalised_as_stored(model, loaded, info), info)
+        if not (
+            _is_users_code(architecture) or isinstance(model, Normalized) or normalises(model, _shape(info))
+        ):
+            log.warning(
+                "%s gets plain pixels. If it was trained on normalised ones, give --mean and --std.",
+                self.text,
+            )
+        return model
+
+    def _checked(self, network: nn.Module, info: DataInfo) -> nn.Module:
+        classes = count_classes(network, info)
+        if classes is None:
+            raise InputError(f"{self.text} does not fit {info.name}: {misfit(network, info, exact=False)}.")
+        # A model that answers with class indices seems to have one class more than it is asked about.
+        if classes != info.classes and classes == count_classes(network, _with_classes(info, classes)):
+            raise Mismatch(
+                f"{self.text} does not fit {info.name}: it has {classes} classes, not {info.classes}.",
+                classes,
+            )
+        return network
+
+    def _refuse_random_weights(self, first: nn.Module, second: nn.Module) -> None:
+        """A factory may load its own weights. If they change with the seed, it didn't."""
+        if name := weight_that_differs(first, second):
+            raise InputError(
+                f"{self.text} has random weights ({name}, for one). Give trained ones with --weights."
+            )
+
+    def _normalised_as_stored(self, model: nn.Module, loaded: Loaded, info: DataInfo) -> nn.Module:
+        stored = loaded.normalisation or (None if self._gives_normalisation else loaded.noted_normalisation)
+        if stored is None:
+            return model
+        keys, network = " and ".join(stored.keys), model.model if isinstance(model, Normalized) else model
+        is_another_size = max(len(stored.mean), len(stored.std)) not in (1, info.channels)
+        if not loaded.is_our_layout and (is_another_size or normalises(network, _shape(info))):
+            if loaded.normalisation:
+                reason = (
+                    "the images have other channels" if is_another_size else "the model normalises by itself"
+                )
+                message = f"The checkpoint's {keys} were not used, since {reason}."
+                self.warnings.append(Caveat(code="unused-weights", message=message))
+            return model
+        if stored.was_for_bytes or not loaded.normalisation:
+            message = f"Images were normalised with the checkpoint's {keys}."
+            if stored.was_for_bytes:
+                message += " They were taken to be for pixels from 0 to 255."
+            if not loaded.normalisation:
+                message += " If the model takes plain pixels, give --mean 0 --std 1."
+            self.warnings.append(Caveat(code="stored-normalisation", message=message))
+        normalised = model if isinstance(model, Normalized) else Normalized(model, None, None)
+        normalised.mean, normalised.std = stored.mean, stored.std
+        return normalised
+
+    def _normalised_as_asked(self, model: nn.Module, info: DataInfo) -> nn.Module:
+        if self._gives_normalisation:
+            if normalises(model, _shape(info)):
+                raise InputError(f"{self.text} already normalises its input. Leave mean and std out.")
+            model = Normalized(model, self.mean, self.std)
+        return self._checked(model, info)
+
+
+def _with_more_classes(request: _Request, error: Mismatch, info: DataInfo, reading: Reading) -> nn.Module:
+    """The model, if its classes include the data's in a known way. Otherwise `error`, with its cure."""
+    classes = error.classes or 0
+    indices = reading.imagenet_indices if classes == _IMAGENET_CLASSES else None
+    may_reject = classes == info.classes + 1 and not reading.is_numbered_by_order
+    if not (indices or may_reject):
+        raise InputError(f"{error} {reading.cure(classes, info)}".rstrip()) from None
+    model = request.open(_with_classes(info, classes))
+    if indices:
+        log.warning("%s chooses among the %d classes of %s alone.", request.text, len(indices), info.name)
+        return _SomeClasses(model, indices)
+    message = (
+        f"{request.text} has {classes} outputs, but {info.name} has {info.classes} classes. The last output "
+        "was taken for a class that no image has, such as 'reject', so choosing it is a mistake. "
+        f"{reading.cure(classes, info)}"
+    )
+    request.warnings.append(Caveat(code="extra-output", message=message.rstrip()))
+    return model
+
+
+class _SomeClasses(nn.Module):
+    """`model` with only some of its outputs, as subsets of ImageNet are judged."""
+
+    indices: Tensor
+
+    def __init__(self, model: nn.Module, indices: list[int]) -> None:
+        super().__init__()
+        self.model = model
+        self.register_buffer("indices", torch.tensor(indices))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return score_tables(self.model(x), len(x), _IMAGENET_CLASSES)[0][1][:, self.indices]
+
+
+def _with_classes(info: DataInfo, classes: int) -> DataInfo:
+    return info.model_copy(update={"classes": classes})
+
+
+def _shape(info: DataInfo) -> tuple[int, int, int]:
+    return info.channels, info.height, info.width
+
+
+def _is_plain(model: Normalized) -> bool:
+    return not model.mean.any() and bool((model.std == 1).all())
 
 
 def _names_a_checkpoint(text: str) -> bool:
-    path = user_path(text)
-    if path.suffix.lower() in (".json", ".py") or text.partition(":")[0] in _LIBRARIES:
+    if components.names_a_plugin("models", text):
         return False
-    return path.suffix.lower() in _CHECKPOINT_SUFFIXES or path.is_file()
+    path = user_path(text)
+    suffix = path.suffix.lower()
+    return suffix in _CHECKPOINT_SUFFIXES or (path.is_file() and suffix not in (".json", ".txt"))
 
 
-def _is_users_file(architecture: Architecture) -> bool:
+def _is_users_code(architecture: Architecture) -> bool:
     return isinstance(architecture, Component) and architecture.path is not None
 
 
 def _from_model_file(file: Path, info: DataInfo) -> nn.Module:
     if header := read_header(file):
         _check_trained_on(header, file, info)
+    elif advice := how_to_run_program(file):
+        raise InputError(advice)
     return load_model(file)
 
 
@@ -97,25 +256,15 @@ def _check_trained_on(header: Header, file: Path, info: DataInfo) -> None:
         for data in (header.data, info)
     )
     if trained != given:
-        raise InputError(
-            f"{file} was trained on {header.data.name} ({trained}), but {info.name} has {given}"
-            f"{class_count_cure(header.data.classes, info)}."
+        raise Mismatch(
+            f"{file} was trained on {header.data.name} ({trained}), but {info.name} has {given}.",
+            header.data.classes if _shape(header.data) == _shape(info) else None,
         )
-
-
-def _with_weights(architecture: Architecture, file: Path, info: DataInfo) -> nn.Module:
-    if header := read_header(file):
-        return _with_our_weights(architecture, header, file, info)
-    network, state = build_network(architecture, info, seed=0), read_state(file)
-    if holds_normalisation(state, network):
-        network = Normalized(network, None, None)
-    fill(network, state, file)
-    return network
 
 
 def _with_our_weights(architecture: Architecture, header: Header, file: Path, info: DataInfo) -> nn.Module:
     _check_trained_on(header, file, info)
-    if not _is_users_file(architecture):
+    if not _is_users_code(architecture):
         # Options such as stem_stride change what a network computes, but not its weights' shapes.
         if architecture != header.architecture:
             raise InputError(f"{file} is for another network, and says which. Name it alone, as the model.")
@@ -123,24 +272,14 @@ def _with_our_weights(architecture: Architecture, header: Header, file: Path, in
     return restore(file, header, architecture)
 
 
-def _pretrained(architecture: Component, info: DataInfo) -> Normalized:
+def _pretrained(architecture: Component, info: DataInfo) -> Component:
+    # Each library's module has this function, and takes seconds to import.
     library = sys.modules[find("models", architecture.name).load().__module__]
     name = architecture.options["name"]
     if (classes := library.pretrained_classes(name)) != info.classes:
-        raise InputError(
-            f"The pretrained {name} has {classes} classes, but {info.name} has {info.classes}"
-            f"{class_count_cure(classes, info)}. Give your own weights with --weights."
+        raise Mismatch(
+            f"The pretrained {name} has {classes} classes, but {info.name} has {info.classes}. "
+            "Give your own weights with --weights.",
+            classes,
         )
-    options = architecture.options | {"pretrained": True}
-    return build_model(architecture.model_copy(update={"options": options}), info, seed=0)
-
-
-def _self_loading(text: str, architecture: Architecture, info: DataInfo) -> nn.Module:
-    """A factory may load its own weights. If they change with the seed, it didn't."""
-    first, second = (build_network(architecture, info, seed=seed) for seed in (0, 1))
-    for (name, one), other in zip(first.named_parameters(), second.parameters(), strict=True):
-        if not torch.allclose(one, other, rtol=0, atol=0, equal_nan=True):
-            raise InputError(
-                f"{text} has random weights ({name}, for one). Give trained ones with --weights."
-            )
-    return first
+    return architecture.model_copy(update={"options": architecture.options | {"pretrained": True}})

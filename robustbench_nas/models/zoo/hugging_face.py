@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from robustbench_nas.core.data_info import DataInfo
 from robustbench_nas.core.errors import InputError
-from robustbench_nas.models.zoo.preprocessing import Resizing, preprocessed
+from robustbench_nas.models.zoo.preprocessing import Resizing, preprocessed, warn_of_another_size
 
 _TRIAL_SIDE = 131  # No network was published for this size.
 
@@ -39,7 +39,11 @@ def hf_model(info: DataInfo, *, name: str, pretrained: bool = False) -> nn.Modul
             )
     else:
         network = _fetched(lambda _, **options: classifier.from_config(config, **options), name)
-    return _with_processor(network.float(), _fetched(library.AutoImageProcessor.from_pretrained, name), name)
+    processor = _fetched(library.AutoImageProcessor.from_pretrained, name)
+    mean, std, resizing = _measured(processor, network.float(), name)
+    if pretrained and resizing:
+        warn_of_another_size(network, info, resizing.kept)
+    return preprocessed(network, mean, std, resizing)
 
 
 def pretrained_classes(name: str) -> int:
@@ -72,8 +76,13 @@ def _fetched(load: Callable[..., Any], name: str, **options: Any) -> Any:
         ) from None
 
 
-def _with_processor(network: nn.Module, processor: Any, name: str) -> nn.Module:
-    """Processors differ in many ways, so what one does to colours is measured on images of one colour."""
+def _measured(
+    processor: Any, network: nn.Module, name: str
+) -> tuple[list[float], list[float], Resizing | None]:
+    """The processor's mean, std and resizing. If it swaps the channels, `network` is made to do so.
+
+    Processors differ in many ways, so what one does to colours is measured on images of one colour.
+    """
 
     def processed(colour: str) -> Tensor:
         image = Image.new("RGB", (_TRIAL_SIDE, _TRIAL_SIDE), colour)
@@ -92,7 +101,7 @@ def _with_processor(network: nn.Module, processor: Any, name: str) -> nn.Module:
     if reddish[-1] > low[-1] and len(low) == 3:  # The network takes blue first.
         mean, std = mean.flip(0), std.flip(0)
         network.register_forward_pre_hook(_blue_first)
-    return preprocessed(network, mean.tolist(), std.tolist(), _resizing(processor, *black.shape[1:]))
+    return mean.tolist(), std.tolist(), _resizing(processor, *black.shape[1:])
 
 
 def _resizing(processor: Any, height: int, width: int) -> Resizing | None:

@@ -10,6 +10,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from robustbench_nas.core.data_info import DataInfo
+from robustbench_nas.core.results import Caveat
 from robustbench_nas.models.normalize import Normalized
 
 
@@ -50,6 +52,17 @@ def preprocessed(
         for module in (model, network):
             module.register_forward_pre_hook(_in_colour)
     return model
+
+
+def warn_of_another_size(network: nn.Module, info: DataInfo, published: tuple[int, int]) -> None:
+    """For pretrained weights, whose published figures hold for one size of image."""
+    if (info.height, info.width) != published:
+        message = (
+            f"The pretrained weights are for images of {published[0]}x{published[1]}, but these are "
+            f"{info.height}x{info.width}, and ε is measured on these. To compare with published figures, "
+            f"give images of that size. A folder of photographs gets it with :size={published[0]}."
+        )
+        vars(network)["rbnas_warnings"] = [Caveat(code="other-image-size", message=message)]
 
 
 def _in_colour(_: nn.Module, inputs: tuple[Tensor]) -> Tensor:

@@ -14,6 +14,7 @@ from robustbench_nas.core.errors import InputError, suggest
 from robustbench_nas.core.values import Count
 from robustbench_nas.models.normalize import Normalized
 from robustbench_nas.models.probing import misfit
+from robustbench_nas.models.zoo.preprocessing import warn_of_another_size
 
 _TRIAL_SIDES = (32, 64, 128)
 
@@ -38,6 +39,7 @@ def timm_model(
         _enlarge_until_it_fits(network, info, config["input_size"][-1])
     if not pretrained:
         return network
+    warn_of_another_size(network, info, tuple(config["input_size"][1:]))
     if len(config["mean"]) == info.channels:
         return Normalized(network, config["mean"], config["std"])
     return Normalized(network, fmean(config["mean"]), fmean(config["std"]))

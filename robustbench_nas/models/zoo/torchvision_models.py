@@ -12,7 +12,7 @@ from robustbench_nas.core.data_info import DataInfo
 from robustbench_nas.core.errors import InputError, suggest
 from robustbench_nas.core.values import Count
 from robustbench_nas.models.probing import misfit
-from robustbench_nas.models.zoo.preprocessing import Resizing, preprocessed
+from robustbench_nas.models.zoo.preprocessing import Resizing, preprocessed, warn_of_another_size
 
 
 def torchvision_model(
@@ -32,6 +32,8 @@ def torchvision_model(
         resizing = Resizing((size, size), (size, size), recipe.interpolation.value)
     elif info.classes == pretrained_classes(name) or misfit(network, info.model_copy(update={"channels": 3})):
         resizing = Resizing(recipe.resize_size[0], (side, side), recipe.interpolation.value)
+    if pretrained:
+        warn_of_another_size(network, info, (side, side))
     return preprocessed(network, recipe.mean, recipe.std, resizing)
 
 
