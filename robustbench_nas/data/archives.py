@@ -42,7 +42,7 @@ from robustbench_nas.data.pixels import (
 from robustbench_nas.data.splits import interleaved
 
 SUFFIXES = (".npy", ".pt", ".pth", ".safetensors")
-"""Those of files that may hold one array alone."""
+"""Files with these suffixes may hold one array alone."""
 # As Keras and MedMNIST name them. These pairs win over any others in the file.
 _USUAL_PAIRS = {
     "train": (("x_train", "y_train"), ("train_images", "train_labels")),
@@ -197,7 +197,7 @@ def _labels_for(images: str, candidates: Mapping[str, Any]) -> str | None:
     """The name that shares most words with that of the images, and says nothing else but "labels"."""
     shared = {}
     for name in candidates:
-        # The 1 of a pair's second place is no part of a name.
+        # In a saved tuple the labels are called "1", which is a place and not a word.
         words = _words(re.sub(r"(^|\.)1$", "", name)) - _LABEL_WORDS
         if words <= _words(images):
             shared[name] = len(words)

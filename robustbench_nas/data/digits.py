@@ -21,7 +21,7 @@ class Digits:
         pass
 
     def load(self, split: str) -> Images:
-        from sklearn.datasets import load_digits  # takes a second to import
+        from sklearn.datasets import load_digits  # It takes a second to import.
 
         digits = load_digits()
         pixels = (torch.from_numpy(digits.images)[:, None] * 255 / _WHITE).round().to(torch.uint8)

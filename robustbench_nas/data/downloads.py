@@ -34,7 +34,7 @@ class MNIST:
         return TensorImages(pixels.view(-1, 1, self.info.height, self.info.width), labels)
 
     def _read(self, name: str, header: int) -> Tensor:
-        from torchvision import datasets  # takes seconds to import
+        from torchvision import datasets  # It takes seconds to import.
 
         source = getattr(datasets, self._torchvision_name)
         path, md5 = self._folder / name, dict(source.resources)[name]
@@ -69,7 +69,7 @@ class CIFAR10:
         self._root = data_dir
 
     def load(self, split: str) -> Images:
-        from torchvision import datasets  # takes seconds to import
+        from torchvision import datasets  # It takes seconds to import.
 
         source = getattr(datasets, self._torchvision_name)
         checksums = dict(
@@ -117,7 +117,7 @@ class SVHN:
 
     def load(self, split: str) -> Images:
         from scipy.io import loadmat
-        from torchvision import datasets  # takes seconds to import
+        from torchvision import datasets  # It takes seconds to import.
 
         url, name, md5 = datasets.SVHN.split_list[split]
         path = self._root / name

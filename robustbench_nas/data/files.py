@@ -52,7 +52,7 @@ class FileImages:
         return TensorImages(pixels, self.labels, fingerprint=self.fingerprint()).to(device)
 
     def fingerprint(self) -> str:
-        """Of the files' bytes and how they are decoded, which settle the pixels and are quicker to read."""
+        """It covers the files' bytes and how they are decoded, which is quicker than hashing pixels."""
         if self._fingerprint is None:
             hasher = hashlib.sha256(repr(self._decoder).encode() + self.labels.numpy().tobytes())
             for path in self._paths:

@@ -26,7 +26,7 @@ class Header(Frozen):
     architecture: GenotypeNetwork | StoredComponent
     data: DataInfo
     defense: StoredComponent | None = None
-    """Only if the file needs it: to wrap the network, or to rebuild the attacker that it trained."""
+    """It is set only if it wraps the network, or if the file holds the attacker that it trained."""
 
 
 def save_model(
@@ -40,7 +40,7 @@ def save_model(
     """`model` is as `build_model` made it and `defense` wrapped it. Equal models give equal bytes."""
     header = Header(architecture=architecture, data=info, defense=defense)
     state = model.state_dict() | {_ATTACKER + name: value for name, value in (attacker or {}).items()}
-    # Copies, since safetensors refuses tied weights.
+    # Each tensor is copied, because safetensors refuses tied weights.
     tensors = {name: value.cpu().contiguous().clone() for name, value in state.items()}
     write_atomically(path, save(tensors, {_KEY: header.model_dump_json()}))
 
@@ -55,7 +55,7 @@ def is_safetensors(path: Path) -> bool:
 
 
 def read_tensors(path: Path) -> dict[str, Tensor]:
-    """The model's own."""
+    """The model's tensors, without those of an attacker that was saved with it."""
     with _opened(path) as file:
         return {name: file.get_tensor(name) for name in file.offset_keys() if not name.startswith(_ATTACKER)}
 

@@ -15,7 +15,7 @@ from robustbench_nas.runtime.seeding import seeded_globals
 
 
 def restore(file: Path, header: Header, architecture: Architecture) -> nn.Module:
-    """In eval mode. `architecture` is the header's, unless that is a Python file that the user has named."""
+    """The model, in eval mode. `architecture` is the header's, or the Python file that the user named."""
     if isinstance(architecture, Component) and architecture.options.get("pretrained"):
         # The file has every weight, so none is downloaded.
         architecture = architecture.model_copy(
@@ -28,7 +28,7 @@ def restore(file: Path, header: Header, architecture: Architecture) -> nn.Module
 
 @torch.no_grad()
 def check_restores(trained: nn.Module, restored: nn.Module, x: Tensor) -> None:
-    """Both are on the CPU. Attacks get the restored model, so it must be the one that was trained."""
+    """Attacks get the restored model, so it must answer as the trained one does. Both are on the CPU."""
     answers = []
     for model in (trained, restored):
         with seeded_globals(0), torch.compiler.set_stance("force_eager"):
