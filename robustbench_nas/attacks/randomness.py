@@ -23,7 +23,16 @@ def _mix(bits: Tensor) -> Tensor:
 
 
 class ImageGenerator:
-    """One counter-based stream per image. Each draw has the images as its first dimension."""
+    """One counter-based stream per image. Each draw has the images as its first dimension.
+
+    Attacks and defenses are handed one. An image gets the same numbers in any batch:
+
+    >>> import torch
+    >>> among_others = rb.ImageGenerator(0, torch.tensor([3, 7])).uniform(4)
+    >>> alone = rb.ImageGenerator(0, torch.tensor([7])).uniform(4)
+    >>> torch.equal(among_others[1], alone[0])
+    True
+    """
 
     def __init__(self, seed: int, image_ids: Tensor) -> None:
         self.seed = seed

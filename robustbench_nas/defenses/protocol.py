@@ -22,6 +22,14 @@ class Defense(Protocol):
     One that sets `adversarial = False` has its best epoch chosen by clean accuracy.
     One with `wrap(model)` has the module that it returns trained, saved and judged in the model's place.
     One with `set_progress(done)` is told before each step what share of the training is over.
+
+    >>> def on_noise(model, x, y, threat, generator):
+    ...     from torch.nn.functional import cross_entropy
+    ...
+    ...     return cross_entropy(model(threat.sample(x, generator)), y)
+    >>> generator = rb.ImageGenerator(0, labels.new_tensor(range(len(labels))))
+    >>> on_noise(model, images, labels, rb.ThreatModel.parse(0.1), generator).shape
+    torch.Size([])
     """
 
     def __call__(

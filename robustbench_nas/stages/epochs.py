@@ -27,8 +27,12 @@ def take_epoch(run: RunFolder, spec: EpochSpec) -> ModelResult:
     if record is None or not isinstance(result := record.result, ModelResult):
         raise InputError(f"The result of {spec.training} is gone. Run the command again.")
     number, file = epoch_number(result, spec.epoch), epoch_file(training, result, spec.epoch)
-    if number is None or not file.exists():
-        why = "an earlier rbnas stored only the kept one" if result.best_epoch is None else f"{file} is gone"
+    if number is None or not file.exists() or training.is_damaged(file):
+        why = (
+            "an earlier rbnas stored only the kept one"
+            if result.best_epoch is None
+            else f"{file} is gone or damaged"
+        )
         raise InputError(
             f"The weights of this training's {spec.epoch} epoch are not stored: {why}. "
             f"To train it again and store both, delete {training.record_file} and run the command again."

@@ -70,6 +70,10 @@ def test_one_training_gives_the_weights_of_both_its_best_and_its_last_epoch(run,
                 models[epoch],
                 number,
             )
+    damaged = run.stage(specs["best"].key).path / "last.safetensors"
+    damaged.write_bytes(damaged.read_bytes()[:-4] + bytes(4))
+    with pytest.raises(rb.InputError, match="gone or damaged"):
+        computed(run, epoch_of(specs["best"], "last"))
 
 
 def test_a_released_training_has_no_other_epoch_and_says_how_to_get_it(tmp_path):
