@@ -1,5 +1,6 @@
 """Non-local means denoising, in its dot-product form."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -30,8 +31,8 @@ class DenoiseWithConv(ResidualOp):
 def non_local_means(x: Tensor) -> Tensor:
     """X XᵀX / (C·H·W), X being HW x C, multiplied in the cheaper order."""
     count, channels, height, width = x.shape
-    # The product is cubic in x, which half precision cannot hold.
-    with torch.autocast(x.device.type, enabled=False):
+    # The product is cubic in x, which half precision cannot hold. Meta tensors have no autocast.
+    with nullcontext() if x.is_meta else torch.autocast(x.device.type, enabled=False):
         rows = x.to(torch.promote_types(x.dtype, torch.float32)).permute(0, 2, 3, 1).flatten(1, 2)
         size = channels * height * width
         if channels <= height * width:

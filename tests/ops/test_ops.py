@@ -154,3 +154,9 @@ def test_a_failing_plugin_is_named(monkeypatch, factory, message):
 def test_a_misspelt_op_gets_a_suggestion():
     with pytest.raises(InputError, match="gabor"):
         build_op("gabr", 4, 1)
+
+
+def test_every_op_runs_on_meta_tensors_which_the_estimate_counts_with():
+    for name in available("ops"):
+        with torch.device("meta"):
+            assert build_op(name, 4, 2).eval()(torch.zeros(2, 4, 8, 8)).shape == (2, 4, 4, 4)
