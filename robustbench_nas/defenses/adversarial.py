@@ -1,14 +1,16 @@
 """Cross-entropy on clean, FGSM or PGD examples."""
 
 from dataclasses import dataclass
+from typing import Annotated
 
 from torch import Tensor, nn
 
 from robustbench_nas.attacks.ascent import ascend, loss_and_gradient
 from robustbench_nas.attacks.losses import cross_entropy
 from robustbench_nas.attacks.randomness import ImageGenerator
+from robustbench_nas.core.norms import NORMS
 from robustbench_nas.core.threat import ThreatModel
-from robustbench_nas.core.values import Count, Positive
+from robustbench_nas.core.values import KEYED_IF_SET, Count, Positive
 from robustbench_nas.defenses.protocol import AttackMode, TwoPartLoss, attacked_in
 
 
@@ -49,11 +51,24 @@ class FGSMRandomStart(TwoPartLoss):
     """Wong et al. 2020. As in their code, the one step is taken in train mode."""
 
     step_ratio: Positive = 1.25
+    clip_start: Annotated[bool, KEYED_IF_SET] = True
+    """Whether the start is clipped to [0, 1], as in their CIFAR-10 code but not in their MNIST code.
+
+    Clipped, half of MNIST's black pixels start at 0, from where the step ends on the edge of the ball.
+    """
 
     def make_examples(
         self, model: nn.Module, x: Tensor, y: Tensor, threat: ThreatModel, generator: ImageGenerator
     ) -> Tensor:
-        return pgd_examples(model, x, y, threat, generator, steps=1, step=self.step_ratio * threat.eps)
+        start = x + threat.eps * NORMS[threat.norm].sample(x, generator)
+        return ascend(
+            lambda x_adv: cross_entropy(model(x_adv), y),
+            x,
+            start.clamp(0, 1) if self.clip_start else start,
+            threat,
+            steps=1,
+            step=self.step_ratio * threat.eps,
+        )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -50,7 +50,7 @@ def wong2020_mnist() -> Recipe:
         "dataset": "mnist",
         "eps": 0.3,
         "models": ["wong-mnist"],
-        "defenses": ["fgsm-rs:step_ratio=1.25"],
+        "defenses": ["fgsm-rs:step_ratio=1.25,clip_start=false"],
         "train": {
             "optimizer": "adam",
             "epochs": 10,
