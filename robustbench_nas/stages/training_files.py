@@ -12,6 +12,7 @@ from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.paths import user_path
 from robustbench_nas.data.extra_images import ExtraImages
 from robustbench_nas.models.defended import defended
+from robustbench_nas.models.io.checkpoints import split_key
 from robustbench_nas.models.io.files import read_header
 from robustbench_nas.models.io.weights import load_weights
 from robustbench_nas.plugins.user_files import file_digest
@@ -51,7 +52,7 @@ def load_start(network: nn.Module, file: UsedFile) -> None:
     """Give `network`, which no defense has wrapped yet, the weights in `file`."""
     path = Path(str(file.path))
     _check_unchanged(file, _weights_digest(path))
-    header = read_header(path)
+    header = read_header(split_key(path)[0])
     load_weights(defended(network, header.defense if header else None), path)
 
 
@@ -62,8 +63,9 @@ def open_extra_images(file: UsedFile, info: DataInfo) -> ExtraImages:
 
 
 def _weights_digest(path: Path) -> str:
+    file, key = split_key(path)
     try:
-        return file_digest(path)
+        return file_digest(file) + (f":{key}" if key else "")
     except OSError as error:
         raise InputError(f"Cannot read the weights to start from, {path}: {error.strerror}.") from None
 

@@ -74,3 +74,12 @@ def test_marts_gradient_is_finite_when_the_model_is_sure_and_wrong():
     logits = torch.tensor([[0.0, 200.0]], requires_grad=True)
     MART().training_loss(nn.Identity(), logits, logits, torch.tensor([0])).backward()
     assert logits.grad.tolist() == [[-2, 2]]
+
+
+@pytest.mark.parametrize(("options", "on_the_edge"), [("", 1), (":clip_start=false", 0.625)])
+def test_only_an_unclipped_start_lets_fgsm_end_inside_the_ball_on_black_pixels(options, on_the_edge):
+    # A step of 1.25 eps upwards reaches the edge from any start above -0.25 eps.
+    seen, model = [], lambda x: seen.append(x) or x.mean((1, 2, 3))[:, None] * torch.arange(2)
+    x, y = torch.zeros(16, 1, 16, 16), torch.zeros(16, dtype=torch.int64)
+    loss_of(f"fgsm-rs{options}", model, x, y, ThreatModel.parse(0.3))
+    assert (seen[1] == 0.3).float().mean().item() == pytest.approx(on_the_edge, abs=0.02)

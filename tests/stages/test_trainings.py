@@ -98,6 +98,17 @@ def test_fine_tuning_starts_from_our_file_or_a_plain_checkpoint(run, tmp_path):
         assert not all(torch.equal(tuned[name], weights[name]) for name in weights)
 
 
+def test_fine_tuning_takes_the_set_of_weights_that_its_key_names(run, tmp_path):
+    states = {name: rb.create_model("wong-mnist", dataset="digits").model.state_dict() for name in ("a", "b")}
+    states["b"] = {name: value + 1 for name, value in states["b"].items()}
+    torch.save(states, tmp_path / "two.pt")
+    first, second = (training(tmp_path, start_from=f"two.pt:{name}", lr=1e-9, epochs=1) for name in states)
+    assert first.key != second.key
+    torch.testing.assert_close(
+        rb.load_model(computed(run, second).model_file).model.state_dict(), states["b"]
+    )
+
+
 def test_weights_that_are_missing_changed_or_for_another_network_are_refused(run, tmp_path):
     with pytest.raises(rb.InputError, match="Cannot read the weights"):
         training(tmp_path, start_from="w.pt")
