@@ -22,7 +22,6 @@ from benchmarks.reference_models import first_test_images, reference_case
 from robustbench_nas.attacks.adapters.common import NORM_NAMES
 from robustbench_nas.core.threat import ThreatModel
 
-SEEDS = (0, 1, 2)
 ALLOWED_EXCESS = 2
 
 
@@ -55,10 +54,10 @@ def left_by_autoattack(model: nn.Module, x: Tensor, y: Tensor, threat: ThreatMod
     return int((predicted == y).sum())
 
 
-def compare(name: str, case: Case, model: nn.Module, x: Tensor, y: Tensor, rerun: bool) -> bool:
+def compare(name: str, case: Case, model: nn.Module, x: Tensor, y: Tensor, rerun: bool, seeds: int) -> bool:
     """Print one row, and return whether it meets its target."""
-    threat, seeds = case.threat, SEEDS[:1] if case.certified else SEEDS
-    results = [rb.evaluate(model, x, y, eps=threat.eps, norm=threat.norm, seed=seed) for seed in seeds]
+    threat, chosen = case.threat, range(1 if case.certified else seeds)
+    results = [rb.evaluate(model, x, y, eps=threat.eps, norm=threat.norm, seed=seed) for seed in chosen]
     left = [int(result.robust.sum()) for result in results]
     if case.certified:
         against, met = f"certified {case.certified:.1%}", min(left) >= case.certified * len(x)
@@ -80,6 +79,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"{', '.join(CASES)}; all by default")
     parser.add_argument("--data-dir", type=Path, default=Path("~/.cache/rbnas").expanduser())
+    parser.add_argument("--seeds", type=int, default=3, help="how many seeds the cascade runs with")
     parser.add_argument("--rerun", action="store_true")
     parser.add_argument("--model", type=Path, help="a model file of rbnas, in place of the cases")
     parser.add_argument("--dataset", default="digits")
@@ -92,9 +92,17 @@ def main() -> None:
     if options.model:
         case = Case(str(options.model), options.limit, ThreatModel.parse(options.eps))
         x, y = first_test_images(options.dataset, options.data_dir, case.images)
-        sys.exit(not compare(case.model, case, rb.load_model(options.model), x, y, rerun=True))
+        sys.exit(
+            not compare(case.model, case, rb.load_model(options.model), x, y, rerun=True, seeds=options.seeds)
+        )
     met = [
-        compare(name, case, *reference_case(case.model, options.data_dir, case.images), options.rerun)
+        compare(
+            name,
+            case,
+            *reference_case(case.model, options.data_dir, case.images),
+            options.rerun,
+            options.seeds,
+        )
         for name, case in CASES.items()
         if name in (options.cases or CASES)
     ]

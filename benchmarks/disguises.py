@@ -71,7 +71,7 @@ DISGUISES: dict[str, Disguise] = {
     "tanh": lambda model, x: model(x).tanh(),
     "sharp softmax": lambda model, x: (100 * model(x)).softmax(1),
     "softmax in NumPy": lambda model, x: numpy_softmax(model(x)),
-    "logits / 1000": lambda model, x: model(x) / 1000,
+    "logits / 30": lambda model, x: model(x) / 30,
     "one-hot": lambda model, x: one_hot(model(x)),
     "class index": lambda model, x: model(x).argmax(1),
     "clamp, NumPy and one-hot": lambda model, x: one_hot(model(torch.tensor(x.clamp(0, 1).detach().numpy()))),

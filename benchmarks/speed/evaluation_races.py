@@ -1,5 +1,7 @@
 """The whole `rb.evaluate` call, probes and all, against torchattacks on the very same module."""
 
+import math
+
 import torch
 import torchattacks
 from torch import Tensor, nn
@@ -8,10 +10,10 @@ import robustbench_nas as rb
 from benchmarks.reference_models import reference_case
 from benchmarks.speed.timing import Side
 from benchmarks.speed.training_races import abanditnas_6
-from benchmarks.speed.workloads import Workload
+from benchmarks.speed.workloads import Workload, made_up_images
+from robustbench_nas.data.downloads import CIFAR10
 
 _EPS, _STEP, _STEPS = 8 / 255, 2 / 255, 20
-_UNBREAKABLE_LEAD = 50
 _TOLERANCE = 0.04  # The two sides start from other random points, which can tip an image in 32.
 
 
@@ -28,17 +30,20 @@ def on_abanditnas(work: Workload) -> list[Side]:
 
 
 def on_unbreakable_abanditnas(work: Workload) -> list[Side]:
-    """The worst case: one class always wins, so every image takes every step."""
-    model, _, images = abanditnas_6(work)
-    head = [layer for layer in model.modules() if isinstance(layer, nn.Linear)][-1]
-    head.bias.data[0] += _UNBREAKABLE_LEAD
-    return _sides(model, images.batch(torch.arange(len(images)), "cpu"), 0 * images.labels, work)
+    """The worst case. Fresh from its initialiser, the network gives one answer to every image."""
+    model = rb.create_model(f"abanditnas-6:channels={work.channels(48)}", dataset="cifar10", seed=0).eval()
+    x = made_up_images(CIFAR10.info, work.images).batch(torch.arange(work.images), "cpu")
+    return _sides(model.to(work.device), x, model(x[:1].to(work.device)).argmax().cpu().repeat(len(x)), work)
 
 
 def _sides(model: nn.Module, x: Tensor, y: Tensor, work: Workload) -> list[Side]:
     """Each side finds the share of images that are correct both clean and attacked."""
     attack = torchattacks.PGD(model.eval(), _EPS, _STEP, _STEPS)
-    found = {}
+    found = []
+
+    def note(accuracy: float) -> None:
+        found.append(accuracy)
+        side.difference = max(found) - min(found)
 
     def theirs() -> None:
         robust = []
@@ -48,15 +53,11 @@ def _sides(model: nn.Module, x: Tensor, y: Tensor, work: Workload) -> list[Side]
             attacked = attack(images, labels)
             with torch.no_grad():
                 robust.append((model(images).argmax(1) == labels) & (model(attacked).argmax(1) == labels))
-        found["theirs"] = torch.cat(robust).float().mean().item()
+        note(torch.cat(robust).float().mean().item())
 
     def ours() -> None:
         result = rb.evaluate(model, x, y, eps=_EPS, attacks=[f"pgd:steps={_STEPS},step={_STEP}"])
-        found["ours"] = result.robust_accuracy
+        note(result.robust_accuracy)
 
-    theirs()
-    ours()
-    return [
-        Side("torchattacks", theirs),
-        Side("rbnas", ours, abs(found["ours"] - found["theirs"]), _TOLERANCE),
-    ]
+    side = Side("rbnas", ours, math.inf, _TOLERANCE)
+    return [Side("torchattacks", theirs), side]

@@ -8,7 +8,7 @@ from statistics import median
 import torch
 
 
-@dataclass(frozen=True)
+@dataclass
 class Side:
     name: str
     run: Callable[[], object]

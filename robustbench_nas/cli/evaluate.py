@@ -25,7 +25,8 @@ BELOW_THRESHOLD = 3
 
 def evaluate(
     model: Annotated[
-        str, typer.Argument(help="A model file of rbnas, a model's name, timm:NAME or file.py:factory.")
+        str,
+        typer.Argument(help="A model file, a name, file.py:factory, timm:NAME, torchvision:NAME or hf:REPO."),
     ],
     dataset: Dataset,
     eps: Eps,
@@ -67,12 +68,13 @@ def evaluate(
     from robustbench_nas.core.genotype import NetworkSize
     from robustbench_nas.data.datasets import load_split, open_dataset, resolve_dataset
     from robustbench_nas.evaluation.api import evaluate_images, resolve_attacks
+    from robustbench_nas.models.io.checkpoints import split_key
     from robustbench_nas.models.io.loading import open_model
     from robustbench_nas.runtime.devices import pick_device
 
     # Users' code may print, and standard output is for the result.
     with redirect_stdout(sys.stderr), ExitStack() as stack:
-        attacks = resolve_attacks(attack or ["cascade"], threat, weights or Path(model))
+        attacks = resolve_attacks(attack or ["cascade"], threat, split_key(weights or Path(model))[0])
         place = pick_device(device)
         data = open_dataset(resolve_dataset(dataset), data_dir)
         opening = partial(open_model, dataset=data, weights=weights, mean=means, std=stds, size=NetworkSize())

@@ -1,7 +1,7 @@
 """A private copy of a model that is faster to attack: batch norm folded away, and channels-last on a CPU."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -12,6 +12,7 @@ from torch.nn.utils.fusion import fuse_conv_bn_weights
 
 from robustbench_nas.evaluation.gradient_errors import graph_nodes
 from robustbench_nas.ops.conv_bn import ConvBN
+from robustbench_nas.ops.folded_denoise import FoldedDenoise, can_fold
 from robustbench_nas.ops.strided import make_safe_for_channels_last
 
 _LOGIT_ROUNDING = 1e-4
@@ -23,15 +24,17 @@ def fast_copy(model: nn.Module, x: Tensor, seen_as: Callable[[nn.Module], nn.Mod
 
     `seen_as` wraps either of the two as attacks get it.
     """
-    kinds = set(map(type, model.modules()))
-    if ConvBN in kinds or not {nn.Conv2d, nn.BatchNorm2d} <= kinds:  # Our own layers fold themselves.
+    kinds, denoises = set(map(type, model.modules())), any(map(can_fold, model.modules()))
+    # Our own convolutions fold themselves, and are channels-last already.
+    has_plain_layers = ConvBN not in kinds and {nn.Conv2d, nn.BatchNorm2d} <= kinds
+    if not (has_plain_layers or denoises):
         return None
     # Flat backgrounds make ties in max pools, which each layout may break in its own way.
     x = x + 0.01 * (torch.rand(x.shape, generator=torch.Generator().manual_seed(0)).to(x) - x)
-    with _Layers(model) as layers:
+    with _Layers(model.named_modules() if has_plain_layers else ()) as layers:
         point = x.clone().requires_grad_()
         logits = seen_as(model)(point)
-    if not layers.pairs:
+    if not (layers.pairs or denoises):
         return None
     # On a GPU channels-last gains little in float32, and meets faults of pooling and batch norm. On a CPU
     # it meets one of strided convolutions, which can be avoided only in those that are layers.
@@ -54,12 +57,12 @@ def fast_copy(model: nn.Module, x: Tensor, seen_as: Callable[[nn.Module], nn.Mod
 class _Layers(ExitStack):
     """Watches a forward pass for batch norms that take a convolution's output."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, layers: Iterable[tuple[str, nn.Module]]) -> None:
         super().__init__()
         self.pairs: dict[str, str] = {}
         self.convolutions = 0
         self._last: tuple[str, Tensor | None] = ("", None)
-        for name, layer in model.named_modules():
+        for name, layer in layers:
             if type(layer) is nn.Conv2d:
                 self.enter_context(layer.register_forward_hook(partial(self._after_convolution, name)))
             elif type(layer) is nn.BatchNorm2d and not layer.training and layer.running_mean is not None:
@@ -82,6 +85,8 @@ def _folded(model: nn.Module, pairs: dict[str, str], channels_last: bool) -> nn.
         statistics = norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias
         conv.weight, conv.bias = fuse_conv_bn_weights(conv.weight, conv.bias, *statistics)
         twin.set_submodule(norm_name, nn.Identity())
+    for layer in filter(can_fold, layers.values()):
+        layer.__class__ = FoldedDenoise
     if channels_last and make_safe_for_channels_last(twin):
         for conv in layers.values():
             if isinstance(conv, nn.Conv2d):

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from robustbench_nas.core.results import Caveat
 from robustbench_nas.evaluation.see_through.front import find_exits
+from robustbench_nas.evaluation.see_through.stand_in import batch_for
 from robustbench_nas.evaluation.session import Session
-from robustbench_nas.models.classifier import filled
 from robustbench_nas.models.normalize import Normalized
 
 _FEWEST_IMAGES = 10
@@ -180,7 +180,7 @@ def _normalised_twice(session: Session) -> Caveat | None:
     if not isinstance(model, Normalized):
         return None
     rows = torch.arange(min(len(session.images), _COMPARED))
-    x = filled(session.images.batch(rows[:2], session.device), 2)
+    x = batch_for(session.subject.model, session.images.batch(rows[:2], session.device))
     given = torch.eye(x.shape[1], device=x.device) / model.std.view(-1, 1)
     bridges = [end.bridge for end in find_exits(session.subject.model, x, differentiable=False).values()]
     square = [

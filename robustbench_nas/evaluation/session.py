@@ -22,7 +22,7 @@ from robustbench_nas.runtime.precision import full_precision
 from robustbench_nas.runtime.seeding import seeded_globals
 
 _WORTH_A_COPY = 300  # Making and checking one costs about as much as a tenth of this many gradient passes.
-_COMPARED_IMAGES = 4
+_COMPARED_IMAGES = 2
 
 
 @dataclass

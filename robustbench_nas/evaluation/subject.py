@@ -150,16 +150,16 @@ def _traits(model: Classifier, images: Images, x: Tensor, batch_size: int) -> Tr
             f"The labels go up to {model.classes - 1}, but the model has only {first.shape[1]} outputs. "
             "Check that model and dataset belong together, and that labels count from 0."
         )
-    if draws:  # Its randomness may show in few passes only.
+    # A model with a generator of its own fails the test of its batch too, so most models need no more passes.
+    passes, varies = first[None], _depends_on_batch(model, x[:batch_size], first)
+    if draws or varies or min(len(x), batch_size) == 1:
         many = images.batch(torch.arange(min(len(images), _MOST_SAMPLED)), x.device)
         passes = torch.stack([outputs(many) for _ in range(_RANDOM_PASSES)])
-    else:
-        passes = torch.stack([first, outputs(x)])
     is_random = outputs_differ(passes[0], passes, _RANDOM_CHANGE)
     numbers = passes[:, passes.isfinite().all(2).all(0)]
     return Traits(
         is_random,
-        depends_on_batch=not is_random and _depends_on_batch(model, x[:batch_size], first),
+        depends_on_batch=varies and not is_random,
         gives_probabilities=bool(
             numbers.numel() and numbers.min() >= 0 and (numbers.sum(2) - 1).abs().max() < 1e-3
         ),

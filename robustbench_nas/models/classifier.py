@@ -38,7 +38,7 @@ class Classifier(nn.Module):
         self.possible_outputs: tuple[str, ...] = ()
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.fixed_batch:
+        if self.fixed_batch and len(x) != self.fixed_batch:
             scores = torch.cat([self._padded(part, self.fixed_batch) for part in x.split(self.fixed_batch)])
         else:
             try:

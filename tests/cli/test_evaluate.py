@@ -18,6 +18,12 @@ def build():
     print("building")
     return nn.Sequential(nn.Flatten(), nn.Linear(36, 3))
 """
+MASKED = """
+def masked():
+    model = build()
+    model.register_forward_pre_hook(lambda _, inputs: inputs[0].detach())
+    return model
+"""
 MODEL, X, Y = linear_problem(3)
 ROBUST = best_margins(MODEL, X, Y, ThreatModel.parse(0.05)) <= 0
 
@@ -73,8 +79,7 @@ def test_fail_under_sets_the_exit_code_and_still_gives_the_result(evaluate, thre
     [((), True), (("--no-see-through",), False), (("--stand-in", "net.py:build"), True)],
 )
 def test_see_through_can_be_turned_off_or_replaced(evaluate, tmp_path, flags, is_right):
-    masked = "def masked():\n    model = build()\n    model.register_forward_pre_hook(lambda _, x: x[0].detach())\n"
-    (tmp_path / "net.py").write_text(f"{FACTORY}\n{masked}    return model\n")
+    (tmp_path / "net.py").write_text(FACTORY + MASKED)
     _, out, _ = evaluate("--attack", "apgd-t:steps=5", "--json", *flags, model="net.py:masked")
     assert (json.loads(out)["robust"] == ROBUST.tolist()) == is_right
     assert ("seen-through" in out) == is_right

@@ -44,6 +44,8 @@ FURTHER = {
         (x[:, :, None] > torch.arange(255).view(-1, 1, 1) / 255 + 1e-3).float().mean(2)
     ),
     "a third detached": lambda model, x: model(torch.cat([x[:, :2], x[:, 2:].detach()], 1)),
+    "mean of sigmoids": lambda model, x: (model(x).sigmoid() + model(x.clone()).sigmoid()) / 2,
+    "one image at a time": lambda model, x: model(x.view(1, 3, 8, 8).detach()).tanh(),
     "rounded logits": lambda model, x: rounded(model(x)),
 }
 

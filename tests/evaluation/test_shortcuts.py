@@ -9,6 +9,7 @@ from benchmarks.disguises import Disguised
 from robustbench_nas.attacks.gradient import BIM
 from robustbench_nas.core.errors import DeviceError
 from robustbench_nas.evaluation.fast_copy import fast_copy
+from robustbench_nas.ops.denoise import Denoise
 from tests.attacks.linear import linear_problem
 from tests.device.faults import padded_pooling, wrong_kernel
 from tests.device.simulated import simulated
@@ -38,6 +39,18 @@ def test_the_copy_has_no_batch_norm_and_the_same_logits():
     assert is_channels_last(twin)
     assert not is_channels_last(model)
     torch.testing.assert_close(twin(x), model(x), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("size", [2, 6])
+def test_denoising_is_folded_too(size):
+    torch.manual_seed(0)
+    model = nn.Sequential(Denoise(8, 1), nn.Flatten()).eval().requires_grad_(False)
+    for values in (*model.parameters(), model[0].bn.running_mean, model[0].bn.running_var):
+        values.uniform_(0.5, 2)
+    x = torch.rand(4, 8, size, size)
+    twin = copy_of(model, x)
+    assert type(twin[0]) is not Denoise
+    torch.testing.assert_close(twin(x), model(x))
 
 
 def test_a_model_that_calls_view_keeps_its_layout():

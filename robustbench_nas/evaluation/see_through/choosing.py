@@ -3,22 +3,21 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import cast
 
 import torch
 from torch import Tensor
 
-from robustbench_nas.attacks.ascent import ascend, loss_and_gradient
+from robustbench_nas.attacks.ascent import ascend
 from robustbench_nas.attacks.losses import margin
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.evaluation.gradient_errors import gradient_error
 from robustbench_nas.evaluation.see_through.front import Exit, find_exits
-from robustbench_nas.evaluation.see_through.gaps import GapFinder
+from robustbench_nas.evaluation.see_through.gaps import GapFinder, pass_through_steps
 from robustbench_nas.evaluation.see_through.sites import Site
-from robustbench_nas.evaluation.see_through.stand_in import Remedies, StandIn
-from robustbench_nas.evaluation.see_through.tail import INVERSES, find_logits
+from robustbench_nas.evaluation.see_through.squashing import find_squash
+from robustbench_nas.evaluation.see_through.stand_in import Remedies, StandIn, batch_for
+from robustbench_nas.evaluation.see_through.tail import find_logits
 from robustbench_nas.evaluation.subject import Subject
-from robustbench_nas.models.classifier import filled
 from robustbench_nas.runtime.seeding import seeded_globals
 
 _TRIAL_STEPS = 3
@@ -36,7 +35,7 @@ class _Gradient:
     is_dead: bool
     dies_at_bounds: bool = False
     has_steps: bool = False
-    last_node: str = ""
+    squash: str = ""
 
 
 def standing_in(subject: Subject, remedies: Remedies) -> Subject:
@@ -53,15 +52,16 @@ def standing_in(subject: Subject, remedies: Remedies) -> Subject:
 
 def choose_remedies(subject: Subject, x: Tensor, threat: ThreatModel) -> Remedies:
     """None for a sound model, which this costs three passes of a few images."""
-    x = filled(x, max(2, len(x)))
-    own = Remedies(logits=find_logits(subject.model, x))
+    own = Remedies(logits=find_logits(subject.model, batch_for(subject.model, x)))
     error = subject.traits.gradient_error
     found = _Gradient(is_dead=True) if error else _gradient(subject, own, x)
-    if not own and found.last_node in INVERSES:
-        own = Remedies(undone_node=found.last_node)
+    if not own and found.squash:
+        own = Remedies(squash=found.squash)
         found = _gradient(subject, own, x)
     gaps = GapFinder()
-    exits = find_exits(partial(gaps.run, subject.model), x[:2], differentiable=not error)
+    exits = find_exits(
+        partial(gaps.run, subject.model), batch_for(subject.model, x[:2]), differentiable=not error
+    )
     trials = []
     for option in _options(own, exits, x.shape[2:], try_reconnecting=gaps.found or found.is_dead):
         if option != own and gradient_error(StandIn(subject.model, option), x[:2]):
@@ -97,23 +97,21 @@ def _options(
 
 def _gradient(subject: Subject, remedies: Remedies, x: Tensor) -> _Gradient:
     """It is taken with steps passing gradients, at two faded images with some pixels set to 0 and 1."""
-    x = 0.2 + 0.6 * x[:2]
+    x = batch_for(subject.model, 0.2 + 0.6 * x[:2])
     draws = torch.rand(x.shape, generator=torch.Generator().manual_seed(0)).to(x.device)
     black, white = draws < _AT_EACH_BOUND, draws > 1 - _AT_EACH_BOUND
-    stand_in = standing_in(subject, replace(remedies, steps=True))
-    watched = cast(StandIn, stand_in.model)
-
-    def lead(point: Tensor) -> Tensor:
-        logits = stand_in.one_pass(point)
-        return margin(logits, logits.argmax(1)) + 0 * point.flatten(1)[:, 0]
-
-    _, gradient = loss_and_gradient(lead, x.masked_fill(black, 0).masked_fill(white, 1))
+    point = x.masked_fill(black, 0).masked_fill(white, 1).requires_grad_()
+    output = StandIn(subject.model, remedies).whole_batch(point)
+    if not output.requires_grad:
+        return _Gradient(is_dead=True)
+    has_steps, squash = pass_through_steps(output), find_squash(output)
+    (gradient,) = torch.autograd.grad(margin(output, output.argmax(1)).sum(), point, materialize_grads=True)
     alive = (gradient != 0) & gradient.isfinite()
     share = float(alive[~black & ~white].float().mean())
     dies = any(
         share * int(bound.sum()) >= _LEAST_EXPECTED and not alive[bound].any() for bound in (black, white)
     )
-    return _Gradient(not share > 0, dies, watched.has_steps, watched.last_node)
+    return _Gradient(not share > 0, dies, has_steps, squash)
 
 
 def _gain(subject: Subject, remedies: Remedies, x: Tensor, threat: ThreatModel) -> float:

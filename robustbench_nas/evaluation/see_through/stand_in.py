@@ -11,7 +11,8 @@ from robustbench_nas.core.results import Caveat
 from robustbench_nas.evaluation.see_through.front import Bridge, Bridged
 from robustbench_nas.evaluation.see_through.gaps import Reconnected, as_if, pass_through_steps
 from robustbench_nas.evaluation.see_through.sites import Site
-from robustbench_nas.evaluation.see_through.tail import Scores, agreeing, undone
+from robustbench_nas.evaluation.see_through.squashing import unsquashed
+from robustbench_nas.evaluation.see_through.tail import Scores, agreeing
 from robustbench_nas.models.classifier import filled
 
 _INSIDE = 1e-6  # This far from 0 and 1, a pixel is inside any clamp to the pixel range, rounding included.
@@ -22,7 +23,7 @@ class Remedies:
     """What a stand-in does differently from its model. By default that is nothing."""
 
     logits: Site | None = None
-    undone_node: str = ""
+    squash: str = ""
     bridges: Mapping[Site, Bridge] = field(default_factory=dict)
     reconnect: bool = False
     steps: bool = False
@@ -30,7 +31,7 @@ class Remedies:
 
     @property
     def has_own_logits(self) -> bool:
-        return bool(self.logits or self.undone_node)
+        return bool(self.logits or self.squash)
 
     def __bool__(self) -> bool:
         return bool(self._described())
@@ -63,12 +64,13 @@ class StandIn(nn.Module):
     def __init__(self, model: nn.Module, remedies: Remedies) -> None:
         super().__init__()
         self.model, self.remedies = model, remedies
-        # These two say what the graph of the latest pass was like.
-        self.has_steps, self.last_node = False, ""
 
     def forward(self, x: Tensor) -> Tensor:
-        if len(x) == 1:  # In a batch of one, a tensor's shape doesn't tell whether it is the batch.
-            return self(filled(x, 2))[:1]
+        parts = x.split(getattr(self.model, "fixed_batch", None) or len(x))
+        logits = [self.whole_batch(batch_for(self.model, part))[: len(part)] for part in parts]
+        return logits[0] if len(logits) == 1 else torch.cat(logits)
+
+    def whole_batch(self, x: Tensor) -> Tensor:
         remedies, differentiating = self.remedies, x.requires_grad and torch.is_grad_enabled()
         if remedies.bounds and differentiating:
             x = as_if(x.clamp(_INSIDE, 1 - _INSIDE), x)
@@ -82,12 +84,17 @@ class StandIn(nn.Module):
             logits = self.model(x)
         if scores and remedies.logits in scores.found:
             logits = agreeing(scores.found[remedies.logits], logits)
-        if remedies.undone_node:
-            logits = undone(logits, remedies.undone_node)
+        if remedies.squash:
+            logits = unsquashed(logits, remedies.squash)
         if remedies.steps and differentiating:
-            self.last_node = logits.grad_fn.name() if logits.grad_fn else ""
-            self.has_steps = pass_through_steps(logits)
+            pass_through_steps(logits)
         return logits
+
+
+def batch_for(model: nn.Module, x: Tensor) -> Tensor:
+    """`x` at a size that `model` takes in one call, and at which the batch shows in a tensor's shape."""
+    size = getattr(model, "fixed_batch", None) or max(2, len(x))
+    return x if len(x) == size else filled(x, size)
 
 
 class UsersStandIn(nn.Module):

@@ -1,17 +1,15 @@
 """Finding a model's logits behind whatever it does to them last: softmax, sigmoid, argmax, rounding.
 
-The search knows none of those functions. A tensor is the logits if the model's answer follows its largest
+Nothing here knows those functions. A tensor is the logits if the model's answer follows its largest
 entry, whatever values are put in its place.
 """
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from robustbench_nas.evaluation.see_through.gaps import as_if, straight
 from robustbench_nas.evaluation.see_through.sites import Site, SiteMode
 from robustbench_nas.models.classifier import filled
 from robustbench_nas.models.outputs import as_table, two_classes
@@ -19,16 +17,9 @@ from robustbench_nas.models.outputs import as_table, two_classes
 _PLANTED_ROWS = 32
 _PLANTED_SCALES = (1.0, 0.3, 1.0, 0.001)
 _ROUNDING = 1e-3
-# Below this range the cross-entropy weighs all classes alike, and above it its gradient underflows.
-_USUAL_SPREAD = (0.05, 100.0)
+# Shrunk logits make the cross-entropy weigh all classes alike. Huge ones make its gradient underflow.
+_SHRUNK, _SMALL_SPREAD, _HUGE_SPREAD = 0.25, 1.0, 100.0
 _LEAD = 1e-3
-_LAST_BIT = torch.finfo(torch.float32).eps
-INVERSES: dict[str, Callable[[Tensor], Tensor]] = {
-    "SigmoidBackward0": lambda values: values.logit(_LAST_BIT),
-    "TanhBackward0": lambda values: values.clamp(_LAST_BIT - 1, 1 - _LAST_BIT).atanh(),
-    "SoftmaxBackward0": lambda values: values.clamp_min(torch.finfo(values.dtype).tiny).log(),
-}
-"""TorchScript shows none of its calls, but the last node of its graph can be undone."""
 
 
 class Scores(SiteMode):
@@ -64,35 +55,18 @@ def find_logits(model: nn.Module, x: Tensor) -> Site | None:
     """Where `model` has its logits. None if it returns them, or if they cannot be found."""
     with Scores(len(x)) as scores:
         output = model(x)
-    for site, table in scores.found.items():
+    tables: list[tuple[Site | None, Tensor]] = [*scores.found.items(), (None, output)]
+    for index, (site, table) in enumerate(scores.found.items()):
         if not _is_top(output, table.argmax(1)).all():
             continue
-        # Scaling and shifting change no attack's direction, so the last of such tensors is as good.
-        places = list(scores.found)
-        later = [*((place, scores.found[place]) for place in places[places.index(site) :]), (None, output)]
-        alike = [(place, other) for place, other in later if _differs_in_scale_only(table, other)]
-        usual = [
-            item
-            for item in alike
-            if _USUAL_SPREAD[0] <= _spread(item[1][:, : table.shape[1]]) <= _USUAL_SPREAD[1]
-        ]
-        if not alike:
-            continue
-        best = (usual or alike)[-1][0]
-        if best is None:
-            return None
-        if _decides(model, x, site, table):
-            return best
+        # A later tensor that is only scaled and shifted serves as well. The output needs no stand-in.
+        alike = [item for item in tables[index:] if _differs_in_scale_only(table, item[1])]
+        usable = [item for item in alike if _is_usable_scale(table, item[1])]
+        if alike:
+            best, _ = (usable or alike)[-1]
+            if best is None or _decides(model, x, site, table):
+                return best
     return None
-
-
-def undone(output: Tensor, node: str) -> Tensor:
-    """The values and the gradient from before `node`, the last step on the way to `output`."""
-    logits = agreeing(INVERSES[node](output.detach()), output)
-    if output.grad_fn is None or output.grad_fn.name() != node:
-        return logits
-    output.grad_fn.register_hook(partial(straight, 1))
-    return as_if(logits, output)
 
 
 def agreeing(logits: Tensor, output: Tensor) -> Tensor:
@@ -110,6 +84,12 @@ def _is_top(output: Tensor, classes: Tensor) -> Tensor:
 
 def _spread(table: Tensor) -> float:
     return float(table.std(1).mean())
+
+
+def _is_usable_scale(table: Tensor, scaled: Tensor) -> bool:
+    return (
+        min(_SMALL_SPREAD, _SHRUNK * _spread(table)) <= _spread(scaled[:, : table.shape[1]]) <= _HUGE_SPREAD
+    )
 
 
 def _differs_in_scale_only(table: Tensor, other: Tensor) -> bool:
