@@ -92,7 +92,7 @@ class _Training:
             self.average = average = WeightAverage(trainer.model, settings.average)
             self.judged, trainer.after_step = average.module, partial(average.update, trainer.model)
         if settings.compile:
-            trainer.model.compile()
+            trainer.compile()
 
     def run(self, checkpoints: Checkpoints, progress: Callable[[float], None]) -> None:
         settings, history = self.settings, self.history

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -74,6 +74,10 @@ class Trainer:
         self._parameters = list(model.parameters())
         self.optimizer = make_optimizer(model, settings, device)
         self.after_step: Callable[[], None] = lambda: None
+
+    def compile(self) -> None:
+        """Compile the network for the steps. In torch 2.11, `Module.compile` skips an `nn.Sequential`."""
+        self._network = cast(nn.Module, torch.compile(self._network))
 
     def run_epoch(self, epoch: int) -> float:
         """Train epoch number `epoch`, counted from 0, and give its mean loss."""

@@ -116,6 +116,7 @@ def test_fused_decides_which_kernel_updates_the_weights(optimizer, fused):
     assert device.launches[f"_fused_{optimizer}_"] == (3 if fused else 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compiled", [False, True])
 def test_compile_decides_whether_the_steps_run_a_compiled_graph(tmp_path, compiled):
     modes, model = [], nn.Sequential(nn.Flatten(), nn.Linear(64, 10))
