@@ -70,7 +70,8 @@ class Npz:
     ) -> None:
         self._path = path
         pairs = _pairs_at(path, user_path(label_file, path.parent) if label_file else None)
-        self._splits, doubts = {}, []
+        self._splits: dict[str, Images] = {}
+        doubts: list[Caveat] = []
         try:
             if bits is None and (deep := [x for x, _ in pairs.values() if _is_deep(x) and x.size]):
                 bits, doubts = guess_bits(max(int(pixels.max()) for pixels in deep))

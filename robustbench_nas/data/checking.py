@@ -1,9 +1,9 @@
 """Checking the tensors, arrays, datasets and loaders that users give as images and labels."""
 
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from itertools import chain
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -152,7 +152,7 @@ def _items(source: Any) -> Iterable[Any]:
             "Give the data as images with their labels, a torch Dataset with a length, or a DataLoader; "
             f"a {type(source).__name__} alone is none of these."
         )
-    return (source[index] for index in range(len(source)))
+    return (source[index] for index in range(len(cast(Sized, source))))
 
 
 def _image_and_label(item: Any) -> tuple[Any, Any]:

@@ -11,6 +11,8 @@ from pathlib import Path
 from typing import Any, Literal, Protocol
 
 import torch
+from torch.utils.data import DataLoader
+from torch.utils.data import Dataset as TorchDataset
 
 from robustbench_nas.core.component import Component
 from robustbench_nas.core.data_info import DataInfo
@@ -29,10 +31,22 @@ _READ_FROM_A_PATH = {"folder", "npz"}
 
 
 class Dataset(Protocol):
+    """What a dataset plugin gives: a description of its images, and a way to load each split.
+
+    `load` gets "train" or "test". It returns a pair (images, labels), a torch `Dataset` or a `DataLoader`.
+
+    >>> class Mine:
+    ...     info = rb.DataInfo(name="mine", channels=1, height=8, width=8, classes=10, mean=[0], std=[1])
+    ...     def load(self, split):
+    ...         return (images[:30], labels[:30]) if split == "train" else (images[30:], labels[30:])
+    >>> rb.create_model("lenet:width=0.1", dataset=Mine())(images).shape
+    torch.Size([40, 10])
+    """
+
     @property
     def info(self) -> DataInfo: ...
 
-    def load(self, split: Split) -> Images: ...
+    def load(self, split: Split) -> Images | tuple[Any, Any] | TorchDataset[Any] | DataLoader[Any]: ...
 
 
 def resolve_dataset(text: str, base: Path = Path()) -> Component:
@@ -64,7 +78,7 @@ def _reader_of(path: Path) -> str:
     return "npz" if archives.array_files(path) and not image_files(path) else "folder"
 
 
-def open_dataset(component: Component, data_dir: Path | None) -> Dataset:
+def open_dataset(component: Component, data_dir: Path | None) -> "CheckedDataset":
     is_at_a_path = component.path and component.name in _READ_FROM_A_PATH
     return _open(
         component.model_dump_json(), Path(str(component.path)) if is_at_a_path else data_folder(data_dir)
@@ -88,17 +102,17 @@ def reading_of(dataset: object) -> Reading:
 
 
 def load_split(dataset: Dataset, split: Split, limit: int | None) -> Images:
-    images = dataset.load(split)
+    images = images_from(dataset.load(split))
     return images if limit is None or limit >= len(images) else images.subset(torch.arange(limit))
 
 
 @cache
-def _open(component_json: str, data_dir: Path) -> Dataset:
+def _open(component_json: str, data_dir: Path) -> "CheckedDataset":
     component = Component.model_validate_json(component_json)
-    return _Checked(component.name, components.create("datasets", component, data_dir))
+    return CheckedDataset(component.name, components.create("datasets", component, data_dir))
 
 
-class _Checked:
+class CheckedDataset:
     """Holds a dataset to its own `info`, and reads each split once."""
 
     def __init__(self, name: str, source: Any) -> None:

@@ -220,7 +220,7 @@ def _state_dict(attributes: dict[str, Any]) -> dict[str, Any]:
         unsaved = attributes.get("_non_persistent_buffers_set") or ()
         parts = attributes["_parameters"] | attributes["_buffers"] | attributes["_modules"]
         attributes = {name: value for name, value in parts.items() if name not in unsaved}
-    state = {}
+    state: dict[str, Any] = {}
     for name, value in attributes.items():
         if isinstance(value, Mapping):
             state |= {f"{name}.{key}": tensor for key, tensor in value.items()}

@@ -5,7 +5,8 @@ from functools import cache
 from pathlib import Path
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from robustbench_nas.core.component import Component
 from robustbench_nas.core.data_info import DataInfo
@@ -59,9 +60,16 @@ def open_given(given: GivenModel, dataset: Dataset) -> tuple[nn.Module, str]:
     )
     hasher = hashlib.sha256(identity_of(given.name, weights, given.size).encode())
     hasher.update(repr((given.mean, given.std, [type(part).__name__ for part in model.modules()])).encode())
-    for tensor in (*model.parameters(), *model.buffers()):
+    for tensor in (*model.parameters(), *model.buffers(), *_packed_weights(model)):
         hasher.update(tensor.detach().flatten().view(torch.uint8).numpy().data)
     return model, hasher.hexdigest()[:16]
+
+
+def _packed_weights(model: nn.Module) -> list[Tensor]:
+    """Quantised layers keep their weights in neither parameters nor buffers."""
+    tensors = [leaf for leaf in tree_leaves(model.state_dict()) if isinstance(leaf, Tensor)]
+    is_quantised = any(tensor.is_quantized for tensor in tensors)
+    return [tensor.dequantize() for tensor in tensors] if is_quantised else []
 
 
 def read_spec(run: RunFolder, key: str) -> Spec:

@@ -57,14 +57,15 @@ def _is_exported(path: Path) -> bool:
 
 def containers(content: Any) -> Iterator[tuple[Place, Mapping[str, Any] | list[Any]]]:
     """Every dict and list in a checkpoint, once, the outer ones first."""
-    level, seen = [((), content)], set()
+    level: list[tuple[Place, Any]] = [((), content)]
+    seen = set()
     for _ in range(_DEEPEST):
         inner: list[tuple[Place, Any]] = []
         for place, value in level:
             if isinstance(value, Mapping | list | tuple) and id(value) not in seen:
                 seen.add(id(value))
-                is_dict = isinstance(value, Mapping)
-                items = {str(key): item for key, item in (value.items() if is_dict else enumerate(value))}
-                yield place, items if is_dict else list(value)
+                pairs = value.items() if isinstance(value, Mapping) else enumerate(value)
+                items = {str(key): item for key, item in pairs}
+                yield place, items if isinstance(value, Mapping) else list(value)
                 inner += [((*place, key), item) for key, item in items.items()]
         level = inner

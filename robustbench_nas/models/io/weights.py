@@ -176,7 +176,7 @@ def _account_for_the_rest(match: Match, sets: list[Match], file: Path, is_picked
 
 
 def _mismatch(match: Match, unused: list[str], file: Path) -> Mismatch:
-    last = next(reversed(match.own), None)
+    last = next(reversed(list(match.own)), "")
     saved = match.state[last] if last in match.misshapen else None
     reasons = f"{match.differences(unused)} {how_to_run_program(file)}".rstrip()
     return Mismatch(

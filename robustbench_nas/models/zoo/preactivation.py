@@ -1,6 +1,6 @@
 """The pre-activation ResNets on which adversarial training is usually reported."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Annotated, Literal
 
@@ -14,7 +14,7 @@ from robustbench_nas.ops.conv_bn import ConvBN
 from robustbench_nas.ops.strided import subsampled
 
 Activation = Literal["relu", "leaky-relu", "silu", "gelu", "elu", "softplus", "mish"]
-_ACTIVATIONS = {
+_ACTIVATIONS: dict[Activation, Callable[[], nn.Module]] = {
     "relu": partial(nn.ReLU, inplace=True),
     "leaky-relu": partial(nn.LeakyReLU, 0.1, inplace=True),
     "silu": nn.SiLU,
