@@ -12,6 +12,7 @@ LoneStage = Literal["search", "train"]
 _ABOUT_JUDGING = {
     "attacks",
     "ranking_attack",
+    "see_through",
     "test_eps",
     "test_images",
     "transfer_from",

@@ -47,6 +47,7 @@ class Setup(Frozen):
     defenses: Names = ("pgd",)
     attacks: Names = ()
     ranking_attack: str = "cascade"
+    see_through: bool = True
     transfer_from: str = COPY
     label: str | None = None
     recipe: str | None = None

@@ -214,6 +214,7 @@ class RowPlanner:
                 attack=attack,
                 source=source if column.endswith(BLACK_BOX) else None,
                 attacker=(attackers or {}).get(column),
+                see_through=self._see_through(model) if attack else None,
                 threat=self.resolved.test_threat,
                 seed=seed,
             )
@@ -222,6 +223,15 @@ class RowPlanner:
         clean = evaluate("clean", None)
         attacks = {column: evaluate(column, attack) for column, attack in self.resolved.attacks.items()}
         return SeedRun(seed=seed, search=search, model=model, clean=clean, attacks=attacks)
+
+    def _see_through(self, model: str) -> bool | None:
+        spec = self.plan.specs[model]
+        spec = self.plan.specs[spec.training] if isinstance(spec, EpochSpec) else spec
+        plugins = (spec.network, spec.defense) if isinstance(spec, TrainSpec) else ()
+        is_users = not plugins or any(
+            isinstance(part, Component) and (part.path or part.uses) for part in plugins
+        )
+        return None if self.block.see_through and not is_users else self.block.see_through
 
     def _where(self, subject: str, seed: int) -> str:
         return ", ".join(

@@ -150,6 +150,7 @@ def _evaluate(spec: EvaluateSpec, context: _Context) -> tuple[Outcome, float | N
         source=source,
         progress=context.progress,
         stopwatch=stopwatch,
+        see_through=spec.see_through is not False,
     )
     # Under the name that the grid gave, since a path would tie the result to one folder.
     return outcome.model_copy(update={"attack": describe(spec.attack)}), stopwatch.pace

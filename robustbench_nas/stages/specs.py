@@ -109,6 +109,11 @@ class EvaluateSpec(_Stage):
     """The model on which a black-box attack makes its examples."""
     attacker: Annotated[str | None, KEYED_IF_SET] = None
     """The training whose learned attacker makes them."""
+    see_through: Annotated[bool | None, KEYED_IF_SET] = None
+    """Whether attacks get past a mask on the model's gradients. None means yes, on a network of ours.
+
+    Those have no mask, so their stored outcomes stay valid. A user's model may have one.
+    """
     threat: ThreatModel
     seed: int
 

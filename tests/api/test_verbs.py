@@ -191,3 +191,26 @@ def test_a_failed_training_raises_with_its_cause():
 def test_bad_arguments_are_explained(call, message):
     with pytest.raises(rb.InputError, match=message):
         call()
+
+
+def test_a_grid_sees_through_a_mask_unless_told_not_to(tmp_path):
+    class Rounding(nn.Sequential):
+        def forward(self, x):
+            return super().forward((x * 255).round() / 255)
+
+    model = train(linear, dataset=(X, Y), eps=0.1, defense="standard", set=SHORT)
+    grid = {
+        "dataset": (X, Y),
+        "eps": 0.1,
+        "pretrained": True,
+        "ranking_attack": "fgsm",
+        "models": [model, Rounding(model)],
+    }
+
+    def accuracies(**keys):
+        records = bench(grid | keys, out=tmp_path).records()
+        return [row["accuracy"] for row in records if row["attack"] == "fgsm"]
+
+    (plain, seen), (_, masked) = accuracies(), accuracies(see_through=False)
+    assert seen == pytest.approx(plain, abs=0.02)
+    assert masked > plain + 0.1

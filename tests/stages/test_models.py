@@ -13,6 +13,7 @@ from robustbench_nas.models.zoo.published import SIX_CELLS
 from robustbench_nas.planning.names import resolve_block
 from robustbench_nas.stages.inputs import open_given
 from robustbench_nas.stages.specs import GivenModel
+from robustbench_nas.store.stage_folder import StageFolder
 from robustbench_nas.testing import check_defense
 from tests.command import TINY_GRID, rbnas
 
@@ -59,8 +60,9 @@ def test_a_training_starts_again_if_its_search_has_since_found_another_network(t
         patch.setattr("robustbench_nas.stages.compute.save_model", lambda *_: 1 / 0)
         assert rbnas(*command).code == 1
     (checkpoint,) = tmp_path.glob("stages/train-*/checkpoint.pt")
-    (digest,) = tmp_path.glob("stages/search-*/digest.txt")
-    digest.write_text("another")
+    (genotype,) = tmp_path.glob("stages/search-*/genotype.json")
+    genotype.write_text(genotype.read_text().replace("\n", " "))
+    StageFolder(genotype.parent).write_digest(genotype)
     assert rbnas(*command).code == 0
     assert checkpoint.with_name("log.txt").read_text().count("Epoch 1 of 1") == 2
 
