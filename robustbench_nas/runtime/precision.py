@@ -2,21 +2,18 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from operator import attrgetter
+from typing import Any
 
 import torch
 import torch.backends.cudnn.rnn
 from torch import backends
 
 # A switch that is set to "none" follows a more general one, which comes earlier here.
-_SWITCHES = (
+_SWITCHES: tuple[Any, ...] = (
     backends,
-    backends.cudnn,
-    backends.cudnn.conv,
-    backends.cudnn.rnn,
-    backends.cuda.matmul,
-    backends.mkldnn.matmul,
-    backends.mkldnn.conv,
-    backends.mkldnn.rnn,
+    *attrgetter("cudnn", "cudnn.conv", "cudnn.rnn", "cuda.matmul")(backends),
+    *attrgetter("matmul", "conv", "rnn")(backends.mkldnn),
 )
 
 

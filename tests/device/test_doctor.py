@@ -19,6 +19,7 @@ def two_ops(monkeypatch):
     monkeypatch.setattr("robustbench_nas.cli.doctor_checks.available", lambda _: ["avg3", "max3"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kernel", "failing"), [("max_pool2d_with_indices_backward", "max3"), ("_fused_sgd_", "fused")]
 )

@@ -147,6 +147,7 @@ def test_a_device_may_break_ties_in_its_own_way():
     assert outcome(model, takes_the_last_of_equals, training=True).gaps["input gradients"] < 1e-4
 
 
+@pytest.mark.slow
 def test_a_deep_untrained_network_that_magnifies_rounding_raises_no_alarm():
     block = nn.Sequential(nn.Conv2d(4, 4, 3, padding=1), nn.BatchNorm2d(4), nn.ReLU(), nn.MaxPool2d(3, 1, 1))
     check = outcome(network(*(copy.deepcopy(block) for _ in range(30))), rounding(1e-5), training=True)
