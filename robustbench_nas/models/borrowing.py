@@ -51,8 +51,9 @@ def _unoptimised(scripts: list[torch.jit.ScriptModule], undo: ExitStack) -> None
     undo.enter_context(torch.jit.optimized_execution(False))
     for script in scripts:
         if isinstance(forward := getattr(script, "forward", None), torch.ScriptMethod):
-            forward._debug_flush_compilation_cache()
-            undo.callback(forward._debug_flush_compilation_cache)
+            flush = forward._debug_flush_compilation_cache  # type: ignore[attr-defined]
+            flush()
+            undo.callback(flush)
 
 
 def _restore_weight(weight: Tensor, data: Tensor, gradient: Tensor | None, requires_grad: bool) -> None:

@@ -43,7 +43,7 @@ def unsquashed(output: Tensor, name: str) -> Tensor:
 
 def _nodes(output: Tensor, name: str) -> list[Any]:
     # The logarithm of a mean of softmaxes has a sound gradient, so only a last softmax counts.
-    nodes = [output.grad_fn] if name == _SOFTMAX else graph_nodes(output)
+    nodes: Any = [output.grad_fn] if name == _SOFTMAX else graph_nodes(output)
     return [
         node for node in nodes if node and node.name() == name and node._saved_result.shape == output.shape
     ]
