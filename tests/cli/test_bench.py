@@ -17,8 +17,8 @@ from tests.command import TINY_GRID, rbnas
 @pytest.fixture
 def bench(tmp_path):
     (tmp_path / "tiny.toml").write_text(TINY_GRID)
-    return lambda *flags: rbnas(
-        "bench", "--grid", tmp_path / "tiny.toml", "--out", tmp_path / "run", "--workers", 1, *flags
+    return lambda *flags, out="run": rbnas(
+        "bench", "--grid", tmp_path / "tiny.toml", "--out", tmp_path / out, "--workers", 1, *flags
     )
 
 
@@ -151,7 +151,7 @@ def test_a_defense_that_draws_from_numpy_or_python_repeats(bench, tmp_path, inst
     )
     install_plugin("noisy_defense", source, defenses={"noisy": "make"})
     for out in ("first", "second"):
-        bench("--set", "defenses=noisy", "--out", tmp_path / out)
+        bench("--set", "defenses=noisy", out=out)
     first, second = tmp_path.glob("*/stages/*/model.safetensors")
     assert first.read_bytes() == second.read_bytes()
 

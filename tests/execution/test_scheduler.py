@@ -126,7 +126,7 @@ def test_a_newer_record_stops_the_run_before_any_work(run):
     run.stage(key("b")).record_file.write_text('{"format": 99}')
     with pytest.raises(InputError, match="Upgrade rbnas"):
         execute(run)
-    assert (calls(run), run.stage(key("b")).record_file.read_text()) == ([], '{"format": 2}')
+    assert (calls(run), run.stage(key("b")).record_file.read_text()) == ([], '{"format": 99}')
 
 
 def test_an_interrupt_is_no_failure(run):
