@@ -4,8 +4,9 @@ from pathlib import Path
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import register_parametrization
 
-from robustbench_nas.data.datasets import open_dataset, resolve_dataset
+from robustbench_nas.data.datasets import data_folder, open_dataset, resolve_dataset
 from robustbench_nas.models.normalize import Normalized
 
 CHECKPOINTS = {
@@ -14,6 +15,7 @@ CHECKPOINTS = {
     "trades": "trades_mnist_smallcnn.pt",  # Zhang et al. 2019
     "resnet2b": "abcrown_cifar10_resnet2b.pth",  # alpha-beta-CROWN
     "resnet20": "resnet20_pgd.pth",  # trained with PGD
+    "resnet20-pni": "resnet20_pni.pth",  # He, Rakin and Fan 2019; it is random
 }
 DATASETS = {
     "fast": "mnist",
@@ -21,6 +23,7 @@ DATASETS = {
     "trades": "mnist",
     "resnet2b": "cifar10",
     "resnet20": "cifar10",
+    "resnet20-pni": "cifar10",
 }
 
 
@@ -108,13 +111,39 @@ def resnet20() -> nn.Module:
     )
 
 
+class _WeightNoise(nn.Module):
+    """Parametric noise injection: each pass draws new weights around the trained ones."""
+
+    def __init__(self, strength: Tensor) -> None:
+        super().__init__()
+        self.register_buffer("strength", strength)
+
+    def forward(self, weight: Tensor) -> Tensor:
+        return weight + self.strength * weight.std() * torch.randn_like(weight)
+
+
+def _resnet20_with(weights: dict[str, Tensor]) -> nn.Module:
+    """The files have other names for the same tensors, in the same order."""
+    model, strengths = resnet20(), [weights.pop(name) for name in list(weights) if name.endswith("alpha_w")]
+    model.load_state_dict(dict(zip(model.state_dict(), weights.values(), strict=True)))
+    layers = [layer for layer in model.modules() if isinstance(layer, nn.Conv2d | nn.Linear)]
+    for layer, strength in zip(layers, strengths, strict=True) if strengths else ():
+        register_parametrization(layer, "weight", _WeightNoise(strength))
+    return model
+
+
+def published(*, name: str) -> nn.Module:
+    """For the command line, as `reference_models.py:published:name=resnet20`. It reads RBNAS_DATA_DIR."""
+    return load_reference(name, data_folder(None))
+
+
 def load_reference(name: str, data_dir: Path) -> nn.Module:
     """The model called `name`, with its weights from `data_dir`/checkpoints, in eval mode."""
     weights = torch.load(Path(data_dir, "checkpoints", CHECKPOINTS[name]), "cpu", weights_only=True)
-    model = {"trades": TradesMNIST, "resnet2b": ResNet2B, "resnet20": resnet20}.get(name, small_mnist)()
+    if name.startswith("resnet20"):
+        return _resnet20_with(weights).eval()
+    model = {"trades": TradesMNIST, "resnet2b": ResNet2B}.get(name, small_mnist)()
     weights = weights.get("state_dict", weights)
-    if name == "resnet20":  # The file has other names for the same tensors, in the same order.
-        weights = dict(zip(model.state_dict(), weights.values(), strict=True))
     model.load_state_dict(weights)
     return (Normalized(model, model.mean, model.std) if isinstance(model, ResNet2B) else model).eval()
 

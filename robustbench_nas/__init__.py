@@ -20,7 +20,9 @@ if TYPE_CHECKING:
     from robustbench_nas.core.threat import ThreatModel
     from robustbench_nas.data.datasets import Dataset
     from robustbench_nas.defenses.protocol import Defense
-    from robustbench_nas.evaluation.api import Evaluation, evaluate
+    from robustbench_nas.evaluation.api import evaluate
+    from robustbench_nas.evaluation.distances import distances
+    from robustbench_nas.evaluation.result import Evaluation
     from robustbench_nas.models.api import create_model, load_model
     from robustbench_nas.reporting.report import Report
     from robustbench_nas.strategies.api import optimize
@@ -40,6 +42,7 @@ __all__ = [
     "ThreatModel",
     "bench",
     "create_model",
+    "distances",
     "evaluate",
     "load_model",
     "load_report",
@@ -54,13 +57,14 @@ _HOMES = {
     "DataInfo": "core.data_info",
     "Dataset": "data.datasets",
     "Defense": "defenses.protocol",
-    "Evaluation": "evaluation.api",
+    "Evaluation": "evaluation.result",
     "ImageGenerator": "attacks.randomness",
     "Report": "reporting.report",
     "Strategy": "strategies.protocol",
     "ThreatModel": "core.threat",
     "bench": "api.verbs",
     "create_model": "models.api",
+    "distances": "evaluation.distances",
     "evaluate": "evaluation.api",
     "load_model": "models.api",
     "load_report": "api.reports",

@@ -10,7 +10,8 @@ from benchmarks.speed.timing import Side
 from benchmarks.speed.training_races import CIFAR_STEP, CIFAR_THREAT, abanditnas_6
 from benchmarks.speed.workloads import Workload
 from robustbench_nas.data.images import Images
-from robustbench_nas.evaluation.evaluator import run_attack
+from robustbench_nas.evaluation.evaluator import Extras, attack_in
+from robustbench_nas.evaluation.session import Conditions, opened
 from robustbench_nas.plugins.components import resolve
 from robustbench_nas.runtime.precision import full_precision
 from robustbench_nas.training.settings import LoopSettings
@@ -38,16 +39,9 @@ def pgd_attack(work: Workload) -> list[Side]:
 def _ours(model: nn.Module, images: Images, work: Workload) -> None:
     attack = resolve("attacks", f"pgd:steps={_STEPS},step={CIFAR_STEP}")
     # Asking for the adversarial images makes the attack take every step on every image.
-    run_attack(
-        model,
-        images,
-        attack,
-        CIFAR_THREAT,
-        seed=0,
-        device=work.device,
-        batch_size=work.batch_size,
-        receive=lambda *_: None,
-    )
+    conditions = Conditions(seed=0, device=work.device, batch_size=work.batch_size)
+    with opened(model, images, CIFAR_THREAT, conditions) as session:
+        attack_in(session, attack, Extras(needs_strong_images=True))
 
 
 def _difference(model: nn.Module, plain: nn.Module, batch: Images, work: Workload) -> float:

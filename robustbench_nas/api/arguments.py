@@ -22,6 +22,7 @@ _KIND_OF_KEY: dict[str, Kind] = {
     "defense": "defenses",
     "ranking_attack": "attacks",
     "transfer_from": "models",
+    "stand_in": "models",
 }
 _NAMED_BY_THE_USER = ("tables", "rows", "setups", "profiles")
 # A genotype names its ops, and may be built long after the search that found it.

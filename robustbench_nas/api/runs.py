@@ -40,6 +40,8 @@ class Run:
     grid: Grid
     plan: Plan
     execution: Execution
+    adds_up: bool = False
+    """Whether the rows of earlier plans of this name stay in the report."""
     _costs: dict[str, float] = field(default_factory=dict)
     _manifest: Manifest | None = None
     """It is kept, because another command may replace the stored one meanwhile."""
@@ -88,7 +90,9 @@ class Run:
             console.print(printable(line), soft_wrap=True)
 
     def start(self, command: str, console: Console) -> Summary:
-        self._manifest = store_manifest(self.folder, self.plan, self.grid, command, self.execution.data_dir)
+        self._manifest = store_manifest(
+            self.folder, self.plan, self.grid, command, self.execution.data_dir, self.adds_up
+        )
         store_specs(self.folder, self.plan)
         self._warn_of_reused(console)
         costs = {stage.key: self._costs.get(stage.key, 1.0) for stage in self.plan.stages}

@@ -7,7 +7,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor, nn
 
-from robustbench_nas.attacks.ascent import Loss, loss_and_gradient
+from robustbench_nas.attacks.ascent import Loss, loss_and_gradient, stepped
 from robustbench_nas.attacks.best_iterate import BestIterate, until_fooled
 from robustbench_nas.attacks.losses import log_odds, rivals, targeted_ratio
 from robustbench_nas.attacks.randomness import ImageGenerator
@@ -84,7 +84,7 @@ def auto_ascend(loss: Loss, x: Tensor, threat: ThreatModel, generator: ImageGene
     for length in _phases(steps):
         rises, best_before = torch.zeros_like(value), best.scores
         for _ in range(length):
-            ahead = threat.project(point + per_image(step, x) * threat.steepest(gradient), x)
+            ahead = threat.project(stepped(point, gradient, per_image(step, x), threat), x)
             move = weight * (ahead - point) + (1 - weight) * (point - previous)
             previous, point, before, weight = point, threat.project(point + move, x), value, _NEW_MOVE
             value, gradient = loss_and_gradient(loss, point)

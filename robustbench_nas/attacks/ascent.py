@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from robustbench_nas.core.norms import per_image
+from robustbench_nas.core.norms import NORMS, per_image
 from robustbench_nas.core.threat import ThreatModel
 
 Loss = Callable[[Tensor], Tensor]
@@ -19,6 +19,11 @@ def loss_and_gradient(loss: Loss, x: Tensor) -> tuple[Tensor, Tensor]:
         values = loss(point)
         (gradient,) = torch.autograd.grad(values.sum(), point)
     return values.detach(), gradient
+
+
+def stepped(point: Tensor, gradient: Tensor, length: float | Tensor, threat: ThreatModel) -> Tensor:
+    """`point` moved by `length` to gain most along `gradient`. It may leave the ball and the pixel range."""
+    return NORMS[threat.norm].step(point, gradient.nan_to_num(), length)
 
 
 def ascend(
@@ -44,7 +49,7 @@ def ascend(
             direction = _unit_sum(direction)
             velocity = direction = direction if velocity is None else direction.add(velocity, alpha=momentum)
         size = step(index) if callable(step) else step
-        x_adv = threat.project(x_adv.add(threat.steepest(direction), alpha=size), x)
+        x_adv = threat.project(stepped(x_adv, direction, size, threat), x)
     return x_adv
 
 

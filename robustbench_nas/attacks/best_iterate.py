@@ -75,6 +75,18 @@ class BestIterate:
         return loss
 
 
+def keep_highest(kept_scores: Tensor, kept: Tensor, rows: Tensor, scores: Tensor, points: Tensor) -> Tensor:
+    """Put each row's point of highest score into `kept`, and return the new scores. Rows may repeat."""
+    highest = kept_scores.scatter_reduce(0, rows, scores, "amax")
+    # The places are floats, because MPS cannot reduce 64-bit integers.
+    places = torch.arange(len(rows), device=rows.device).float()
+    places = places.masked_fill(scores < highest[rows], len(rows))
+    first = places.new_full(highest.shape, len(rows)).scatter_reduce(0, rows, places, "amin").long()
+    improved = highest > kept_scores
+    kept[improved] = points[first[improved]]
+    return highest
+
+
 def until_fooled(x: Tensor, attempts: int, attempt: Callable[[int, Tensor], BestIterate]) -> Tensor:
     """Call `attempt(index, rows)` again and again, on the rows of `x` that are still classified correctly."""
     x_adv, rows = x.clone(), torch.arange(len(x), device=x.device)

@@ -6,6 +6,7 @@ An attack is a callable, and needs nothing else. The evaluator also reads these,
 - `caveats(threat)`: warnings about the attack's own settings. It may raise `InputError`.
 - `passes`: for time estimates, the usual gradient passes per image; a forward pass alone counts 0.4.
 - `needs_the_original`: if true, it gets the model itself, and neither a stand-in nor a faster copy.
+- `averages_itself`: if true, it gets single passes of a random model, and not their mean.
 - `attack_pool`: see `PoolAttack`.
 """
 

@@ -9,6 +9,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor, nn
 
+from robustbench_nas.attacks.ascent import stepped
 from robustbench_nas.attacks.best_iterate import BestIterate, harm
 from robustbench_nas.attacks.randomness import ImageGenerator
 from robustbench_nas.core.norms import per_image
@@ -19,7 +20,9 @@ from robustbench_nas.core.values import Count
 _FIRST_AREA = 0.8
 _HALVINGS = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)  # the queries after which squares shrink
 _BLOCK = 100  # queries between looks at which images are left
+_SMALL_AREAS = (0.045, 0.012, 0.02, 0.005, 0.03, 0.012, 0.005)
 _TILES = 5
+_L1_PUSH = 2.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,9 +57,14 @@ def area_at(query: float) -> float:
     return _FIRST_AREA / 2 ** bisect_left(_HALVINGS, query)
 
 
+def small_areas(queries: int) -> list[float]:
+    """A schedule for a search that starts from a good point. On MNIST the squares have sides of 2 to 6."""
+    return [_SMALL_AREAS[query % len(_SMALL_AREAS)] for query in range(queries)]
+
+
 def first_guess(x: Tensor, threat: ThreatModel, generator: ImageGenerator) -> Tensor:
-    """Vertical stripes in L-infinity, tiles of random sign in L2."""
-    return {"linf": _stripes, "l2": _tiles}[threat.norm](x, threat, generator)
+    """Vertical stripes in L-infinity, tiles of random sign in L2, scattered pixels in L1."""
+    return {"linf": _stripes, "l2": _tiles, "l1": _specks}[threat.norm](x, threat, generator)
 
 
 def _stripes(x: Tensor, threat: ThreatModel, generator: ImageGenerator) -> Tensor:
@@ -68,6 +76,10 @@ def _tiles(x: Tensor, threat: ThreatModel, generator: ImageGenerator) -> Tensor:
     down, across = ((torch.arange(size, device=x.device) + 0.5) * _TILES / size for size in (height, width))
     tiles = _signs(generator.uniform(channels, _TILES, _TILES))[:, :, down.long()][:, :, :, across.long()]
     return _onto_sphere(tiles * _dipole(down.frac()[:, None], across.frac()), x, threat)
+
+
+def _specks(x: Tensor, threat: ThreatModel, generator: ImageGenerator) -> Tensor:
+    return stepped(x, generator.normal(*x.shape[1:]), threat.eps, threat)
 
 
 @torch.no_grad()
@@ -87,7 +99,7 @@ def search(
     """
     best = BestIterate(start)
     best.offer(start, harm(model(start), y))
-    propose = {"linf": _propose_linf, "l2": _propose_l2}[threat.norm]
+    propose = {"linf": _propose_linf, "l2": _propose_l2, "l1": _propose_l1}[threat.norm]
     draws = generator.uniform(proposals, len(areas), 5 + x.shape[1]).flatten(0, 1)
     x_wide, y_wide = x.repeat_interleave(proposals, 0), y.repeat_interleave(proposals)
     first_proposal = torch.arange(len(x), device=x.device) * proposals
@@ -117,9 +129,17 @@ def _propose_l2(x: Tensor, current: Tensor, threat: ThreatModel, side: int, draw
     either = inside | _inside(*_window(x, side, draw[:, 2:4]))
     pattern = torch.where(per_image(draw[:, 4] < 0.5, x), _dipole(down, across), _dipole(across, down))
     shape = _unit(_unit(pattern * inside) * _signs(draw[:, 5:, None, None]) + _unit(delta * inside))
-    unused = per_image((threat.eps**2 - threat.size(delta).square()).clamp_min(0), x) / x.shape[1]
+    unused = (threat.eps**2 - per_image(threat.size(delta).square(), x)).clamp_min(0) / x.shape[1]
     budget = (unused + (delta * either).square().sum((2, 3), keepdim=True)).sqrt()
     return _onto_sphere(delta * ~either + shape * budget, x, threat)
+
+
+def _propose_l1(x: Tensor, current: Tensor, threat: ThreatModel, side: int, draw: Tensor) -> Tensor:
+    """Clear one square, and push a smaller one toward 0 or 1. The projection takes the rest of its cost."""
+    kept = (current - x) * ~_inside(*_window(x, side, draw[:, 2:4]))
+    inside = _inside(*_window(x, math.isqrt(side), draw[:, :2]))
+    push = inside * _signs(draw[:, 5:, None, None]) * per_image(_L1_PUSH * draw[:, 4], x)
+    return threat.project(x + kept + push, x)
 
 
 def _window(x: Tensor, side: int, draw: Tensor) -> tuple[Tensor, Tensor]:

@@ -11,6 +11,7 @@ from robustbench_nas.cli import (
     bench,
     check,
     compare,
+    compare_attacks,
     doctor,
     evaluate,
     folders,
@@ -40,6 +41,7 @@ command()(folders.clean)
 command()(single_stage.search)
 command()(single_stage.train)
 command()(compare.compare_strategies)
+command()(compare_attacks.compare_attacks)
 command()(check.check)
 command()(doctor.doctor)
 command("list")(listing.list_names)

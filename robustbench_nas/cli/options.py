@@ -8,7 +8,7 @@ from rich.console import Console
 
 Dataset = Annotated[str, typer.Option(help="A dataset's name, an image folder or an .npz file.")]
 Eps = Annotated[str, typer.Option(help="The perturbation budget, such as 0.3 or 8/255.")]
-Norm = Annotated[str, typer.Option(help="linf or l2.")]
+Norm = Annotated[str, typer.Option(help="linf, l2 or l1.")]
 DataDir = Annotated[
     Path | None,
     typer.Option(

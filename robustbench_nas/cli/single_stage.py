@@ -8,7 +8,7 @@ import typer
 from robustbench_nas.cli.options import DataDir, Dataset, Device, DryRun, Eps, Settings, Yes, stderr
 from robustbench_nas.core.text import printable
 
-Norm = Annotated[str | None, typer.Option(help="linf or l2.", show_default="linf")]
+Norm = Annotated[str | None, typer.Option(help="linf, l2 or l1.", show_default="linf")]
 Seed = Annotated[int, typer.Option(min=0, max=9999)]
 Out = Annotated[Path, typer.Option(help="The run folder.")]
 

@@ -31,6 +31,15 @@ class SeedRun(Frozen):
     clean: StageKey
     attacks: dict[str, StageKey]
     """The stage of each attack, by its column's name. A column that the row lacks is absent."""
+    counted: dict[str, StageKey] = Field(default_factory=dict)
+    """Those of the attacks whose passes are counted."""
+    distances: StageKey | None = None
+    corruptions: StageKey | None = None
+
+    @property
+    def keys(self) -> list[str]:
+        named = (self.search, self.model, self.clean, self.distances, self.corruptions)
+        return [*filter(None, named), *self.attacks.values(), *self.counted.values()]
 
 
 class SweepPoint(Frozen):
@@ -56,6 +65,7 @@ class Row(Frozen):
     sweep: SweepPoint | None = None
     transfer_source: str | None = None
     """Where the row's black-box columns come from: "copy" or a model's name."""
+    per_class: bool = False
     runs: tuple[SeedRun, ...]
 
 

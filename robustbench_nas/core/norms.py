@@ -11,6 +11,9 @@ if TYPE_CHECKING:
 
 PIXEL_TOLERANCE = 1e-6  # This is a few float32 roundings of a value in [0, 1].
 _TINY = 1e-30
+_SPARSE_SHARE = 0.01
+_BISECTIONS = 22
+_FAR = 1e3
 
 
 def per_image(values: Tensor, like: Tensor) -> Tensor:
@@ -18,14 +21,30 @@ def per_image(values: Tensor, like: Tensor) -> Tensor:
     return values.reshape(-1, *[1] * (like.dim() - 1))
 
 
+def per_row(eps: float | Tensor) -> float | Tensor:
+    """A budget, or one for each image, shaped to broadcast over flattened images."""
+    return eps if isinstance(eps, int | float) else eps.view(-1, 1)
+
+
 class Norm(Protocol):
+    """A budget or a step's length is a number, or one for each image from `per_image`."""
+
     def size(self, delta: Tensor) -> Tensor:
         """The norm of each perturbation."""
 
     def steepest(self, gradient: Tensor) -> Tensor:
         """The step of norm 1 that gains most along a finite `gradient`, or zero where that is zero."""
 
-    def project(self, x_adv: Tensor, x: Tensor, eps: float) -> Tensor:
+    def step(self, point: Tensor, gradient: Tensor, length: float | Tensor) -> Tensor:
+        """`point` moved by `length` to gain most along a finite `gradient`. It may leave the pixel range."""
+        steepest = self.steepest(gradient)
+        return (
+            point.add(steepest, alpha=length)
+            if isinstance(length, int | float)
+            else point + length * steepest
+        )
+
+    def project(self, x_adv: Tensor, x: Tensor, eps: float | Tensor) -> Tensor:
         """The image nearest to `x_adv` that is in both the ball around `x` and the pixel range."""
 
     def sample(self, x: Tensor, generator: ImageGenerator) -> Tensor:
@@ -35,7 +54,7 @@ class Norm(Protocol):
         """How far rounding can take a projected image beyond `eps`."""
 
 
-class LinfNorm:
+class LinfNorm(Norm):
     """The largest change of any pixel."""
 
     def size(self, delta: Tensor) -> Tensor:
@@ -44,7 +63,7 @@ class LinfNorm:
     def steepest(self, gradient: Tensor) -> Tensor:
         return gradient.sign()
 
-    def project(self, x_adv: Tensor, x: Tensor, eps: float) -> Tensor:
+    def project(self, x_adv: Tensor, x: Tensor, eps: float | Tensor) -> Tensor:
         return x_adv.clamp(x - eps, x + eps).clamp(0, 1)
 
     def sample(self, x: Tensor, generator: ImageGenerator) -> Tensor:
@@ -55,7 +74,7 @@ class LinfNorm:
         return PIXEL_TOLERANCE
 
 
-class L2Norm:
+class L2Norm(Norm):
     """The Euclidean length of the change."""
 
     def size(self, delta: Tensor) -> Tensor:
@@ -66,8 +85,8 @@ class L2Norm:
         scaled = gradient / per_image(gradient.flatten(1).abs().amax(1).clamp_min(_TINY), gradient)
         return scaled / per_image(self.size(scaled).clamp_min(_TINY), scaled)
 
-    def project(self, x_adv: Tensor, x: Tensor, eps: float) -> Tensor:
-        delta = x_adv - x
+    def project(self, x_adv: Tensor, x: Tensor, eps: float | Tensor) -> Tensor:
+        delta, eps = x_adv - x, per_row(eps)
         wanted, room = delta.flatten(1).square(), (x_adv.clamp(0, 1) - x).flatten(1).square()
         # Pixels that stop at 0 or 1 leave budget to the others. Newton's method finds the squared
         # shrink factor from below, so each round stays inside the ball.
@@ -87,5 +106,46 @@ class L2Norm:
         return 1e-5 * (1 + eps)
 
 
-NormName = Literal["linf", "l2"]
-NORMS: dict[NormName, Norm] = {"linf": LinfNorm(), "l2": L2Norm()}
+class L1Norm(Norm):
+    """The sum of the changes of all pixels."""
+
+    def size(self, delta: Tensor) -> Tensor:
+        return delta.flatten(1).abs().sum(1)
+
+    def steepest(self, gradient: Tensor) -> Tensor:
+        """It spreads over the steepest 1% of pixels, since the steepest alone would stop at 0 or 1."""
+        sizes = gradient.flatten(1).abs()
+        least = sizes.topk(max(1, int(_SPARSE_SHARE * sizes.shape[1]))).values[:, -1]
+        sparse = gradient * (gradient.abs() >= per_image(least, gradient))
+        return sparse / per_image(self.size(sparse).clamp_min(_TINY), sparse)
+
+    def step(self, point: Tensor, gradient: Tensor, length: float | Tensor) -> Tensor:
+        """The steepest pixels go to 0 or 1, one after another, until `length` is spent."""
+        scaled = gradient / per_image(gradient.flatten(1).abs().amax(1).clamp_min(_TINY), gradient)
+        return self.project(point + _FAR * scaled, point.clamp(0, 1), length)
+
+    def project(self, x_adv: Tensor, x: Tensor, eps: float | Tensor) -> Tensor:
+        """Every change shrinks by one amount, and stops at 0 or 1 (Croce and Hein 2021)."""
+        delta, eps = x_adv - x, per_row(eps)
+        wanted, room = delta.flatten(1).abs(), (x_adv.clamp(0, 1) - x).flatten(1).abs()
+        low, gap = wanted.new_zeros(len(x), 1), wanted.detach().amax(1, keepdim=True)
+        for _ in range(_BISECTIONS):
+            gap = gap / 2
+            spent = (wanted.detach() - (low + gap)).relu_().clamp_(max=room.detach()).sum(1, keepdim=True)
+            low = low + gap * (spent > eps)
+        # The amount lies just above `low`. A blend of the two results spends exactly eps.
+        more, less = ((wanted - amount).relu().minimum(room) for amount in (low, low + 2 * gap))
+        spare, extra = eps - less.sum(1, keepdim=True), (more - less).sum(1, keepdim=True)
+        kept = less.lerp(more, (spare / extra.clamp_min(_TINY)).detach().clamp(0, 1))
+        return (x + delta.sign() * kept.view_as(x)).clamp(0, 1)
+
+    def sample(self, x: Tensor, generator: ImageGenerator) -> Tensor:
+        """It is sparse, and its radius is uniform."""
+        return self.steepest(generator.normal(*x.shape[1:])) * per_image(generator.uniform(), x)
+
+    def slack(self, eps: float) -> float:
+        return 2e-5 * (1 + eps)
+
+
+NormName = Literal["linf", "l2", "l1"]
+NORMS: dict[NormName, Norm] = {"linf": LinfNorm(), "l2": L2Norm(), "l1": L1Norm()}

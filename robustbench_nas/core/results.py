@@ -29,6 +29,10 @@ class Outcome(Frozen):
     correct: str = Field(pattern="^[0-9a-f]+$")
     """A hexadecimal number whose bit i is set if image i is correct, both clean and attacked."""
     warnings: tuple[Caveat, ...] = ()
+    noise: float = 0.0
+    """The standard deviation of the accuracy, if a random model judged the same images again."""
+    success: float | None = None
+    """The share of its images that a targeted attack took to their targets."""
 
     @staticmethod
     def pack(correct: Sequence[bool]) -> str:
@@ -37,6 +41,10 @@ class Outcome(Frozen):
     @property
     def mask(self) -> int:
         return int(self.correct, 16)
+
+    @property
+    def flags(self) -> list[bool]:
+        return [bit == "1" for bit in reversed(f"{self.mask:0{self.images}b}")]
 
     @property
     def accuracy(self) -> float:
@@ -78,4 +86,22 @@ class ModelResult(Frozen):
     warnings: tuple[Caveat, ...] = ()
 
 
-Result = Annotated[SearchResult | ModelResult | Outcome, Field(discriminator="kind")]
+class DistanceResult(Frozen):
+    """The distances themselves are in the stage's file of per-image results."""
+
+    kind: Literal["distances"] = "distances"
+    warnings: tuple[Caveat, ...] = ()
+
+
+class CorruptionResult(Frozen):
+    kind: Literal["corruptions"] = "corruptions"
+    images: int
+    """How many there are at each severity."""
+    accuracy: dict[str, tuple[float, ...]]
+    """For each kind of corruption, from the mildest severity up."""
+    warnings: tuple[Caveat, ...] = ()
+
+
+Result = Annotated[
+    SearchResult | ModelResult | Outcome | DistanceResult | CorruptionResult, Field(discriminator="kind")
+]

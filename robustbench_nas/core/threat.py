@@ -76,7 +76,7 @@ class ThreatModel(Frozen):
         return NORMS[self.norm].project(x_adv, x, self.eps)
 
     def sample(self, x: Tensor, generator: ImageGenerator) -> Tensor:
-        """A random allowed image near each `x`: uniform in L-infinity, of uniform radius in L2."""
+        """A random allowed image near each `x`: uniform in L-infinity, else of uniform radius."""
         return (x + self.eps * NORMS[self.norm].sample(x, generator)).clamp(0, 1)
 
     def allows(self, x_adv: Tensor, x: Tensor) -> Tensor:

@@ -1,8 +1,6 @@
 """Checking the tensors, arrays, datasets and loaders that users give as images and labels."""
 
-import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sized
-from itertools import chain
 from typing import Any, cast
 
 import numpy as np
@@ -14,23 +12,26 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, RandomSampler
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.data.decoding import eight_bit
 from robustbench_nas.data.images import Images, TensorImages
+from robustbench_nas.data.spooled import Spool, SpooledImages
 from robustbench_nas.runtime.seeding import seeded_globals
 
 _ROUNDING = 1e-5
-_MOST_BYTES_IN_MEMORY = 2**30
 _NOT_DATASETS = (Tensor, np.ndarray, str, Mapping)
 _ITEM_KEYS = (("image", "images", "img", "pixel_values", "x"), ("label", "labels", "target", "targets", "y"))
 
 
-def images_from(value: Any) -> Images:
-    """A pair (images, labels), a torch `Dataset` or a `DataLoader`, read once and checked."""
+def images_from(value: Any, most_bytes: int = 2**30) -> Images:
+    """A pair (images, labels), a torch `Dataset` or a `DataLoader`, read once and checked.
+
+    A stream of over `most_bytes` goes to a temporary file.
+    """
     if isinstance(value, Images):
         return value
     if isinstance(value, tuple | list) and len(value) == 2 and not isinstance(value[0], tuple | Mapping):
         return checked_images(*value)
     # Loaders and random transforms draw from the global generators, which the user's code owns.
     with seeded_globals(0):
-        return _gathered(_batches(value))
+        return _gathered(_batches(value), most_bytes)
 
 
 def checked_images(images: Any, labels: Any) -> TensorImages:
@@ -166,28 +167,36 @@ def _image_and_label(item: Any) -> tuple[Any, Any]:
     raise InputError(f"The data must give (image, label), or the keys 'image' and 'label'; it gives {found}.")
 
 
-def _gathered(batches: Iterator[tuple[Tensor, Tensor]]) -> TensorImages:
-    """Pixels that would crowd the memory stay in a temporary file, which is mapped."""
-    first = next(batches, None)
-    if first is None:
+def _gathered(batches: Iterator[tuple[Tensor, Tensor]], most_bytes: int) -> Images:
+    held: list[Tensor] = []
+    labels: list[int] = []
+    spool, size, brightest = None, 0, 0.0
+    for pixels, classes in _alike(batches):
+        labels += _checked_labels(classes, len(pixels)).tolist()
+        # Whether bytes hold only 0 and 1 shows in all of them together.
+        pixels = pixels.cpu() if pixels.dtype == torch.uint8 else _checked_range(pixels.cpu())
+        held.append(pixels.clone())  # A loader may use its buffer again.
+        size, brightest = size + pixels.nbytes, max(brightest, float(pixels.max()))
+        if size > most_bytes:
+            spool = spool or Spool(pixels.shape[1:])
+            while held:
+                spool.add(held.pop(0))
+    if not labels:
         raise InputError("There are no images: the dataset or loader is empty.")
-    if first[0].is_floating_point():
-        checked_images(*first)  # Normalised images are refused before the rest is read.
-    layout, labels = (tuple(first[0].shape[1:]), first[0].dtype), []
-    with tempfile.SpooledTemporaryFile(_MOST_BYTES_IN_MEMORY) as file:
-        for pixels, classes in chain([first], batches):
-            if (found := (tuple(pixels.shape[1:]), pixels.dtype)) != layout:
-                raise InputError(
-                    f"The images differ in shape or type: {layout} and {found}. "
-                    "Give the dataset a transform that converts, resizes and crops them all alike."
-                )
-            stored = (pixels.float() if pixels.is_floating_point() else pixels).cpu().contiguous().numpy()
-            file.write(stored.data)
-            labels.append(classes.cpu().clone())
-        if file.tell() > _MOST_BYTES_IN_MEMORY:
-            file.flush()
-            flat: np.ndarray = np.memmap(file, stored.dtype, "c")
-        else:
-            file.seek(0)
-            flat = np.frombuffer(file.read(), stored.dtype)
-    return checked_images(flat.reshape(-1, *layout[0]), torch.cat(labels))
+    if spool is None:
+        return checked_images(torch.cat(held), torch.tensor(labels))
+    _checked_range(pixels.new_full((1,), brightest))
+    return SpooledImages(spool, torch.arange(len(labels)), torch.tensor(labels))
+
+
+def _alike(batches: Iterator[tuple[Tensor, Tensor]]) -> Iterator[tuple[Tensor, Tensor]]:
+    layout = None
+    for pixels, classes in batches:
+        _check_shape(tuple(pixels.shape))
+        found = tuple(pixels.shape[1:]), pixels.dtype
+        if found != (layout := layout or found):
+            raise InputError(
+                f"The images differ in shape or type: {layout} and {found}. "
+                "Give the dataset a transform that converts, resizes and crops them all alike."
+            )
+        yield pixels, classes

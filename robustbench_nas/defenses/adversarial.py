@@ -5,7 +5,7 @@ from typing import Annotated
 
 from torch import Tensor, nn
 
-from robustbench_nas.attacks.ascent import ascend, loss_and_gradient
+from robustbench_nas.attacks.ascent import ascend, loss_and_gradient, stepped
 from robustbench_nas.attacks.losses import cross_entropy
 from robustbench_nas.attacks.randomness import ImageGenerator
 from robustbench_nas.core.norms import NORMS
@@ -83,8 +83,8 @@ class NoisyFGSM(TwoPartLoss):
     ) -> Tensor:
         noisy = threat.with_eps(self.noise_ratio * threat.eps).sample(x, generator)
         _, gradient = loss_and_gradient(lambda x_adv: cross_entropy(model(x_adv), y), noisy)
-        x_adv = noisy + self.step_ratio * threat.eps * threat.steepest(gradient)
-        return x_adv.clamp(0, 1)
+        length = x.new_full((len(x), 1, 1, 1), self.step_ratio * threat.eps)
+        return stepped(noisy, gradient, length, threat).clamp(0, 1)
 
 
 @dataclass(frozen=True, kw_only=True)

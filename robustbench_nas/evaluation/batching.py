@@ -30,9 +30,9 @@ def pools(count: int, shape: torch.Size) -> tuple[Tensor, ...]:
     return torch.arange(count).tensor_split(math.ceil(count / largest))
 
 
-def pooled(images: Images, device: torch.device) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+def pooled(images: Images, device: torch.device, start: int = 0) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
     """Each pool's rows, images and labels. Files are decoded while the model works on the pool before."""
-    groups = pools(len(images), image_shape(images))
+    groups = [rows for rows in pools(len(images), image_shape(images)) if rows[0] >= start]
     for rows, x in zip(groups, prefetched(images, groups, device), strict=True):
         yield rows, x, images.labels[rows].to(device)
 

@@ -1,15 +1,13 @@
-"""Running one attack on a model, checking what it returns, and keeping each image's outcome."""
+"""Running one attack on a model, and keeping each image's outcome."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
-from dataclasses import dataclass
-from functools import partial
-from typing import get_args
+from dataclasses import dataclass, field
+from typing import NamedTuple, get_args
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from robustbench_nas.attacks.protocol import Attack, Findings, Pool, PoolAttack
+from robustbench_nas.attacks.protocol import Attack, Findings, Pool
 from robustbench_nas.attacks.randomness import ImageGenerator
 from robustbench_nas.core.component import Component
 from robustbench_nas.core.errors import PluginError
@@ -18,99 +16,69 @@ from robustbench_nas.core.stopwatch import Stopwatch
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.core.values import derive_seed
 from robustbench_nas.core.verdict import GRADIENT_FREE_GAIN
-from robustbench_nas.data.images import Images
-from robustbench_nas.evaluation.batching import pooled
-from robustbench_nas.evaluation.session import Session, opened
-from robustbench_nas.evaluation.subject import GradientWatch, Subject, nan_caveats
+from robustbench_nas.evaluation.counting import PassCounter
+from robustbench_nas.evaluation.pools import Columns, Part, Progress, Saver, by_pool
+from robustbench_nas.evaluation.session import Session
+from robustbench_nas.evaluation.subject import GradientWatch, Subject, nan_caveats, noise_of
+from robustbench_nas.evaluation.trial import Trial
 from robustbench_nas.plugins.components import create
 from robustbench_nas.plugins.objects import label
 
 _FAMILIES = [family for family in get_args(AttackFamily) if family not in ("clean", "transfer")]
+_COUNTS = ("forward", "backward", "passes_to_break")
 
-Receiver = Callable[[Tensor, Tensor], None]
-"""Takes the rows of images that an attack broke, and their adversarial versions, on the CPU."""
-
-
-def run_attack(
-    model: nn.Module,
-    images: Images,
-    attack: Component,
-    threat: ThreatModel,
-    *,
-    seed: int,
-    device: torch.device,
-    batch_size: int | None = None,
-    source: nn.Module | None = None,
-    see_through: bool = True,
-    stand_in: nn.Module | None = None,
-    progress: Callable[[float], None] = lambda _: None,
-    receive: Receiver | None = None,
-    stopwatch: Stopwatch | None = None,
-) -> Outcome:
-    """Which images `model` classifies correctly both clean and attacked.
-
-    With `source`, the attack sees that model instead. `progress` gets the share done so far.
-    """
-    opening = partial(
-        opened,
-        images=images,
-        threat=threat,
-        seed=seed,
-        device=device,
-        batch_size=batch_size,
-        see_through=see_through,
-    )
-    with ExitStack() as stack:
-        session = stack.enter_context(opening(model, stand_in=stand_in))
-        other = None if source is None else stack.enter_context(opening(source))
-        return attack_in(
-            session, attack, source=other, progress=progress, receive=receive, stopwatch=stopwatch
-        )
+Receiver = Callable[[Tensor, Tensor, Tensor], None]
+"""Takes a pool's rows, its attacked images, and whether each is broken. All are on the CPU."""
 
 
-def attack_in(
-    session: Session,
-    attack: Component,
-    *,
-    source: Session | None = None,
-    progress: Callable[[float], None] = lambda _: None,
-    receive: Receiver | None = None,
-    stopwatch: Stopwatch | None = None,
-    watch: GradientWatch | None = None,
-) -> Outcome:
-    """`run_attack` on a model that has been examined already."""
-    plugin, total = create("attacks", attack), len(session.images)
+@dataclass(frozen=True, kw_only=True)
+class Extras:
+    """What is asked of an attack beyond its verdicts."""
+
+    source: Session | None = None
+    """The model that the attack sees instead."""
+    targets: Tensor | None = None
+    counts_passes: bool = False
+    receive: Receiver | None = None
+    needs_strong_images: bool = False
+    """An image that only just fools the model serves its verdict, but transfers badly."""
+    progress: Progress = lambda _: None
+    saver: Saver | None = None
+    stopwatch: Stopwatch = field(default_factory=Stopwatch)
+    watch: GradientWatch | None = None
+
+
+class Judged(NamedTuple):
+    outcome: Outcome
+    per_image: Columns
+    """`correct` and `predicted`, and any counts of passes."""
+
+
+def attack_in(session: Session, attack: Component, extras: Extras) -> Judged:
+    """Which images the model classifies correctly both clean and attacked."""
+    plugin, total, is_own = create("attacks", attack), len(session.images), extras.source is None
     caveats = setting_caveats(plugin, session.threat)
-    target, target_caveats = (source or session).target_for(plugin)
-    target.gradient_watch = watch
-    # An image that only just fools the model serves its verdict, but transfers badly.
+    target, target_caveats = (extras.source or session).target_for(plugin)
+    target.gradient_watch = extras.watch
     target.drops_fooled = (
-        source is None and receive is None and session.subject.may_drop_fooled(session.device)
+        is_own and not extras.needs_strong_images and session.subject.may_drop_fooled(session.device)
     )
     seed = derive_seed(session.seed, "attack", attack.name)
-    trial = _Trial(
-        label(attack.name), plugin, target, session.subject, session.threat, seed, stopwatch or Stopwatch()
-    )
-    clean, tally = session.clean.correct, _Tally()
-    correct: list[bool] = []
-    with session.seeded():
-        for rows, x, y in pooled(session.images, session.device):
-            advance = partial(_report_share, progress, len(correct), len(rows), total)
-            run = partial(trial.run, x, y, clean[rows].to(x.device), rows.to(x.device), advance)
-            result = session.batch.fit(run)
-            correct += result.correct.tolist()
-            tally.add(result)
-            if receive is not None:
-                receive(rows[result.broken.cpu()], result.findings.x_adv[result.broken].cpu())
-            advance(1.0)
-    own_gradients = source is None
-    return Outcome(
+    work = _Work(Trial(label(attack.name), plugin), target, session, seed, extras)
+    found = by_pool(session, work.on, extras.progress, extras.saver)
+    caveats += target_caveats * is_own + nan_caveats(int(found["nan"].sum()), "attacked")
+    family: AttackFamily = getattr(plugin, "family", "other") if is_own else "transfer"
+    outcome = Outcome(
         attack=describe(attack),
-        family=getattr(plugin, "family", "other") if own_gradients else "transfer",
+        family=family if extras.targets is None else "other",
         images=total,
-        correct=Outcome.pack(correct),
-        warnings=(*caveats, *(target_caveats if own_gradients else ()), *tally.caveats(total, own_gradients)),
+        correct=Outcome.pack(found["correct"].tolist()),
+        warnings=(*caveats, *_masking_caveats(found, total) * is_own),
+        noise=noise_of(session.clean.chance * found["chance"]),
+        success=_success(found, extras.targets),
     )
+    kept = ("correct", "predicted", *_COUNTS * extras.counts_passes)
+    return Judged(outcome, {name: found[name] for name in kept})
 
 
 def setting_caveats(attack: Attack, threat: ThreatModel) -> list[Caveat]:
@@ -125,109 +93,67 @@ def describe(attack: Component) -> str:
     return f"{attack.name}:{options}" if options else attack.name
 
 
-def _report_share(progress: Callable[[float], None], done: int, size: int, total: int, share: float) -> None:
-    progress((done + share * size) / total)
-
-
 @dataclass(frozen=True)
-class _PoolResult:
-    correct: Tensor
-    broken: Tensor
-    nans: int
-    findings: Findings
-
-
-@dataclass(frozen=True)
-class _Trial:
-    name: str
-    attack: Attack
+class _Work:
+    trial: Trial
     attacked: Subject
-    judged: Subject
-    threat: ThreatModel
+    session: Session
     seed: int
-    stopwatch: Stopwatch
+    extras: Extras
 
-    def run(
-        self,
-        x: Tensor,
-        y: Tensor,
-        clean: Tensor,
-        ids: Tensor,
-        progress: Callable[[float], None],
-        batch_size: int,
-    ) -> _PoolResult:
-        if not clean.any():
-            return _PoolResult(clean, clean, 0, Findings(x))
-        generator = ImageGenerator(self.seed, ids[clean])
-        # Indexing copies, so an attack that writes to its arguments cannot move the ball.
-        pool = Pool(self.attacked, x[clean], y[clean], self.threat, generator, batch_size, progress)
-        x_adv, correct = x.clone(), clean.clone()
-        with self.stopwatch.lap(len(pool.x)):
-            found = self._propose(pool)
-            x_adv[clean] = self._allowed(found.x_adv, x[clean])
-        correct[clean], nan, _ = self.judged.judge(x_adv[clean], y[clean], batch_size)
-        findings = Findings(x_adv, found.gradient_free_only, found.gradients_useless)
-        return _PoolResult(correct, clean & ~correct, int(nan.sum()), findings)
-
-    def _propose(self, pool: Pool) -> Findings:
-        if isinstance(self.attack, PoolAttack):
-            return self.attack.attack_pool(pool)
-        proposals = []
-        for start in range(0, len(pool.x), pool.batch_size):
-            pool.progress(start / len(pool.x))
-            rows = slice(start, start + pool.batch_size)
-            x, generator = pool.x[rows].clone(), pool.generator.fork(rows=rows)
-            proposals.append(
-                self._shaped(self.attack(pool.model, x, pool.y[rows], self.threat, generator), x)
+    def on(self, part: Part, batch_size: int) -> Columns:
+        session, extras, x, y = self.session, self.extras, part.x, part.y
+        correct, nan, predicted, chance = (column[part.rows].to(x.device) for column in session.clean)
+        targets = None if extras.targets is None else extras.targets[part.rows].to(x.device)
+        tried = correct.clone() if targets is None else correct & (targets != y)
+        nan, x_adv, found = torch.zeros_like(nan), x.clone(), Findings(x)
+        self.attacked.counter = counter = PassCounter(x, y, session.threat) if extras.counts_passes else None
+        if tried.any():
+            generator = ImageGenerator(self.seed, part.rows.to(x.device)[tried])
+            pool = Pool(
+                self.attacked, x[tried], y[tried], session.threat, generator, batch_size, part.progress
             )
-        return Findings(torch.cat(proposals))
-
-    def _shaped(self, x_adv: object, x: Tensor) -> Tensor:
-        if not isinstance(x_adv, Tensor) or x_adv.shape != x.shape:
-            found = (
-                f"shape {tuple(x_adv.shape)}" if isinstance(x_adv, Tensor) else f"a {type(x_adv).__name__}"
-            )
-            raise PluginError(
-                f"The attack {self.name!r} returned {found} for images of shape {tuple(x.shape)}."
-            )
-        return x_adv.detach().to(x)
-
-    def _allowed(self, proposal: Tensor, x: Tensor) -> Tensor:
-        x_adv = self._shaped(proposal, x)
-        outside = ~self.threat.allows(x_adv, x)
-        if outside.any():
-            raise PluginError(
-                f"The attack {self.name!r} returned {int(outside.sum())} of {len(x)} images outside the "
-                f"threat model ({self.threat}, pixels in [0, 1]). Its images moved by up to "
-                f"{self.threat.size(x_adv - x).max():g}, with pixels from {x_adv.min():g} to {x_adv.max():g}."
-            )
-        return x_adv
+            with extras.stopwatch.lap(len(pool.x)):
+                found = (
+                    self.trial.run(pool) if targets is None else self.trial.run_toward(pool, targets[tried])
+                )
+            x_adv[tried] = found.x_adv
+            verdicts = session.subject.judge(found.x_adv, pool.y, batch_size)
+            correct[tried], nan[tried], predicted[tried], chance[tried] = verdicts
+        broken = tried & ~correct
+        if extras.receive:
+            extras.receive(part.rows, x_adv.cpu(), broken.cpu())
+        counts = (counter.forward, counter.backward, counter.passes_to_break(broken)) if counter else ()
+        return dict(zip(_COUNTS, counts, strict=False)) | {
+            "correct": correct,
+            "nan": nan,
+            "predicted": predicted,
+            "chance": chance,
+            "tried": tried,
+            "gradient_free_only": torch.tensor([found.gradient_free_only]),
+            "gradients_useless": torch.tensor([found.gradients_useless]),
+        }
 
 
-@dataclass
-class _Tally:
-    nans: int = 0
-    gradient_free_only: int = 0
-    gradients_useless: bool = False
+def _success(found: Columns, targets: Tensor | None) -> float | None:
+    if targets is None or not found["tried"].any():
+        return None
+    hits = found["tried"] & (found["predicted"] == targets) & ~found["nan"]
+    return int(hits.sum()) / int(found["tried"].sum())
 
-    def add(self, result: _PoolResult) -> None:
-        self.nans += result.nans
-        self.gradient_free_only += result.findings.gradient_free_only
-        self.gradients_useless |= result.findings.gradients_useless
 
-    def caveats(self, images: int, own_gradients: bool) -> list[Caveat]:
-        caveats = nan_caveats(self.nans, "attacked")
-        if own_gradients and self.gradients_useless:
-            message = (
-                "The model's gradients are useless to an attacker, so the gradient-free attack decided. "
-                "It is weaker than an attack designed for this model: the true robustness may be much lower."
-            )
-            caveats.append(Caveat(code="useless-gradients", message=message))
-        elif own_gradients and self.gradient_free_only > max(1, GRADIENT_FREE_GAIN * images):
-            message = (
-                f"The gradient-free Square attack broke {self.gradient_free_only} of the {images} images "
-                "after the gradient attacks had failed on them. The model's gradients mislead attacks, so "
-                "its true robustness may be lower still."
-            )
-            caveats.append(Caveat(code="gradient-masking", message=message))
-        return caveats
+def _masking_caveats(found: Columns, images: int) -> list[Caveat]:
+    if found["gradients_useless"].any():
+        message = (
+            "The model's gradients are useless to an attacker, so the gradient-free attack decided. "
+            "It is weaker than an attack designed for this model: the true robustness may be much lower."
+        )
+        return [Caveat(code="useless-gradients", message=message)]
+    if (count := int(found["gradient_free_only"].sum())) > max(1, GRADIENT_FREE_GAIN * images):
+        message = (
+            f"The gradient-free Square attack broke {count} of the {images} images "
+            "after the gradient attacks had failed on them. The model's gradients mislead attacks, so "
+            "its true robustness may be lower still."
+        )
+        return [Caveat(code="gradient-masking", message=message)]
+    return []

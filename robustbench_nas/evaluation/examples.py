@@ -29,9 +29,9 @@ class Examples:
         for rows, x, _ in pooled(images, torch.device("cpu")):
             self._pixels[rows.numpy()] = x.numpy()
 
-    def receive(self, rows: Tensor, x_adv: Tensor) -> None:
-        self._pixels[rows.numpy()] = x_adv.clamp(0, 1).numpy()
-        self._broken[rows.numpy()] = True
+    def receive(self, rows: Tensor, x_adv: Tensor, broken: Tensor) -> None:
+        self._pixels[rows[broken].numpy()] = x_adv[broken].clamp(0, 1).numpy()
+        self._broken[rows[broken].numpy()] = True
 
     def save(self) -> None:
         labels = self._images.labels.numpy()

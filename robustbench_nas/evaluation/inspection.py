@@ -4,7 +4,7 @@ from functools import partial
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from robustbench_nas.attacks.ascent import ascend
 from robustbench_nas.attacks.gradient import MarginPGD
@@ -14,10 +14,9 @@ from robustbench_nas.attacks.randomness import ImageGenerator
 from robustbench_nas.core.results import Caveat, Outcome
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.core.values import derive_seed
-from robustbench_nas.data.images import Images
 from robustbench_nas.evaluation.mismatches import mismatch_caveats
-from robustbench_nas.evaluation.session import Session, opened
-from robustbench_nas.evaluation.subject import AVERAGED_PASSES, VOTING_PASSES, Subject, Traits, nan_caveats
+from robustbench_nas.evaluation.session import Session
+from robustbench_nas.evaluation.subject import VOTING_PASSES, Subject, Traits, nan_caveats, noise_of
 
 _PROBED_IMAGES, _PROBED_STEPS = 32, 5
 _FEWEST_SCREENED, _SCREENED_SHARE = 2, 1 / 16
@@ -28,7 +27,7 @@ _ANY_IMAGE = ThreatModel(norm="linf", eps=1.0)
 
 _RANDOM = Caveat(
     code="random-model",
-    message=f"The model's output is random. Attacks saw the mean of {AVERAGED_PASSES} passes, and an "
+    message="The model's output is random. Attacks saw the mean of several passes, and an "
     f"image counts as correct if most of {VOTING_PASSES} passes are. An attack designed for this model "
     "may do better.",
 )
@@ -56,22 +55,8 @@ class _Signs(NamedTuple):
     """Whether it survives an attack that has no bound."""
 
 
-def inspect_model(
-    model: nn.Module,
-    images: Images,
-    threat: ThreatModel,
-    *,
-    seed: int,
-    device: torch.device,
-    batch_size: int | None = None,
-) -> Outcome:
-    """Which clean images `model` classifies correctly, with the probes' warnings."""
-    with opened(model, images, threat, seed=seed, device=device, batch_size=batch_size) as session:
-        return inspect_in(session)
-
-
 def inspect_in(session: Session, screen_first: bool = False) -> Outcome:
-    """`inspect_model` on a model that has been examined already.
+    """Which clean images the model classifies correctly, with the probes' warnings.
 
     With `screen_first`, the probes take a few images, and the rest only if those give cause for doubt.
     """
@@ -99,6 +84,7 @@ def inspect_in(session: Session, screen_first: bool = False) -> Outcome:
         images=len(session.images),
         correct=Outcome.pack(clean.correct.tolist()),
         warnings=tuple(caveats),
+        noise=noise_of(clean.chance),
     )
 
 

@@ -4,11 +4,12 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from numbers import Integral
 
 import torch
 from torch import nn
 
-from robustbench_nas.attacks.protocol import Attack
+from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.results import Caveat
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.core.values import derive_seed
@@ -23,6 +24,28 @@ from robustbench_nas.runtime.seeding import seeded_globals
 
 _WORTH_A_COPY = 300  # Making and checking one costs about as much as a tenth of this many gradient passes.
 _COMPARED_IMAGES = 2
+MOST_AVERAGED_PASSES = 1000
+
+
+@dataclass(frozen=True, kw_only=True)
+class Conditions:
+    """How a model is attacked, whatever the attack and the threat model."""
+
+    seed: int
+    device: torch.device
+    batch_size: int | None = None
+    see_through: bool = True
+    stand_in: nn.Module | None = None
+    averaged_passes: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.stand_in is not None and not self.see_through:
+            raise InputError(
+                "A stand-in is a way to see through the model. Leave it out, or leave see-through on."
+            )
+        passes = self.averaged_passes
+        if passes is not None and not (isinstance(passes, Integral) and 1 <= passes <= MOST_AVERAGED_PASSES):
+            raise InputError(f"The averaged passes are from 1 to {MOST_AVERAGED_PASSES:,}, not {passes!r}.")
 
 
 @dataclass
@@ -40,28 +63,44 @@ class Session:
     stand_in: Subject | None
 
     @contextmanager
-    def seeded(self) -> Iterator[None]:
+    def seeded(self, first_row: int = 0) -> Iterator[None]:
         """Each part of the work starts from the same global random state, whatever ran before it."""
-        with seeded_globals(derive_seed(self.seed, "globals"), self.device):
+        with seeded_globals(derive_seed(self.seed, "globals", *[first_row] * bool(first_row)), self.device):
             yield
+
+    @property
+    def classes(self) -> int:
+        return self.subject.traits.classes
+
+    def under(self, threat: ThreatModel) -> "Session":
+        """The same model and clean verdicts, under another threat model."""
+        other = replace(self, threat=threat)
+        other.clean = self.clean
+        return other
 
     @cached_property
     def clean(self) -> Verdicts:
         """For all images, on the CPU."""
+        return self.judge(self.images)
+
+    def judge(self, images: Images) -> Verdicts:
         with self.seeded():
             pools = [
-                self.batch.fit(partial(self.subject.judge, x, y))
-                for _, x, y in pooled(self.images, self.device)
+                self.batch.fit(partial(self.subject.judge, x, y)) for _, x, y in pooled(images, self.device)
             ]
         return Verdicts(*(torch.cat(column).cpu() for column in zip(*pools, strict=True)))
 
-    def target_for(self, attack: Attack) -> tuple[Subject, list[Caveat]]:
+    def target_for(self, attack: object) -> tuple[Subject, list[Caveat]]:
         """What `attack` gets as its model, and the warnings that go with that."""
         subject = self.subject
         if getattr(attack, "needs_the_original", False):
-            return Subject(subject.model, subject.traits), []
+            passes = 1 if getattr(attack, "averages_itself", False) else subject.traits.averaged_passes
+            return Subject(subject.model, replace(subject.traits, averaged_passes=passes)), []
         if self.stand_in:
-            traits = Traits(is_random=subject.is_random or self.stand_in.is_random)
+            traits = Traits(
+                is_random=subject.is_random or self.stand_in.is_random,
+                averaged_passes=subject.traits.averaged_passes,
+            )
             joined = UsersStandIn(*(_single_pass(part) for part in (subject, self.stand_in)))
             return Subject(joined, traits), [seen_through("the gradients of the stand-in that was given")]
         is_long = getattr(attack, "passes", 0) * len(self.images) >= _WORTH_A_COPY
@@ -95,21 +134,15 @@ def _single_pass(subject: Subject) -> Subject:
 
 @contextmanager
 def opened(
-    model: nn.Module,
-    images: Images,
-    threat: ThreatModel,
-    *,
-    seed: int,
-    device: torch.device,
-    batch_size: int | None = None,
-    see_through: bool = True,
-    stand_in: nn.Module | None = None,
+    model: nn.Module, images: Images, threat: ThreatModel, conditions: Conditions
 ) -> Iterator[Session]:
     """The models are borrowed until the block ends."""
-    batch = BatchSize(batch_size, image_shape(images), device)
+    seed, device, stand_in = conditions.seed, conditions.device, conditions.stand_in
+    batch = BatchSize(conditions.batch_size, image_shape(images), device)
     with ExitStack() as stack:
         stack.enter_context(full_precision(device))
         stack.enter_context(seeded_globals(derive_seed(seed, "globals"), device))
-        subject = stack.enter_context(examined(model, images, device, batch))
+        found = stack.enter_context(examined(model, images, device, batch))
+        subject = Subject(found.model, replace(found.traits, averaged_passes=conditions.averaged_passes))
         given = None if stand_in is None else stack.enter_context(examined(stand_in, images, device, batch))
-        yield Session(model, subject, images, threat, seed, device, batch, see_through, given)
+        yield Session(model, subject, images, threat, seed, device, batch, conditions.see_through, given)

@@ -4,6 +4,7 @@ import random
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from math import comb
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -14,6 +15,7 @@ from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.results import Caveat
 from robustbench_nas.data.images import Images
 from robustbench_nas.evaluation.batching import BatchSize
+from robustbench_nas.evaluation.counting import PassCounter
 from robustbench_nas.evaluation.gradient_errors import gradient_error
 from robustbench_nas.models.classifier import CannotClassify, Classifier, as_classifier
 from robustbench_nas.runtime.seeding import seeded_globals
@@ -36,6 +38,9 @@ class Traits:
     depends_on_batch: bool = False
     gives_probabilities: bool = False
     gradient_error: str = ""
+    classes: int = 0
+    averaged_passes: int | None = None
+    """How many passes of a random model the user wants averaged."""
     possible_outputs: tuple[str, ...] = ()
     """The places in its output that could hold the logits. The first is taken."""
 
@@ -46,7 +51,9 @@ class Verdicts(NamedTuple):
     nan: Tensor
     """Whether any pass gave NaN."""
     predicted: Tensor
-    """The class that the last pass gave."""
+    """For a random model that errs, this is its commonest wrong answer."""
+    chance: Tensor
+    """How likely the image is to count as correct if it is judged again."""
 
 
 class Subject(nn.Module):
@@ -57,7 +64,11 @@ class Subject(nn.Module):
         self.model, self.traits = model, traits
         self.training = False
         self.is_random = traits.is_random
+        self.passes = (traits.averaged_passes or AVERAGED_PASSES) if traits.is_random else 1
+        self.may_choose_passes = traits.is_random and not traits.averaged_passes
         self.drops_fooled = False
+        self.counter: PassCounter | None = None
+        self._target: int | None = None
         self.gradient_watch: GradientWatch | None = None
 
     def train(self, mode: bool = True) -> Self:
@@ -68,13 +79,36 @@ class Subject(nn.Module):
         """Whether an attack gains by leaving fooled images out of its batch, and changes no verdict by it."""
         return device.type == "cpu" and not (self.traits.is_random or self.traits.depends_on_batch)
 
+    @contextmanager
+    def averaging(self, passes: int) -> Iterator[None]:
+        usual, self.passes = self.passes, passes
+        try:
+            yield
+        finally:
+            self.passes = usual
+
+    @contextmanager
+    def toward(self, target: int) -> Iterator[None]:
+        """Meanwhile there are two classes: 1 is `target`, and 0 is the best of the others."""
+        self._target = target
+        try:
+            yield
+        finally:
+            self._target = None
+
     def forward(self, x: Tensor) -> Tensor:
+        if x.requires_grad and (self.gradient_watch or self.counter):
+            x = x.view_as(x)  # Hooks on a view end with this call.
         if x.requires_grad and self.gradient_watch:
-            x = x.view_as(x)
             x.register_hook(self.gradient_watch.note)
         logits = self.one_pass(x)
-        if self.is_random:
-            logits = sum((self.one_pass(x) for _ in range(AVERAGED_PASSES - 1)), logits) / AVERAGED_PASSES
+        if self.passes > 1:
+            logits = sum((self.one_pass(x) for _ in range(self.passes - 1)), logits) / self.passes
+        if self.counter:
+            self.counter.note(x, logits, self.passes)
+        if (target := self._target) is not None:
+            others = torch.cat([logits[:, :target], logits[:, target + 1 :]], 1)
+            logits = torch.stack([others.amax(1), logits[:, target]], 1)
         if x.requires_grad:
             # If the model has cut its graph, attacks get a zero gradient instead of an error.
             logits = logits + 0 * x.flatten(1)[:, :1]
@@ -89,14 +123,31 @@ class Subject(nn.Module):
 
     @torch.no_grad()
     def judge(self, x: Tensor, y: Tensor, batch_size: int) -> Verdicts:
-        passes = VOTING_PASSES if self.is_random else 1
-        votes, any_nan = torch.zeros_like(y), torch.zeros_like(y, dtype=torch.bool)
-        for _ in range(passes):
-            logits = torch.cat([self.one_pass(batch) for batch in x.split(batch_size)])
-            nan, predicted = logits.isnan().any(1), logits.argmax(1)
-            votes += (predicted == y) & ~nan
-            any_nan |= nan
-        return Verdicts(votes > passes // 2, any_nan, predicted)
+        logits = torch.stack(
+            [
+                torch.cat([self.one_pass(batch) for batch in x.split(batch_size)])
+                for _ in range(VOTING_PASSES if self.is_random else 1)
+            ]
+        )
+        nan, answers = logits.isnan().any(2), logits.argmax(2)
+        share = ((answers == y) & ~nan).float().mean(0)
+        if not self.is_random:
+            return Verdicts(share > 0.5, nan[0], answers[0], share)
+        wrong_votes = torch.zeros_like(logits[0]).scatter_add(1, answers.T, (answers != y).T.float())
+        predicted = torch.where(share > 0.5, y, wrong_votes.argmax(1))
+        return Verdicts(share > 0.5, nan.any(0), predicted, _majority_chance(share))
+
+
+def _majority_chance(share: Tensor) -> Tensor:
+    """How likely most of the voting passes are to be right, if each is with the probability `share`."""
+    majorities = range(VOTING_PASSES // 2 + 1, VOTING_PASSES + 1)
+    terms = [comb(VOTING_PASSES, k) * share**k * (1 - share) ** (VOTING_PASSES - k) for k in majorities]
+    return torch.stack(terms).sum(0).clamp(0, 1)
+
+
+def noise_of(chances: Tensor) -> float:
+    """The standard deviation of an accuracy whose images are correct with these probabilities."""
+    return float((chances * (1 - chances)).sum().sqrt()) / len(chances)
 
 
 class GradientWatch:
@@ -164,6 +215,7 @@ def _traits(model: Classifier, images: Images, x: Tensor, batch_size: int) -> Tr
             numbers.numel() and numbers.min() >= 0 and (numbers.sum(2) - 1).abs().max() < 1e-3
         ),
         gradient_error=gradient_error(model, x[: min(batch_size, 2)]),
+        classes=first.shape[1],
         possible_outputs=model.possible_outputs,
     )
 

@@ -21,6 +21,12 @@ def _as_list(value: Any) -> Any:
     return value if isinstance(value, list) else [value]
 
 
+def _target(value: Any) -> Any:
+    if value not in (None, "random", "next") and (type(value) is not int or value < 0):
+        raise ValueError('a target is "random", "next" or the number of a class')
+    return value
+
+
 Names = Annotated[tuple[str, ...], BeforeValidator(_as_list)]
 Numbers = Annotated[tuple[Number, ...], BeforeValidator(_as_list)]
 
@@ -41,13 +47,23 @@ class Setup(Frozen):
     eps: Number
     test_eps: Number | None = None
     norm: str = "linf"
+    test_norm: str | None = None
     test_images: Count | None = None
+    test_batch_size: Count | None = None
     strategies: Names = ()
     models: Names = ()
     defenses: Names = ("pgd",)
     attacks: Names = ()
     ranking_attack: str = "cascade"
     see_through: bool = True
+    stand_in: str | None = None
+    averaged_passes: Annotated[Count, Field(le=1000)] | None = None
+    target: Annotated[str | int | None, BeforeValidator(_target)] = None
+    distances: bool = False
+    corruptions: Annotated[str, Field(min_length=1)] | None = None
+    per_class: bool = False
+    compare_attacks: bool = False
+    keep_images: bool = False
     transfer_from: str = COPY
     label: str | None = None
     recipe: str | None = None
@@ -79,7 +95,7 @@ class Block(Setup):
         teachers = filter(None, (_teacher(self.aliases.attacks.get(name, name)) for name in attacks))
         return {
             "strategies": {*self.strategies},
-            "models": {*self.models, self.transfer_from} - {COPY},
+            "models": {*self.models, self.transfer_from, self.stand_in or COPY} - {COPY},
             "defenses": {*self.defenses, self.search.defense, *teachers},
             "attacks": attacks,
         }

@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from robustbench_nas.attacks.nearest.search import PASSES as DISTANCE_PASSES
 from robustbench_nas.attacks.randomness import ImageGenerator
 from robustbench_nas.core.component import Component
 from robustbench_nas.core.data_info import DataInfo
@@ -24,6 +25,8 @@ from robustbench_nas.runtime.devices import free_memory
 from robustbench_nas.search.spaces.cells import SearchSpace
 from robustbench_nas.stages.inputs import open_data, open_given, trust_plugins
 from robustbench_nas.stages.specs import (
+    CorruptionSpec,
+    DistanceSpec,
     EpochSpec,
     EvaluateSpec,
     LoadSpec,
@@ -35,6 +38,7 @@ from robustbench_nas.strategies.driver import start_strategy
 
 _EVALUATION_BATCH = 128
 _THOROUGH_STEPS = 40
+_CORRUPTION_PASSES = 0.4 * 19 * 5
 _UNKNOWN_ATTACK_PASSES = 100
 
 
@@ -80,6 +84,10 @@ class _Estimator:
                 return (
                     images * self._attack_passes(spec.attack) * self._speed(spec.source or spec.model).attack
                 )
+            case DistanceSpec():
+                return images * DISTANCE_PASSES * self._speed(spec.model).attack
+            case CorruptionSpec():
+                return images * _CORRUPTION_PASSES * self._speed(spec.model).attack
         return 0.0
 
     def _epoch(self, spec: SearchSpec | TrainSpec, images: int, check_steps: int) -> float:
@@ -120,7 +128,7 @@ class _Estimator:
             spec = self.specs[key]
             if isinstance(spec, EpochSpec):
                 return self._speed(spec.training)
-            assert not isinstance(spec, EvaluateSpec)
+            assert isinstance(spec, SearchSpec | TrainSpec | LoadSpec)
             torch.set_num_threads(spec.threads)
             self._stage_speeds[key] = self._network_speed(spec)
         return self._stage_speeds[key]

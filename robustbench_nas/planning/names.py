@@ -46,6 +46,7 @@ class ResolvedBlock:
     """For each column of a learned attack, the defense that trains its attacker; None is the row's own."""
     source: Architecture | None
     """The model behind black-box columns, unless that is a copy."""
+    stand_in: GivenModel | None
 
     @property
     def has_black_box(self) -> bool:
@@ -64,7 +65,9 @@ def resolve_block(block: Block, folder: Path) -> ResolvedBlock:
         folder=folder,
         dataset=resolve_dataset(block.dataset, folder),
         threat=ThreatModel.parse(block.eps, block.norm),
-        test_threat=ThreatModel.parse(block.eps if block.test_eps is None else block.test_eps, block.norm),
+        test_threat=ThreatModel.parse(
+            block.eps if block.test_eps is None else block.test_eps, block.test_norm or block.norm
+        ),
         strategies={label(name): plugin("strategies", name) for name in block.strategies},
         search_defense=plugin("defenses", block.search.defense),
         search_ops=tuple(with_its_files("ops", resolve("ops", name, folder)) for name in ops),
@@ -78,6 +81,7 @@ def resolve_block(block: Block, folder: Path) -> ResolvedBlock:
             if attack.name == LEARNED
         },
         source=source,
+        stand_in=_given(block, block.stand_in, folder) if block.stand_in else None,
     )
     if block.is_given and resolved.has_black_box and source is None:
         raise InputError("A model that comes with weights has no copy. Name a model in transfer_from.")
@@ -133,6 +137,10 @@ def _check_combination(block: Block) -> None:
         raise InputError("judge_epochs is for models that the grid trains. Give those rows of their own.")
     if "best" in block.judge_epochs and block.train.held_out == 0:
         raise InputError("train.held_out = 0 leaves no images to choose the best epoch by. Raise it.")
+    if block.test_norm and block.test_eps is None:
+        raise InputError("test_norm needs test_eps, the budget in that norm.")
+    if block.stand_in and not (block.is_given and block.see_through):
+        raise InputError("stand_in is for a model that comes with weights, and needs see_through left on.")
     if not block.is_given and (block.mean or block.std):
         raise InputError("mean and std describe a model that comes with weights; rbnas normalises its own.")
 

@@ -71,7 +71,7 @@ def _refuse_huge(grid: Grid, blocks: Sequence[Block]) -> None:
 
 def _table(table: GridTable, blocks: Sequence[ResolvedBlock], rows: Sequence[Row]) -> Table:
     ranking = {label(resolved.block.ranking_attack) for resolved in blocks}
-    columns = dict.fromkeys(column for resolved in blocks for column in resolved.attacks)
+    columns = dict.fromkeys(column for row in rows for column in row.runs[0].attacks)
     return Table(
         name=table.name,
         title=table.head.title or table.name,

@@ -4,15 +4,18 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import product
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from robustbench_nas.core.component import Component
 from robustbench_nas.core.data_info import DataInfo
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.manifest import Row, SeedRun, SweepPoint
+from robustbench_nas.core.paths import user_path
 from robustbench_nas.core.values import derive_seed
+from robustbench_nas.data.corruptions import Corruptions
 from robustbench_nas.data.datasets import Split, load_split, open_dataset
 from robustbench_nas.defenses.protocol import is_adversarial
+from robustbench_nas.evaluation.targets import TARGETED
 from robustbench_nas.grids.schema import BLACK_BOX
 from robustbench_nas.models.building import Architecture
 from robustbench_nas.planning.names import ResolvedBlock, ops_of
@@ -21,14 +24,18 @@ from robustbench_nas.planning.user_code import with_starting_weights
 from robustbench_nas.plugins.components import create
 from robustbench_nas.plugins.objects import label, without_numbers
 from robustbench_nas.search.size_cap import SizeCap
-from robustbench_nas.stages.inputs import open_given
+from robustbench_nas.stages.inputs import corruptions_digest, open_given
 from robustbench_nas.stages.specs import (
+    CorruptionSpec,
     DataRef,
+    DistanceSpec,
     EpochSpec,
     EvaluateSpec,
+    GivenModel,
     LoadSpec,
     SearchedNetwork,
     SearchSpec,
+    Spec,
     TrainSpec,
 )
 from robustbench_nas.stages.training_files import TrainingFiles, training_files
@@ -43,6 +50,7 @@ class Inputs:
         self.data_dir = data_dir
         self._known: dict[tuple[str, str, int | None], tuple[DataRef, int]] = {}
         self._networks: dict[tuple[str, DataInfo], Architecture] = {}
+        self._corruptions: dict[tuple[Path, str], str] = {}
 
     def get(self, dataset: Component, split: Split, limit: int | None) -> tuple[DataRef, int]:
         """The reference, and how many images it stands for."""
@@ -53,6 +61,14 @@ class Inputs:
             reference = DataRef(dataset=dataset, split=split, limit=size, fingerprint=images.fingerprint())
             self._known[key] = reference, len(images)
         return self._known[key]
+
+    def corruptions(self, folder: Path, dataset: Component) -> str:
+        """Their fingerprint, once one set has been seen to fit the dataset."""
+        if (key := (folder, dataset.model_dump_json())) not in self._corruptions:
+            found = Corruptions(folder, dataset, open_dataset(dataset, self.data_dir).info)
+            found.load(next(iter(found.kinds)), 1, 1)
+            self._corruptions[key] = corruptions_digest(found)
+        return self._corruptions[key]
 
     def with_starting_weights(self, architecture: Architecture, info: DataInfo) -> Architecture:
         if (key := (architecture.model_dump_json(), info)) not in self._networks:
@@ -68,13 +84,13 @@ class RowPlanner:
         self.plan, self.resolved, self.block, self.data = plan, resolved, resolved.block, data
         self.dataset = open_dataset(resolved.dataset, data.data_dir)
         self.test, _ = data.get(resolved.dataset, judged_on, self.block.test_images)
+        if isinstance(target := self.block.target, int) and target >= (classes := self.dataset.info.classes):
+            raise InputError(f"There are {classes} classes, so a target is from 0 to {classes - 1}.")
 
     def rows(self, seeds: Sequence[int]) -> Iterator[Row]:
         resolved = self.resolved
         for name, given in resolved.given.items():
-            fingerprint = open_given(given, self.dataset)[1]
-            spec = LoadSpec(data=self.test, threads=self.block.threads, path=given, fingerprint=fingerprint)
-            key, first_defense = self.plan.add(spec, f"load {name}"), next(iter(resolved.defenses))
+            key, first_defense = self._loaded(given, name), next(iter(resolved.defenses))
             runs = [self._judged(key, name, seed, self._source(None, first_defense, seed)) for seed in seeds]
             yield self._row(name, PRETRAINED, None, runs)
         for name, architecture in resolved.models.items():
@@ -104,9 +120,10 @@ class RowPlanner:
             and not self.block.is_given
             and is_adversarial(create("defenses", self.resolved.defenses[defense]))
         )
+        trained_at = f"{self.resolved.threat.norm} " * bool(self.block.test_norm) + f"{self.block.eps:g}"
         return Row(
             network=self.block.label or name,
-            defense=f"{defense} (trained at {self.block.eps:g})" if trained_apart else defense,
+            defense=f"{defense} (trained at {trained_at})" if trained_apart else defense,
             strategy=strategy,
             dataset=self.dataset.info.name,
             test_set=self.test.fingerprint,
@@ -114,6 +131,7 @@ class RowPlanner:
             training_eps=None if self.resolved.test_threat == self.resolved.threat else self.block.eps,
             sweep=self.point,
             transfer_source=label(self.block.transfer_from) if self.resolved.has_black_box else None,
+            per_class=self.block.per_class,
             runs=tuple(runs),
         )
 
@@ -206,23 +224,69 @@ class RowPlanner:
         search: str | None = None,
         attackers: dict[str, str] | None = None,
     ) -> SeedRun:
-        def evaluate(column: str, attack: Component | None) -> str:
+        block, threat = self.block, self.resolved.test_threat
+        common: dict[str, Any] = {"data": self.test, "threads": block.threads, "model": model, "seed": seed}
+        common["batch_size"] = block.test_batch_size
+        attacking = common | {"see_through": self._see_through(model), "stand_in": self._stand_in}
+        attacking["averaged_passes"] = block.averaged_passes
+
+        def add(title: str, spec: Spec) -> str:
+            return self.plan.add(spec, f"{title} on {self._where(subject, seed)}")
+
+        def attacked(column: str, target: str | int | None) -> str:
             spec = EvaluateSpec(
-                data=self.test,
-                threads=self.block.threads,
-                model=model,
-                attack=attack,
+                **attacking,
+                attack=self.resolved.attacks[column],
                 source=source if column.endswith(BLACK_BOX) else None,
                 attacker=(attackers or {}).get(column),
-                see_through=self._see_through(model) if attack else None,
-                threat=self.resolved.test_threat,
-                seed=seed,
+                threat=threat,
+                target=target,
+                counts_passes=self._is_counted(column) and target is None,
+                keeps_images=block.keep_images,
             )
-            return self.plan.add(spec, f"{column} on {self._where(subject, seed)}")
+            return add(column + TARGETED * (target is not None), spec)
 
-        clean = evaluate("clean", None)
-        attacks = {column: evaluate(column, attack) for column, attack in self.resolved.attacks.items()}
-        return SeedRun(seed=seed, search=search, model=model, clean=clean, attacks=attacks)
+        clean = add("clean", EvaluateSpec(**common, attack=None, threat=threat))
+        attacks = {column: attacked(column, None) for column in self.resolved.attacks}
+        counted = {column: key for column, key in attacks.items() if self._is_counted(column)}
+        if block.target is not None:
+            attacks |= {column + TARGETED: attacked(column, block.target) for column in self.resolved.attacks}
+        distances = corruptions = None
+        if block.distances:
+            distances = add(f"{threat.norm} distances", DistanceSpec(**attacking, norm=threat.norm))
+        if block.corruptions:
+            corruptions = add(
+                "corruptions", CorruptionSpec(**common, **self._corruptions, limit=block.test_images)
+            )
+        return SeedRun(
+            seed=seed,
+            search=search,
+            model=model,
+            clean=clean,
+            attacks=attacks,
+            counted=counted,
+            distances=distances,
+            corruptions=corruptions,
+        )
+
+    def _is_counted(self, column: str) -> bool:
+        """A black-box attack spends its passes on another model."""
+        return self.block.compare_attacks and not column.endswith(BLACK_BOX)
+
+    @cached_property
+    def _stand_in(self) -> str | None:
+        given = self.resolved.stand_in
+        return self._loaded(given, f"the stand-in {label(self.block.stand_in or '')}") if given else None
+
+    def _loaded(self, given: GivenModel, name: str) -> str:
+        fingerprint = open_given(given, self.dataset)[1]
+        spec = LoadSpec(data=self.test, threads=self.block.threads, path=given, fingerprint=fingerprint)
+        return self.plan.add(spec, f"load {name}")
+
+    @cached_property
+    def _corruptions(self) -> dict[str, Any]:
+        folder = user_path(self.block.corruptions or "", self.resolved.folder).resolve()
+        return {"path": str(folder), "fingerprint": self.data.corruptions(folder, self.resolved.dataset)}
 
     def _see_through(self, model: str) -> bool | None:
         spec = self.plan.specs[model]

@@ -8,6 +8,7 @@ from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.manifest import Manifest
 from robustbench_nas.core.text import printable
 from robustbench_nas.grids.grid import Grid
+from robustbench_nas.planning.adding_up import added_to_earlier
 from robustbench_nas.planning.plan import make_plan
 from robustbench_nas.planning.stage_graph import Plan
 from robustbench_nas.store.atomic import write_atomically
@@ -24,8 +25,10 @@ def store_specs(run: RunFolder, plan: Plan) -> None:
             write_atomically(file, content)
 
 
-def store_manifest(run: RunFolder, plan: Plan, grid: Grid, command: str, data_dir: Path | None) -> Manifest:
-    """Tables that an earlier `--only` of the very same grid planned stay in the report."""
+def store_manifest(
+    run: RunFolder, plan: Plan, grid: Grid, command: str, data_dir: Path | None, adds_up: bool = False
+) -> Manifest:
+    """Tables that an earlier `--only` of the very same grid planned stay; with `adds_up`, earlier rows do."""
     tables, stages = {table.name: table for table in plan.tables}, plan.stages
     with suppress(InputError):
         earlier = run.manifest()
@@ -46,6 +49,9 @@ def store_manifest(run: RunFolder, plan: Plan, grid: Grid, command: str, data_di
         tables=tuple(tables[table.name] for table in grid.tables if table.name in tables),
         stages=tuple(stages),
     )
+    if adds_up:
+        store_specs(run, plan)
+        manifest = added_to_earlier(run, manifest)
     run.write_manifest(manifest)
     return manifest
 

@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any
 from pydantic import BaseModel, ValidationError
 
 from robustbench_nas.core.manifest import Manifest, TableName
+from robustbench_nas.reporting.details.gathering import gather_details
+from robustbench_nas.reporting.details.wording import detail_csv, detail_text
 from robustbench_nas.reporting.formats.csv import leaderboard_csv, table_csv
 from robustbench_nas.reporting.formats.html import as_html, as_notebook_html
 from robustbench_nas.reporting.formats.latex import as_latex
@@ -31,13 +33,15 @@ if TYPE_CHECKING:
     from robustbench_nas.reporting.plots.canvas import Plot
 
 _SUFFIXES = ("md", "tex", "csv", "json")
-_OUR_FIGURE = re.compile(r"(sweep-.+|trade-offs|training|cells|search)-\d+\.(svg|pdf)")
+_OUR_FIGURE = re.compile(
+    r"(sweep-.+|trade-offs|training|cells|search|distances|attacks|classes)-\d+\.(svg|pdf)"
+)
 
 
 class Report(RunResults):
     """The results of a run, from `rb.bench` or `rb.load_report`. In a notebook it shows its tables.
 
-    `run`, `tables` and `leaderboard` hold what the fields of those names hold in results.json.
+    `run`, `tables`, `leaderboard` and `details` hold what the fields of those names hold in results.json.
 
     >>> worst = [record for record in report.records() if record["attack"] == "worst case"]
     >>> all(0 <= record["accuracy"] <= 1 for record in worst)
@@ -95,6 +99,7 @@ def load_report(run: RunFolder, manifest: Manifest | None = None) -> Report:
         ),
         tables=tuple(measure_table(table, groups, results) for table in manifest.tables),
         leaderboard=rank_models(manifest, groups, results),
+        details=gather_details(manifest, groups, results, run),
     )
 
 
@@ -108,7 +113,8 @@ def write_report(report: Report, run: RunFolder, out: Path | None = None) -> Pat
     for figure in folder.glob("figures/*"):
         if _OUR_FIGURE.fullmatch(figure.name) and figure.stem not in {plot.name for plot in plots}:
             figure.unlink(missing_ok=True)
-    for name in _tables_written_before(folder) - {table.name for table in report.tables}:
+    names = {table.name for table in report.tables} | {f"details/{table.name}" for table in report.details}
+    for name in _tables_written_before(folder) - names:
         for suffix in _SUFFIXES:
             (folder / f"{name}.{suffix}").unlink(missing_ok=True)
     for name, content in _files(report, plots):
@@ -117,7 +123,11 @@ def write_report(report: Report, run: RunFolder, out: Path | None = None) -> Pat
 
 
 def _text_tables(report: Report) -> list[TextTable]:
-    return [leaderboard_table(report), *(text_table(table, report.run) for table in report.tables)]
+    return [
+        leaderboard_table(report),
+        *(text_table(table, report.run) for table in report.tables),
+        *(detail_text(table, report.run) for table in report.details),
+    ]
 
 
 def _files(report: Report, plots: Sequence["Plot"]) -> Iterator[tuple[str, str | bytes]]:
@@ -132,6 +142,8 @@ def _files(report: Report, plots: Sequence["Plot"]) -> Iterator[tuple[str, str |
     for table in report.tables:
         yield f"{table.name}.csv", table_csv(table, report.run)
         yield f"{table.name}.json", report.table_json(table)
+    for details in report.details:
+        yield f"details/{details.name}.csv", detail_csv(details, report.run)
     for plot in plots:
         yield f"figures/{plot.name}.svg", plot.svg
         yield f"figures/{plot.name}.pdf", plot.pdf
@@ -144,6 +156,7 @@ class _NamedTable(BaseModel):
 
 class _EarlierReport(BaseModel):
     tables: list[_NamedTable]
+    details: tuple[_NamedTable, ...] = ()
 
 
 def _tables_written_before(folder: Path) -> set[str]:
@@ -151,4 +164,4 @@ def _tables_written_before(folder: Path) -> set[str]:
         earlier = _EarlierReport.model_validate_json((folder / "results.json").read_bytes())
     except (FileNotFoundError, ValidationError):
         return set()
-    return {table.name for table in earlier.tables}
+    return {table.name for table in earlier.tables} | {f"details/{table.name}" for table in earlier.details}

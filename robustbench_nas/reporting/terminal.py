@@ -1,11 +1,13 @@
 """Printing a report."""
 
 import shlex
+from collections.abc import Sequence
 
 from rich.console import Console
 from rich.text import Text
 
 from robustbench_nas.core.text import printable
+from robustbench_nas.reporting.details.wording import detail_text
 from robustbench_nas.reporting.formats.console import print_table
 from robustbench_nas.reporting.results.run_results import RunResults
 from robustbench_nas.reporting.tables.layouts import text_table
@@ -19,6 +21,13 @@ _SUMMARY_RANKINGS = 4
 def print_tables(report: RunResults, console: Console) -> None:
     for table in report.tables:
         print_table(text_table(table, report.run), console)
+    print_details(report, console)
+
+
+def print_details(report: RunResults, console: Console, only: Sequence[str] = ()) -> None:
+    for table in report.details:
+        if table.name in only or not only:
+            print_table(detail_text(table, report.run), console)
 
 
 def print_leaderboard(report: RunResults, console: Console) -> None:

@@ -2,19 +2,14 @@
 
 import platform
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
 from robustbench_nas.core.records import Environment, Record
-from robustbench_nas.core.results import ModelResult, Outcome, Result, SearchResult
-from robustbench_nas.core.stopwatch import Stopwatch
+from robustbench_nas.core.results import ModelResult, Result, SearchResult
 from robustbench_nas.core.values import derive_seed
 from robustbench_nas.core.version import VERSION
-from robustbench_nas.evaluation.attacker_files import with_attacker_from
-from robustbench_nas.evaluation.evaluator import describe, run_attack
-from robustbench_nas.evaluation.inspection import inspect_model
 from robustbench_nas.models.building import build_model, count_parameters
 from robustbench_nas.models.defended import defended, wraps
 from robustbench_nas.models.io.files import save_model
@@ -24,22 +19,21 @@ from robustbench_nas.runtime.self_check import collected_self_checks
 from robustbench_nas.search.loop import search
 from robustbench_nas.stages.epochs import epoch_file, take_epoch
 from robustbench_nas.stages.inputs import architecture_of, finished_model, open_data, read_spec
-from robustbench_nas.stages.specs import EpochSpec, EvaluateSpec, LoadSpec, SearchSpec, TrainSpec
+from robustbench_nas.stages.judging import Context, corruptions_stage, distances_stage, evaluate_stage
+from robustbench_nas.stages.specs import (
+    CorruptionSpec,
+    DistanceSpec,
+    EpochSpec,
+    EvaluateSpec,
+    LoadSpec,
+    SearchSpec,
+    TrainSpec,
+)
 from robustbench_nas.stages.training_files import load_start, open_extra_images
 from robustbench_nas.store.atomic import write_atomically
-from robustbench_nas.store.run_folder import RunFolder, StageFolder
+from robustbench_nas.store.run_folder import RunFolder
 from robustbench_nas.training.checkpoints import Checkpoints
 from robustbench_nas.training.final import train
-
-
-@dataclass(frozen=True)
-class _Context:
-    run: RunFolder
-    folder: StageFolder
-    device: torch.device
-    data_dir: Path | None
-    checkpoints: Checkpoints
-    progress: Callable[[float], None]
 
 
 def compute_stage(
@@ -49,7 +43,7 @@ def compute_stage(
     torch.set_num_threads(spec.threads)
     made_from = {parent: digest for parent in spec.parents if (digest := run.stage(parent).digest())}
     checkpoints = Checkpoints(folder.checkpoint_file, made_from=made_from)
-    context = _Context(run, folder, pick_device(device), data_dir, checkpoints, progress)
+    context = Context(run, folder, pick_device(device), data_dir, checkpoints, progress)
     result: Result
     pace = product = None
     with collected_self_checks() as self_checks:
@@ -63,22 +57,29 @@ def compute_stage(
             case LoadSpec():
                 result = ModelResult(parameters=count_parameters(finished_model(run, key, data_dir)))
             case EvaluateSpec():
-                result, pace = _evaluate(spec, context)
+                result, pace = evaluate_stage(spec, context)
+            case DistanceSpec():
+                result = distances_stage(spec, context)
+            case CorruptionSpec():
+                result = corruptions_stage(spec, context)
     if product:
         folder.write_digest(product)
+    files = [
+        file for file in (product, folder.per_image_file, *folder.images_files) if file and file.exists()
+    ]
     return Record(
         key=key,
         result=result,
         seconds=context.checkpoints.seconds(),
         pace=pace,
         environment=_environment(context.device),
-        files={product.name: product.stat().st_size} if product else {},
+        files={file.name: file.stat().st_size for file in files},
         made_from=made_from,
         self_checks=tuple(self_checks),
     )
 
 
-def _search(spec: SearchSpec, context: _Context) -> SearchResult:
+def _search(spec: SearchSpec, context: Context) -> SearchResult:
     info, images = open_data(spec.data, context.data_dir)
     result = search(
         spec.strategy,
@@ -97,7 +98,7 @@ def _search(spec: SearchSpec, context: _Context) -> SearchResult:
     return result
 
 
-def _train(spec: TrainSpec, context: _Context) -> tuple[ModelResult, float | None]:
+def _train(spec: TrainSpec, context: Context) -> tuple[ModelResult, float | None]:
     info, images = open_data(spec.data, context.data_dir)
     architecture = architecture_of(context.run, spec.network)
     network = build_model(architecture, info, seed=derive_seed(spec.seed, "weights"))
@@ -128,32 +129,6 @@ def _train(spec: TrainSpec, context: _Context) -> tuple[ModelResult, float | Non
     restored = finished_model(context.run, spec.key, context.data_dir)
     check_restores(model.cpu(), restored, images.batch(torch.arange(2), "cpu"))
     return result, pace
-
-
-def _evaluate(spec: EvaluateSpec, context: _Context) -> tuple[Outcome, float | None]:
-    run, device, data_dir = context.run, context.device, context.data_dir
-    _, images = open_data(spec.data, data_dir)
-    model = finished_model(run, spec.model, data_dir).to(device)
-    if spec.attack is None:
-        return inspect_model(model, images, spec.threat, seed=spec.seed, device=device), None
-    source = finished_model(run, spec.source, data_dir).to(device) if spec.source else None
-    attack, stopwatch = spec.attack, Stopwatch()
-    if spec.attacker:
-        attack = with_attacker_from(run.stage(spec.attacker).model_file, attack)
-    outcome = run_attack(
-        model,
-        images,
-        attack,
-        spec.threat,
-        seed=spec.seed,
-        device=device,
-        source=source,
-        progress=context.progress,
-        stopwatch=stopwatch,
-        see_through=spec.see_through is not False,
-    )
-    # Under the name that the grid gave, since a path would tie the result to one folder.
-    return outcome.model_copy(update={"attack": describe(spec.attack)}), stopwatch.pace
 
 
 def _environment(device: torch.device) -> Environment:

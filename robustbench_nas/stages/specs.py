@@ -7,6 +7,7 @@ from pydantic import BaseModel, Field, TypeAdapter
 
 from robustbench_nas.core.component import Component, UsedFile
 from robustbench_nas.core.genotype import GenotypeNetwork, NetworkSize
+from robustbench_nas.core.norms import NormName
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.core.values import KEYED_IF_SET, Frozen, digest
 from robustbench_nas.search.settings import SearchSettings
@@ -100,29 +101,63 @@ class LoadSpec(_Stage):
     fingerprint: str
 
 
-class EvaluateSpec(_Stage):
-    kind: Literal["evaluate"] = "evaluate"
+class _Attacking(_Stage):
     model: str
+    see_through: Annotated[bool | None, KEYED_IF_SET] = None
+    """Whether attacks get past a mask on the model's gradients. None means yes, on a network of ours.
+
+    Those have no mask, so their stored outcomes stay valid. A user's model may have one.
+    """
+    stand_in: Annotated[str | None, KEYED_IF_SET] = None
+    averaged_passes: Annotated[int | None, KEYED_IF_SET] = None
+    batch_size: Annotated[int | None, KEYED_IF_SET] = None
+    seed: int
+
+
+class EvaluateSpec(_Attacking):
+    kind: Literal["evaluate"] = "evaluate"
     attack: Component | None
     """None stands for clean accuracy and the checks of the model itself."""
     source: str | None = None
     """The model on which a black-box attack makes its examples."""
     attacker: Annotated[str | None, KEYED_IF_SET] = None
     """The training whose learned attacker makes them."""
-    see_through: Annotated[bool | None, KEYED_IF_SET] = None
-    """Whether attacks get past a mask on the model's gradients. None means yes, on a network of ours.
-
-    Those have no mask, so their stored outcomes stay valid. A user's model may have one.
-    """
     threat: ThreatModel
+    target: Annotated[str | int | None, KEYED_IF_SET] = None
+    counts_passes: Annotated[bool, KEYED_IF_SET] = False
+    keeps_images: Annotated[bool, KEYED_IF_SET] = False
+
+    @property
+    def parents(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(filter(None, (self.model, self.source, self.attacker, self.stand_in))))
+
+
+class DistanceSpec(_Attacking):
+    kind: Literal["distances"] = "distances"
+    norm: NormName
+    version: int = 1
+    """That of the search, which is no plugin."""
+
+    @property
+    def parents(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(filter(None, (self.model, self.stand_in))))
+
+
+class CorruptionSpec(_Stage):
+    kind: Literal["corruptions"] = "corruptions"
+    model: str
+    path: str
+    fingerprint: str
+    limit: int | None
+    batch_size: int | None
     seed: int
 
     @property
     def parents(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(filter(None, (self.model, self.source, self.attacker))))
+        return (self.model,)
 
 
-Spec = SearchSpec | TrainSpec | EpochSpec | LoadSpec | EvaluateSpec
+Spec = SearchSpec | TrainSpec | EpochSpec | LoadSpec | EvaluateSpec | DistanceSpec | CorruptionSpec
 SPEC: TypeAdapter[Spec] = TypeAdapter(Annotated[Spec, Field(discriminator="kind")])
 
 

@@ -75,7 +75,7 @@ class PlanJoiner:
 
     def _settings(self, run: SeedRun) -> dict[str, Any]:
         """All that one seed's results depend on, by dotted names."""
-        return dict(self._flattened("", {"model": run.model, "clean": run.clean, "attacks": run.attacks}))
+        return dict(self._flattened("", run.model_dump(exclude={"seed", "search", "counted"})))
 
     def _flattened(self, name: str, value: Any) -> Iterator[tuple[str, Any]]:
         if isinstance(value, str) and re.fullmatch(STAGE_KEY, value):

@@ -36,6 +36,18 @@ class StageFolder:
         return self.path / "genotype.json"
 
     @property
+    def per_image_file(self) -> Path:
+        return self.path / "per-image.npz"
+
+    def images_file(self, first_row: int) -> Path:
+        """The adversarial images of the pool that starts at that row."""
+        return self.path / f"adversarial-{first_row}.npz"
+
+    @property
+    def images_files(self) -> list[Path]:
+        return sorted(self.path.glob("adversarial-*.npz"))
+
+    @property
     def record_file(self) -> Path:
         return self.path / "result.json"
 

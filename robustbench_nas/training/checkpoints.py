@@ -1,4 +1,4 @@
-"""The state from which an interrupted search or training goes on."""
+"""The state from which an interrupted stage goes on."""
 
 import io
 import logging
@@ -45,7 +45,7 @@ class Checkpoints:
         if saved["format"] > FORMAT:
             raise InputError(f"{self.path} was written by a newer rbnas. Upgrade to resume it.")
         if saved.get("made_from", self.made_from) != self.made_from:
-            log.warning("The search has since found another network; starting this stage again.")
+            log.warning("The network has since changed; starting this stage again.")
             return None
         self._started -= saved["seconds"]
         return saved["state"]

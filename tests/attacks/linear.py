@@ -1,5 +1,7 @@
 """Linear models, whose worst case has a closed form."""
 
+from types import SimpleNamespace
+
 import torch
 from torch import nn
 
@@ -24,6 +26,12 @@ def best_margins(model, x, y, threat):
     slope = weight - weight[y][:, None]
     if threat.norm == "linf":
         best = (pixels + threat.eps * slope.sign()).clamp(0, 1)
+    elif threat.norm == "l1":
+        # The steepest pixels go to their bounds, one after another.
+        order = slope.abs().argsort(2, descending=True)
+        room = torch.where(slope > 0, 1 - pixels, pixels).gather(2, order)
+        moves = (threat.eps - (room.cumsum(2) - room)).clamp(min=0).minimum(room)
+        best = pixels + slope.sign() * torch.zeros_like(slope).scatter(2, order, moves)
     else:
         # The optimum is clamp(x + t * slope) for the t that uses the whole budget.
         low = torch.zeros(*slope.shape[:2], 1, dtype=torch.float64)
@@ -35,6 +43,15 @@ def best_margins(model, x, y, threat):
             low, high = torch.where(fits, middle, low), torch.where(fits, high, middle)
     margins = (best * slope).sum(2) + bias - bias[y][:, None]
     return margins.scatter(1, y[:, None], -torch.inf).amax(1)
+
+
+def true_distances(model, x, y, norm):
+    low, high = torch.zeros(len(x), 1, 1).double(), torch.full((len(x), 1, 1), float(x[0].numel())).double()
+    for _ in range(40):
+        middle = (low + high) / 2
+        fooled = best_margins(model, x, y, SimpleNamespace(norm=norm, eps=middle)).view(-1, 1, 1) > 0
+        low, high = torch.where(fooled, low, middle), torch.where(fooled, middle, high)
+    return low.flatten()
 
 
 def generator_for(x, seed=0):

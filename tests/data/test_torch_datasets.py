@@ -5,7 +5,6 @@ from PIL import Image
 from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
 
 from robustbench_nas.core.errors import InputError
-from robustbench_nas.data import checking
 from robustbench_nas.data.checking import images_from
 
 BYTES = torch.randint(256, (5, 3, 6, 7), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
@@ -33,10 +32,9 @@ class Stream(IterableDataset):
     ],
 )
 @pytest.mark.parametrize("most_bytes", [100, 10**6])
-def test_every_form_gives_the_same_images_in_the_datasets_order(value, most_bytes, monkeypatch):
-    monkeypatch.setattr(checking, "_MOST_BYTES_IN_MEMORY", most_bytes)
+def test_every_form_gives_the_same_images_in_the_datasets_order(value, most_bytes):
     state = torch.get_rng_state()
-    images = images_from(value)
+    images = images_from(value, most_bytes)
     assert torch.equal(images.batch(torch.arange(5), "cpu"), X)
     assert torch.equal(images.labels, Y)
     assert torch.equal(torch.get_rng_state(), state)

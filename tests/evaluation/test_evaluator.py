@@ -1,6 +1,7 @@
 import copy
 import random
 import weakref
+from contextlib import ExitStack
 from functools import partial
 from itertools import pairwise
 
@@ -18,6 +19,7 @@ from robustbench_nas.core.verdict import compare_outcomes
 from robustbench_nas.data.images import TensorImages
 from robustbench_nas.evaluation import evaluator
 from robustbench_nas.evaluation.batching import pools
+from robustbench_nas.evaluation.session import Conditions, opened
 from robustbench_nas.plugins.components import resolve
 from tests.attacks.linear import best_margins, linear_problem
 from tests.evaluation.test_masking import Masked, reversed_gradient
@@ -34,20 +36,23 @@ QUICK = [
 ]
 
 
+def outcome_of(model, images, attack, source=None, batch_size=None, **extras):
+    conditions = Conditions(seed=0, device=CPU, batch_size=batch_size)
+    with ExitStack() as stack:
+        session = stack.enter_context(opened(model, images, THREAT, conditions))
+        other = source and stack.enter_context(opened(source, images, THREAT, conditions))
+        return evaluator.attack_in(session, attack, evaluator.Extras(source=other, **extras)).outcome
+
+
 def run(model, x, y, attack="pgd", **options):
-    images = TensorImages(x, y)
-    return evaluator.run_attack(
-        model, images, resolve("attacks", attack), THREAT, seed=0, device=CPU, **options
-    )
+    return outcome_of(model, TensorImages(x, y), resolve("attacks", attack), **options)
 
 
 @pytest.fixture
 def run_plugin(monkeypatch):
     def run_plugin(attack, model, x, y):
         monkeypatch.setattr(evaluator, "create", lambda *_: attack)
-        return evaluator.run_attack(
-            model, TensorImages(x, y), Component(name="mine"), THREAT, seed=0, device=CPU
-        )
+        return outcome_of(model, TensorImages(x, y), Component(name="mine"))
 
     return run_plugin
 
@@ -279,9 +284,7 @@ def test_only_one_pool_of_images_is_held_at_a_time():
     model, x, y = linear_problem(2, count=6000)
     shares = []
     attack = resolve("attacks", "fgsm")
-    outcome = evaluator.run_attack(
-        model, Watched(x, y), attack, THREAT, seed=0, device=CPU, progress=shares.append
-    )
+    outcome = outcome_of(model, Watched(x, y), attack, progress=shares.append)
     assert outcome.mask == robust_mask(model, x, y)
     assert max(held) <= 2100  # the next pool is read while the last is still there
     assert all(before <= after for before, after in pairwise(shares))
@@ -306,7 +309,8 @@ def test_the_receiver_gets_exactly_the_broken_images():
     model, x, y = linear_problem(3)
     received = []
     outcome = run(model, x, y, receive=lambda *pair: received.append(pair))
-    ((rows, x_adv),) = received
+    ((rows, x_adv, broken),) = received
+    rows, x_adv = rows[broken], x_adv[broken]
     assert rows.tolist() == [row for row in range(len(x)) if not outcome.mask >> row & 1]
     assert (model(x_adv).argmax(1) != y[rows]).all()
 

@@ -2,7 +2,7 @@
 
 import logging
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +18,7 @@ from robustbench_nas.attacks.randomness import ImageGenerator
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.results import AttackFamily
 from robustbench_nas.core.threat import ThreatModel
+from robustbench_nas.core.values import KEYED_IF_SET
 
 _SMALLEST_L2_SIDE = 5  # its L2 Square starts from five tiles a side
 # Its warnings cite a file that users don't have, and the evaluator gives the same ones.
@@ -26,11 +27,17 @@ _SILENT = logging.Logger("auto-attack", logging.CRITICAL)
 
 @dataclass(frozen=True, kw_only=True)
 class AutoAttack:
-    """The original's standard version: APGD-CE, APGD-T, FAB-T and Square."""
+    """The original: APGD-CE, APGD-T, FAB-T and Square, or its version for random models."""
 
     family: ClassVar[AttackFamily] = "suite"
     passes: ClassVar[float] = 4300
     needs_the_original: ClassVar[bool] = True
+    rand: Annotated[bool, KEYED_IF_SET] = False
+    """The version `rand`: APGD-CE and APGD-DLR, on gradients that it averages over 20 passes."""
+
+    @property
+    def averages_itself(self) -> bool:
+        return self.rand
 
     def __call__(
         self, model: nn.Module, x: Tensor, y: Tensor, threat: ThreatModel, generator: ImageGenerator
@@ -38,7 +45,7 @@ class AutoAttack:
         return self.attack_pool(Pool(model, x, y, threat, generator, batch_size=len(x))).x_adv
 
     def attack_pool(self, pool: Pool) -> Findings:
-        original = _configured(pool)
+        original = _configured(pool, "rand" if self.rand else "standard")
         stages = original.attacks_to_run
         x_adv, rows = pool.x.clone(), torch.arange(len(pool.x), device=pool.x.device)
         broken = {}
@@ -56,7 +63,7 @@ class AutoAttack:
         return Findings(x_adv, gradient_free_only=broken.get("square", 0))
 
 
-def _configured(pool: Pool) -> Any:
+def _configured(pool: Pool, version: str) -> Any:
     import pyautoattack
 
     threat, classes = pool.threat, count_classes(pool.model, pool.x)
@@ -68,11 +75,13 @@ def _configured(pool: Pool) -> Any:
         pool.model,
         norm=NORM_NAMES[threat.norm],
         eps=threat.eps,
+        version=version,
         device=pool.x.device,
         seed=pool.generator.seed % 2**32,
     )
     original.logger = original.apgd.logger = original.apgd_targeted.logger = _SILENT
     for targeted in (original.apgd_targeted, original.fab):
         targeted.n_target_classes = min(targeted.n_target_classes, classes - 1)
-    fall_back_to_margins(original.apgd_targeted, classes)
+    for apgd in (original.apgd, original.apgd_targeted):
+        fall_back_to_margins(apgd, classes)
     return original

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from robustbench_nas.attacks.losses import margin, targeted_margin
 
-NORM_NAMES = {"linf": "Linf", "l2": "L2"}
+NORM_NAMES = {"linf": "Linf", "l2": "L2", "l1": "L1"}
 
 
 @torch.no_grad()

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Annotated, ClassVar
 
 import torch
@@ -13,6 +14,7 @@ from robustbench_nas.attacks.cascade.margins import PoolMargins
 from robustbench_nas.attacks.gradient_faults import FAULTY_SHARE
 from robustbench_nas.attacks.protocol import Findings, Pool
 from robustbench_nas.attacks.randomness import ImageGenerator
+from robustbench_nas.attacks.square import small_areas
 from robustbench_nas.core.results import AttackFamily
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.core.values import Positive
@@ -23,11 +25,12 @@ _CLIMBS = ((20, 0.5), (100, 0.1))  # steps, and the pairs per surviving image th
 _RESTARTS = (30, 0.1)
 _APPROACHES = (50, 0.25)
 _REFINE_QUERIES = 250
-_REFINE_AREAS = (0.045, 0.012, 0.02, 0.005, 0.03, 0.012, 0.005)  # on MNIST, squares of side 2 to 6
 _REFINE_SHARE = 0.25
 _WIDENING = 8  # each image that Square breaks earns this many others a place in its next rounds
 _SQUARE_QUERIES = 5000
 _CONTROLS = 16
+_TRIAL_QUERIES = 28
+_NOTABLE_GAIN = 0.02  # as a share of what gradients gained on the image
 _RETRY_STEPS, _RETRIED_CLASSES = 60, 2
 _REACH = 1.5  # times the largest gain seen
 _ROUNDS = 10
@@ -39,12 +42,13 @@ class Cascade:
     """Targeted gradient attacks and Square, on the images closest to breaking."""
 
     family: ClassVar[AttackFamily] = "suite"
+    version: ClassVar[int] = 2
     effort: Annotated[Positive, Field(le=100)] = 1.0
     """Scales the number of steps, queries and rounds."""
 
     @property
     def passes(self) -> float:
-        return 25 + 125 * self.effort
+        return 25 + 75 * self.effort
 
     def __call__(
         self, model: nn.Module, x: Tensor, y: Tensor, threat: ThreatModel, generator: ImageGenerator
@@ -65,6 +69,8 @@ class Cascade:
             # Square would accept lucky passes, and so undo what the gradients found.
             return Findings(margins.points)
         survivors = margins.closest_images()
+        if not len(blind) and not self._square_gains(margins):
+            return Findings(margins.points)
         useless = faulty or self._ranking_fails(margins)
         rows = margins.closest_images() if useless else blind[margins.unbroken[blind]]
         margins.search_afresh(rows, self._scaled(_SQUARE_QUERIES))
@@ -76,10 +82,10 @@ class Cascade:
     def _survey(self, margins: PoolMargins) -> None:
         """A few steps toward each wrong class. The likeliest goes first: it settles a weak model."""
         steps, classes = self._scaled(_SURVEY_STEPS), margins.targets.shape[1]
-        margins.climb(margins.pairs_at(range(1)), steps)
+        margins.climb(margins.pairs_at(range(1)), steps, is_rough=True)
         for first in range(1, classes, _SURVEY_CLASSES):
             before = _left(margins)
-            margins.climb(margins.pairs_at(range(first, first + _SURVEY_CLASSES)), steps)
+            margins.climb(margins.pairs_at(range(first, first + _SURVEY_CLASSES)), steps, is_rough=True)
             if _left(margins) == before:
                 break
 
@@ -97,9 +103,15 @@ class Cascade:
 
         if margins.pool.threat.norm == "l2":
             self._repeat(margins, lambda _: sweep(margins.approach, *_APPROACHES))
-        for budget in _CLIMBS:
-            sweep(margins.climb, *budget)
-        self._repeat(margins, lambda _: sweep(margins.climb, *_RESTARTS))
+
+        def climb(move: Callable[[Tensor, int], None]) -> None:
+            for budget in _CLIMBS:
+                sweep(move, *budget)
+            self._repeat(margins, lambda _: sweep(move, *_RESTARTS))
+
+        climb(margins.climb)
+        if margins.pool.threat.norm == "l1":
+            climb(partial(margins.climb, spread=True))
 
     def _refine(self, margins: PoolMargins, broken_by_square: int, idle: int) -> bool:
         rows = margins.closest_images()
@@ -114,14 +126,20 @@ class Cascade:
             owed=min(hope, _WIDENING * broken_by_square),
         )
 
+    def _square_gains(self, margins: PoolMargins) -> bool:
+        """Whether a few queries add anything to what gradients found. On a smooth model they do not."""
+        rows = margins.closest_images()
+        rows = torch.cat(_controls(rows)) if len(rows) > 2 * _CONTROLS else rows
+        before = margins.scores[rows]
+        margins.refine(rows, small_areas(self._scaled(_TRIAL_QUERIES)))
+        gains, after_gradients = margins.scores[rows] - before, before - margins.clean_scores[rows]
+        return bool(((gains > _NOTABLE_GAIN * after_gradients) | ~margins.unbroken[rows]).any())
+
     def _ranking_fails(self, margins: PoolMargins) -> bool:
         """Whether Square breaks images far down the ranking about as often as those at its top."""
-        rows = margins.closest_images()
-        count = min(_CONTROLS, len(rows) // 2)
-        if count < 2:
+        top, controls = _controls(margins.closest_images())
+        if len(top) < 2:
             return False
-        far = rows[len(rows) // 2 :]
-        top, controls = rows[:count], far[torch.linspace(0, len(far) - 1, count).long()]
         margins.refine(torch.cat([top, controls]), self._areas())
         at_top, far_down = (int((~margins.unbroken[group]).sum()) for group in (top, controls))
         return far_down >= 2 and 2 * far_down >= at_top
@@ -140,10 +158,16 @@ class Cascade:
                 break
 
     def _areas(self) -> list[float]:
-        return [_REFINE_AREAS[query % len(_REFINE_AREAS)] for query in range(self._scaled(_REFINE_QUERIES))]
+        return small_areas(self._scaled(_REFINE_QUERIES))
 
     def _scaled(self, budget: int, least: int = 3) -> int:
         return max(least, round(budget * self.effort))
+
+
+def _controls(ranked: Tensor) -> tuple[Tensor, Tensor]:
+    """The closest images, and as many from across the far half."""
+    count, far = min(_CONTROLS, len(ranked) // 2), ranked[len(ranked) // 2 :]
+    return ranked[:count], far[torch.linspace(0, len(far) - 1, count).long()]
 
 
 def _sweep(

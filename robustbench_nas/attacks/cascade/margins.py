@@ -7,14 +7,16 @@ import torch
 from torch import Tensor
 
 from robustbench_nas.attacks import square
-from robustbench_nas.attacks.ascent import Loss, ascend
-from robustbench_nas.attacks.best_iterate import BestIterate, harm
+from robustbench_nas.attacks.ascent import Loss, ascend, loss_and_gradient, stepped
+from robustbench_nas.attacks.best_iterate import BestIterate, harm, keep_highest
+from robustbench_nas.attacks.cascade.averaging import Averaging
 from robustbench_nas.attacks.cascade.boundary import walk_boundary
 from robustbench_nas.attacks.cascade.sizing import sizing_for
 from robustbench_nas.attacks.gradient_faults import gradient_faults
 from robustbench_nas.attacks.losses import margin, rivals, targeted_margin
 from robustbench_nas.attacks.protocol import Pool
 from robustbench_nas.attacks.randomness import ImageGenerator
+from robustbench_nas.attacks.sparse import spread_step
 
 _NOISE_DEVIATIONS = 3
 
@@ -39,7 +41,8 @@ class PoolMargins:
         self._noise = _NOISE_DEVIATIONS * change.square().mean().sqrt()
         self.targets = rivals(logits, pool.y)
         self.points = pool.x.clone()
-        self.scores = harm(logits, pool.y) - self._noise
+        self.scores = self.clean_scores = harm(logits, pool.y) - self._noise
+        self._averaging = Averaging(pool)
         self.pair_scores = logits.new_full((self.targets.numel(),), -torch.inf)
         self.sizing = sizing_for(pool.model, pool.x)
         self._moves = 0
@@ -81,8 +84,11 @@ class PoolMargins:
         ]
         return rows[torch.cat([zero | nan for zero, nan in faults])] if faults else rows
 
-    def climb(self, pairs: Tensor, steps: int) -> None:
-        """Gradient steps toward each pair's class, from a new random start."""
+    def climb(self, pairs: Tensor, steps: int, spread: bool = False, is_rough: bool = False) -> None:
+        """Gradient steps toward each pair's class, from a new random start.
+
+        `spread` is a choice of steps in L1. A rough climb averages fewer passes of a random model.
+        """
         threat = self.pool.threat
 
         def step(index: int) -> float:
@@ -92,7 +98,18 @@ class PoolMargins:
         def path(watched: Loss, _: Loss, x: Tensor, start: Tensor) -> Tensor:
             return ascend(watched, x, start, threat, steps=steps, step=step)
 
-        self._follow(pairs, path)
+        def sparse_path(watched: Loss, _: Loss, x: Tensor, point: Tensor) -> Tensor:
+            for index in range(steps):
+                gradient = loss_and_gradient(watched, point)[1]
+                if index == 0:  # In L1 a linear model is solved by a step from the image itself.
+                    point = stepped(x, gradient, threat.eps, threat)
+                elif spread:
+                    point = threat.project(spread_step(point, gradient, step(index) / threat.eps), x)
+                else:
+                    point = threat.project(stepped(point, gradient, step(index) / 2, threat), x)
+            return point
+
+        self._follow(pairs, sparse_path if threat.norm == "l1" else path, is_rough)
 
     def approach(self, pairs: Tensor, steps: int) -> None:
         """A walk along each pair's decision boundary, which counts only where it ends."""
@@ -100,20 +117,21 @@ class PoolMargins:
             pairs, lambda _, lead, x, start: walk_boundary(lead, x, start, self.pool.threat, steps=steps)
         )
 
-    def _follow(self, pairs: Tensor, path: _Path) -> None:
+    def _follow(self, pairs: Tensor, path: _Path, is_rough: bool = False) -> None:
         seed, classes = self._next_generator().seed, self.targets.shape[1]
-        for part in self._batches(pairs):
-            ids = self.pool.generator.image_ids[self.rows_of(part)] * classes + part % classes
-            self._follow_batch(part, path, ImageGenerator(seed, ids))
+        for chosen, noise_factor in self._averaging.groups(self.rows_of(pairs), is_rough):
+            for part in self._batches(pairs[chosen]):
+                ids = self.pool.generator.image_ids[self.rows_of(part)] * classes + part % classes
+                self._follow_batch(part, path, ImageGenerator(seed, ids), noise_factor * self._noise)
 
-    def _follow_batch(self, pairs: Tensor, path: _Path, generator: ImageGenerator) -> None:
+    def _follow_batch(self, pairs: Tensor, path: _Path, generator: ImageGenerator, noise: Tensor) -> None:
         rows, model = self.rows_of(pairs), self.pool.model
         x, y, target = self.pool.x[rows], self.pool.y[rows], self.targets.flatten()[pairs]
         best, leads = BestIterate(x), []
 
         def noted_lead(logits: Tensor, y: Tensor) -> Tensor:
             lead = targeted_margin(logits, y, target)
-            leads.append(lead.detach().nan_to_num(nan=-torch.inf) - self._noise)
+            leads.append(lead.detach().nan_to_num(nan=-torch.inf) - noise)
             return lead
 
         watched = best.watch(model, y, noted_lead)
@@ -122,7 +140,7 @@ class PoolMargins:
         with torch.no_grad():
             watched(last)
         self.pair_scores[pairs] = torch.stack([self.pair_scores[pairs], *leads]).amax(0)
-        self._record(rows, best)
+        self.scores = keep_highest(self.scores, self.points, rows, best.scores - noise, best.points)
 
     def refine(self, rows: Tensor, areas: Sequence[float]) -> None:
         """Square's search, from the worst point known for each image."""
@@ -147,16 +165,7 @@ class PoolMargins:
             self._record(part, found)
 
     def _record(self, rows: Tensor, found: BestIterate) -> None:
-        """Keep each image's highest score and its point. A row may appear several times."""
-        scores = found.scores - self._noise
-        highest = self.scores.scatter_reduce(0, rows, scores, "amax")
-        # The places are floats, because MPS cannot reduce 64-bit integers.
-        places = torch.arange(len(rows), device=rows.device).float()
-        places = places.masked_fill(scores < highest[rows], len(rows))
-        first = places.new_full(highest.shape, len(rows)).scatter_reduce(0, rows, places, "amin").long()
-        improved = highest > self.scores
-        self.points[improved] = found.points[first[improved]]
-        self.scores = highest
+        self.scores = keep_highest(self.scores, self.points, rows, found.scores - self._noise, found.points)
 
     def _in_batches(self, x: Tensor) -> Tensor:
         return torch.cat([self.pool.model(part) for part in x.split(self.pool.batch_size)])

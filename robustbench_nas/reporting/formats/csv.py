@@ -21,7 +21,7 @@ _RUN = ["reduced", "command", "hardware"]
 
 
 def table_csv(table: TableResult, run: RunInfo) -> str:
-    layout, about_run = layout_of(table), _about(run)
+    layout, about = layout_of(table), about_run(run)
     columns = layout.exported()
     lines: list[Fields] = [
         {
@@ -29,8 +29,8 @@ def table_csv(table: TableResult, run: RunInfo) -> str:
             **_setting(group.setting),
             **row.model_dump(include=set(_NAMES)),
             **_fields(row, columns),
-            "warnings": _warnings(row.warnings + row.worst_case.warnings),
-            **about_run,
+            "warnings": joined_warnings(row.warnings + row.worst_case.warnings),
+            **about,
         }
         for group in table.measured
         for row in group.rows
@@ -51,14 +51,14 @@ def table_csv(table: TableResult, run: RunInfo) -> str:
 
 
 def leaderboard_csv(report: RunResults) -> str:
-    about_run = _about(report.run)
+    about = about_run(report.run)
     lines = (
         {
             **_setting(ranking.setting),
             **_fields(row, leaderboard.COLUMNS),
             "attacks": "; ".join(row.attacks),
-            "warnings": _warnings(row.warnings),
-            **about_run,
+            "warnings": joined_warnings(row.warnings),
+            **about,
         }
         for ranking in report.leaderboard
         for row in ranking.rows
@@ -75,11 +75,11 @@ def _setting(setting: Setting) -> Fields:
     return {"dataset": setting.dataset, "images": setting.images, **setting.threat.model_dump()}
 
 
-def _about(run: RunInfo) -> Fields:
+def about_run(run: RunInfo) -> Fields:
     return {"reduced": run.reduced, "command": run.command, "hardware": run.hardware}
 
 
-def _warnings(warnings: Sequence[Caveat]) -> str:
+def joined_warnings(warnings: Sequence[Caveat]) -> str:
     """The first message of each code."""
     messages: dict[str, str] = {}
     for warning in warnings:

@@ -1,6 +1,7 @@
 """Which figures a run gets. A large run gets them for its best rows only."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 from statistics import fmean
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ from robustbench_nas.core.records import Record
 from robustbench_nas.core.results import Caveat, ModelResult, SearchResult
 from robustbench_nas.reporting.plots.accuracy import TradeOff, sweep_curves, trade_offs
 from robustbench_nas.reporting.plots.canvas import Plot, finished, styled
+from robustbench_nas.reporting.plots.details import accuracy_by_eps, confusions, success_by_passes
 from robustbench_nas.reporting.plots.drawings import cell_drawings
 from robustbench_nas.reporting.plots.progress import pruning, training_curves
 from robustbench_nas.reporting.results.leaderboard import LeaderboardRow
@@ -21,6 +23,12 @@ from robustbench_nas.store.run_folder import RunFolder
 MOST_ROWS = 10
 MOST_RANKINGS = 4
 FEWEST_SEARCHES, MOST_SEARCHES = 4, 8
+MOST_SECTIONS = 6
+_DETAIL_PLOTS = {
+    "distances": (accuracy_by_eps, "Robust accuracy at every ε, with a dot for the attacks at one ε"),
+    "classes": (confusions, "What each class is taken for under attack"),
+    "attacks": (success_by_passes, "Success against passes, with a tick at the most that an image took"),
+}
 
 
 class _Draft(NamedTuple):
@@ -33,7 +41,7 @@ class _Draft(NamedTuple):
 def draw_plots(report: RunResults, run: RunFolder) -> list[Plot]:
     reduced = [f"Reduced run: {report.run.reduced}"] if report.run.reduced else []
     with styled():
-        drafts = (*_sweeps(report), *_rankings(report, run), *_searches(report, run))
+        drafts = (*_details(report), *_sweeps(report), *_rankings(report, run), *_searches(report, run))
         return [
             finished(figure, name, caption, [*alerts, *reduced]) for name, caption, figure, alerts in drafts
         ]
@@ -42,6 +50,15 @@ def draw_plots(report: RunResults, run: RunFolder) -> list[Plot]:
 def _doubts(warnings: Iterable[Caveat], lacks_seeds: bool) -> list[str]:
     reasons = [*dict.fromkeys(warning.code for warning in warnings), *["unfinished seeds"] * lacks_seeds]
     return [f"Hollow points are doubtful; see their table: {', '.join(reasons)}."] if reasons else []
+
+
+def _details(report: RunResults) -> Iterator[_Draft]:
+    for table in (table for table in report.details if table.name in _DETAIL_PLOTS):
+        draw, caption = _DETAIL_PLOTS[table.name]
+        for number, (section, rows) in enumerate(islice(table.sections().items(), MOST_SECTIONS), start=1):
+            if drawn := [row for row in rows if row.curve or row.confusion][:MOST_ROWS]:
+                doubts = [f"{row.name} has warnings; see its table." for row in drawn if row.warnings]
+                yield _Draft(f"{table.name}-{number}", f"{caption}: {section}.", draw(drawn), doubts)
 
 
 def _sweeps(report: RunResults) -> Iterator[_Draft]:

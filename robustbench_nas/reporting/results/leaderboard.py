@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 
 from robustbench_nas.core.manifest import Manifest, Row
 from robustbench_nas.core.results import Caveat
+from robustbench_nas.core.uncertainty import Sample, rank_ranges
 from robustbench_nas.core.values import Frozen
 from robustbench_nas.reporting.results.model_groups import ModelGroup, ModelGroups, Setting
 from robustbench_nas.reporting.results.stage_results import StageResults
 from robustbench_nas.reporting.results.statistic import Missing, Statistic, distinct
-from robustbench_nas.reporting.uncertainty import Sample, rank_ranges
 
 
 class LeaderboardRow(Frozen):
@@ -101,7 +101,8 @@ def _unranked_row(
     attacked = {seed: model.outcomes for seed, model in by_seed.items() if attacks and seed not in spared}
     survivors = map(results.survivors, dict.fromkeys(attacked.values()))
     masks = [mask for mask in survivors if not isinstance(mask, Missing)]
-    sample = Sample(masks, group.setting.images) if masks and group.setting.images else None
+    noise = max((found.noise for keys in attacked.values() for found in results.outcomes(keys)), default=0)
+    sample = Sample(masks, group.setting.images, noise) if masks and group.setting.images else None
     worst_case = results.accuracy(attacked, not_run=spared)
     entry = LeaderboardRow(
         network=row.network,

@@ -6,6 +6,7 @@ from pydantic import Field
 
 from robustbench_nas.core.records import Environment
 from robustbench_nas.core.values import Frozen
+from robustbench_nas.reporting.details.table import DetailTable
 from robustbench_nas.reporting.results.leaderboard import Ranking
 from robustbench_nas.reporting.results.tables import TableResult, describe_hardware
 
@@ -36,13 +37,14 @@ class RunResults(Frozen):
     run: RunInfo
     tables: tuple[TableResult, ...]
     leaderboard: tuple[Ranking, ...]
+    details: tuple[DetailTable, ...] = ()
 
     def to_json(self) -> str:
         return self.model_dump_json(indent=1) + "\n"
 
     def leaderboard_json(self) -> str:
-        return self.model_dump_json(indent=1, exclude={"tables"}) + "\n"
+        return self.model_dump_json(indent=1, exclude={"tables", "details"}) + "\n"
 
     def table_json(self, table: TableResult) -> str:
         alone = self.model_copy(update={"tables": (table,)})
-        return alone.model_dump_json(indent=1, exclude={"leaderboard"}) + "\n"
+        return alone.model_dump_json(indent=1, exclude={"leaderboard", "details"}) + "\n"

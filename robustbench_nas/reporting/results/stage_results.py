@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from robustbench_nas.core.manifest import Manifest
 from robustbench_nas.core.records import Environment, Record, may_have_pooling_fault, pooling_fault_warning
-from robustbench_nas.core.results import Caveat, ModelResult, Outcome
+from robustbench_nas.core.results import Caveat, CorruptionResult, DistanceResult, ModelResult, Outcome
 from robustbench_nas.core.verdict import worst_case, worst_case_accuracy
 from robustbench_nas.reporting.results.statistic import Missing, Statistic, most_telling
 from robustbench_nas.store.run_folder import RunFolder
@@ -30,6 +30,7 @@ class StageResults:
     def __init__(self, run: RunFolder, manifest: Manifest) -> None:
         self._outcomes: dict[str, Outcome] = {}
         self._summaries: dict[str, StageSummary] = {}
+        self._details: dict[str, DistanceResult | CorruptionResult] = {}
         self._paces: dict[str, float | None] = {}
         self._missing: dict[str, Missing] = {}
         self._environments: dict[str, Environment] = {}
@@ -65,6 +66,8 @@ class StageResults:
         result, self._paces[key] = record.result, record.pace
         if isinstance(result, Outcome):
             self._outcomes[key] = result
+        elif isinstance(result, DistanceResult | CorruptionResult):
+            self._details[key] = result
         else:
             parameters = held_out = None
             if isinstance(result, ModelResult):
@@ -83,6 +86,17 @@ class StageResults:
 
     def summary(self, key: str) -> StageSummary | Missing:
         return self._summaries.get(key) or self._why_missing(key)
+
+    def missing(self, key: str) -> Missing | None:
+        return None if key in self._paces else self._why_missing(key)
+
+    def warnings(self, key: str) -> tuple[Caveat, ...]:
+        found = self._outcomes.get(key) or self._details.get(key)
+        return found.warnings if found else ()
+
+    def corruptions(self, key: str) -> CorruptionResult | Missing:
+        found = self._details.get(key)
+        return found if isinstance(found, CorruptionResult) else self._why_missing(key)
 
     def cost(self, keys: Mapping[int, str], amount: Callable[[StageSummary], float]) -> Statistic:
         """An amount that each seed's search or training has, such as its seconds."""

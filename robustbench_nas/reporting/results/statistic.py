@@ -7,8 +7,8 @@ from typing import Literal
 from pydantic import Field
 
 from robustbench_nas.core.results import Caveat
+from robustbench_nas.core.uncertainty import spread
 from robustbench_nas.core.values import Frozen
-from robustbench_nas.reporting.uncertainty import spread
 
 Status = Literal["diverged", "failed", "not run"]
 STATUSES: tuple[Status, ...] = ("diverged", "failed", "not run")

@@ -43,15 +43,20 @@ def _add_masks(masks: Sequence[int]) -> list[int]:
 
 
 class Sample:
-    """Which of `images` images each seed's model gets right, one bit mask a seed."""
+    """Which of `images` images each seed's model gets right, one bit mask a seed.
 
-    def __init__(self, masks: Sequence[int], images: int) -> None:
+    `noise` is the standard deviation that a random model's own draws give to one seed's accuracy.
+    """
+
+    def __init__(self, masks: Sequence[int], images: int, noise: float = 0.0) -> None:
         self.images = images
         self.seeds = len(masks)
         counts = [mask.bit_count() for mask in masks]
         self.mean = sum(counts) / (self.seeds * images)
         deviation = spread([count / images for count in counts])
-        self._seed_margin = t_critical(self.seeds - 1) * deviation / sqrt(self.seeds) if deviation else 0.0
+        between_seeds = t_critical(self.seeds - 1) * deviation if deviation else 0.0
+        # The spread between seeds has the noise in it already.
+        self._seed_margin = max(between_seeds, _Z * noise) / sqrt(self.seeds)
         self._digits = _add_masks(masks)
 
     def interval(self) -> tuple[float, float]:

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from robustbench_nas.core.results import Outcome
-from robustbench_nas.reporting.uncertainty import Sample, t_critical
+from robustbench_nas.core.uncertainty import Sample, t_critical
 from tests.reporting.runs import span
 
 

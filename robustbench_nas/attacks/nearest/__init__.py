@@ -1,0 +1,1 @@
+"""The search for each image's smallest adversarial perturbation."""

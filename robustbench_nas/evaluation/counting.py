@@ -1,0 +1,37 @@
+"""Counting the passes that an attack spends on each image, without its help."""
+
+import torch
+from torch import Tensor
+
+from robustbench_nas.core.threat import ThreatModel
+
+
+class PassCounter:
+    """Each input of the model is charged to the clean image that is nearest to it."""
+
+    def __init__(self, x: Tensor, y: Tensor, threat: ThreatModel) -> None:
+        self._x, self._y, self._threat = x, y, threat
+        self._half_squares = x.flatten(1).square().sum(1) / 2
+        self.forward, self.backward = x.new_zeros(len(x)), x.new_zeros(len(x))
+        self._first_success = x.new_full((len(x),), torch.inf)
+
+    def note(self, inputs: Tensor, logits: Tensor, passes: int) -> None:
+        points = inputs.detach().to(self._x)
+        if points.shape[1:] != self._x.shape[1:]:
+            return
+        owners = (points.flatten(1) @ self._x.flatten(1).T - self._half_squares).argmax(1)
+        cost = points.new_full((len(points),), passes)
+        self.forward.index_add_(0, owners, cost)
+        fooled = (logits.argmax(1) != self._y[owners]) & self._threat.allows(points, self._x[owners])
+        spent = (self.forward + self.backward)[owners].masked_fill(~fooled, torch.inf)
+        self._first_success.scatter_reduce_(0, owners, spent, "amin")
+
+        def on_backward(_gradient: Tensor) -> None:
+            self.backward.index_add_(0, owners, cost)
+
+        if inputs.requires_grad:
+            inputs.register_hook(on_backward)
+
+    def passes_to_break(self, broken: Tensor) -> Tensor:
+        """The passes up to the first allowed input that fooled the model; infinite where none is `broken`."""
+        return self._first_success.minimum(self.forward + self.backward).masked_fill(~broken, torch.inf)

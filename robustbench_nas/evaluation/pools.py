@@ -1,0 +1,56 @@
+"""Working through the images pool by pool, so that memory stays flat and a stop loses one pool at most."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from robustbench_nas.evaluation.batching import pooled
+from robustbench_nas.evaluation.session import Session
+
+Columns = dict[str, Tensor]
+"""Results by their names. Most have a value for each image."""
+Progress = Callable[[float], None]
+
+
+class Part(NamedTuple):
+    rows: Tensor
+    """The pool's places among all images, on the CPU."""
+    x: Tensor
+    y: Tensor
+    progress: Progress
+
+
+class Saver(Protocol):
+    def restore(self) -> dict[str, Any] | None: ...
+
+    def due(self) -> bool: ...
+
+    def save(self, state: dict[str, Any]) -> None: ...
+
+
+def by_pool(
+    session: Session, work: Callable[[Part, int], Columns], progress: Progress, saver: Saver | None
+) -> Columns:
+    """The joined results of `work(part, batch_size)`. No pool's result depends on the pools before it."""
+    saved = saver.restore() if saver else None
+    done, columns = (saved["done"], saved["columns"]) if saved else (0, {})
+
+    def report(first: int, size: int, share: float) -> None:
+        progress((first + share * size) / len(session.images))
+
+    for rows, x, y in pooled(session.images, session.device, start=done):
+        part = Part(rows, x, y, partial(report, done, len(rows)))
+        with session.seeded(done):
+            found = session.batch.fit(partial(work, part))
+        columns = {
+            name: torch.cat([columns[name], values.cpu()]) if columns else values.cpu()
+            for name, values in found.items()
+        }
+        done += len(rows)
+        if saver and saver.due():
+            saver.save({"done": done, "columns": columns})
+        part.progress(1.0)
+    return columns

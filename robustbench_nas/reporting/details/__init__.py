@@ -1,0 +1,1 @@
+"""What a report says beyond accuracy at one eps: classes, distances, norms, corruptions and attacks."""

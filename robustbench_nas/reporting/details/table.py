@@ -1,0 +1,52 @@
+"""The one shape that every table of details has."""
+
+from typing import Literal
+
+from robustbench_nas.core.results import Caveat
+from robustbench_nas.core.values import Frozen
+from robustbench_nas.reporting.results.statistic import Statistic
+
+
+class Quantity(Frozen):
+    """A column."""
+
+    title: str
+    unit: Literal["percent", "count", "distance"] = "percent"
+    shown: bool = True
+    """The others are in CSV and JSON alone."""
+
+
+class Curve(Frozen):
+    x: tuple[float, ...]
+    y: tuple[float, ...]
+    checks: tuple[tuple[float, float], ...] = ()
+    """Points that another method measured."""
+
+
+class DetailRow(Frozen):
+    section: str
+    name: str
+    values: dict[str, Statistic]
+    """By the titles of their columns."""
+    warnings: tuple[Caveat, ...] = ()
+    curve: Curve | None = None
+    confusion: tuple[tuple[int, ...], ...] | None = None
+    """How many attacked images of each class got each answer."""
+    only_images: tuple[int, ...] | None = None
+    """Those that no other attack broke."""
+
+
+class DetailTable(Frozen):
+    name: str
+    title: str
+    subject: str = "Model"
+    """What its rows are."""
+    columns: tuple[Quantity, ...]
+    rows: tuple[DetailRow, ...]
+    notes: tuple[str, ...]
+
+    def sections(self) -> dict[str, list[DetailRow]]:
+        found: dict[str, list[DetailRow]] = {}
+        for row in self.rows:
+            found.setdefault(row.section, []).append(row)
+        return found

@@ -1,0 +1,118 @@
+"""Computing the stages that judge a finished model: attacks, distances and corruptions."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from robustbench_nas.core.errors import InputError
+from robustbench_nas.core.results import CorruptionResult, DistanceResult, Outcome
+from robustbench_nas.core.stopwatch import Stopwatch
+from robustbench_nas.core.threat import ThreatModel
+from robustbench_nas.data.corruptions import Corruptions
+from robustbench_nas.evaluation.attacker_files import with_attacker_from
+from robustbench_nas.evaluation.corruptions import measure_corruptions
+from robustbench_nas.evaluation.distances import measure_distances
+from robustbench_nas.evaluation.evaluator import Extras, attack_in, describe
+from robustbench_nas.evaluation.inspection import inspect_in
+from robustbench_nas.evaluation.pools import Columns
+from robustbench_nas.evaluation.session import Conditions, opened
+from robustbench_nas.evaluation.targets import TARGETED, choose_targets
+from robustbench_nas.stages.inputs import corruptions_digest, finished_model, open_data
+from robustbench_nas.stages.specs import CorruptionSpec, DistanceSpec, EvaluateSpec
+from robustbench_nas.store.arrays import write_arrays
+from robustbench_nas.store.run_folder import RunFolder, StageFolder
+from robustbench_nas.training.checkpoints import Checkpoints
+
+
+@dataclass(frozen=True)
+class Context:
+    """What a stage is computed with."""
+
+    run: RunFolder
+    folder: StageFolder
+    device: torch.device
+    data_dir: Path | None
+    checkpoints: Checkpoints
+    progress: Callable[[float], None]
+
+    def model(self, key: str) -> nn.Module:
+        return finished_model(self.run, key, self.data_dir).to(self.device)
+
+
+def evaluate_stage(spec: EvaluateSpec, context: Context) -> tuple[Outcome, float | None]:
+    """The outcome, and the seconds that it took for an image."""
+    _, images = open_data(spec.data, context.data_dir)
+    conditions, stopwatch = _conditions(spec, context), Stopwatch()
+    with ExitStack() as stack:
+        session = stack.enter_context(opened(context.model(spec.model), images, spec.threat, conditions))
+        if spec.attack is None:
+            _store(
+                context.folder.per_image_file, {"label": images.labels, "predicted": session.clean.predicted}
+            )
+            return inspect_in(session), None
+        attack, source, targets = spec.attack, None, None
+        if spec.attacker:
+            attack = with_attacker_from(context.run.stage(spec.attacker).model_file, attack)
+        if spec.source:
+            plain = replace(conditions, stand_in=None)
+            source = stack.enter_context(opened(context.model(spec.source), images, spec.threat, plain))
+        if spec.target is not None:
+            targets = choose_targets(spec.target, images.labels, session.classes, spec.seed)
+
+        def keep(rows: Tensor, x_adv: Tensor, broken: Tensor) -> None:
+            _store(context.folder.images_file(int(rows[0])), {"rows": rows[broken], "images": x_adv[broken]})
+
+        extras = Extras(
+            source=source,
+            targets=targets,
+            counts_passes=spec.counts_passes,
+            receive=keep if spec.keeps_images else None,
+            needs_strong_images=spec.keeps_images,
+            progress=context.progress,
+            saver=context.checkpoints,
+            stopwatch=stopwatch,
+        )
+        outcome, per_image = attack_in(session, attack, extras)
+    _store(context.folder.per_image_file, per_image)
+    # Under the name that the grid gave, since a path would tie the result to one folder.
+    name = describe(spec.attack) + TARGETED * (spec.target is not None)
+    return outcome.model_copy(update={"attack": name}), stopwatch.pace
+
+
+def distances_stage(spec: DistanceSpec, context: Context) -> DistanceResult:
+    _, images = open_data(spec.data, context.data_dir)
+    model, conditions = context.model(spec.model), _conditions(spec, context)
+    found, caveats = measure_distances(
+        model, images, spec.norm, conditions, context.progress, context.checkpoints
+    )
+    _store(context.folder.per_image_file, {"distance": found})
+    return DistanceResult(warnings=tuple(caveats))
+
+
+def corruptions_stage(spec: CorruptionSpec, context: Context) -> CorruptionResult:
+    info, images = open_data(spec.data, context.data_dir)
+    corruptions = Corruptions(Path(spec.path), spec.data.dataset, info)
+    if corruptions_digest(corruptions) != spec.fingerprint:
+        raise InputError(f"The corruptions in {spec.path} changed after the run was planned. Run it again.")
+    conditions = Conditions(seed=spec.seed, device=context.device, batch_size=spec.batch_size)
+    with opened(context.model(spec.model), images, ThreatModel.parse(0), conditions) as session:
+        return measure_corruptions(session, corruptions, spec.limit, context.progress, context.checkpoints)
+
+
+def _conditions(spec: EvaluateSpec | DistanceSpec, context: Context) -> Conditions:
+    return Conditions(
+        seed=spec.seed,
+        device=context.device,
+        batch_size=spec.batch_size,
+        see_through=spec.see_through is not False,
+        stand_in=context.model(spec.stand_in) if spec.stand_in else None,
+        averaged_passes=spec.averaged_passes,
+    )
+
+
+def _store(file: Path, columns: Columns) -> None:
+    write_arrays(file, {name: values.numpy() for name, values in columns.items()})
