@@ -10,7 +10,7 @@ from robustbench_nas.attacks.losses import cross_entropy
 from robustbench_nas.attacks.randomness import ImageGenerator
 from robustbench_nas.core.norms import NORMS
 from robustbench_nas.core.threat import ThreatModel
-from robustbench_nas.core.values import KEYED_IF_SET, Count, Positive
+from robustbench_nas.core.values import KEYED_IF_SET, Count, Positive, Share
 from robustbench_nas.defenses.protocol import AttackMode, TwoPartLoss, attacked_in
 
 
@@ -56,6 +56,15 @@ class FGSMRandomStart(TwoPartLoss):
 
     Clipped, half of MNIST's black pixels start at 0, from where the step ends on the edge of the ball.
     """
+    gce: Annotated[Share, KEYED_IF_SET] = 0.0
+    """The q of the generalised cross-entropy, (1 - p^q) / q (Zhang and Sabuncu 2018); 0 is the plain one.
+
+    It gives less weight to the images that a network cannot defend, and so more to those that it can.
+    """
+
+    def training_loss(self, model: nn.Module, x: Tensor, x_adv: Tensor, y: Tensor) -> Tensor:
+        losses = cross_entropy(model(x_adv), y)
+        return (-(-self.gce * losses).expm1() / self.gce if self.gce else losses).mean()
 
     def make_examples(
         self, model: nn.Module, x: Tensor, y: Tensor, threat: ThreatModel, generator: ImageGenerator

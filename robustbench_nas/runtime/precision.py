@@ -1,4 +1,4 @@
-"""Computing in plain float32, whatever the caller has switched on."""
+"""Choosing a precision, and computing in plain float32 whatever the caller has switched on."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -15,6 +15,15 @@ _SWITCHES: tuple[Any, ...] = (
     *attrgetter("cudnn", "cudnn.conv", "cudnn.rnn", "cuda.matmul")(backends),
     *attrgetter("matmul", "conv", "rnn")(backends.mkldnn),
 )
+
+
+def uses_bf16(precision: str, device: torch.device) -> bool:
+    """The precision "auto" takes bf16 where the hardware computes in it, since emulating it is slow."""
+    if precision != "auto":
+        return precision == "bf16"
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
 @contextmanager

@@ -7,6 +7,8 @@ import torch
 from torch import nn
 from torch.optim import SGD, Adam, Optimizer
 
+from robustbench_nas.runtime.precision import uses_bf16
+from robustbench_nas.training.muon import Muon
 from robustbench_nas.training.settings import LoopSettings, OptimizerName
 
 Groups = list[dict[str, Any]]
@@ -53,7 +55,18 @@ def _adam(groups: Groups, settings: LoopSettings, device: torch.device) -> Optim
     )
 
 
+def _muon(groups: Groups, settings: LoopSettings, device: torch.device) -> Optimizer:
+    return Muon(
+        groups,
+        momentum=settings.momentum,
+        weight_decay=settings.weight_decay,
+        dtype=torch.bfloat16 if uses_bf16(settings.precision, device) else torch.float32,
+        fused=(settings.fused and device.type == "cuda") or device.type == "cpu" or None,
+    )
+
+
 OPTIMIZERS: dict[OptimizerName, Callable[[Groups, LoopSettings, torch.device], Optimizer]] = {
     "sgd": _sgd,
     "adam": _adam,
+    "muon": _muon,
 }

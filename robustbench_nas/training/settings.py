@@ -22,7 +22,7 @@ def _not_an_epoch(share: float) -> float:
 Moment = Annotated[NonNegative, AfterValidator(_not_an_epoch)]
 """A point in a training, as a share of its steps, so that it moves when `epochs` changes."""
 Fraction = Annotated[Share, Field(lt=1)]
-OptimizerName = Literal["sgd", "adam"]
+OptimizerName = Literal["sgd", "adam", "muon"]
 
 
 class LoopSettings(Frozen):
@@ -59,7 +59,7 @@ class LoopSettings(Frozen):
     """How far adversarial weight perturbation moves each layer, as a share of its norm."""
     awp_from: Annotated[Moment | None, KEYED_IF_SET] = None
     """If set, the perturbation starts then, and reuses the step's attack instead of running a second one."""
-    precision: Literal["fp32", "bf16"] = "fp32"
+    precision: Literal["fp32", "bf16", "auto"] = "fp32"
     fused: bool = False
     """Whether to use the fused optimiser on CUDA."""
 

@@ -17,6 +17,7 @@ from robustbench_nas.data.images import Images
 from robustbench_nas.defenses.protocol import Defense
 from robustbench_nas.plugins.components import create
 from robustbench_nas.runtime.devices import autotuned
+from robustbench_nas.runtime.precision import uses_bf16
 from robustbench_nas.runtime.seeding import seeded_globals
 from robustbench_nas.training.batches import Batch, BatchSource, ExtraShare
 from robustbench_nas.training.objective import batch_loss, check_defense
@@ -70,7 +71,7 @@ class Trainer:
             self.defense: Defense = create("defenses", defense)
         check_defense(self.defense, defense.name, settings)
         self._defense_state = self.defense.to(device) if isinstance(self.defense, nn.Module) else nn.Module()
-        self._network = _InBFloat16(model) if settings.precision == "bf16" else model
+        self._network = _InBFloat16(model) if uses_bf16(settings.precision, device) else model
         self._parameters = list(model.parameters())
         self.optimizer = make_optimizer(model, settings, device)
         self.after_step: Callable[[], None] = lambda: None
@@ -119,7 +120,7 @@ class Trainer:
         if settings.clip:
             nn.utils.clip_grad_norm_(self._parameters, settings.clip)
         for group in self.optimizer.param_groups:
-            group["lr"] = settings.learning_rate(done)
+            group["lr"] = settings.learning_rate(done) * group.get("lr_share", 1)
         self.optimizer.step()
         self.after_step()
         return loss.detach()

@@ -11,7 +11,7 @@ from robustbench_nas.attacks.losses import log_odds
 from robustbench_nas.attacks.protocol import Pool
 
 _MEASURED_PASSES = 4
-_NOISE_LEFT = 0.25  # The variance of an averaged gradient, as a share of the true gradient's square.
+_NOISE_LEFT = 0.1  # The variance of an averaged gradient, as a share of the true gradient's square.
 _FEWEST, _MOST = 2, 32
 _ROUGH_SAVING = 4
 
@@ -29,7 +29,7 @@ class Averaging:
             self._passes = 2 ** wanted.clamp(_FEWEST, _MOST).log2().round()
 
     def groups(self, rows: Tensor, is_rough: bool) -> Iterator[tuple[Tensor | slice, float]]:
-        """Parts of `rows`. During each, the model averages their passes, and is noisier by the factor given."""
+        """Parts of `rows`. During each the model averages its passes, and is so many times as noisy."""
         if self._passes is None:
             yield slice(None), 1.0
             return

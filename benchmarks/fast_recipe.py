@@ -1,0 +1,161 @@
+"""Robust accuracy against CPU time, for the recipe `fast` and for a baseline script, on one thread each.
+
+    python -m benchmarks.fast_recipe OUT --data-dir DIR --length 0.25 --length 1 --seeds 3
+    python -m benchmarks.fast_recipe OUT --data-dir DIR --baseline SCRIPT
+
+Runs add up in OUT/results.jsonl, from which a table and a plot are made. The baseline is called as
+`SCRIPT DIR --seed N`, and prints "... CPU seconds" and then "clean ...%, cascade ...%".
+"""
+
+import argparse
+import json
+import re
+import subprocess
+import sys
+import time
+from pathlib import Path
+from statistics import fmean
+
+import torch
+from tabulate import tabulate
+
+import robustbench_nas as rb
+from benchmarks.reference_models import first_test_images
+from robustbench_nas.reporting.plots.canvas import new_figure, styled, svg_of
+from robustbench_nas.runtime.devices import hardware_name
+
+EPS, IMAGES = 0.031, 1000
+BASELINE = "the baseline script"
+
+
+def ours(length: float, seed: int, data_dir: Path, runs: Path) -> dict:
+    """The time is that of the whole call, with reading the data, the held-out checks and saving."""
+    out = runs / f"fast-{length:g}-{seed}"
+    if out.exists():
+        sys.exit(f"{out} is there already, and a resumed training cannot be timed. Delete it.")
+    started = time.process_time()
+    model = rb.train(
+        None,
+        recipe=f"fast:length={length}",
+        seed=seed,
+        out=out,
+        device="cpu",
+        data_dir=data_dir,
+        progress=False,
+    )
+    seconds = time.process_time() - started
+    result = rb.evaluate(model, *first_test_images("cifar10", data_dir, IMAGES), eps=EPS)
+    figures = {"seconds": seconds, "clean": result.clean_accuracy, "cascade": result.robust_accuracy}
+    return {
+        "name": f"fast:length={length:g}",
+        **figures,
+        "warnings": [found.code for found in result.warnings],
+    }
+
+
+def baseline(script: Path, seed: int, data_dir: Path) -> dict:
+    printed = subprocess.check_output([sys.executable, script, data_dir, "--seed", str(seed)], text=True)
+    found = re.search(r"([\d.]+) CPU seconds.*clean ([\d.]+)%, cascade ([\d.]+)%", printed, re.DOTALL)
+    seconds, clean, cascade = map(float, found.groups())
+    return {
+        "name": BASELINE,
+        "seconds": seconds,
+        "clean": clean / 100,
+        "cascade": cascade / 100,
+        "warnings": [],
+    }
+
+
+def summarise(out: Path) -> str:
+    lines = [json.loads(line) for line in (out / "results.jsonl").read_text(encoding="utf-8").splitlines()]
+    if len(hardware := {line["hardware"] for line in lines}) > 1:
+        sys.exit(f"The times in {out} are from unlike machines: {', '.join(hardware)}.")
+    runs: dict[str, list[dict]] = {}
+    for line in sorted(lines, key=lambda line: line["seconds"]):
+        runs.setdefault(line["name"], []).append(line)
+    means = {
+        name: {key: fmean(run[key] for run in own) for key in ("seconds", "clean", "cascade")}
+        for name, own in runs.items()
+    }
+    unit = means.get(BASELINE, {}).get("seconds")
+    rows = [
+        [
+            name,
+            len(runs[name]),
+            f"{mean['seconds']:,.0f}",
+            f"{mean['seconds'] / unit:.2f}" if unit else "",
+            f"{100 * mean['clean']:.1f}",
+            f"{100 * mean['cascade']:.1f}",
+            ", ".join(
+                f"{100 * run['cascade']:.1f}" for run in sorted(runs[name], key=lambda run: run["seed"])
+            ),
+            ", ".join(sorted({code for run in runs[name] for code in run["warnings"]})),
+        ]
+        for name, mean in means.items()
+    ]
+    headers = [
+        "Training",
+        "Seeds",
+        "CPU seconds",
+        "Of the baseline's",
+        "Clean",
+        "`cascade`",
+        "By seed",
+        "Warnings",
+    ]
+    table = tabulate(rows, headers, "pipe", disable_numparse=True)
+    text = f"{table}\n\nCIFAR-10, L∞ {EPS}, the first {IMAGES:,} test images; {hardware.pop()}, one thread.\n"
+    (out / "table.md").write_text(text, encoding="utf-8")
+    (out / "accuracy-by-time.svg").write_bytes(plot(lines, means))
+    return text
+
+
+def plot(lines: list[dict], means: dict[str, dict[str, float]]) -> bytes:
+    with styled():
+        figure = new_figure(7.5, 3.2)
+        for axes, key, title in zip(
+            figure.subplots(1, 2),
+            ("cascade", "clean"),
+            ("Accuracy under cascade (%)", "Clean accuracy (%)"),
+            strict=True,
+        ):
+            own = [mean for name, mean in means.items() if name != BASELINE]
+            axes.plot([mean["seconds"] for mean in own], [100 * mean[key] for mean in own], label="fast")
+            for is_baseline, style in ((False, "C0."), (True, "C1s")):
+                chosen = [line for line in lines if (line["name"] == BASELINE) == is_baseline]
+                points = [line["seconds"] for line in chosen], [100 * line[key] for line in chosen]
+                axes.plot(*points, style, label=BASELINE if is_baseline else "single seeds")
+            axes.set(xscale="log", xlabel="CPU seconds of training", ylabel=title)
+        axes.legend(frameon=False)
+        return svg_of(figure)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("out", type=Path)
+    parser.add_argument("--data-dir", type=Path, default=Path("~/.cache/rbnas").expanduser())
+    parser.add_argument("--runs", type=Path, default=Path("runs"), help="where the models are stored")
+    parser.add_argument("--length", type=float, action="append", default=[])
+    parser.add_argument("--baseline", type=Path)
+    parser.add_argument("--seeds", type=int, default=1)
+    options = parser.parse_args()
+    torch.set_num_threads(1)
+    options.out.mkdir(parents=True, exist_ok=True)
+    rb.train  # noqa: B018 (Imports are timed on neither side.)
+
+    def keep(result: dict, seed: int) -> None:
+        with (options.out / "results.jsonl").open("a", encoding="utf-8") as file:
+            print(
+                json.dumps(result | {"seed": seed, "hardware": hardware_name(torch.device("cpu"))}), file=file
+            )
+
+    for seed in range(options.seeds):
+        for length in options.length:
+            keep(ours(length, seed, options.data_dir, options.runs), seed)
+        if options.baseline:
+            keep(baseline(options.baseline, seed, options.data_dir), seed)
+    print(summarise(options.out))
+
+
+if __name__ == "__main__":
+    main()

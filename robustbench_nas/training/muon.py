@@ -1,0 +1,62 @@
+"""Muon (Jordan et al. 2024) for convolution kernels, and Adam for all other weights."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Adam
+
+_ROUNDS = 3
+_COEFFICIENTS = (3.4445, -4.775, 2.0315)
+_ADAM_SHARE, _ADAM_BETAS = 1 / 8, (0.9, 0.99)
+
+
+class Muon(Adam):
+    """A kernel moves along its orthogonalised momentum. Its filters keep a mean square length of 1.
+
+    That fixed length takes the place of weight decay, and suits a kernel that a batch norm follows.
+    """
+
+    def __init__(
+        self,
+        groups: list[dict[str, Any]],
+        *,
+        momentum: float,
+        weight_decay: float,
+        dtype: torch.dtype,
+        fused: bool | None,
+    ) -> None:
+        self._momentum, self._dtype = momentum, dtype
+        shares = [group | {"lr_share": _ADAM_SHARE} for group in groups]
+        super().__init__(shares, betas=_ADAM_BETAS, weight_decay=weight_decay, fused=fused)
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> None:
+        for group in self.param_groups:
+            for weight in group["params"]:
+                if weight.dim() == 4 and weight.grad is not None:
+                    self._move(weight, weight.grad, group["lr"] / _ADAM_SHARE)
+                    weight.grad = None  # Adam passes over a weight without one.
+        super().step()
+
+    def _move(self, weight: Tensor, gradient: Tensor, lr: float) -> None:
+        if not (state := self.state[weight]):
+            state.update(
+                step=torch.zeros(()), velocity=torch.zeros_like(weight)
+            )  # Adam loads no state without a step.
+        velocity = state["velocity"].mul_(self._momentum).add_(gradient)
+        ahead = gradient.add(velocity, alpha=self._momentum).permute(0, 2, 3, 1)
+        update = orthogonalised(ahead.flatten(1).to(self._dtype)).reshape(ahead.shape).permute(0, 3, 1, 2)
+        weight.mul_(len(weight) ** 0.5 / weight.norm().clamp_min(1e-12)).add_(update, alpha=-lr)
+
+
+def orthogonalised(matrix: Tensor) -> Tensor:
+    """`matrix` with its singular values moved toward 1, by a few Newton-Schulz rounds."""
+    if len(matrix) > matrix.shape[1]:
+        return orthogonalised(matrix.T).T
+    linear, cubic, quintic = _COEFFICIENTS
+    matrix = matrix / matrix.norm().clamp_min(1e-12)
+    for _ in range(_ROUNDS):
+        gram = matrix @ matrix.T
+        matrix = matrix.addmm(gram.addmm(gram, gram, beta=cubic, alpha=quintic), matrix, beta=linear)
+    return matrix

@@ -1,0 +1,45 @@
+"""Our own recipe, for the most robustness in a given time."""
+
+import math
+from typing import Annotated
+
+from pydantic import Field
+
+from robustbench_nas.core.values import Positive
+from robustbench_nas.training.recipes.published import Recipe
+
+_IMAGES = 400_000
+_MOST_AN_EPOCH = 49_792  # Whole batches, of the images that CIFAR-10 has beside the held-out ones.
+_BATCH = 128
+
+
+def fast(*, length: Annotated[Positive, Field(le=1000)] = 1.0) -> Recipe:
+    """One-step training of a small network with Muon. Its time is in proportion to `length`."""
+    network, cost = "fastnet", 1.0
+    images = length * _IMAGES / cost
+    epochs = math.ceil(images / _MOST_AN_EPOCH)
+    return {
+        "source": "rbnas; tuned on held-out training images of CIFAR-10",
+        "dataset": "cifar10",
+        "eps": 0.031,
+        "models": [network],
+        "defenses": ["fgsm-rs:gce=0.3"],
+        "train": {
+            "optimizer": "muon",
+            "lr": 0.08,
+            "momentum": 0.8,
+            "weight_decay": 0,
+            "clip": 0,
+            "schedule": "linear",
+            "warmup": 0.05,
+            "eps_warmup": 0.1,
+            "epochs": epochs,
+            "epoch_images": _BATCH * math.ceil(images / epochs / _BATCH),
+            "batch_size": _BATCH,
+            "flip": True,
+            "held_out": 200,
+            "check_steps": 3,
+            "keep": "last",
+            "precision": "auto",
+        },
+    }
