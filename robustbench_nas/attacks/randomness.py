@@ -18,7 +18,7 @@ _FLOAT_BITS = 23
 
 def _mix(bits: Tensor) -> Tensor:
     for shift, factor in ((30, _FIRST), (27, _SECOND)):
-        bits = (bits ^ ((bits >> shift) & (2 ** (64 - shift) - 1))) * factor
+        bits = (bits >> shift).bitwise_and_(2 ** (64 - shift) - 1).bitwise_xor_(bits).mul_(factor)
     return bits
 
 
@@ -48,8 +48,12 @@ class ImageGenerator:
         self._draws += 1
         starts = _mix(self.image_ids * _GOLDEN + derive_seed(self.seed, self._draws))
         offsets = torch.arange(math.prod(shape), device=starts.device) * _GOLDEN
-        bits = (_mix(starts[:, None] + offsets) >> (64 - _FLOAT_BITS)) & (2**_FLOAT_BITS - 1)
-        return ((bits.float() + 0.5) / 2**_FLOAT_BITS).reshape(len(starts), *shape)
+        bits = (
+            _mix(starts[:, None] + offsets)
+            .bitwise_right_shift_(64 - _FLOAT_BITS)
+            .bitwise_and_(2**_FLOAT_BITS - 1)
+        )
+        return bits.float().add_(0.5).div_(2**_FLOAT_BITS).reshape(len(starts), *shape)
 
     def normal(self, *shape: int) -> Tensor:
         """Standard normal values of shape (images, *shape)."""

@@ -20,7 +20,7 @@ def test_side_by_side_gives_the_plain_features_gradients_and_statistics(shape):
     info = rb.DataInfo(
         name="any", channels=shape[0], height=shape[1], width=shape[2], classes=2, mean=[0], std=[1]
     )
-    plain = fastnet(info, width=0.2, early=1, late=1).body.double()
+    plain = fastnet(info, width=0.2).body.double()
     joined, x = copy.deepcopy(plain), torch.rand(5, *shape, dtype=torch.float64, requires_grad=True)
     results = []
     for body, features in ((plain, plain(x)), (joined, side_by_side(joined, x))):

@@ -1,5 +1,6 @@
 """The network of the recipe `fast`, which is shaped for robust accuracy per second of training."""
 
+from itertools import pairwise
 from typing import Annotated
 
 import torch
@@ -10,7 +11,7 @@ from torch.nn import functional as F
 from robustbench_nas.core.data_info import DataInfo
 from robustbench_nas.core.values import Positive, Whole
 
-_WIDTHS = (48, 128)
+_WIDTHS = (64, 128, 192)
 _LOGIT_SCALE = 0.3
 _NORM_MOMENTUM = 0.2  # A training may be only a few hundred steps long.
 
@@ -19,30 +20,25 @@ def fastnet(
     info: DataInfo,
     *,
     width: Annotated[Positive, Field(le=16)] = 1.0,
-    early: Annotated[Whole, Field(le=16)] = 0,
-    late: Annotated[Whole, Field(le=16)] = 2,
+    blocks: Annotated[Whole, Field(le=16)] = 1,
 ) -> nn.Module:
-    """A small SiLU network. On 32x32 images it has `early` residual layers at 8x8, and `late` at 4x4."""
-    stem, body = (max(8, 16 * round(width * channels / 16)) for channels in _WIDTHS)
+    """A small SiLU network: a stem of stride 2, then two pooled stages with `blocks` residual layers each."""
+    widths = [max(8, 16 * round(width * channels / 16)) for channels in _WIDTHS]
+    layers: list[nn.Module] = [nn.Conv2d(info.channels, widths[0], 6, stride=2, padding=2), nn.SiLU()]
     side = min(info.height, info.width) // 2
-    layers = [
-        *_block(nn.Conv2d(info.channels, stem, 6, stride=2, padding=2, bias=False)),
-        *[nn.AvgPool2d(2)] * (side >= 4),
-        *_block(_conv(stem, body)),
-        *(_Residual(*_block(_conv(body, body))) for _ in range(early)),
-        *[nn.AvgPool2d(2)] * (side >= 8),
-        *(_Residual(*_block(_conv(body, body))) for _ in range(late)),
-    ]
-    return FastNet(nn.Sequential(*layers), nn.Linear(4 * body, info.classes))
+    for inputs, outputs in pairwise(widths):
+        # Pooling before the activation would be cheaper, but costs about 2 points of robustness.
+        if side >= 4:
+            layers.append(nn.AvgPool2d(2))
+            side //= 2
+        layers += _layer(inputs, outputs)
+        layers += (_Residual(*_layer(outputs, outputs)) for _ in range(blocks))
+    return FastNet(nn.Sequential(*layers), nn.Linear(4 * widths[-1], info.classes))
 
 
-def _conv(inputs: int, outputs: int) -> nn.Conv2d:
-    return nn.Conv2d(inputs, outputs, 3, padding=1, bias=False)
-
-
-def _block(conv: nn.Conv2d) -> list[nn.Module]:
-    # Pooling before the activation would be cheaper, but costs about 2 points of robustness.
-    return [conv, nn.BatchNorm2d(conv.out_channels, momentum=_NORM_MOMENTUM), nn.SiLU()]
+def _layer(inputs: int, outputs: int) -> list[nn.Module]:
+    conv = nn.Conv2d(inputs, outputs, 3, padding=1, bias=False)
+    return [conv, nn.BatchNorm2d(outputs, momentum=_NORM_MOMENTUM), nn.SiLU()]
 
 
 class _Residual(nn.Sequential):
@@ -66,7 +62,8 @@ def _quarters(x: Tensor) -> Tensor:
     """Each channel's mean over each quarter of the image. A middle row or column counts for both sides."""
     height, width = x.shape[2:]
     size = ((height + 1) // 2, (width + 1) // 2)
-    return F.avg_pool2d(x, size, stride=(max(1, height // 2), max(1, width // 2))).flatten(1)
+    pooled = F.avg_pool2d(x, size, stride=(max(1, height // 2), max(1, width // 2)))
+    return pooled.permute(0, 2, 3, 1).flatten(1)
 
 
 def side_by_side(body: nn.Sequential, x: Tensor) -> Tensor:
@@ -79,18 +76,20 @@ def side_by_side(body: nn.Sequential, x: Tensor) -> Tensor:
     assert isinstance(stem, nn.Conv2d)
     x = x.to(torch.get_autocast_dtype("cpu")) if torch.is_autocast_enabled("cpu") else x
     # A stride of 2 over the image is a stride of 1 over its patches of 2 x 2.
-    patches = x.reshape(count, channels, height // 2, 2, width // 2, 2).permute(2, 4, 0, 1, 3, 5)
-    joined = patches.reshape(1, height // 2, width // 2 * count, 4 * channels).permute(0, 3, 1, 2)
-    joined = _convolved(joined, F.pixel_unshuffle(stem.weight, 2), count)
+    patches = F.pixel_unshuffle(x, 2).reshape(count * 4 * channels, -1).T.contiguous()
+    joined = patches.view(1, height // 2, width // 2 * count, 4 * channels).permute(0, 3, 1, 2)
+    joined = _convolved(joined, F.pixel_unshuffle(stem.weight, 2), stem.bias, count)
     for layer in list(body)[1:]:
         joined = _applied(layer, joined, count)
-    return joined[0].unflatten(2, (-1, count)).permute(3, 1, 2, 0).contiguous().permute(0, 3, 1, 2)
+    # This order of reshaping also hands the gradient back in the layers' own layout.
+    apart = joined.permute(0, 2, 3, 1).reshape(joined.shape[2], -1, count, joined.shape[1])
+    return apart.permute(2, 0, 1, 3).contiguous().permute(0, 3, 1, 2)
 
 
 def _applied(layer: nn.Module, x: Tensor, count: int) -> Tensor:
     """`x` has the shape (1, channels, height, width * count)."""
     if isinstance(layer, nn.Conv2d):
-        return _convolved(x, layer.weight, count)
+        return _convolved(x, layer.weight, layer.bias, count)
     if isinstance(layer, nn.AvgPool2d):
         channels, height = x.shape[1:3]
         wide = x.permute(0, 2, 3, 1).reshape(1, height, -1, count * channels).permute(0, 3, 1, 2)
@@ -101,8 +100,8 @@ def _applied(layer: nn.Module, x: Tensor, count: int) -> Tensor:
     return layer(x)
 
 
-def _convolved(x: Tensor, weight: Tensor, count: int) -> Tensor:
+def _convolved(x: Tensor, weight: Tensor, bias: Tensor | None, count: int) -> Tensor:
     channels, height = x.shape[1:3]
     deep = x.permute(0, 2, 3, 1).reshape(1, height, -1, count, channels).permute(0, 4, 1, 2, 3)
-    deep = F.conv3d(deep, weight[..., None], padding=(1, 1, 0))
+    deep = F.conv3d(deep, weight[..., None], bias, padding=(1, 1, 0))
     return deep.permute(0, 2, 3, 4, 1).reshape(1, height, -1, len(weight)).permute(0, 3, 1, 2)

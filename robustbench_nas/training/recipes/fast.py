@@ -8,21 +8,23 @@ from pydantic import Field
 from robustbench_nas.core.values import Positive
 from robustbench_nas.training.recipes.published import Recipe
 
-_IMAGES = 400_000
+_IMAGES = 240_000
 _MOST_AN_EPOCH = 49_792  # Whole batches, of the images that CIFAR-10 has beside the held-out ones.
 _BATCH = 128
+_LONG = 4  # From this length on, the network is wider, and sees cropped images.
+_WIDE_COST = 1.8
 
 
 def fast(*, length: Annotated[Positive, Field(le=1000)] = 1.0) -> Recipe:
     """One-step training of a small network with Muon. Its time is in proportion to `length`."""
-    network, cost = "fastnet", 1.0
-    images = length * _IMAGES / cost
+    is_long = length >= _LONG
+    images = length * _IMAGES / (_WIDE_COST if is_long else 1)
     epochs = math.ceil(images / _MOST_AN_EPOCH)
     return {
         "source": "rbnas; tuned on held-out training images of CIFAR-10",
         "dataset": "cifar10",
         "eps": 0.031,
-        "models": [network],
+        "models": ["fastnet:width=1.5" if is_long else "fastnet"],
         "defenses": ["fgsm-rs:gce=0.3"],
         "train": {
             "optimizer": "muon",
@@ -37,7 +39,8 @@ def fast(*, length: Annotated[Positive, Field(le=1000)] = 1.0) -> Recipe:
             "epoch_images": _BATCH * math.ceil(images / epochs / _BATCH),
             "batch_size": _BATCH,
             "flip": True,
-            "held_out": 200,
+            "pad": 2 if is_long else 0,
+            "held_out": 128,
             "check_steps": 3,
             "keep": "last",
             "precision": "auto",
