@@ -69,7 +69,7 @@ class Cascade:
             # Square would accept lucky passes, and so undo what the gradients found.
             return Findings(margins.points)
         survivors = margins.closest_images()
-        if not len(blind) and not self._square_gains(margins):
+        if not len(survivors) or not (len(blind) or self._square_gains(margins)):
             return Findings(margins.points)
         useless = faulty or self._ranking_fails(margins)
         rows = margins.closest_images() if useless else blind[margins.unbroken[blind]]

@@ -22,6 +22,7 @@ _FIRST_RESIZE = 20.0
 _OVERSHOOT = 1.001
 _ESTIMATED_RANGE = (0.9, 3.0)
 _SETTLING = (0.97, 1.13, 7)  # The two multiples, and the rounds of bisection.
+_TIGHTENING = (0.995, 1.0, 5)
 _BORROWING_ROUNDS = 12
 _BLOCK, _LEAST_CUT, _MOST_CUT = 14, 0.002, 0.2
 _TINY = 1e-12
@@ -124,6 +125,13 @@ class PoolDistances:
             # If the pool has one class alone, the farthest corner may serve.
             others = torch.where(per_image((y[:, None] == pool.y).all(1), x), (x < 0.5).float(), others)
             self._bisect(nearest, x, y, others, 0.0, 1.0, _BORROWING_ROUNDS)
+            self._record(part, nearest)
+
+    def tighten(self, rows: Tensor) -> None:
+        """Bring each nearest point up to the boundary, along its ray."""
+        for part in self._batches(rows):
+            x, nearest = self.pool.x[part], BestIterate(self.pool.x[part])
+            self._bisect(nearest, x, self.pool.y[part], self.points[part], *_TIGHTENING)
             self._record(part, nearest)
 
     def refine(self, rows: Tensor, areas: Sequence[float]) -> None:

@@ -18,8 +18,8 @@ _POLISH_STEPS, _POLISH_RATE = 30, 0.5
 _RESTARTS, _RESTART_STEPS = 6, 30
 _QUERIES, _SQUARE_ROUNDS = 140, 16
 _CONTROLS = 24
-_GAIN = 0.003  # A distance that falls by a smaller share has stood still.
-_COMMON = 0.25
+_GAIN = 0.0015  # A distance that falls by a smaller share has stood still.
+_COMMON = 0.12
 
 
 def nearest_points(pool: Pool) -> tuple[Tensor, Tensor]:
@@ -45,7 +45,7 @@ def nearest_points(pool: Pool) -> tuple[Tensor, Tensor]:
 
     def restart(chosen: Tensor, number: int) -> None:
         pairs = found.closest_pairs(chosen, 2, 1.05)
-        found.descend(pairs, _RESTART_STEPS, start="random", rate=2, spread=number % 2 == 1)
+        found.descend(pairs, _RESTART_STEPS, start="random", rate=2, spread=number % 2 == 0)
 
     _while_it_helps(found, rows, restart, _RESTARTS)
     pool.progress(0.8)
@@ -53,6 +53,7 @@ def nearest_points(pool: Pool) -> tuple[Tensor, Tensor]:
         _while_it_helps(
             found, rows, lambda chosen, _: found.refine(chosen, small_areas(_QUERIES)), _SQUARE_ROUNDS
         )
+    found.tighten(rows)
     return found.points, found.distances.isfinite()
 
 
