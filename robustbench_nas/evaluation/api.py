@@ -124,6 +124,7 @@ def _as_list(attacks: Any) -> list[Any]:
 class _KeptImages:
     """Each image's first version that broke the model, or else its latest."""
 
+    @torch.inference_mode(False)  # The attacks, which fill these tensors, run outside the caller's mode.
     def __init__(self, images: Images) -> None:
         self.pixels = torch.empty(len(images), *image_shape(images))
         self._broken = torch.zeros(len(images), dtype=torch.bool)

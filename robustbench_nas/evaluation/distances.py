@@ -89,7 +89,7 @@ class _Search:
 
 
 def _in_pool(session: Session, target: Subject, part: Part, batch_size: int) -> Columns:
-    rows = session.clean.correct[part.rows].nonzero()[:, 0]
+    rows = part.clean.correct.cpu().nonzero()[:, 0]
     found = torch.zeros(len(part.rows)).index_fill(0, rows, torch.inf)
     if not len(rows):
         return {"distance": found}

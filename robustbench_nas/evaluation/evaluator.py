@@ -103,7 +103,7 @@ class _Work:
 
     def on(self, part: Part, batch_size: int) -> Columns:
         session, extras, x, y = self.session, self.extras, part.x, part.y
-        correct, nan, predicted, chance = (column[part.rows].to(x.device) for column in session.clean)
+        correct, nan, predicted, chance = (column.clone() for column in part.clean)
         targets = None if extras.targets is None else extras.targets[part.rows].to(x.device)
         tried = correct.clone() if targets is None else correct & (targets != y)
         nan, x_adv, found = torch.zeros_like(nan), x.clone(), Findings(x)

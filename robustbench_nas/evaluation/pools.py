@@ -9,6 +9,7 @@ from torch import Tensor
 
 from robustbench_nas.evaluation.batching import pooled
 from robustbench_nas.evaluation.session import Session
+from robustbench_nas.evaluation.subject import Verdicts
 
 Columns = dict[str, Tensor]
 """Results by their names. Most have a value for each image."""
@@ -20,6 +21,7 @@ class Part(NamedTuple):
     """The pool's places among all images, on the CPU."""
     x: Tensor
     y: Tensor
+    clean: Verdicts
     progress: Progress
 
 
@@ -35,14 +37,15 @@ def by_pool(
     session: Session, work: Callable[[Part, int], Columns], progress: Progress, saver: Saver | None
 ) -> Columns:
     """The joined results of `work(part, batch_size)`. No pool's result depends on the pools before it."""
-    saved = saver.restore() if saver else None
+    clean, saved = session.clean, saver.restore() if saver else None
     done, columns = (saved["done"], saved["columns"]) if saved else (0, {})
 
     def report(first: int, size: int, share: float) -> None:
         progress((first + share * size) / len(session.images))
 
     for rows, x, y in pooled(session.images, session.device, start=done):
-        part = Part(rows, x, y, partial(report, done, len(rows)))
+        verdicts = Verdicts(*(column[rows].to(x.device) for column in clean))
+        part = Part(rows, x, y, verdicts, partial(report, done, len(rows)))
         with session.seeded(done):
             found = session.batch.fit(partial(work, part))
         columns = {

@@ -149,3 +149,17 @@ def test_a_gpu_gets_wide_calls_for_a_small_model_only():
 
     assert sized(200_000, 28 * 28).proposals(1000) == 4
     assert sized(36_000_000, 32 * 32).group == sizing.cpu_sizing(nn.Identity(), 32 * 32).group
+
+
+def test_it_ends_when_gradients_have_broken_every_image():
+    assert rb.evaluate(*linear_problem(3), eps=0.5).robust_accuracy == 0
+
+
+def test_where_square_gains_nothing_it_gets_only_a_trial():
+    model, x, y = linear_problem(3, count=100, shape=(1, 16, 16))
+    queries = []
+    model.register_forward_pre_hook(
+        lambda _, given: queries.append(len(given[0]) * (not given[0].requires_grad))
+    )
+    assert 0.2 < rb.evaluate(model, x, y, eps=0.015).robust_accuracy < 0.8
+    assert sum(queries) < 32 * 250

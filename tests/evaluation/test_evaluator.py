@@ -36,8 +36,8 @@ QUICK = [
 ]
 
 
-def outcome_of(model, images, attack, source=None, batch_size=None, **extras):
-    conditions = Conditions(seed=0, device=CPU, batch_size=batch_size)
+def outcome_of(model, images, attack, source=None, batch_size=None, see_through=True, **extras):
+    conditions = Conditions(seed=0, device=CPU, batch_size=batch_size, see_through=see_through)
     with ExitStack() as stack:
         session = stack.enter_context(opened(model, images, THREAT, conditions))
         other = source and stack.enter_context(opened(source, images, THREAT, conditions))

@@ -1,6 +1,8 @@
 """How many passes of a random model the cascade averages: more where an image's gradient is noisier."""
 
-from collections.abc import Iterator
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,6 +17,8 @@ _NOISE_LEFT = 0.1  # The variance of an averaged gradient, as a share of the tru
 _FEWEST, _MOST = 2, 32
 _ROUGH_SAVING = 4
 
+Stepping = Callable[[], AbstractContextManager[None]]
+
 
 class Averaging:
     """It changes nothing unless the model is random, and the user has left the number of passes open."""
@@ -28,15 +32,13 @@ class Averaging:
                 wanted = torch.cat([self._noise_over_signal(x, y) for x, y in batches]) / _NOISE_LEFT
             self._passes = 2 ** wanted.clamp(_FEWEST, _MOST).log2().round()
 
-    def groups(self, rows: Tensor, is_rough: bool) -> Iterator[tuple[Tensor | slice, float]]:
-        """Parts of `rows`. During each the model averages its passes, and is so many times as noisy."""
+    def groups(self, rows: Tensor, is_rough: bool) -> list[tuple[Tensor | slice, Stepping]]:
+        """Parts of `rows`, each with a context in which the model averages that part's number of passes."""
         if self._passes is None:
-            yield slice(None), 1.0
-            return
-        usual, passes = self._model.passes, (self._passes[rows] / (_ROUGH_SAVING if is_rough else 1)).ceil()
-        for count in passes.unique().tolist():
-            with self._model.averaging(round(count)):
-                yield passes == count, (usual / count) ** 0.5
+            return [(slice(None), nullcontext)]
+        passes = (self._passes[rows] / (_ROUGH_SAVING if is_rough else 1)).ceil()
+        counts = passes.unique().tolist()
+        return [(passes == count, partial(self._model.averaging, round(count))) for count in counts]
 
     def _noise_over_signal(self, x: Tensor, y: Tensor) -> Tensor:
         gradients = [

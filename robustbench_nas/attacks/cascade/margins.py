@@ -8,8 +8,8 @@ from torch import Tensor
 
 from robustbench_nas.attacks import square
 from robustbench_nas.attacks.ascent import Loss, ascend, loss_and_gradient, stepped
-from robustbench_nas.attacks.best_iterate import BestIterate, harm, keep_highest
-from robustbench_nas.attacks.cascade.averaging import Averaging
+from robustbench_nas.attacks.best_iterate import BestIterate, harm, is_random, keep_highest
+from robustbench_nas.attacks.cascade.averaging import Averaging, Stepping
 from robustbench_nas.attacks.cascade.boundary import walk_boundary
 from robustbench_nas.attacks.cascade.sizing import sizing_for
 from robustbench_nas.attacks.gradient_faults import gradient_faults
@@ -119,28 +119,33 @@ class PoolMargins:
 
     def _follow(self, pairs: Tensor, path: _Path, is_rough: bool = False) -> None:
         seed, classes = self._next_generator().seed, self.targets.shape[1]
-        for chosen, noise_factor in self._averaging.groups(self.rows_of(pairs), is_rough):
+        for chosen, stepping in self._averaging.groups(self.rows_of(pairs), is_rough):
             for part in self._batches(pairs[chosen]):
                 ids = self.pool.generator.image_ids[self.rows_of(part)] * classes + part % classes
-                self._follow_batch(part, path, ImageGenerator(seed, ids), noise_factor * self._noise)
+                self._follow_batch(part, path, ImageGenerator(seed, ids), stepping)
 
-    def _follow_batch(self, pairs: Tensor, path: _Path, generator: ImageGenerator, noise: Tensor) -> None:
+    def _follow_batch(
+        self, pairs: Tensor, path: _Path, generator: ImageGenerator, stepping: Stepping
+    ) -> None:
         rows, model = self.rows_of(pairs), self.pool.model
         x, y, target = self.pool.x[rows], self.pool.y[rows], self.targets.flatten()[pairs]
         best, leads = BestIterate(x), []
 
         def noted_lead(logits: Tensor, y: Tensor) -> Tensor:
             lead = targeted_margin(logits, y, target)
-            leads.append(lead.detach().nan_to_num(nan=-torch.inf) - noise)
+            leads.append(lead.detach().nan_to_num(nan=-torch.inf) - self._noise)
             return lead
 
         watched = best.watch(model, y, noted_lead)
         start = self.pool.threat.sample(x, generator)
-        last = path(watched, lambda x_adv: targeted_margin(model(x_adv), y, target), x, start)
+        with stepping():
+            last = path(watched, lambda x_adv: targeted_margin(model(x_adv), y, target), x, start)
+        if is_random(model):
+            leads.clear()  # The highest of many noisy values is mostly luck.
         with torch.no_grad():
             watched(last)
         self.pair_scores[pairs] = torch.stack([self.pair_scores[pairs], *leads]).amax(0)
-        self.scores = keep_highest(self.scores, self.points, rows, best.scores - noise, best.points)
+        self._record(rows, best)
 
     def refine(self, rows: Tensor, areas: Sequence[float]) -> None:
         """Square's search, from the worst point known for each image."""
