@@ -1,6 +1,6 @@
 """Robust accuracy against CPU time, for the recipe `fast` and for a baseline script, on one thread each.
 
-    python -m benchmarks.fast_recipe OUT --data-dir DIR --length 0.25 --length 1 --seeds 3
+    python -m benchmarks.fast_recipe OUT --data-dir DIR --length 0.25 --length 1 --seed 0 1 2
     python -m benchmarks.fast_recipe OUT --data-dir DIR --baseline SCRIPT
 
 Runs add up in OUT/results.jsonl, from which a table and a plot are made. The baseline is called as
@@ -137,7 +137,7 @@ def main() -> None:
     parser.add_argument("--runs", type=Path, default=Path("runs"), help="where the models are stored")
     parser.add_argument("--length", type=float, action="append", default=[])
     parser.add_argument("--baseline", type=Path)
-    parser.add_argument("--seeds", type=int, default=1)
+    parser.add_argument("--seed", type=int, nargs="+", default=[0])
     options = parser.parse_args()
     torch.set_num_threads(1)
     options.out.mkdir(parents=True, exist_ok=True)
@@ -149,7 +149,7 @@ def main() -> None:
                 json.dumps(result | {"seed": seed, "hardware": hardware_name(torch.device("cpu"))}), file=file
             )
 
-    for seed in range(options.seeds):
+    for seed in options.seed:
         for length in options.length:
             keep(ours(length, seed, options.data_dir, options.runs), seed)
         if options.baseline:
