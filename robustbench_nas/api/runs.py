@@ -40,8 +40,6 @@ class Run:
     grid: Grid
     plan: Plan
     execution: Execution
-    adds_up: bool = False
-    """Whether the rows of earlier plans of this name stay in the report."""
     _costs: dict[str, float] = field(default_factory=dict)
     _manifest: Manifest | None = None
     """It is kept, because another command may replace the stored one meanwhile."""
@@ -90,9 +88,7 @@ class Run:
             console.print(printable(line), soft_wrap=True)
 
     def start(self, command: str, console: Console) -> Summary:
-        self._manifest = store_manifest(
-            self.folder, self.plan, self.grid, command, self.execution.data_dir, self.adds_up
-        )
+        self._manifest = store_manifest(self.folder, self.plan, self.grid, command, self.execution.data_dir)
         store_specs(self.folder, self.plan)
         self._warn_of_reused(console)
         costs = {stage.key: self._costs.get(stage.key, 1.0) for stage in self.plan.stages}
@@ -107,6 +103,11 @@ class Run:
         report = load_report(self.folder, self._manifest)
         write_report(report, self.folder)
         return report
+
+    def own_report(self) -> Report:
+        """Of this plan's rows alone, without any that earlier commands left in the folder."""
+        assert self._manifest is not None
+        return load_report(self.folder, self._manifest.model_copy(update={"tables": tuple(self.plan.tables)}))
 
     @property
     def last_key(self) -> str:

@@ -64,7 +64,8 @@ def compare_attacks(
     )
     with redirect_stdout(sys.stderr):
         run, is_done = run_evaluation(judged, threats, keys, seed=seed, out=out, execution=execution)
-        report = run.report()
+        run.report()
+    report = run.own_report()
     if as_json:
         (table,) = (table for table in report.details if table.name == "attacks")
         typer.echo(json.dumps({"format": 1, **table.model_dump(mode="json")}))

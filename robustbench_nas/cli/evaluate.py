@@ -185,13 +185,14 @@ def _as_stages(
     as_json: bool,
 ) -> list[dict[str, Any]]:
     from robustbench_nas.cli.stored_evaluation import run_evaluation, stored_result
-    from robustbench_nas.reporting.report import load_report
     from robustbench_nas.reporting.terminal import print_details
 
     with tempfile.TemporaryDirectory() as scratch, redirect_stdout(sys.stderr):
         folder = out or Path(scratch)
         run, is_done = run_evaluation(judged, threats, keys, seed=seed, out=folder, execution=execution)
-        report = run.report() if out else load_report(run.folder)
+        report = run.own_report()
+        if out:
+            run.report()
         if not is_done:
             raise typer.Exit(1)
         rows = run.plan.tables[0].rows

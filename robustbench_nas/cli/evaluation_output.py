@@ -54,6 +54,7 @@ def summary_of(
         "robust_accuracy": result.robust_accuracy,
         "robust_interval": result.interval,
         "success_rate": result.success_rate,
+        "per_class": result.per_class,
         "warnings": [caveat.model_dump() for caveat in result.warnings],
         "robust": robust,
         "broken_by": result.broken_by,

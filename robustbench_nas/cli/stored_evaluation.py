@@ -3,7 +3,7 @@
 import shlex
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -11,14 +11,15 @@ from typing import Any
 from robustbench_nas.api.runs import Run, plan_grid
 from robustbench_nas.cli.options import stderr
 from robustbench_nas.core.errors import InputError
-from robustbench_nas.core.manifest import Row
+from robustbench_nas.core.manifest import EVALUATIONS, Row
 from robustbench_nas.core.results import Outcome
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.evaluation.attacker_files import LEARNED
-from robustbench_nas.evaluation.result import Evaluation, summarise
+from robustbench_nas.evaluation.result import Evaluation, class_accuracies, summarise
 from robustbench_nas.evaluation.targets import TARGETED
 from robustbench_nas.execution.options import Execution
 from robustbench_nas.grids.grid import settle_grid
+from robustbench_nas.stages.inputs import open_data
 
 
 @dataclass(frozen=True)
@@ -59,26 +60,30 @@ def run_evaluation(
     }
     table = {"title": "Accuracy under each attack", "show_cost": False, "rows": rows}
     shared = _present(**keys, pretrained=True, ranking_attack="", per_class=True, threads=execution.threads)
-    grid = settle_grid(shared | {"tables": {"evaluation": table}}, Path("rbnas evaluate"), None, (), [seed])
+    grid = settle_grid(shared | {"tables": {"evaluation": table}}, Path(EVALUATIONS), None, (), [seed])
     run = plan_grid(grid, (), out, execution)
-    run.adds_up = True
     run.estimate(stderr())
     return run, not run.start(shlex.join(["rbnas", *sys.argv[1:]]), stderr()).failed
 
 
 def stored_result(run: Run, row: Row) -> Evaluation:
+    """As the evaluation in one process gives it."""
     (stages,) = row.runs
 
     def outcome(name: str, key: str) -> Outcome:
         record = run.folder.stage(key).record()
         if record is None or not isinstance(record.result, Outcome):
             raise InputError(f"The result of {key} is gone. Run the command again.")
+        is_targeted = record.result.attack.endswith(TARGETED)
+        name = name.rpartition(" (")[0] + TARGETED if is_targeted else name
         return record.result.model_copy(update={"attack": name})
 
     found = [outcome(name, key) for name, key in stages.attacks.items()]
     targeted = {one.attack.removesuffix(TARGETED): one for one in found if one.attack.endswith(TARGETED)}
     untargeted = [one for one in found if not one.attack.endswith(TARGETED)]
-    return summarise(outcome("clean", stages.clean), [untargeted], targeted)
+    result = summarise(outcome("clean", stages.clean), [untargeted], targeted)
+    _, images = open_data(run.plan.specs[stages.clean].data, run.execution.data_dir)
+    return replace(result, per_class=class_accuracies(result.robust, images.labels))
 
 
 def _present(**keys: Any) -> dict[str, Any]:

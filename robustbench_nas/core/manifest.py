@@ -12,6 +12,8 @@ STAGE_KEY = "[a-z]+-[0-9a-f]{16}"
 StageKey = Annotated[str, Field(pattern=f"^{STAGE_KEY}$")]
 TABLE_NAME = r"^[A-Za-z0-9][A-Za-z0-9_-]{0,63}$"
 TableName = Annotated[str, Field(pattern=TABLE_NAME)]
+EVALUATIONS = "rbnas evaluate"
+"""The grid of that command. Its rows have one run each, to which later commands add."""
 Layout = Literal["attacks", "cross", "time"]
 """A column for each attack; networks down and defenses across; or seconds in place of accuracies."""
 
@@ -40,6 +42,17 @@ class SeedRun(Frozen):
     def keys(self) -> list[str]:
         named = (self.search, self.model, self.clean, self.distances, self.corruptions)
         return [*filter(None, named), *self.attacks.values(), *self.counted.values()]
+
+    def after(self, earlier: "SeedRun") -> "SeedRun":
+        """With whatever else `earlier` measured, which must be of the same weights on the same images."""
+        return self.model_copy(
+            update={
+                "attacks": earlier.attacks | self.attacks,
+                "counted": earlier.counted | self.counted,
+                "distances": self.distances or earlier.distances,
+                "corruptions": self.corruptions or earlier.corruptions,
+            }
+        )
 
 
 class SweepPoint(Frozen):

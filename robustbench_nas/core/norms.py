@@ -137,7 +137,10 @@ class L1Norm(Norm):
         more, less = ((wanted - amount).relu().minimum(room) for amount in (low, low + 2 * gap))
         spare, extra = eps - less.sum(1, keepdim=True), (more - less).sum(1, keepdim=True)
         kept = less.lerp(more, (spare / extra.clamp_min(_TINY)).detach().clamp(0, 1))
-        return (x + delta.sign() * kept.view_as(x)).clamp(0, 1)
+        moved = (x + delta.sign() * kept.view_as(x)).clamp(0, 1)
+        # Over a large image, roundings away from it would add up to more than the slack.
+        found, start = moved.detach(), x.detach()
+        return moved + (found.nextafter(start) - found) * ((found - start).abs() > kept.view_as(x))
 
     def sample(self, x: Tensor, generator: ImageGenerator) -> Tensor:
         """It is sparse, and its radius is uniform."""

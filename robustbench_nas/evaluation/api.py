@@ -135,6 +135,11 @@ class _KeptImages:
         self._broken[rows] |= broken
 
 
+def _if_broken(receive: Receiver, rows: Tensor, x_adv: Tensor, broken: Tensor) -> None:
+    """A targeted attack's failure is no image's best try."""
+    receive(rows[broken], x_adv[broken], broken[broken])
+
+
 def resolve_attacks(
     texts: Sequence[str], threats: Sequence[ThreatModel], model_file: Path | None = None
 ) -> dict[str, Component]:
@@ -176,13 +181,14 @@ def evaluate_images(
         def run(session: Session, attack: Component, name: str, toward: Tensor | None) -> Outcome:
             extras = Extras(
                 targets=toward,
-                receive=receive,
+                receive=receive if toward is None or not receive else partial(_if_broken, receive),
                 needs_strong_images=needs_strong_images,
                 progress=partial(progress, name),
                 watch=watch,
             )
             outcome, found = attack_in(session, attack, extras)
-            predictions[unbroken] = found["predicted"][unbroken]
+            changed = unbroken if toward is None else unbroken & ~found["correct"]
+            predictions[changed] = found["predicted"][changed]
             unbroken.logical_and_(found["correct"])
             return outcome.model_copy(update={"attack": name})
 

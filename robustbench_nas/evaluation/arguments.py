@@ -18,7 +18,7 @@ from robustbench_nas.models.normalize import Normalized
 from robustbench_nas.models.probing import normalises
 from robustbench_nas.runtime.devices import device_of, pick_device
 
-_MOST_STREAMED_BYTES_IN_MEMORY = 2**22
+_MOST_STREAMED_BYTES_IN_MEMORY = 2**24
 
 UsersImages = Tensor | np.ndarray | Dataset | DataLoader
 Statistic = float | Sequence[float] | None

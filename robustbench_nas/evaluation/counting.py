@@ -5,6 +5,8 @@ from torch import Tensor
 
 from robustbench_nas.core.threat import ThreatModel
 
+_CANDIDATES = 8
+
 
 class PassCounter:
     """Each input of the model is charged to the clean image that is nearest to it."""
@@ -19,7 +21,7 @@ class PassCounter:
         points = inputs.detach().to(self._x)
         if points.shape[1:] != self._x.shape[1:]:
             return
-        owners = (points.flatten(1) @ self._x.flatten(1).T - self._half_squares).argmax(1)
+        owners = self._nearest(points)
         cost = points.new_full((len(points),), passes)
         self.forward.index_add_(0, owners, cost)
         fooled = (logits.argmax(1) != self._y[owners]) & self._threat.allows(points, self._x[owners])
@@ -31,6 +33,13 @@ class PassCounter:
 
         if inputs.requires_grad:
             inputs.register_hook(on_backward)
+
+    def _nearest(self, points: Tensor) -> Tensor:
+        """In the threat's norm, among the few that are nearest in L2, which one product finds."""
+        closeness = points.flatten(1) @ self._x.flatten(1).T - self._half_squares
+        candidates = closeness.topk(min(_CANDIDATES, len(self._x))).indices
+        sizes = torch.stack([self._threat.size(points - self._x[rows]) for rows in candidates.T], 1)
+        return candidates.gather(1, sizes.argmin(1, keepdim=True))[:, 0]
 
     def passes_to_break(self, broken: Tensor) -> Tensor:
         """The passes up to the first allowed input that fooled the model; infinite where none is `broken`."""

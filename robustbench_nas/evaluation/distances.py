@@ -1,5 +1,6 @@
 """`rb.distances`: each image's smallest adversarial perturbation, checked on the model."""
 
+import warnings
 from functools import partial
 
 import numpy as np
@@ -16,6 +17,7 @@ from robustbench_nas.core.values import derive_seed
 from robustbench_nas.data.images import Images
 from robustbench_nas.evaluation.arguments import Statistic, UsersImages, checked_arguments
 from robustbench_nas.evaluation.batching import image_shape
+from robustbench_nas.evaluation.inspection import inspect_in
 from robustbench_nas.evaluation.pools import Columns, Part, Progress, Saver, by_pool
 from robustbench_nas.evaluation.session import Conditions, Session, opened
 from robustbench_nas.evaluation.subject import Subject
@@ -43,7 +45,8 @@ def distances(
     """For each image, the size of the smallest perturbation found that makes `model` misclassify it.
 
     It is 0 for an image that is wrong already, and infinite if none was found. Each perturbation was
-    checked on the model, so the true distance is no larger. The other arguments are those of `evaluate`.
+    checked on the model, so unless that is random the true distance is no larger. Doubts come as Python
+    warnings. The other arguments are those of `evaluate`.
 
     >>> found = rb.distances(model, images, labels, norm="l2")
     >>> accuracy_by_eps = {eps: (found > eps).float().mean() for eps in (0.1, 0.2, 0.5)}
@@ -62,7 +65,10 @@ def distances(
         batch_size=batch_size,
         averaged_passes=averaged_passes,
     )
-    return measure_distances(model, checked, norm, conditions)[0]
+    found, caveats = measure_distances(model, checked, norm, conditions)
+    for caveat in caveats:
+        warnings.warn(f"{caveat.code}: {caveat.message}", stacklevel=2)
+    return found
 
 
 def measure_distances(
@@ -78,6 +84,7 @@ def measure_distances(
     with opened(model, images, threat.with_eps(float(usual)), conditions) as session:
         target, caveats = session.target_for(_Search)
         found = by_pool(session, partial(_in_pool, session, target), progress, saver)["distance"]
+        caveats += inspect_in(session, screen_first=True).warnings
     if unbroken := int(found.isinf().sum()):
         message = f"No perturbation of any size was found for {unbroken} of the {len(found)} images."
         caveats.append(Caveat(code="no-distance", message=message))

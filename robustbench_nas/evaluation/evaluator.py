@@ -60,9 +60,9 @@ def attack_in(session: Session, attack: Component, extras: Extras) -> Judged:
     caveats = setting_caveats(plugin, session.threat)
     target, target_caveats = (extras.source or session).target_for(plugin)
     target.gradient_watch = extras.watch
-    target.drops_fooled = (
-        is_own and not extras.needs_strong_images and session.subject.may_drop_fooled(session.device)
-    )
+    # Counts must not depend on the device, nor favour the built-in attacks, which alone stop early.
+    takes_every_step = extras.needs_strong_images or extras.counts_passes or not is_own
+    target.drops_fooled = not takes_every_step and session.subject.may_drop_fooled(session.device)
     seed = derive_seed(session.seed, "attack", attack.name)
     work = _Work(Trial(label(attack.name), plugin), target, session, seed, extras)
     found = by_pool(session, work.on, extras.progress, extras.saver)

@@ -4,7 +4,7 @@ import logging
 from contextlib import suppress
 
 from robustbench_nas.core.errors import InputError
-from robustbench_nas.core.manifest import Manifest, PlannedStage, Row, SeedRun
+from robustbench_nas.core.manifest import Manifest, PlannedStage, Row
 from robustbench_nas.core.text import printable
 from robustbench_nas.stages.specs import SPEC, LoadSpec
 from robustbench_nas.store.run_folder import RunFolder
@@ -18,10 +18,13 @@ def added_to_earlier(run: RunFolder, new: Manifest) -> Manifest:
         earlier = run.manifest()
     except InputError:
         return new
-    (table,), old_rows = new.tables, [row for table in earlier.tables for row in table.rows]
+    (table,), old_rows = (
+        new.tables,
+        [_finished_part(run, row) for table in earlier.tables for row in table.rows],
+    )
     weights = {(row.network, row.dataset): _weights(run, row) for row in table.rows}
     rows = {}
-    for row in old_rows:
+    for row in (row for row in old_rows if row.runs[0].attacks):
         if weights.get((row.network, row.dataset), own := _weights(run, row)) == own:
             rows[row.network, row.test_set, row.threat] = row
         else:
@@ -30,7 +33,7 @@ def added_to_earlier(run: RunFolder, new: Manifest) -> Manifest:
             )
     for row in table.rows:
         place = row.network, row.test_set, row.threat
-        rows[place] = _joined(rows[place], row) if place in rows else row
+        rows[place] = row.model_copy(update={"runs": (row.runs[0].after(rows.get(place, row).runs[0]),)})
     columns = dict.fromkeys(column for row in rows.values() for seed in row.runs for column in seed.attacks)
     used = {key for row in rows.values() for seed in row.runs for key in seed.keys}
     return new.model_copy(
@@ -49,18 +52,20 @@ def _weights(run: RunFolder, row: Row) -> str | None:
     return None
 
 
-def _joined(old: Row, new: Row) -> Row:
-    runs = {run.seed: run for run in old.runs if run.model == new.runs[0].model}
-    for run in new.runs:
-        runs[run.seed] = _joined_seed(runs.get(run.seed, run), run)
-    return new.model_copy(update={"runs": tuple(runs.values())})
+def _finished_part(run: RunFolder, row: Row) -> Row:
+    """An attack that failed or was given up would otherwise leave its row without a worst case for good."""
+    stages = row.runs[0]
 
+    def done(key: str | None) -> str | None:
+        return key if key and run.stage(key).record() else None
 
-def _joined_seed(old: SeedRun, new: SeedRun) -> SeedRun:
-    extras = {"distances": new.distances or old.distances, "corruptions": new.corruptions or old.corruptions}
-    return new.model_copy(
-        update={"attacks": old.attacks | new.attacks, "counted": old.counted | new.counted, **extras}
-    )
+    kept = {
+        "attacks": {column: key for column, key in stages.attacks.items() if done(key)},
+        "counted": {column: key for column, key in stages.counted.items() if done(key)},
+        "distances": done(stages.distances),
+        "corruptions": done(stages.corruptions),
+    }
+    return row.model_copy(update={"runs": (stages.model_copy(update=kept),)})
 
 
 def _with_parents(keys: set[str], stages: list[PlannedStage]) -> tuple[PlannedStage, ...]:

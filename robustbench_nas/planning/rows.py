@@ -15,7 +15,6 @@ from robustbench_nas.core.values import derive_seed
 from robustbench_nas.data.corruptions import Corruptions
 from robustbench_nas.data.datasets import Split, load_split, open_dataset
 from robustbench_nas.defenses.protocol import is_adversarial
-from robustbench_nas.evaluation.targets import TARGETED
 from robustbench_nas.grids.schema import BLACK_BOX
 from robustbench_nas.models.building import Architecture
 from robustbench_nas.planning.names import ResolvedBlock, ops_of
@@ -244,13 +243,16 @@ class RowPlanner:
                 counts_passes=self._is_counted(column) and target is None,
                 keeps_images=block.keep_images,
             )
-            return add(column + TARGETED * (target is not None), spec)
+            return add(_aimed(column, target), spec)
 
         clean = add("clean", EvaluateSpec(**common, attack=None, threat=threat))
         attacks = {column: attacked(column, None) for column in self.resolved.attacks}
         counted = {column: key for column, key in attacks.items() if self._is_counted(column)}
         if block.target is not None:
-            attacks |= {column + TARGETED: attacked(column, block.target) for column in self.resolved.attacks}
+            attacks |= {
+                _aimed(column, block.target): attacked(column, block.target)
+                for column in self.resolved.attacks
+            }
         distances = corruptions = None
         if block.distances:
             distances = add(f"{threat.norm} distances", DistanceSpec(**attacking, norm=threat.norm))
@@ -301,3 +303,7 @@ class RowPlanner:
         return ", ".join(
             map(str, filter(None, (subject, self.point, self.dataset.info.name, f"seed {seed}")))
         )
+
+
+def _aimed(column: str, target: str | int | None) -> str:
+    return column if target is None else f"{column} (target {target})"

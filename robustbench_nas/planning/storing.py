@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from robustbench_nas.core.errors import InputError
-from robustbench_nas.core.manifest import Manifest
+from robustbench_nas.core.manifest import EVALUATIONS, Manifest
 from robustbench_nas.core.text import printable
 from robustbench_nas.grids.grid import Grid
 from robustbench_nas.planning.adding_up import added_to_earlier
@@ -25,10 +25,8 @@ def store_specs(run: RunFolder, plan: Plan) -> None:
             write_atomically(file, content)
 
 
-def store_manifest(
-    run: RunFolder, plan: Plan, grid: Grid, command: str, data_dir: Path | None, adds_up: bool = False
-) -> Manifest:
-    """Tables that an earlier `--only` of the very same grid planned stay; with `adds_up`, earlier rows do."""
+def store_manifest(run: RunFolder, plan: Plan, grid: Grid, command: str, data_dir: Path | None) -> Manifest:
+    """Tables that an earlier `--only` of the very same grid planned stay, as do earlier evaluations."""
     tables, stages = {table.name: table for table in plan.tables}, plan.stages
     with suppress(InputError):
         earlier = run.manifest()
@@ -49,7 +47,7 @@ def store_manifest(
         tables=tuple(tables[table.name] for table in grid.tables if table.name in tables),
         stages=tuple(stages),
     )
-    if adds_up:
+    if grid.name == EVALUATIONS:
         store_specs(run, plan)
         manifest = added_to_earlier(run, manifest)
     run.write_manifest(manifest)

@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from robustbench_nas.core.errors import InputError
-from robustbench_nas.core.manifest import STAGE_KEY, Manifest, Row, SeedRun, Table
+from robustbench_nas.core.manifest import EVALUATIONS, STAGE_KEY, Manifest, Row, SeedRun, Table
 from robustbench_nas.core.values import digest
 from robustbench_nas.store.run_folder import RunFolder
 
@@ -27,7 +27,9 @@ class PlanJoiner:
             raise InputError(f"the profiles are {first.profile} and {second.profile}.")
         tables = {table.name: table for table in first.tables}
         for table in second.tables:
-            tables[table.name] = self._join_tables(tables.get(table.name, table), table)
+            tables[table.name] = self._join_tables(
+                tables.get(table.name, table), table, first.grid == EVALUATIONS
+            )
         digests = sorted({first.grid_digest, second.grid_digest})
         commands = [*first.command.split(" && "), *second.command.split(" && ")]
         reduced = first.reduced or ""
@@ -43,12 +45,15 @@ class PlanJoiner:
             }
         )
 
-    def _join_tables(self, first: Table, second: Table) -> Table:
+    def _join_tables(self, first: Table, second: Table, adds_up: bool) -> Table:
         if first.layout != second.layout:
             raise InputError(f"table {first.name} has the layouts {first.layout} and {second.layout}.")
         rows = dict(_identified(first.rows))
         for identity, row in _identified(second.rows):
             known = rows.get(identity, row)
+            if adds_up and known.runs[0].model == row.runs[0].model:
+                rows[identity] = known.model_copy(update={"runs": (known.runs[0].after(row.runs[0]),)})
+                continue
             if difference := self._difference(known, row):
                 raise InputError(f"in table {first.name}, {row.network} + {row.defense} {difference}")
             runs = {run.seed: run for run in (*row.runs, *known.runs)}

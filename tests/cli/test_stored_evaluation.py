@@ -116,6 +116,24 @@ def test_commands_add_up_but_changed_weights_leave_the_report(problem):
     assert rows() == {("A", 0.04, "bim")}
 
 
+def test_a_row_keeps_its_strongest_attack_whatever_later_commands_do(problem):
+    Path("mine.py").write_text(ATTACKS)
+    strong = json.loads(evaluate("--eps", 0.06, "--out", "run", "--json").out)["robust_accuracy"]
+    assert evaluate("--eps", 0.06, "--attack", "mine.py:outside", "--out", "run").code == 1
+    weak = ("--eps", 0.06, "--attack", "mine.py:three_looks")
+    assert "distances-win" in evaluate(*weak, "--distances", "--out", "other").out
+    evaluate(*weak, "--seed", 1, "--limit", 1000, "--out", "run")
+    (row,) = rb.load_report("run").leaderboard[0].rows
+    assert (row.worst_case.mean, row.attacks) == (strong, ("cascade", "mine.py:three_looks"))
+
+
+def test_folders_with_other_attacks_on_one_checkpoint_merge(problem):
+    for attack in ("fgsm", "bim"):
+        evaluate("--eps", 0.06, "--attack", attack, "--out", attack)
+    assert rbnas("merge", "fgsm", "bim", "--out", "both").code == 0
+    assert set(rb.load_report("both").leaderboard[0].rows[0].attacks) == {"fgsm", "bim"}
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
@@ -173,6 +191,9 @@ def three_looks(model, x, y, threat, generator):
     for _ in range(3):
         model(x)
     return x
+
+def outside(model, x, y, threat, generator):
+    return x + 1
 """
 
 

@@ -54,6 +54,14 @@ def test_no_allowed_image_is_nearer_than_the_l1_projection(eps, seed):
     assert (farthest <= (residual * (projected - x).flatten(1)).sum(1) + 1e-4).all()
 
 
+def test_the_l1_projection_of_a_large_image_is_allowed():
+    threat, x = (
+        ThreatModel.parse(1, "l1"),
+        torch.rand(2, 3, 224, 224, generator=torch.Generator().manual_seed(0)),
+    )
+    assert threat.allows(threat.project(x + 1, x), x).all()
+
+
 def test_eps_stays_exact():
     assert ThreatModel.parse("8/255", "Linf").eps == 8 / 255
     assert [str(ThreatModel.parse(eps)) for eps in ("8/255", 0.031)] == ["linf eps 8/255", "linf eps 0.031"]

@@ -7,6 +7,8 @@ from benchmarks.disguises import DISGUISES, Disguised
 from benchmarks.reference_models import reference_case
 from tests.attacks.linear import linear_problem, true_distances
 
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
 
 @pytest.mark.parametrize("norm", ["linf", "l2", "l1"])
 @pytest.mark.parametrize(("classes", "shape"), [(2, (1, 6, 6)), (10, (3, 5, 5)), (20, (1, 8, 8))])
@@ -41,7 +43,8 @@ def test_distances_see_through_a_mask(disguise):
 
 def test_without_gradients_a_distance_is_still_found_and_still_true():
     model, x, y = linear_problem(3, count=12)
-    found = rb.distances(Disguised(model, DISGUISES["detach"]), x, y, see_through=False)
+    with pytest.warns(match="zero-gradients"):
+        found = rb.distances(Disguised(model, DISGUISES["detach"]), x, y, see_through=False)
     ratio = found / true_distances(model, x, y, "linf")
     assert ratio.min() >= 1
     assert ratio.median() < 1.5

@@ -33,7 +33,7 @@ def test_images_predictions_and_breakers_agree_with_the_model():
 
 
 def test_a_stream_gives_what_its_tensors_give_and_keeps_images_only_if_asked():
-    model, x, y = linear_problem(2, count=1500, shape=(1, 32, 32))
+    model, x, y = linear_problem(2, count=1500, shape=(3, 32, 32))
     x[:700] = (255 * x[:700]).round() / 255
     loader, options = DataLoader(TensorDataset(x, y), 100), {"eps": 0.01, "attacks": "pgd:steps=2"}
     whole, streamed = rb.evaluate(model, x, y, **options), rb.evaluate(model, loader, **options)

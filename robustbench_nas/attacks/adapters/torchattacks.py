@@ -86,6 +86,8 @@ class Torchattacks:
                 "weakens it, so this attack overstates robustness."
             )
             return [Caveat(code="unbounded-attack", message=message)]
+        if threat.norm == "l1":
+            raise InputError(f"torchattacks:{self._name} does not work in l1. Use cascade or autoattack.")
         own_norm = "l2" if self._name in _L2_ONLY else "linf"
         if "norm" not in self._defaults and threat.norm != own_norm:
             raise InputError(

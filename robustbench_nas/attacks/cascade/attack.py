@@ -33,7 +33,7 @@ _TRIAL_QUERIES = 28
 _NOTABLE_GAIN = 0.02  # as a share of what gradients gained on the image
 _RETRY_STEPS, _RETRIED_CLASSES = 60, 2
 _REACH = 1.5  # times the largest gain seen
-_ROUNDS = 10
+_ROUNDS, _ROUNDS_IF_RANDOM = 10, 2
 _PATIENCE = 3
 
 
@@ -107,7 +107,9 @@ class Cascade:
         def climb(move: Callable[[Tensor, int], None]) -> None:
             for budget in _CLIMBS:
                 sweep(move, *budget)
-            self._repeat(margins, lambda _: sweep(move, *_RESTARTS))
+            # A random model's noise would pass for progress, and keep the rounds going.
+            rounds = _ROUNDS_IF_RANDOM if is_random(margins.pool.model) else _ROUNDS
+            self._repeat(margins, lambda _: sweep(move, *_RESTARTS), rounds)
 
         climb(margins.climb)
         if margins.pool.threat.norm == "l1":
@@ -144,13 +146,13 @@ class Cascade:
         at_top, far_down = (int((~margins.unbroken[group]).sum()) for group in (top, controls))
         return far_down >= 2 and 2 * far_down >= at_top
 
-    def _repeat(self, margins: PoolMargins, sweep: Callable[[int], bool]) -> None:
+    def _repeat(self, margins: PoolMargins, sweep: Callable[[int], bool], rounds: int = _ROUNDS) -> None:
         """Sweep for as long as that breaks images, and a few times more while some seem within reach.
 
         `sweep` is told how many sweeps in a row have broken nothing.
         """
         idle = 0
-        for _ in range(self._scaled(_ROUNDS, least=2)):
+        for _ in range(self._scaled(rounds, least=2)):
             before = _left(margins)
             promising = sweep(idle)
             idle = idle + 1 if _left(margins) == before else 0

@@ -18,7 +18,7 @@ from robustbench_nas.attacks.protocol import Pool
 from robustbench_nas.attacks.randomness import ImageGenerator
 from robustbench_nas.attacks.sparse import spread_step
 
-_NOISE_DEVIATIONS = 3
+_NOISE_DEVIATIONS = 2
 
 _Path = Callable[[Loss, Loss, Tensor, Tensor], Tensor]
 """(a loss that records its points, the same loss for points outside the ball, x, start) -> the end point."""

@@ -1,5 +1,6 @@
 """Attacks beside each other: what each costs and finds, and how often targeted ones succeed."""
 
+import re
 from collections.abc import Iterator
 
 import numpy as np
@@ -95,12 +96,13 @@ def _listed(images: tuple[int, ...]) -> str:
 def targeted_table(rows: list[JudgedRow]) -> DetailTable:
     found = []
     for row in once(rows, lambda row: True):
-        rates: dict[str, dict[int, float]] = {}
+        rates: dict[str, dict[int, float | Missing]] = {}
         for run in row.row.runs:
             for name, key in run.attacks.items():
-                for outcome in row.results.outcomes([key]):
-                    if outcome.success is not None:
-                        rates.setdefault(name, {})[run.seed] = outcome.success
+                done = row.results.outcomes([key])
+                rate = done[0].success if done else row.results.missing(key)
+                if rate is not None and re.search(r" \(target \w+\)$", name):
+                    rates.setdefault(name, {})[run.seed] = rate
         if rates:
             values = {name: Statistic.over(by_seed) for name, by_seed in rates.items()}
             found.append(

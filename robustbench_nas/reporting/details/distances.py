@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from robustbench_nas.core.results import Caveat
 from robustbench_nas.reporting.details.judged import JudgedRow, over_seeds
 from robustbench_nas.reporting.details.table import Curve, DetailRow, DetailTable, Quantity
 from robustbench_nas.reporting.results.statistic import Missing, distinct
@@ -9,6 +10,7 @@ from robustbench_nas.reporting.tables.legend import heading
 
 _ALL, _CORRECT = "Median distance", "Median of correct images"
 _MOST_POINTS = 400
+_CLEAR_LEAD = 0.01
 
 
 def distance_table(rows: list[JudgedRow]) -> DetailTable:
@@ -22,7 +24,7 @@ def distance_table(rows: list[JudgedRow]) -> DetailTable:
         columns=(Quantity(title=_ALL, unit="distance"), Quantity(title=_CORRECT, unit="distance")),
         rows=tuple(_row(same[0], same, rows) for same in by_stages.values()),
         notes=(
-            "Each perturbation was checked on the model, so the true distances are no larger.",
+            "Each was checked on the model, so unless that is random no true distance is larger.",
             "An image that is misclassified when clean has the distance 0.",
         ),
     )
@@ -44,13 +46,26 @@ def _row(row: JudgedRow, same: list[JudgedRow], rows: list[JudgedRow]) -> Detail
         and other.worst_case.mean is not None
     }
     own = [warning for key in keys.values() for warning in row.results.warnings(key)]
+    distances = np.concatenate(list(done.values())) if done else np.empty(0)
+    own += [
+        _beaten(eps, left)
+        for eps, accuracy in sorted(checks)
+        if done and (left := float((distances > eps).mean())) < accuracy - _CLEAR_LEAD - 1 / len(distances)
+    ]
     return DetailRow(
         section=heading(row.setting, with_eps=False),
         name=row.name,
         values=over_seeds(values, _ALL),
         warnings=distinct([*own, *(warning for other in same for warning in other.warnings)]),
-        curve=_curve(np.concatenate(list(done.values())), sorted(checks)) if done else None,
+        curve=_curve(distances, sorted(checks)) if done else None,
     )
+
+
+def _beaten(eps: float, left: float) -> Caveat:
+    message = (
+        f"At eps {eps:.4g} the distances leave only {left:.1%}, so the attacks there overstate robustness."
+    )
+    return Caveat(code="distances-win", message=message)
 
 
 def _medians(distances: np.ndarray) -> dict[str, float]:

@@ -56,9 +56,8 @@ class JudgedRow:
     def arrays(self, key: str) -> Arrays | Missing:
         if gap := self.results.missing(key):
             return gap
-        older = Missing(
-            status="not run", message="An earlier rbnas stored it, without results for each image."
-        )
+        message = f"An earlier rbnas kept no answers. Delete stages/{key}, and run the command again."
+        older = Missing(status="not run", message=message)
         return read_arrays(self.run.stage(key).per_image_file) or older
 
 

@@ -8,7 +8,8 @@ from pydantic import Field
 from robustbench_nas.core.values import Positive
 from robustbench_nas.training.recipes.published import Recipe
 
-_IMAGES = 240_000
+_IMAGES = 312_000
+_FIXED_COST = 18_000  # Reading the data and the checks take as long as training on this many images.
 _MOST_AN_EPOCH = 49_792  # Whole batches, of the images that CIFAR-10 has beside the held-out ones.
 _BATCH = 128
 _LONG = 4  # From this length on, the network is wider, and sees cropped images.
@@ -18,7 +19,7 @@ _WIDE_COST = 1.8
 def fast(*, length: Annotated[Positive, Field(le=1000)] = 1.0) -> Recipe:
     """One-step training of a small network with Muon. Its time is in proportion to `length`."""
     is_long = length >= _LONG
-    images = length * _IMAGES / (_WIDE_COST if is_long else 1)
+    images = max(length * _IMAGES - _FIXED_COST, length * _IMAGES / 2) / (_WIDE_COST if is_long else 1)
     epochs = math.ceil(images / _MOST_AN_EPOCH)
     return {
         "source": "rbnas; tuned on held-out training images of CIFAR-10",
