@@ -42,7 +42,7 @@ CASES = {
     "resnet2b": Case("resnet2b", 1000, ThreatModel.parse("2/255"), autoattack=550),
     "fast-l2": Case("fast", 500, ThreatModel.parse(2, "l2"), autoattack=21),
     "resnet2b-l2": Case("resnet2b", 300, ThreatModel.parse(0.5, "l2"), autoattack=58),
-    "resnet2b-l1": Case("resnet2b", 200, ThreatModel.parse(3, "l1"), autoattack=None),
+    "resnet2b-l1": Case("resnet2b", 200, ThreatModel.parse(3, "l1"), autoattack=40),
     "resnet20": Case("resnet20", 200, ThreatModel.parse("8/255"), autoattack=62),
     "convex": Case("convex", 10_000, ThreatModel.parse(0.1), certified=0.942),
 }

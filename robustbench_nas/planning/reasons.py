@@ -18,14 +18,17 @@ _MOST_CHANGES = 3
 
 def reasons_to_run_again(run: RunFolder, plan: Plan, pending: Collection[str]) -> list[str]:
     """A line for each reason. A stage that only follows its parent gets none."""
-    earlier: dict[str, str] = {}
+    # Stages with one label, as in two tables with other settings, are matched in their order.
+    earlier: dict[str, list[str]] = {}
     with suppress(InputError):
-        earlier = {stage.label: stage.key for stage in run.manifest().stages}
+        for stage in run.manifest().stages:
+            earlier.setdefault(stage.label, []).append(stage.key)
     labels: dict[str, list[str]] = {}
     for stage in plan.stages:
+        before = namesakes.pop(0) if (namesakes := earlier.get(stage.label)) else None
         if stage.key in pending and not any(parent in pending for parent in stage.parents):
             reason = run.stage(stage.key).why_unfinished()
-            if reason := reason or _difference(run, earlier.get(stage.label), plan.specs[stage.key]):
+            if reason := reason or _difference(run, before, plan.specs[stage.key]):
                 labels.setdefault(reason, []).append(stage.label)
     return [
         f"Running again, because {reason}: {first}" + f", and {len(rest)} more" * bool(rest)

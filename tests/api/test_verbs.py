@@ -214,3 +214,12 @@ def test_a_grid_sees_through_a_mask_unless_told_not_to(tmp_path):
     (plain, seen), (_, masked) = accuracies(), accuracies(see_through=False)
     assert seen == pytest.approx(plain, abs=0.02)
     assert masked > plain + 0.1
+
+
+def test_training_in_l1_buys_robustness_in_l1():
+    grid = {"dataset": "digits", "eps": 3, "norm": "l1", "models": ["lenet:width=0.25"], "test_images": 150}
+    grid |= {"defenses": ["standard", "pgd:steps=2"], "ranking_attack": "pgd:steps=10"}
+    train = {"epochs": 6, "optimizer": "adam", "lr": 0.005, "batch_size": 64, "held_out": 0}
+    records = rb.bench(grid | {"train": train}, workers=1, progress=False).records()
+    standard, defended = (record["accuracy"] for record in records if record["attack"] == "worst case")
+    assert defended > standard + 0.05

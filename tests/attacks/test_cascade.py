@@ -8,9 +8,11 @@ import robustbench_nas as rb
 from benchmarks.reference_models import reference_case
 from robustbench_nas.attacks.cascade import sizing
 from robustbench_nas.attacks.cascade.attack import Cascade
+from robustbench_nas.attacks.cascade.averaging import Averaging
 from robustbench_nas.attacks.cascade.boundary import walk_boundary
 from robustbench_nas.attacks.protocol import Pool
 from robustbench_nas.core.threat import ThreatModel
+from robustbench_nas.evaluation.subject import Subject, Traits
 from tests.attacks.linear import best_margins, generator_for, linear_problem
 
 LINF, L2 = ThreatModel.parse(0.03), ThreatModel.parse(0.15, "l2")
@@ -163,3 +165,21 @@ def test_where_square_gains_nothing_it_gets_only_a_trial():
     )
     assert 0.2 < rb.evaluate(model, x, y, eps=0.015).robust_accuracy < 0.8
     assert sum(queries) < 32 * 250
+
+
+def test_it_averages_more_passes_where_the_gradient_is_noisier():
+    model, x, y = linear_problem(3, count=40)
+    x[:, 0, 0, 0] = torch.arange(40) % 2
+
+    def noisy(x):
+        """The first pixel sets the noise on the others."""
+        return model(x * (1 + (0.1 + 2 * x[:, :1, :1, :1].detach()) * torch.randn_like(x)))
+
+    subject = Subject(noisy, Traits(is_random=True))
+    passes = torch.zeros(40)
+    pool = Pool(subject, x, y, ThreatModel.parse(0.1), generator_for(x), 40)
+    for chosen, stepping in Averaging(pool).groups(torch.arange(40), is_rough=False):
+        with stepping():
+            passes[chosen] = subject.passes
+    assert passes[::2].max() == 2
+    assert passes[1::2].min() >= 8
