@@ -21,7 +21,7 @@ from tabulate import tabulate
 
 import robustbench_nas as rb
 from benchmarks.reference_models import first_test_images
-from robustbench_nas.reporting.plots.canvas import new_figure, styled, svg_of
+from robustbench_nas.reporting.plots.canvas import new_figure, styled, svg_of, use_log_x
 from robustbench_nas.runtime.devices import hardware_name
 
 EPS, IMAGES = 0.031, 1000
@@ -125,7 +125,8 @@ def plot(lines: list[dict], means: dict[str, dict[str, float]]) -> bytes:
                 chosen = [line for line in lines if (line["name"] == BASELINE) == is_baseline]
                 points = [line["seconds"] for line in chosen], [100 * line[key] for line in chosen]
                 axes.plot(*points, style, label=BASELINE if is_baseline else "single seeds")
-            axes.set(xscale="log", xlabel="CPU seconds of training", ylabel=title)
+            use_log_x(axes)
+            axes.set(xlabel="CPU seconds of training", ylabel=title)
         axes.legend(frameon=False)
         return svg_of(figure)
 

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import typer
 
+import robustbench_nas as rb
 from robustbench_nas.cli.main import app
 from robustbench_nas.core.genotype import Genotype
 from robustbench_nas.grids.grid import load_grid
@@ -78,6 +79,13 @@ def test_the_examples_of_strategies_run():
     assert "better" in rbnas(*blocks("docs/strategies.md", "sh")[0].split()[1:]).out
 
 
+def test_the_example_of_distances_runs():
+    model, images, labels = linear_problem(3, count=10)
+    scope = {"rb": rb, "model": model, "images": images, "labels": labels}
+    exec(blocks("docs/analysis.md", "python")[0], scope)
+    assert scope["accuracy"][0.01] > scope["accuracy"][0.04]
+
+
 def test_the_example_of_evaluate_runs():
     model, images, labels = linear_problem(3, count=10)
     scope = {"model": model, "images": images, "labels": labels}
@@ -117,9 +125,13 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_readmes_leaderboard_is_the_reports():
-    board = json.loads((ROOT / "reports/table1/leaderboard.json").read_text(encoding="utf-8"))["leaderboard"]
+    board = json.loads((ROOT / "reports/checkpoints/leaderboard.json").read_text(encoding="utf-8"))[
+        "leaderboard"
+    ]
     shown = re.findall(
-        r"^\d\S* +(.+?) !.* ([\d.]+) +([\d.]+) +\S+$", blocks("README.md", "text")[0], re.MULTILINE
+        r"^\d\S* +(.+?)(?: !\w)? +pretrained +([\d.]+) +([\d.]+) +\S+$",
+        blocks("README.md", "text")[0],
+        re.MULTILINE,
     )
     assert shown == [
         (row["network"], f"{100 * row['clean']['mean']:.1f}", f"{100 * row['worst_case']['mean']:.1f}")

@@ -6,6 +6,7 @@ from typing import Any
 
 from robustbench_nas.core.component import Component
 from robustbench_nas.core.errors import InputError
+from robustbench_nas.core.manifest import EVALUATIONS
 from robustbench_nas.core.values import Frozen
 from robustbench_nas.planning.stage_graph import Plan
 from robustbench_nas.plugins.objects import is_object, is_repeatable, label
@@ -22,7 +23,9 @@ def reasons_to_run_again(run: RunFolder, plan: Plan, pending: Collection[str]) -
     earlier: dict[str, list[str]] = {}
     with suppress(InputError):
         for stage in run.manifest().stages:
-            earlier.setdefault(stage.label, []).append(stage.key)
+            # A further evaluation replaces none, unless it is of other weights.
+            if run.grid != EVALUATIONS or not stage.parents:
+                earlier.setdefault(stage.label, []).append(stage.key)
     labels: dict[str, list[str]] = {}
     for stage in plan.stages:
         before = namesakes.pop(0) if (namesakes := earlier.get(stage.label)) else None

@@ -5,9 +5,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter, LogLocator
 
-from robustbench_nas.reporting.plots.canvas import MARKERS, add_legend, new_figure, short
+from robustbench_nas.reporting.plots.canvas import MARKERS, add_legend, new_figure, short, use_log_x
 from robustbench_nas.reporting.results.leaderboard import LeaderboardRow
 from robustbench_nas.reporting.results.tables import MeasuredRow
 
@@ -43,9 +42,7 @@ def trade_offs(rows: Sequence[TradeOff]) -> Figure:
                 axes.vlines(x, low, high, color=f"C{index}", alpha=0.4)
     sizes = [row.parameters for row in rows if row.parameters] or [1]
     by_size.set_xlim(min(sizes) / 3, 3 * max(sizes))
-    by_size.tick_params(which="minor", labelbottom=False)
-    by_size.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
-    by_size.xaxis.set_major_formatter(EngFormatter(sep=""))
+    use_log_x(by_size)
     by_cost.set_xlim(0, 1.08 * max(row.minutes for row in rows) or 1)
     add_legend(figure, by_size.lines, [row.name for row in rows])
     return figure

@@ -10,7 +10,9 @@ from typing import Any
 
 from matplotlib import rc_context
 from matplotlib.artist import Artist
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter, LogLocator
 
 from robustbench_nas.reporting.tables.text_table import one_line
 
@@ -46,6 +48,14 @@ def styled() -> Iterator[None]:
 
 def new_figure(width: float, height: float) -> Figure:
     return Figure(figsize=(width, height), layout="constrained")
+
+
+def use_log_x(axes: Axes) -> None:
+    """The usual labels of a logarithmic axis are formulas, which our style would show as their source."""
+    axes.set_xscale("log")
+    axes.tick_params(which="minor", labelbottom=False)
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
+    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
 
 
 def short(text: str) -> str:

@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from robustbench_nas.reporting.details.table import DetailRow
-from robustbench_nas.reporting.plots.canvas import add_legend, new_figure, short
+from robustbench_nas.reporting.plots.canvas import add_legend, new_figure, short, use_log_x
 
 _NEARLY_NONE = 0.02
 _MATRICES_A_LINE = 3
@@ -38,9 +38,8 @@ def success_by_passes(rows: Sequence[DetailRow]) -> Figure:
     for row in rows:
         assert row.curve is not None
         axes.step(row.curve.x, 100 * np.array(row.curve.y), where="post", marker="|", markevery=[-1])
-    axes.set(
-        xlabel="Forward and backward passes of an image", ylabel="Correct images broken (%)", xscale="log"
-    )
+    axes.set(xlabel="Forward and backward passes of an image", ylabel="Correct images broken (%)")
+    use_log_x(axes)
     axes.set_ylim(bottom=0)
     add_legend(figure, axes.lines, [row.name for row in rows])
     return figure
