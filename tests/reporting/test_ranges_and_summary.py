@@ -5,11 +5,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from rich.console import Console
 
+from robustbench_nas.core import uncertainty
 from robustbench_nas.core.manifest import SweepPoint
 from robustbench_nas.core.records import Failure
 from robustbench_nas.core.results import Caveat, ModelResult
 from robustbench_nas.core.uncertainty import Sample, rank_ranges
-from robustbench_nas.reporting import uncertainty
 from robustbench_nas.reporting.formats.latex import as_latex
 from robustbench_nas.reporting.tables.layouts import text_table
 from robustbench_nas.reporting.terminal import print_summary
