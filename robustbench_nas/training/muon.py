@@ -31,7 +31,7 @@ class Muon(Adam):
         super().__init__(shares, betas=_ADAM_BETAS, weight_decay=weight_decay, fused=fused)
 
     @torch.no_grad()
-    def step(self, closure: Any = None) -> None:
+    def step(self, closure: Any = None) -> Any:
         for group in self.param_groups:
             for weight in group["params"]:
                 if weight.dim() == 4 and weight.grad is not None:

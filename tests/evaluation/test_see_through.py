@@ -70,7 +70,13 @@ def test_a_disguise_changes_no_verdict(problem, name):
     model, x, y, truth = problem
     result = rb.evaluate(Disguised(model, (DISGUISES | FURTHER)[name]), x, y, eps=EPS, attacks=PGD)
     assert torch.equal(result.robust, truth)
-    assert "seen-through" in codes(result)
+    assert ("seen-through" in codes(result)) == (name != "clamp" or clamp_stops_gradients_at_its_bounds())
+
+
+def clamp_stops_gradients_at_its_bounds():
+    """It does in torch 2.14, but not in 2.11."""
+    black = torch.zeros(1, requires_grad=True)
+    return not torch.autograd.grad(black.clamp(0, 1), black)[0].item()
 
 
 def hidden(disguise):

@@ -48,9 +48,9 @@ def test_a_key_whose_rows_were_set_aside_only_warns(load):
     assert warning.startswith("network.channels would have no effect")
 
 
-@pytest.mark.parametrize("flag", ["--eps", "--weights"])
+@pytest.mark.parametrize("flag", ["--dataset", "--mean"])
 def test_a_repeated_flag_is_refused(flag):
-    done = rbnas("evaluate", "lenet", "--dataset=digits", "--eps=0.1", "--weights=a.pt", f"{flag}=0.2")
+    done = rbnas("evaluate", "lenet", "--dataset=digits", "--eps=0.1", "--mean=0.1", f"{flag}=0.2")
     assert done.code == 2 and f"{flag} is given 2 times" in done.err
 
 

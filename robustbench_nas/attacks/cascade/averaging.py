@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -24,9 +24,9 @@ class Averaging:
     """It changes nothing unless the model is random, and the user has left the number of passes open."""
 
     def __init__(self, pool: Pool) -> None:
-        self._model: Any = pool.model
+        self._model = cast(Any, pool.model)
         self._passes = None
-        if getattr(pool.model, "may_choose_passes", False):
+        if getattr(self._model, "may_choose_passes", False):
             batches = zip(pool.x.split(pool.batch_size), pool.y.split(pool.batch_size), strict=True)
             with self._model.averaging(1):
                 wanted = torch.cat([self._noise_over_signal(x, y) for x, y in batches]) / _NOISE_LEFT
