@@ -17,6 +17,11 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA device")
 
 
+def pytest_runtest_call():
+    """No test's random numbers depend on which tests ran before it."""
+    torch.default_generator.manual_seed(0)
+
+
 @pytest.fixture(scope="session")
 def data_dir():
     """The folder of real datasets and published checkpoints."""

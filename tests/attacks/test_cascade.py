@@ -86,12 +86,13 @@ def test_the_batch_size_bounds_each_pass_and_changes_no_verdict():
 def test_a_sound_model_costs_few_passes_and_effort_scales_them():
     model, x, y = linear_problem(10, count=1000, shape=(1, 16, 16))
     threat, passes = ThreatModel.parse(0.005), {}
-    for effort in (0.2, 1):
+    for effort in (0.2, 1, 3):
         counting = Counting(model)
         Cascade(effort=effort)(counting, x, y, threat, generator_for(x))
         passes[effort] = sum(counting.sizes) / len(x)
     assert passes[1] < 100  # AutoAttack spends about 7,000 on each image that survives
-    assert passes[0.2] < 0.6 * passes[1]
+    assert passes[0.2] < 0.7 * passes[1]  # The survey of 5 steps never takes fewer than 3.
+    assert passes[3] > 2.5 * passes[1]
 
 
 def test_the_boundary_walk_finds_the_nearest_point_of_a_half_space():

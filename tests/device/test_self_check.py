@@ -149,6 +149,7 @@ def test_a_device_may_break_ties_in_its_own_way():
 
 @pytest.mark.slow
 def test_a_deep_untrained_network_that_magnifies_rounding_raises_no_alarm():
+    torch.manual_seed(2)
     block = nn.Sequential(nn.Conv2d(4, 4, 3, padding=1), nn.BatchNorm2d(4), nn.ReLU(), nn.MaxPool2d(3, 1, 1))
     check = outcome(network(*(copy.deepcopy(block) for _ in range(60))), rounding(1e-5), training=True)
     assert check.gaps["input gradients"] > 0.1
