@@ -29,6 +29,23 @@ def test_side_by_side_gives_the_plain_features_gradients_and_statistics(shape):
     torch.testing.assert_close(*results)
 
 
+@pytest.mark.parametrize("side", [4, 8, 16, 22, 24, 28, 32])
+def test_the_weights_gradients_in_bf16_are_those_in_float32(side):
+    info = rb.DataInfo(name="any", channels=3, height=side, width=side, classes=2, mean=[0], std=[1])
+    model = fastnet(info, width=0.3)
+    kernels = [weight for weight in model.parameters() if weight.dim() == 4]
+    for _ in range(5):  # A kernel that reads stale memory is right now and then.
+        x, y = torch.randn(16, 3, side, side), torch.arange(16) % 2
+        with torch.autocast("cpu", torch.bfloat16):
+            logits = model(x)
+        rounded, exact = (
+            torch.autograd.grad(nn.functional.cross_entropy(outputs, y), kernels)
+            for outputs in (logits.float(), model(x))
+        )
+        for found, truth in zip(rounded, exact, strict=True):
+            assert (found - truth).norm() < 0.1 * truth.norm()
+
+
 @pytest.mark.parametrize("shape", [(6, 40), (40, 6)])
 def test_orthogonalising_keeps_the_singular_vectors_and_evens_out_the_values(shape):
     left, _, right = torch.linalg.svd(torch.randn(shape, generator=torch.Generator().manual_seed(0)), False)

@@ -14,6 +14,8 @@ from robustbench_nas.core.values import Positive, Whole
 _WIDTHS = (64, 128, 192)
 _LOGIT_SCALE = 0.3
 _NORM_MOMENTUM = 0.2  # A training may be only a few hundred steps long.
+# A lower image can shrink to two rows, where oneDNN's 3-D convolution gives wrong weight gradients in bf16.
+_LEAST_HEIGHT_SIDE_BY_SIDE = 24
 
 
 def fastnet(
@@ -52,9 +54,9 @@ class FastNet(nn.Module):
         self.body, self.head = body, head
 
     def forward(self, x: Tensor) -> Tensor:
-        is_even = x.shape[2] % 2 == x.shape[3] % 2 == 0
+        fits = x.shape[2] % 2 == x.shape[3] % 2 == 0 and x.shape[2] >= _LEAST_HEIGHT_SIDE_BY_SIDE
         in_16_bits = x.is_cpu and torch.is_autocast_enabled("cpu")
-        features = side_by_side(self.body, x) if in_16_bits and is_even else self.body(x)
+        features = side_by_side(self.body, x) if in_16_bits and fits else self.body(x)
         return _LOGIT_SCALE * self.head(_quarters(features))
 
 
