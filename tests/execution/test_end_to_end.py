@@ -174,6 +174,9 @@ def kill(victim, command, run, chance):
         command.communicate(timeout=60)  # This also awaits the workers, which share its pipes.
         return True
     stage = chance.choice(running)
-    os.kill(int(re.match(r"process (\d+)", stage.holder)[1]), signal.SIGKILL)
+    try:
+        os.kill(int(re.match(r"process (\d+)", stage.holder)[1]), signal.SIGKILL)
+    except ProcessLookupError:  # A status is a snapshot, and can name a worker that has just ended.
+        return False
     wait_until(lambda: stage.holder not in {other.holder for other in stages(run, "running")})
     return True
