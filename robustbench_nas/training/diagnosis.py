@@ -11,8 +11,9 @@ from robustbench_nas.defenses.protocol import Defense
 from robustbench_nas.training.held_out import SMALL_STEPS, HeldOutCheck
 from robustbench_nas.training.settings import TrainSettings
 
-ESCAPED = "training-escaped-attack"
+ESCAPED, SWITCHED = "training-escaped-attack", "training-switched-mode"
 _COLLAPSED, _NEAR_CHANCE, _FOOLED = "training-collapsed", "training-near-chance", "training-check-fooled"
+_CURE = "Give the defense mode=train."
 ALARMING_GAP = 0.2
 """Two held-out accuracies that should be alike are taken to disagree if they differ by more than this."""
 
@@ -94,9 +95,17 @@ def escape(
     message = (
         f"After epoch {number}, examples made in eval mode left {in_eval_mode:.1%} in that mode but "
         f"{in_train_mode:.1%} in train mode, so the network trained on examples that hardly hurt it. "
-        "Give the defense mode=train."
+        f"{_CURE}"
     )
     return Caveat(code=ESCAPED, message=message)
+
+
+def switched(escape: Caveat) -> Caveat:
+    message = (
+        f"{escape.message.removesuffix(_CURE)}From then on the attack ran in train mode. "
+        'Give the defense mode=train to start so, or set train.on_escape = "warn" to keep eval mode.'
+    )
+    return Caveat(code=SWITCHED, message=message)
 
 
 def for_another_epoch(result: ModelResult, number: int) -> tuple[Caveat, ...]:

@@ -18,7 +18,7 @@ from robustbench_nas.core.values import derive_seed
 from robustbench_nas.data.extra_images import ExtraImages
 from robustbench_nas.data.images import Images
 from robustbench_nas.data.splits import hold_out
-from robustbench_nas.defenses.protocol import is_adversarial
+from robustbench_nas.defenses.protocol import TwoPartLoss, is_adversarial
 from robustbench_nas.models.building import count_parameters
 from robustbench_nas.runtime.self_check import proven
 from robustbench_nas.training import diagnosis
@@ -100,6 +100,8 @@ class _Training:
             self.trainer.load_state_dict(saved["trainer"])
             self.average.load_state_dict(saved["average"])
             history.load_state_dict(saved, keeps_best=settings.keep == "best")
+            if any(warning.code == diagnosis.SWITCHED for warning in history.warnings):
+                self._attack_in_train_mode()
             log.info("Resuming after epoch %d.", len(history.epochs))
         with curves_in(checkpoints.path.parent, settings, history.epochs) as write_curves:
             for number in range(len(history.epochs) + 1, settings.epochs + 1):
@@ -148,8 +150,16 @@ class _Training:
         if escape is None:
             warnings[:] = [warning for warning in warnings if warning.code != diagnosis.ESCAPED]
         elif all(warning.code != escape.code for warning in warnings):
+            # A plugin's `mode` may mean anything, so only our own defenses are switched.
+            is_ours = isinstance(self.trainer.defense, TwoPartLoss)
+            if is_ours and self.settings.on_escape == "switch" and number < self.settings.epochs:
+                self._attack_in_train_mode()
+                escape = diagnosis.switched(escape)
             log.warning("%s", escape.message)
             warnings.append(escape)
+
+    def _attack_in_train_mode(self) -> None:
+        object.__setattr__(self.trainer.defense, "mode", "train")  # Most defenses are frozen.
 
     def _warnings(self, kept: int) -> list[Caveat]:
         trainer, history = self.trainer, self.history

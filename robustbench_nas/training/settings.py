@@ -48,6 +48,8 @@ class LoopSettings(Frozen):
     held_out: Annotated[int, Field(ge=2)] | None = None
     eps_warmup: Share = 0.0
     """The share of training over which eps rises from zero."""
+    eps_scale: Annotated[Positive, Field(le=4), KEYED_IF_SET] = 1.0
+    """The training attack's eps, as a multiple of the eps that the model is checked and judged at."""
     pad: Whole = 0
     flip: bool = False
     cutout: Whole = 0
@@ -88,6 +90,8 @@ class TrainSettings(LoopSettings):
     """PGD steps of the held-out check after each epoch."""
     check: Annotated[Literal["quick", "thorough"], KEYED_IF_SET] = "quick"
     """A thorough check also attacks with many small steps after each epoch."""
+    on_escape: Annotated[Literal["switch", "warn"], KEYED_IF_SET] = "switch"
+    """Whether an attack goes over to train mode once the network has escaped it in eval mode."""
     keep: Literal["best", "last"] = "best"
     average: Annotated[Fraction, KEYED_IF_SET] = 0.0
     """The decay, at each step, of a moving average of the weights. It is what gets checked and kept."""

@@ -108,7 +108,7 @@ class Trainer:
         settings = self.settings
         if hasattr(self.defense, "set_progress"):
             self.defense.set_progress(done)
-        threat = self.threat.with_eps(self.threat.eps * settings.eps_share(done))
+        threat = self.threat.with_eps(self.threat.eps * settings.eps_scale * settings.eps_share(done))
         objective = batch_loss(self.defense, self._network, batch, threat, generator, settings, self._classes)
         awp = settings.awp if done >= (settings.awp_from or 0) else 0
         with worsened(self._parameters, self._checked(objective()), awp) if awp else nullcontext():

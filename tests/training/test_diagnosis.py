@@ -1,10 +1,13 @@
 """Trainings that fail in known ways must say so. The networks here are built to fail in those ways."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 from torch import nn
 
 from robustbench_nas.data.images import TensorImages
+from robustbench_nas.defenses import trades
 from robustbench_nas.training.diagnosis import for_another_epoch
 from robustbench_nas.training.held_out import HeldOutCheck
 from tests.training.helpers import codes, stop, trained
@@ -12,6 +15,7 @@ from tests.training.helpers import codes, stop, trained
 LABELS = torch.arange(80) % 2
 GREYS = TensorImages((0.25 + 0.5 * LABELS).view(-1, 1, 1, 1).expand(-1, 1, 8, 8), LABELS)
 FROZEN = {"images": GREYS, "lr": 1e-12, "epochs": 2, "epoch_images": 4, "held_out": 16, "check_steps": 10}
+WARNED = FROZEN | {"on_escape": "warn"}
 
 
 class Brightness(nn.Module):
@@ -55,11 +59,24 @@ def test_a_network_that_is_plainly_robust_or_plainly_not_raises_no_alarm(tmp_pat
     assert codes(trained(tmp_path, "trades:steps=1", model=Brightness(fails), **FROZEN)[1]) == []
 
 
-def test_an_escape_from_an_eval_mode_attack_is_reported_at_once_and_remembered(tmp_path, caplog):
+def test_after_an_escape_the_attack_runs_in_train_mode_even_in_a_resumed_training(tmp_path, monkeypatch):
+    modes = []
+    monkeypatch.setattr(trades, "attacked_in", lambda mode, _: modes.append(mode) or nullcontext())
     with pytest.raises(KeyboardInterrupt):
         trained(tmp_path, "trades:steps=1", model=Brightness(only_in_eval_mode), progress=stop, **FROZEN)
-    assert "mode=train" in caplog.text
+    assert set(modes) == {"eval"}
+    modes.clear()
     _, result = trained(tmp_path, "trades:steps=1", model=Brightness(only_in_eval_mode), **FROZEN)
+    assert set(modes) == {"train"}
+    assert codes(result) == ["training-switched-mode"]
+    assert result.warnings[0].message.startswith("After epoch 1,")
+
+
+def test_an_escape_from_an_eval_mode_attack_is_reported_at_once_and_remembered(tmp_path, caplog):
+    with pytest.raises(KeyboardInterrupt):
+        trained(tmp_path, "trades:steps=1", model=Brightness(only_in_eval_mode), progress=stop, **WARNED)
+    assert "mode=train" in caplog.text
+    _, result = trained(tmp_path, "trades:steps=1", model=Brightness(only_in_eval_mode), **WARNED)
     assert codes(result) == ["training-escaped-attack"]
     assert result.warnings[0].message.startswith("After epoch 1,")
 
@@ -67,7 +84,7 @@ def test_an_escape_from_an_eval_mode_attack_is_reported_at_once_and_remembered(t
 def test_the_warning_of_an_escape_is_withdrawn_if_the_network_recovers(tmp_path, caplog):
     model = Brightness(only_in_eval_mode)
     _, result = trained(
-        tmp_path, "trades:steps=1", model=model, progress=lambda _: setattr(model, "fails", never), **FROZEN
+        tmp_path, "trades:steps=1", model=model, progress=lambda _: setattr(model, "fails", never), **WARNED
     )
     assert "After epoch 1," in caplog.text
     assert codes(result) == []

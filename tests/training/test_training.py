@@ -14,7 +14,7 @@ from robustbench_nas.training.held_out import HeldOutCheck
 from robustbench_nas.training.settings import LoopSettings
 from robustbench_nas.training.trainer import Trainer
 from robustbench_nas.training.weight_perturbation import worsened
-from tests.training.helpers import stop, trained
+from tests.training.helpers import stop, trained, trainer_of
 
 
 def assert_same(first, second):
@@ -154,3 +154,15 @@ def test_chance_is_the_share_of_the_commonest_class():
     images = TensorImages(torch.zeros(10, 1, 2, 2), torch.tensor([0] * 6 + [1, 2, 3, 4]))
     check = HeldOutCheck(images, ThreatModel.parse(0.1), batch_size=4, seed=0, device=torch.device("cpu"))
     assert [check.near_chance(accuracy) for accuracy in (0.6, 0.7)] == [True, False]
+
+
+def test_eps_scale_widens_the_training_attack_after_the_warm_up_too():
+    trainer, budgets = trainer_of(eps_scale=1.5, eps_warmup=0.5, epochs=1), []
+
+    def recording(model, x, y, threat, generator):
+        budgets.append(threat.eps)
+        return nn.functional.cross_entropy(model(x), y)
+
+    trainer.defense = recording
+    trainer.run_epoch(0)
+    assert budgets == pytest.approx([0.0375, 0.1125, 0.15, 0.15])

@@ -26,7 +26,8 @@ def fast(*, length: Annotated[Positive, Field(le=1000)] = 1.0) -> Recipe:
         "dataset": "cifar10",
         "eps": 0.031,
         "models": ["fastnet:width=1.5" if is_long else "fastnet"],
-        "defenses": ["fgsm-rs:gce=0.3"],
+        # A long training has clean accuracy to spare, and trades more of it for robustness.
+        "defenses": ["fgsm-rs:gce=0.55" if is_long else "fgsm-rs:gce=0.3"],
         "train": {
             "optimizer": "muon",
             "lr": 0.08,

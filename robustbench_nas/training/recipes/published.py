@@ -19,6 +19,7 @@ def _on_cifar10(source: str, model: str, defense: str, *, eps: float = 8 / 255, 
         "batch_size": 128,
         "pad": 4,
         "flip": True,
+        "on_escape": "warn",
     }
     keys = {"dataset": "cifar10", "eps": eps, "models": [model], "defenses": [defense]}
     return {"source": source, **keys, "train": usual | train}
