@@ -25,6 +25,8 @@ if TYPE_CHECKING:
     from robustbench_nas.evaluation.result import Evaluation
     from robustbench_nas.models.api import create_model, load_model
     from robustbench_nas.reporting.report import Report
+    from robustbench_nas.search.scorers.protocol import Scorer
+    from robustbench_nas.search.spaces.protocol import Space
     from robustbench_nas.strategies.api import optimize
     from robustbench_nas.strategies.protocol import Strategy
 
@@ -38,6 +40,8 @@ __all__ = [
     "ImageGenerator",
     "InputError",
     "Report",
+    "Scorer",
+    "Space",
     "Strategy",
     "ThreatModel",
     "bench",
@@ -60,6 +64,8 @@ _HOMES = {
     "Evaluation": "evaluation.result",
     "ImageGenerator": "attacks.randomness",
     "Report": "reporting.report",
+    "Scorer": "search.scorers.protocol",
+    "Space": "search.spaces.protocol",
     "Strategy": "strategies.protocol",
     "ThreatModel": "core.threat",
     "bench": "api.verbs",

@@ -51,6 +51,8 @@ def test_the_example_plugins_reach_the_leaderboard_together(tmp_path, install_pl
         attacks={"noise": "noise_attack"},
         defenses={"noise": "noise_defense"},
         strategies={"guess": "Guess"},
+        spaces={"widths": "Widths"},
+        scorers={"steadiness": "steadiness"},
         models={"linear": "linear"},
         datasets={"brightness": "Brightness"},
     )
@@ -62,6 +64,9 @@ def test_the_example_plugins_reach_the_leaderboard_together(tmp_path, install_pl
     )
     assert result.code == 0, result.err
     assert "9 computed" in result.err
+    keys = {"search.space": "widths", "search.scorer": "steadiness", "search.trials": 2}
+    found = rb.search(dataset="brightness", eps=0.1, strategy="guess", set=keys, progress=False)
+    assert rb.create_model(found, dataset="brightness").model[1].out_features in (16, 32, 64)
 
 
 def test_the_python_example_goes_from_objects_to_a_data_frame(tmp_path, monkeypatch):

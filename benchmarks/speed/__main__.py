@@ -18,7 +18,7 @@ from benchmarks.speed.workloads import Workload
 from robustbench_nas.plugins.components import resolve
 from robustbench_nas.runtime.devices import hardware_name, pick_device
 from robustbench_nas.search.settings import SearchSettings
-from robustbench_nas.search.spaces.cells import SearchSpace
+from robustbench_nas.search.spaces.cells import CellSpace
 from robustbench_nas.strategies.driver import start_strategy
 
 
@@ -91,7 +91,7 @@ def main(arguments: list[str] | None = None) -> int:
 
 
 def whole_search(sides: list[Side], times: list[Times], images: int) -> str:
-    choices = SearchSpace(SearchSettings()).choices
+    choices = CellSpace(SearchSettings()).choices
     trials = start_strategy(resolve("strategies", "abandit"), choices, None, 0).trials
     minutes = [median(record.wall) * trials * 55_000 / images / 60 for record in times]
     figures = "; ".join(f"{side.name} {total:.1f}" for side, total in zip(sides, minutes, strict=True))

@@ -22,7 +22,7 @@ from robustbench_nas.models.zoo.published import SIX_CELLS
 from robustbench_nas.plugins.components import resolve
 from robustbench_nas.search.scorers.supernet import Supernet
 from robustbench_nas.search.settings import SearchSettings
-from robustbench_nas.search.spaces.cells import SearchSpace
+from robustbench_nas.search.spaces.cells import CellSpace
 from robustbench_nas.training.held_out import HeldOutCheck
 from robustbench_nas.training.settings import LoopSettings, TrainSettings
 from robustbench_nas.training.trainer import Trainer
@@ -153,7 +153,7 @@ def _trainer(
 
 def _sampled_networks(settings: SearchSettings, work: Workload) -> tuple[nn.Module, nn.Module]:
     """The weight-sharing network and a plain one of just its sampled ops, which are all equally common."""
-    space = SearchSpace(settings)
+    space = CellSpace(settings)
     genotype = space.sampled([edge % choices for edge, choices in enumerate(space.choices)])
     supernet = Supernet(MNIST.info, settings)
     supernet.select(genotype)

@@ -16,17 +16,19 @@ from robustbench_nas.plugins.objects import name_of, named
 from robustbench_nas.plugins.registry import KINDS, Kind
 
 _KIND_OF_KEY: dict[str, Kind] = {
-    **{kind: kind for kind in KINDS if kind not in ("datasets", "recipes")},
+    **{kind: kind for kind in KINDS if kind not in ("datasets", "recipes", "spaces", "scorers")},
     "dataset": "datasets",
     "recipe": "recipes",
+    "space": "spaces",
+    "scorer": "scorers",
     "defense": "defenses",
     "ranking_attack": "attacks",
     "transfer_from": "models",
     "stand_in": "models",
 }
 _NAMED_BY_THE_USER = ("tables", "rows", "setups", "profiles")
-# A genotype names its ops, and may be built long after the search that found it.
-_ops_in_use: list[str] = []
+# A genotype names its ops or its space, and may be built long after the search that found it.
+_in_genotypes: list[str] = []
 
 
 class Arguments:
@@ -74,7 +76,7 @@ class Arguments:
             self._namesakes[name_of(plugin)] += 1
             name = named(kind, plugin, stored=True, number=self._namesakes[name_of(plugin)])
             self._names[kind, id(value)] = name, value
-            _ops_in_use.extend([name] * (kind == "ops"))
+            _in_genotypes.extend([name] * (kind in ("ops", "spaces")))
         return self._names[kind, id(value)][0]
 
 

@@ -131,7 +131,9 @@ class Run:
 
 
 def plan_grid(grid: Grid, only: Sequence[str], out: Path | None, execution: Execution) -> Run:
-    folder = _prepare(out or Path("runs", "-".join(filter(None, [grid.name, grid.profile]))), grid, execution)
+    folder = prepare_folder(
+        out or Path("runs", "-".join(filter(None, [grid.name, grid.profile]))), grid, execution
+    )
     return Run(folder, grid, make_plan(grid, only, execution.data_dir, run=folder), execution)
 
 
@@ -139,19 +141,8 @@ def plan_alone(
     kind: LoneStage, keys: Layer, settings: Sequence[str], seed: int, out: Path, execution: Execution
 ) -> Run:
     """One search or training, as a stage of the grid that `keys` and `settings` describe."""
-    keys = {key: value for key, value in keys.items() if value is not None}
-    # A training has one use for weights, which is to start from them.
-    settings = [re.sub(r"^\s*weights\s*=", "train.start_from=", setting) for setting in settings]
-    changed = flattened(read_overrides(settings))
-    if twice := sorted(changed.keys() & {"seeds", *flattened(keys)}):
-        raise InputError(f"{twice[0]} has an argument of its own, which a setting cannot replace. Use that.")
-    given = {*keys, *changed}
-    if kind == "search":
-        keys = {"strategies": "abandit"} | keys
-    elif "recipe" not in given and (missing := [_NEEDED[key] for key in _NEEDED if key not in given]):
-        raise InputError(f"Give {' and '.join(missing)}, or a recipe.")
-    grid = settle_grid(keys, Path(f"rbnas {kind}"), None, settings, [seed], lone=kind)
-    folder = _prepare(out, grid, execution)
+    grid = settle_alone(kind, keys, settings, seed)
+    folder = prepare_folder(out, grid, execution)
     # No evaluation will run, so the data needs no test images.
     whole = make_plan(grid, (), execution.data_dir, judged_on="train", run=folder)
     rows = [row for table in whole.tables for row in table.rows]
@@ -161,7 +152,22 @@ def plan_alone(
     return Run(folder, grid, whole.leading_to(wanted.search or wanted.model), execution)
 
 
-def _prepare(out: Path, grid: Grid, execution: Execution) -> RunFolder:
+def settle_alone(kind: LoneStage, keys: Layer, settings: Sequence[str], seed: int) -> Grid:
+    keys = {key: value for key, value in keys.items() if value is not None}
+    # A training has one use for weights, which is to start from them.
+    settings = [re.sub(r"^\s*weights\s*=", "train.start_from=", setting) for setting in settings]
+    changed = flattened(read_overrides(settings))
+    if twice := sorted(changed.keys() & {"seeds", *flattened(keys)}):
+        raise InputError(f"{twice[0]} has an argument of its own, which a setting cannot replace. Use that.")
+    given = {*keys, *changed, *["models"] * (kind == "audit")}
+    if kind == "search":
+        keys = {"strategies": "abandit"} | keys
+    elif "recipe" not in given and (missing := [_NEEDED[key] for key in _NEEDED if key not in given]):
+        raise InputError(f"Give {' and '.join(missing)}, or a recipe.")
+    return settle_grid(keys, Path(f"rbnas {kind}"), None, settings, [seed], lone=kind)
+
+
+def prepare_folder(out: Path, grid: Grid, execution: Execution) -> RunFolder:
     if any(path.exists() and not path.is_dir() for path in (out, *out.parents)):
         raise InputError(f"--out {out} cannot be a folder, because a file is in the way.")
     check_execution(execution)

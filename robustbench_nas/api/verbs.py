@@ -165,7 +165,8 @@ def search(
     with _alone("search", keys, seed, set, out, device, data_dir, progress) as (run, record):
         assert isinstance(record.result, SearchResult)
         (block,) = run.grid.tables[0].blocks.values()
-        return GenotypeNetwork(genotype=record.result.genotype, size=block.network)
+        genotype = record.result.genotype
+        return GenotypeNetwork(genotype=genotype, size=block.network.for_kind(type(genotype)))
 
 
 @contextmanager

@@ -1,19 +1,14 @@
 """rbnas bench."""
 
-from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
+from robustbench_nas.cli import cluster
 from robustbench_nas.cli.options import DataDir, Device, DryRun, Settings, Yes, stderr, stdout
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.text import printable
-
-
-class Executor(StrEnum):
-    local = "local"
-    slurm = "slurm"
 
 
 def bench(
@@ -31,41 +26,43 @@ def bench(
     seeds: Annotated[
         str | None, typer.Option(metavar="N|LIST", help="Seeds 0 to N - 1, or a list: 3,7 or [3].")
     ] = None,
-    workers: Annotated[
-        int | None, typer.Option(min=1, help="Stages at once.", show_default="one per GPU or core")
-    ] = None,
-    executor: Executor = Executor.local,
-    partition: Annotated[str | None, typer.Option(help="Slurm: the partition.")] = None,
-    gpus: Annotated[int | None, typer.Option(help="Slurm: GPUs for each job.")] = None,
-    gpu_type: Annotated[str | None, typer.Option(help="Slurm: the kind of GPU, such as h100.")] = None,
-    time_limit: Annotated[
-        int | None, typer.Option(metavar="MINUTES", help="Slurm: each job's limit.")
-    ] = None,
-    memory: Annotated[int | None, typer.Option(metavar="GB", help="Slurm: memory for each job.")] = None,
-    account: Annotated[str | None, typer.Option(help="Slurm: the account to charge.")] = None,
-    qos: Annotated[str | None, typer.Option(help="Slurm: the quality of service.")] = None,
-    constraint: Annotated[str | None, typer.Option(help="Slurm: the features that nodes need.")] = None,
+    workers: cluster.Workers = None,
+    executor: cluster.Executor = cluster.Executor.local,
+    partition: cluster.Partition = None,
+    gpus: cluster.Gpus = None,
+    gpu_type: cluster.GpuType = None,
+    time_limit: cluster.TimeLimit = None,
+    memory: cluster.Memory = None,
+    account: cluster.Account = None,
+    qos: cluster.Qos = None,
+    constraint: cluster.Constraint = None,
     dry_run: DryRun = False,
     yes: Yes = False,
 ) -> None:
     """Search, train and attack what a grid names, then report. The same command resumes."""
-    from robustbench_nas.execution.options import Execution, SlurmOptions
+    from robustbench_nas.execution.options import Execution
     from robustbench_nas.grids.grid import load_grid
 
     settled = load_grid(grid, profile, settings or (), _seeds(seeds))
     for warning in settled.warnings:
         stderr().print(printable(f"Warning: {warning}"), style="yellow", soft_wrap=True)
-    given = {"partition": partition, "gpus": gpus, "minutes": time_limit, "memory_gb": memory}
-    given |= {"account": account, "qos": qos, "constraint": constraint, "gpu_type": gpu_type}
-    job: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
-    if job and executor is Executor.local:
-        raise InputError("Options for Slurm jobs need --executor slurm.")
+    slurm = cluster.slurm_options(
+        executor,
+        partition=partition,
+        gpus=gpus,
+        gpu_type=gpu_type,
+        minutes=time_limit,
+        memory_gb=memory,
+        account=account,
+        qos=qos,
+        constraint=constraint,
+    )
     execution = Execution(
         device=device,
         data_dir=data_dir and data_dir.absolute(),
         workers=workers,
         threads=settled.threads(only or ()),
-        slurm=SlurmOptions(**job) if executor is Executor.slurm else None,
+        slurm=slurm,
     )
 
     from robustbench_nas.api.runs import plan_grid

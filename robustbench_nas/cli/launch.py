@@ -1,4 +1,4 @@
-"""Showing a plan, and asking before a long one starts. `bench`, `search` and `train` share this."""
+"""Showing a plan, and asking before a long one starts. Every command that runs stages shares this."""
 
 import shlex
 import sys
@@ -21,7 +21,11 @@ def launch(run: Run, *, dry_run: bool, yes: bool) -> Summary:
         raise typer.Exit
     if seconds > ASK_ABOVE_HOURS * 3600 and not yes:
         _confirm(run.grid, seconds)
-    return run.start(shlex.join(["rbnas", *sys.argv[1:]]), stderr())
+    return run.start(command_line(), stderr())
+
+
+def command_line() -> str:
+    return shlex.join(["rbnas", *sys.argv[1:]])
 
 
 def _confirm(grid: Grid, seconds: float) -> None:

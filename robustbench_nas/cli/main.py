@@ -8,6 +8,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from robustbench_nas.cli import (
+    audit,
     bench,
     check,
     compare,
@@ -40,6 +41,7 @@ command()(folders.merge)
 command()(folders.clean)
 command()(single_stage.search)
 command()(single_stage.train)
+command()(audit.audit_search)
 command()(compare.compare_strategies)
 command()(compare_attacks.compare_attacks)
 command()(check.check)

@@ -1,12 +1,25 @@
-"""A genotype: the JSON value that says which op sits on which edge of which cell."""
+"""A genotype: the JSON value that describes one network of a search space."""
 
-from typing import Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Discriminator, Field, JsonValue, Tag, model_validator
 
-from robustbench_nas.core.values import Count, Frozen
+from robustbench_nas.core.component import StoredComponent
+from robustbench_nas.core.values import KEYED_IF_SET, Count, Frozen, Positive
 
 PAPER_OPS = ("max3", "avg3", "skip", "dil3", "dil5", "sep3", "sep5", "gabor", "denoise")
+DartsOp = Literal[
+    "none",
+    "max_pool_3x3",
+    "avg_pool_3x3",
+    "skip_connect",
+    "sep_conv_3x3",
+    "sep_conv_5x5",
+    "sep_conv_7x7",
+    "dil_conv_3x3",
+    "dil_conv_5x5",
+    "conv_7x1_1x7",
+]
 
 
 class Edge(Frozen):
@@ -29,6 +42,8 @@ class Cell(Frozen):
 
 
 class Genotype(Frozen):
+    """The ABanditNAS paper's kind: which op sits on which edge of which cell."""
+
     format: Literal[1] = 1
     cells: tuple[Cell, ...] = Field(min_length=1)
     denoise_after: tuple[int, ...] = ()
@@ -39,15 +54,77 @@ class Genotype(Frozen):
         return sorted({edge.op for cell in self.cells for edges in cell.nodes for edge in edges})
 
 
+class DartsGenotype(Frozen):
+    """Two cells of two inputs each. Nodes 0 and 1 are those, and each later node sums two (op, source)."""
+
+    format: Literal[1] = 1
+    normal: tuple[tuple[DartsOp, int], ...]
+    normal_concat: tuple[int, ...]
+    reduce: tuple[tuple[DartsOp, int], ...]
+    reduce_concat: tuple[int, ...]
+
+    @model_validator(mode="after")
+    def _is_wired(self) -> Self:
+        for name in ("normal", "reduce"):
+            edges, joined = getattr(self, name), getattr(self, f"{name}_concat")
+            if len(edges) % 2 or not 2 <= len(edges) <= 32:
+                raise ValueError(f"{name} needs two edges for each of 1 to 16 nodes, not {len(edges)} edges")
+            for position, (_, source) in enumerate(edges):
+                if not 0 <= source < (node := 2 + position // 2):
+                    raise ValueError(f"in {name}, node {node} can read only nodes 0 to {node - 1}")
+            if not joined or len(set(joined)) < len(joined) or not set(joined) <= set(range(2, node + 1)):
+                raise ValueError(f"{name}_concat must list nodes from 2 to {node}, each at most once")
+        return self
+
+    def __str__(self) -> str:
+        """The text that DARTS's code reads."""
+        parts = (f"{name}={list(value)}" for name, value in self if name != "format")
+        return f"Genotype({', '.join(parts)})"
+
+
+class SpaceGenotype(Frozen):
+    """A network of any other space, which builds it from `values`."""
+
+    format: Literal[1] = 1
+    space: StoredComponent
+    values: dict[str, JsonValue]
+
+
+def _kind(genotype: Any) -> str:
+    keys = genotype if isinstance(genotype, dict) else getattr(type(genotype), "model_fields", ())
+    return "darts" if "normal" in keys else "space" if "space" in keys else "cells"
+
+
+AnyGenotype = Annotated[
+    Annotated[Genotype, Tag("cells")]
+    | Annotated[DartsGenotype, Tag("darts")]
+    | Annotated[SpaceGenotype, Tag("space")],
+    Discriminator(_kind),
+]
+
+
 class NetworkSize(Frozen):
-    """How large a network to build from a genotype."""
+    """How large a network to build from a genotype of cells."""
 
     channels: Count = 16
     cells: Count | None = None
     """None keeps the genotype's own depth."""
     stem_stride: Literal[1, 2] = 1
+    max_multiply_adds: Annotated[Positive | None, KEYED_IF_SET] = Field(None, exclude_if=lambda cap: not cap)
+    """If set, `channels` is the most that keep within it."""
+
+    def for_kind(self, kind: type) -> "NetworkSize":
+        """With the defaults of that kind of genotype, for what was left out."""
+        if kind is DartsGenotype:
+            return NetworkSize(**{"channels": 36, "cells": 20} | self.model_dump(exclude_unset=True))
+        return NetworkSize() if kind is SpaceGenotype else self
 
 
 class GenotypeNetwork(Frozen):
-    genotype: Genotype
+    genotype: AnyGenotype
     size: NetworkSize
+
+    @property
+    def ops(self) -> list[str]:
+        """The op plugins that it needs."""
+        return self.genotype.ops if isinstance(self.genotype, Genotype) else []

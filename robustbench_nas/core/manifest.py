@@ -24,6 +24,13 @@ class PlannedStage(Frozen):
     parents: tuple[StageKey, ...] = ()
 
 
+class StagesNeededError(Exception):
+    """A stage cannot go on until these others are done. It has stored their specs."""
+
+    def __init__(self, stages: list[PlannedStage], share: float) -> None:
+        self.stages, self.share = stages, share
+
+
 class SeedRun(Frozen):
     """The stages behind one seed of one row."""
 
@@ -92,6 +99,7 @@ class Table(Frozen):
     show_cost: bool = True
     """Whether to show parameters, search cost and search method."""
     show_minimum: bool = False
+    show_loss: bool = False
     published: str | None = None
     """The entry of published.toml to show below the measured rows."""
     rows: tuple[Row, ...]

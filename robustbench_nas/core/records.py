@@ -34,7 +34,7 @@ class Record(Frozen):
     seconds: float
     """Wall time, summed over interrupted attempts up to their last checkpoint."""
     pace: float | None = None
-    """Seconds for one epoch of training, or to attack one image, without loading, checks and saving."""
+    """Seconds for an epoch, to attack an image, or for a trial's training, without the rest of the stage."""
     environment: Environment
     files: dict[str, int] = Field(default_factory=dict)
     """The size in bytes of each file beside the record that later stages read."""

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from robustbench_nas.core.genotype import Genotype
+from robustbench_nas.core.genotype import AnyGenotype
 from robustbench_nas.core.values import Frozen
 
 
@@ -58,11 +58,38 @@ class Trial(Frozen):
 
 class SearchResult(Frozen):
     kind: Literal["search"] = "search"
-    genotype: Genotype
+    genotype: AnyGenotype
     ops: tuple[str, ...] = ()
     """Option i of any decision is the op `ops[i % len(ops)]`."""
     trials: tuple[Trial, ...]
     distinct_networks: int
+    warnings: tuple[Caveat, ...] = ()
+
+
+class Measures(Frozen):
+    """How a network does on held-out training images: clean, and under PGD."""
+
+    clean: float
+    robust: float
+    loss: float
+    """The adversarial loss, which is the mean cross-entropy under PGD."""
+
+
+class TrialResult(Frozen):
+    """One network of a search or an audit. It has neither field if its training diverged."""
+
+    kind: Literal["trial"] = "trial"
+    measures: Measures | None = None
+    score: float | None = None
+    """That of a scorer that trains nothing."""
+    warnings: tuple[Caveat, ...] = ()
+
+
+class SharedScores(Frozen):
+    """The reward that shared weights give each network of an audit."""
+
+    kind: Literal["scores"] = "scores"
+    rewards: tuple[float, ...]
     warnings: tuple[Caveat, ...] = ()
 
 
@@ -83,6 +110,8 @@ class ModelResult(Frozen):
     """The epoch, counted from 1, whose weights were saved."""
     best_epoch: int | None = None
     """The epoch that did best on held-out images, if the training stored its weights."""
+    held_out_loss: float | None = None
+    """The kept weights' adversarial loss."""
     warnings: tuple[Caveat, ...] = ()
 
 
@@ -103,5 +132,6 @@ class CorruptionResult(Frozen):
 
 
 Result = Annotated[
-    SearchResult | ModelResult | Outcome | DistanceResult | CorruptionResult, Field(discriminator="kind")
+    SearchResult | TrialResult | SharedScores | ModelResult | Outcome | DistanceResult | CorruptionResult,
+    Field(discriminator="kind"),
 ]

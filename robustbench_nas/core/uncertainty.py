@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from functools import cache
 from itertools import product
 from math import hypot, sqrt
-from statistics import NormalDist, stdev
+from statistics import NormalDist, fmean, stdev
 from typing import Any
 
 import numpy as np
@@ -31,6 +31,14 @@ def t_critical(freedom: int) -> float:
     return float(stdtrit(freedom, (1 + CONFIDENCE) / 2))
 
 
+def independent(values: Sequence[float], searches: Sequence[str | None]) -> list[float]:
+    """Trainings of one search's find count as one draw, their mean, when several searches are compared."""
+    by_search: dict[str | None, list[float]] = {}
+    for search, value in zip(searches, values, strict=False):
+        by_search.setdefault(search, []).append(value)
+    return list(map(fmean, by_search.values()) if len(by_search) > 1 else values)
+
+
 def _add_masks(masks: Sequence[int]) -> list[int]:
     """Each image's count of set bits, in binary: bit i of item k is digit k of image i's count."""
     digits: list[int] = []
@@ -46,17 +54,21 @@ class Sample:
     """Which of `images` images each seed's model gets right, one bit mask a seed.
 
     `noise` is the standard deviation that a random model's own draws give to one seed's accuracy.
+    `searches` says which search each seed's network came from, if any.
     """
 
-    def __init__(self, masks: Sequence[int], images: int, noise: float = 0.0) -> None:
+    def __init__(
+        self, masks: Sequence[int], images: int, noise: float = 0.0, searches: Sequence[str | None] = ()
+    ) -> None:
         self.images = images
         self.seeds = len(masks)
         counts = [mask.bit_count() for mask in masks]
         self.mean = sum(counts) / (self.seeds * images)
-        deviation = spread([count / images for count in counts])
-        between_seeds = t_critical(self.seeds - 1) * deviation if deviation else 0.0
+        draws = independent([count / images for count in counts], searches)
+        deviation = spread(draws)
+        between_seeds = t_critical(len(draws) - 1) * deviation if deviation else 0.0
         # The spread between seeds has the noise in it already.
-        self._seed_margin = max(between_seeds, _Z * noise) / sqrt(self.seeds)
+        self._seed_margin = max(between_seeds / sqrt(len(draws)), _Z * noise / sqrt(self.seeds))
         self._digits = _add_masks(masks)
 
     def interval(self) -> tuple[float, float]:

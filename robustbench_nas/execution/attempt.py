@@ -16,6 +16,7 @@ from contextlib import (
 )
 
 from robustbench_nas.core.errors import DeviceError, DivergedError, InputError, PluginError
+from robustbench_nas.core.manifest import StagesNeededError
 from robustbench_nas.core.records import Failure, Record
 from robustbench_nas.execution.messages import Assignment, Report
 from robustbench_nas.store.claims import ClaimedError, claim, this_process
@@ -78,6 +79,8 @@ def _compute_and_store(stage: StageFolder, compute: Callable[[], Record]) -> Rep
             record = compute()
             logger.info("Finished")
         stage.write_record(record)
+    except StagesNeededError as needed:
+        return Report(event="waiting", share=needed.share, needs=tuple(needed.stages))
     except STAGE_ERRORS as error:
         failure = describe_error(error)
         # On a full disk this fails too, and the report alone carries the news.
@@ -104,6 +107,8 @@ def _output_to_log(stage: StageFolder) -> Iterator[None]:
         logger.propagate = False
         try:
             yield
+        except StagesNeededError:
+            raise
         except STAGE_ERRORS:
             traceback.print_exc()
             raise

@@ -83,6 +83,11 @@ class Display:
         if self._live:
             self._live.stop()
 
+    def add(self, stage: PlannedStage, needed_by: str) -> None:
+        # A stage that is asked for again, since its record was lost, counts once.
+        self._settled -= stage.key in self._labels
+        self._labels[stage.key] = f"{stage.label} of {self._labels[needed_by]}"
+
     def done(self, key: str, how: str) -> None:
         self._settled += 1
         total = len(self._labels)

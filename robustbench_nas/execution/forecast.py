@@ -11,7 +11,7 @@ class Forecast:
     def __init__(
         self, costs: Mapping[str, float], workers: int, clock: Callable[[], float] = time.monotonic
     ) -> None:
-        self._costs, self._workers, self._clock = costs, workers, clock
+        self._costs, self._workers, self._clock = dict(costs), workers, clock
         self._shares: dict[str, float] = {}
         self._timed_from: dict[str, float | None] = {}
         self._cost_left: defaultdict[str, float] = defaultdict(float)
@@ -19,6 +19,10 @@ class Forecast:
         self._seconds: defaultdict[str, float] = defaultdict(float)
         for key, cost in costs.items():
             self._cost_left[_kind(key)] += cost
+
+    def add(self, key: str) -> None:
+        """A stage that another has asked for. Its cost is a part of that one's."""
+        self._costs[key] = 0.0
 
     def start(self, key: str, *, resumed: bool) -> None:
         # The first progress of a resumed stage includes work that was done before.
@@ -64,4 +68,5 @@ class Forecast:
 
 
 def _kind(key: str) -> str:
-    return key.partition("-")[0]
+    """The time of trials sets the pace of the searches that wait for them."""
+    return key.partition("-")[0].replace("trial", "search")

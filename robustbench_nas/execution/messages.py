@@ -4,6 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Literal, Protocol
 
+from robustbench_nas.core.manifest import PlannedStage
 from robustbench_nas.core.records import Failure
 from robustbench_nas.core.values import Frozen
 
@@ -22,13 +23,14 @@ class Report(Frozen):
     """News of one worker.
 
     It is `ready` once it has started. Given a stage, it reports `progress`, then that the stage was
-    `computed`, is `reused`, is `claimed` by another process or has `failed`. At last it has `left` of its own
-    accord, or is `lost`.
+    `computed`, is `reused`, is `claimed` by another process, has `failed`, or is `waiting` for the stages
+    that it `needs`. At last it has `left` of its own accord, or is `lost`.
     """
 
-    event: Literal["ready", "progress", "computed", "reused", "claimed", "failed", "left", "lost"]
+    event: Literal["ready", "progress", "computed", "reused", "claimed", "failed", "waiting", "left", "lost"]
     share: float = 0.0
     failure: Failure | None = None
+    needs: tuple[PlannedStage, ...] = ()
 
     @property
     def ends_worker(self) -> bool:

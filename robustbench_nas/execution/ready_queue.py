@@ -38,6 +38,20 @@ class ReadyQueue:
     def put_back(self, key: str) -> None:
         heapq.heappush(self._ready, self._ranks[key])
 
+    def wait_for(self, key: str, needed: Sequence[str]) -> list[str]:
+        """Give the stage, which was taken, new parents. Return those of them that were not yet queued."""
+        new = [parent for parent in needed if parent not in self._awaited]
+        for parent in new:
+            self._children[parent], self._awaited[parent] = [], 0
+            self._ranks[parent] = (self._ranks[key][0], len(self._ranks), parent)
+            self.put_back(parent)
+        for parent in needed:
+            self._children[parent].append(key)
+        self._awaited[key] = len(needed)
+        if not needed:
+            self.put_back(key)
+        return new
+
     def finish(self, key: str) -> None:
         del self._awaited[key]
         for child in self._children[key]:

@@ -109,6 +109,7 @@ class _Scheduler:
     losses: Counter[str] = field(default_factory=Counter)
     elsewhere: dict[str, float] = field(default_factory=dict)
     """When to look again at each stage that another command holds."""
+    has_waited: set[str] = field(default_factory=set)
 
     def work(self) -> None:
         while self.queue:
@@ -159,8 +160,12 @@ class _Scheduler:
     def _conclude(self, key: str, report: Report, start: _Start) -> None:
         if report.event == "computed":
             self.forecast.advance(key, 1.0)
+        elif report.event == "waiting":
+            self.forecast.advance(key, report.share)
         self.forecast.pause(key)
         match report:
+            case Report(event="waiting"):
+                self._wait_for(key, report)
             case Report(event="computed"):
                 self.summary.computed += 1
                 self.queue.finish(key)
@@ -176,6 +181,18 @@ class _Scheduler:
             case Report(event="left"):
                 self.queue.put_back(key)
 
+    def _wait_for(self, key: str, report: Report) -> None:
+        # Another search may have got some of them done meanwhile.
+        needs = {stage.key: stage for stage in report.needs if not self.run.stage(stage.key).record()}
+        if failed := next(filter(None, map(self.summary.failed.get, needs)), None):
+            self._store_failure(key, failed)
+            self._fail(key, failed)
+            return
+        self.has_waited.add(key)
+        for new in self.queue.wait_for(key, list(needs)):
+            self.forecast.add(new)
+            self.display.add(needs[new], key)
+
     def _retry(self, key: str, start: _Start, how: str) -> None:
         stage = self.run.stage(key)
         # A long training outlasts many time limits. One that saves the same epoch for ever gets no further.
@@ -190,9 +207,12 @@ class _Scheduler:
             "It may need more memory, or a longer time limit."
         )
         failure = Failure(cause="killed", message=message)
-        with suppress(ClaimedError, OSError), claim(stage):
-            stage.write_failure(failure)
+        self._store_failure(key, failure)
         self._fail(key, failure)
+
+    def _store_failure(self, key: str, failure: Failure) -> None:
+        with suppress(ClaimedError, OSError), claim(stage := self.run.stage(key)):
+            stage.write_failure(failure)
 
     def _reuse(self, key: str) -> None:
         self.summary.reused += 1
@@ -204,6 +224,9 @@ class _Scheduler:
         skipped = self.queue.fail(key)
         self.summary.failed[key] = failure
         self.summary.skipped += skipped
+        # No plan names a search's trials, so reports learn of their failure from the search.
+        for waiting in self.has_waited.intersection(skipped):
+            self._store_failure(waiting, failure)
         for dropped in (key, *skipped):
             self.forecast.drop(dropped)
         self.display.failed(key, f"{failure.message}\nLog: {self.run.stage(key).log_file}", len(skipped))

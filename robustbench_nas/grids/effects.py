@@ -6,8 +6,10 @@ from typing import Literal, NamedTuple
 from robustbench_nas.grids.reading import Layer, flattened
 from robustbench_nas.grids.schema import BLACK_BOX, Block
 from robustbench_nas.models.building import names_a_genotype
+from robustbench_nas.search.settings import CELL_SPACES, SHARED_WEIGHTS
+from robustbench_nas.training.settings import LoopSettings
 
-LoneStage = Literal["search", "train"]
+LoneStage = Literal["search", "train", "audit"]
 
 _ABOUT_JUDGING = {
     "attacks",
@@ -28,11 +30,14 @@ _ABOUT_JUDGING = {
     "transfer_from",
     "judge_epochs",
     "label",
+    "seeds_per_search",
 }
 _UNUSED_ALONE: dict[LoneStage, set[str]] = {
     "search": _ABOUT_JUDGING | {"train", "defenses", "models", "recipe", "weights"},
     "train": _ABOUT_JUDGING | {"search", "strategies", "pretrained"},
+    "audit": _ABOUT_JUDGING | {"models", "weights", "pretrained", "threads"},
 }
+_CALLED: dict[LoneStage, str] = {"search": "a search", "train": "a training", "audit": "an audit"}
 _DESCRIBE_A_ROW = ("network", "defenses", "train")
 
 
@@ -61,19 +66,22 @@ class KeyEffects:
             for part in parts:
                 for key in flattened({key: part[key] for key in part if key in Block.model_fields}):
                     if self._reasons.get(place := (number, id(part), key), "") is not None:
-                        self._reasons[place] = self._why_unused(block, key.partition(".")[0])
+                        self._reasons[place] = self._why_unused(block, key)
 
     def idle(self) -> Iterator[IdleKey]:
         return (IdleKey(layer, key, reason) for (layer, _, key), reason in self._reasons.items() if reason)
 
-    def _why_unused(self, block: Block, key: str) -> str | None:
+    def _why_unused(self, block: Block, whole_key: str) -> str | None:
+        key, _, inner = whole_key.partition(".")
         if self._lone and key in _UNUSED_ALONE[self._lone]:
-            return f"this is a {'search' if self._lone == 'search' else 'training'} alone. Leave it out."
+            return f"this is {_CALLED[self._lone]} alone. Leave it out."
         has_black_box = any(name.endswith(BLACK_BOX) for name in (*block.attacks, block.ranking_attack))
         models = [block.aliases.models.get(name, name) for name in (*block.models, block.transfer_from)]
-        if key == "network" and not (block.strategies or any(map(names_a_genotype, models))):
+        space = block.search.space.partition(":")[0].strip()
+        finds_cells = block.strategies and space in (*CELL_SPACES, "darts")
+        if key == "network" and not (finds_cells or any(map(names_a_genotype, models))):
             return (
-                "it sizes searched networks and genotype files alone. Leave it out; a named model takes "
+                "it sizes searched cells and genotype files alone. Leave it out; a named model takes "
                 "options, as in abanditnas-6:channels=8."
             )
         if key in ("defenses", "train") and block.is_given and not has_black_box:
@@ -81,8 +89,23 @@ class KeyEffects:
                 "a model that comes with weights is judged as it is. Leave it out or, to train from those "
                 "weights, give them as train.start_from."
             )
-        if key == "search" and not block.strategies:
+        if key in ("search", "seeds_per_search") and not block.strategies:
             return "nothing is searched. Leave it out, or add strategies."
+        if key == "search" and (reason := _why_no_search_uses(inner, space, block.search.scorer_name)):
+            return reason
         if key == "transfer_from" and not has_black_box:
             return f'no attack is black-box. Leave it out, or add one such as "pgd{BLACK_BOX}".'
         return None
+
+
+def _why_no_search_uses(key: str, space: str, scorer: str) -> str | None:
+    scorer = scorer.partition(":")[0].strip()
+    sizes = () if space == "darts" else ("channels", "cells", "stem_stride")
+    if key in ("ops", "nodes", "reductions", *sizes) and space not in CELL_SPACES:
+        return "it describes the paper's cells. Leave it out; other spaces take options, as in darts:nodes=3."
+    if key == "robust_weight" and scorer != SHARED_WEIGHTS:
+        return "it is for shared weights. Leave it out, or write training:objective=robust."
+    trains = key in ("defense", "check_steps", *LoopSettings.model_fields) and key != "held_out"
+    if trains and scorer not in (SHARED_WEIGHTS, "training"):
+        return "this scorer trains nothing. Leave it out."
+    return None

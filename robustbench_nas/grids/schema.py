@@ -51,6 +51,7 @@ class Setup(Frozen):
     test_images: Count | None = None
     test_batch_size: Count | None = None
     strategies: Names = ()
+    seeds_per_search: Count = 1
     models: Names = ()
     defenses: Names = ("pgd",)
     attacks: Names = ()
@@ -115,6 +116,7 @@ class TableHead(Frozen):
     layout: Layout = "attacks"
     show_cost: bool = True
     show_minimum: bool = False
+    show_loss: bool = False
     sweep: Annotated[Numbers, Field(max_length=100)] = ()
     sweep_name: str = "x"
     published: str | None = None

@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from robustbench_nas.core.errors import InputError
-from robustbench_nas.core.genotype import GenotypeNetwork, NetworkSize
+from robustbench_nas.core.genotype import GenotypeNetwork, NetworkSize, SpaceGenotype
 from robustbench_nas.core.paths import user_path
 from robustbench_nas.data.datasets import open_dataset, resolve_dataset
 from robustbench_nas.data.in_memory import in_memory
@@ -41,8 +41,8 @@ def create_model(name: Any, *, dataset: Any, seed: int = 0) -> nn.Module:
 def load_model(path: str | os.PathLike[str], *, plugins: Sequence[Any] = ()) -> nn.Module:
     """The model in a file that rbnas wrote, on the CPU, in eval mode. It takes pixels in [0, 1].
 
-    A model file never runs code by itself. If it needs a network, op or defense that is not installed, list
-    that in `plugins`, as `file.py:name` or as the object itself.
+    A model file never runs code by itself. If it needs a network, op, space or defense that is not
+    installed, list that in `plugins`, as `file.py:name` or as the object itself.
 
     >>> rb.load_model(model_file)(images).shape[1]
     10
@@ -59,8 +59,10 @@ def load_model(path: str | os.PathLike[str], *, plugins: Sequence[Any] = ()) -> 
     if header.defense:
         _trust_given("defenses", header.defense.name, given)
     if isinstance(architecture, GenotypeNetwork):
-        for op in architecture.genotype.ops:
+        for op in architecture.ops:
             _trust_given("ops", op, given)
+        if isinstance(architecture.genotype, SpaceGenotype):
+            _trust_given("spaces", architecture.genotype.space.name, given)
     elif is_users_code("models", name := architecture.name) and not _trust_given("models", name, given):
         command = "" if is_object(name) else f"rbnas evaluate {name} --weights {file}, or "
         raise InputError(

@@ -11,11 +11,12 @@ from torch import nn
 from robustbench_nas.core.component import Component
 from robustbench_nas.core.data_info import DataInfo
 from robustbench_nas.core.errors import InputError, PluginError
-from robustbench_nas.core.genotype import Genotype, GenotypeNetwork, NetworkSize
+from robustbench_nas.core.genotype import DartsGenotype, Genotype, GenotypeNetwork, NetworkSize, SpaceGenotype
 from robustbench_nas.core.paths import user_path
 from robustbench_nas.core.values import derive_seed
-from robustbench_nas.models.cells.genotypes import read_genotype, with_depth
-from robustbench_nas.models.cells.network import genotype_network
+from robustbench_nas.models.cells.genotypes import with_depth
+from robustbench_nas.models.genotype_files import SUFFIXES, read_genotype
+from robustbench_nas.models.genotype_networks import genotype_network
 from robustbench_nas.models.layout import use_fastest_layout
 from robustbench_nas.models.normalize import Normalized
 from robustbench_nas.models.probing import misfit
@@ -33,15 +34,16 @@ def resolve_model(text: str, size: NetworkSize, base: Path = Path()) -> Architec
     if isinstance(genotype, GenotypeNetwork):
         size = genotype.size.model_copy(update=size.model_dump(exclude_unset=True))
         genotype = genotype.genotype
-    with_depth(genotype, size.cells or len(genotype.cells))  # This refuses an impossible depth early.
-    return GenotypeNetwork(genotype=genotype, size=size)
+    if isinstance(genotype, Genotype):
+        with_depth(genotype, size.cells or len(genotype.cells))  # This refuses an impossible depth early.
+    return GenotypeNetwork(genotype=genotype, size=size.for_kind(type(genotype)))
 
 
 def names_a_genotype(text: str) -> bool:
     if objects.is_object(text):
-        return isinstance(objects.value_of(text), Genotype | GenotypeNetwork)
+        return isinstance(objects.value_of(text), Genotype | DartsGenotype | SpaceGenotype | GenotypeNetwork)
     ends_in_an_option = "=" in text and components.names_a_plugin("models", text)
-    return text.lower().endswith(".json") and not ends_in_an_option
+    return text.lower().endswith(SUFFIXES) and not ends_in_an_option
 
 
 def build_model(architecture: Architecture, info: DataInfo, *, seed: int) -> Normalized:
@@ -54,20 +56,19 @@ def build_network(architecture: Architecture, info: DataInfo, *, seed: int, chec
     """What the architecture itself makes, on the CPU, checked against the data, in its fastest layout."""
     with seeded_globals(derive_seed(seed, "initial weights")):
         network = unchecked_network(architecture, info)
-        if isinstance(architecture, GenotypeNetwork):
+        if isinstance(architecture, Component):
+            name = f"The model {architecture.name!r}"
+        elif isinstance(genotype := architecture.genotype, SpaceGenotype):
+            name = f"The network of the space {objects.label(genotype.space.name)!r}"
+        else:
             return network
         if not isinstance(network, nn.Module):
-            kind = type(network).__name__
-            raise InputError(f"The model {architecture.name!r} must be a torch.nn.Module, not {kind}.")
+            raise InputError(f"{name} must be a torch.nn.Module, not {type(network).__name__}.")
         network.cpu()
         if check and (reason := misfit(network, info)):
-            raise InputError(f"The model {architecture.name!r} does not fit {info.name}: {reason}.")
+            raise InputError(f"{name} does not fit {info.name}: {reason}.")
         use_fastest_layout(network, info)
         return network
-
-
-def count_parameters(model: nn.Module) -> int:
-    return sum(weight.numel() for weight in model.parameters())
 
 
 def unchecked_network(architecture: Architecture, info: DataInfo) -> nn.Module:

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from robustbench_nas.ops.conv_bn import conv_bn
+from robustbench_nas.ops.strided import subsampled
 from robustbench_nas.runtime.contiguous import in_default_layout
 
 
@@ -15,12 +16,23 @@ def max_pool_3x3(channels: int, stride: int) -> nn.Module:
 
 def avg_pool_3x3(channels: int, stride: int) -> nn.Module:
     """3x3 average pooling that ignores the padding, then batch norm."""
-    return nn.Sequential(_PaddedAvgPool(3, stride, 1, count_include_pad=False), nn.BatchNorm2d(channels))
+    return nn.Sequential(PaddedAvgPool(3, stride, 1, count_include_pad=False), nn.BatchNorm2d(channels))
 
 
 def skip(channels: int, stride: int) -> nn.Module:
     """The identity; at stride 2, a factorised reduction."""
-    return nn.Identity() if stride == 1 else FactorisedReduction(channels)
+    return nn.Identity() if stride == 1 else FactorisedReduction(channels, channels)
+
+
+class Zero(nn.Module):
+    """The op none, which leaves an edge out."""
+
+    def __init__(self, channels: int, stride: int) -> None:
+        super().__init__()
+        self.stride = stride
+
+    def forward(self, x: Tensor) -> Tensor:
+        return 0 * subsampled(x, self.stride)
 
 
 def spatial_mean(x: Tensor) -> Tensor:
@@ -28,7 +40,7 @@ def spatial_mean(x: Tensor) -> Tensor:
     return x.permute(0, 2, 3, 1).mean((1, 2))
 
 
-class _PaddedAvgPool(nn.AvgPool2d):
+class PaddedAvgPool(nn.AvgPool2d):
     """On CUDA, torch 2.11 gives a padded pool of channels-last input the wrong gradient."""
 
     def forward(self, input: Tensor) -> Tensor:
@@ -43,9 +55,9 @@ class FactorisedReduction(nn.Module):
 
     corners: Tensor
 
-    def __init__(self, channels: int) -> None:
+    def __init__(self, inputs: int, channels: int) -> None:
         super().__init__()
-        self.weight = nn.Conv2d(channels, channels, 1, bias=False).weight
+        self.weight = nn.Conv2d(inputs, channels, 1, bias=False).weight
         self.bn = nn.BatchNorm2d(channels)
         corners = torch.zeros(channels, 1, 2, 2)
         first = (channels + 1) // 2

@@ -46,6 +46,11 @@ def darts_separable_5x5(channels: int, stride: int) -> nn.Module:
     return nn.Sequential(_darts_unit(channels, 5, stride), _darts_unit(channels, 5, 1))
 
 
+def darts_separable_7x7(channels: int, stride: int) -> nn.Module:
+    """DARTS's separable conv: ReLU, depthwise 7x7, 1x1, batch norm, twice."""
+    return nn.Sequential(_darts_unit(channels, 7, stride), _darts_unit(channels, 7, 1))
+
+
 def _dilated(channels: int, kernel: int, stride: int) -> nn.Module:
     if stride == 2:
         # With dilation 2 as well, the kernel only ever meets even rows and columns.

@@ -22,17 +22,24 @@ from robustbench_nas.planning.speed import Speed, SpeedMeter
 from robustbench_nas.planning.stage_graph import Plan
 from robustbench_nas.plugins.components import create
 from robustbench_nas.runtime.devices import free_memory
-from robustbench_nas.search.spaces.cells import SearchSpace
+from robustbench_nas.search.scorers.trained import SharedWeights, rung_sizes
+from robustbench_nas.search.spaces.base import SearchSpace
+from robustbench_nas.search.spaces.cells import CellSpace
+from robustbench_nas.search.spaces.opening import open_space
 from robustbench_nas.stages.inputs import open_data, open_given, trust_plugins
+from robustbench_nas.stages.searching import scorer_of, trial_spec
 from robustbench_nas.stages.specs import (
     CorruptionSpec,
     DistanceSpec,
     EpochSpec,
     EvaluateSpec,
     LoadSpec,
+    ScoresSpec,
     SearchedNetwork,
     SearchSpec,
     TrainSpec,
+    TrialSpec,
+    TrialTraining,
 )
 from robustbench_nas.strategies.driver import start_strategy
 
@@ -71,15 +78,15 @@ class _Estimator:
         spec = self.specs[key]
         images = len(open_data(spec.data, self.data_dir)[1])
         match spec:
-            case SearchSpec(settings=settings):
-                trials = start_strategy(
-                    spec.strategy, SearchSpace(settings).choices, settings.trials, 0
-                ).trials
-                return trials * self._epoch(
-                    spec, images, settings.check_steps if settings.robust_weight else 0
-                )
+            case SearchSpec():
+                return self._search(spec, images)
+            case ScoresSpec():
+                return self._search(spec.search, images, more_trials=len(spec.genotypes))
+            case TrialSpec():
+                return self._trial(spec, images)
             case TrainSpec():
-                return spec.settings.epochs * self._epoch(spec, images, spec.settings.check_steps)
+                epoch = self._epoch(spec, self._speed(key), spec.threat, images, spec.settings.check_steps)
+                return spec.settings.epochs * epoch
             case EvaluateSpec():
                 return (
                     images * self._attack_passes(spec.attack) * self._speed(spec.source or spec.model).attack
@@ -90,18 +97,47 @@ class _Estimator:
                 return images * _CORRUPTION_PASSES * self._speed(spec.model).attack
         return 0.0
 
-    def _epoch(self, spec: SearchSpec | TrainSpec, images: int, check_steps: int) -> float:
-        speed, held = self._speed(spec.key), spec.settings.held_out_images(images)
-        step = (self._defense_passes(spec.defense, spec.threat) - 1) * speed.attack + speed.training
-        if spec.settings.awp and spec.settings.awp_from is None:
-            step *= 2  # The defense runs once more, to find the worse weights.
-        elif spec.settings.awp:
-            step += speed.training * (1 - (spec.settings.awp_from or 0))
-        if isinstance(spec, TrainSpec) and spec.settings.check == "thorough":
-            check_steps += _THOROUGH_STEPS
-        return (
-            spec.settings.images_per_epoch(images - held) * step + held * (check_steps + 0.5) * speed.attack
+    def _search(self, spec: SearchSpec, images: int, more_trials: int = 0) -> float:
+        settings, scorer, space = spec.settings, scorer_of(spec), self._space(spec)
+        trials = start_strategy(spec.strategy, space.choices, settings.trials, 0).trials + more_trials
+        if isinstance(scorer, SharedWeights):
+            check_steps = settings.check_steps if settings.robust_weight or scorer.objective else 0
+            return trials * self._epoch(spec, self._network_speed(spec), spec.threat, images, check_steps)
+        network = GenotypeNetwork(genotype=space.drawn(0), size=settings.size(space.kind))
+        trust_plugins(spec)
+        return sum(
+            count * self._trial(trial_spec(spec, network, images, rung), images)
+            for rung, count in enumerate(rung_sizes(trials, scorer))
         )
+
+    def _trial(self, spec: TrialSpec, images: int) -> float:
+        speed, judge = self._network_speed(spec), spec.judge
+        if not isinstance(judge, TrialTraining):
+            return spec.held_out * speed.training
+        epoch = self._epoch(judge, speed, spec.threat, images - spec.held_out, judge.settings.check_steps)
+        return judge.settings.epochs * epoch + spec.held_out * (judge.check_steps + 1) * speed.attack
+
+    def _epoch(
+        self,
+        work: SearchSpec | TrainSpec | TrialTraining,
+        speed: Speed,
+        threat: ThreatModel,
+        images: int,
+        check_steps: int,
+    ) -> float:
+        settings = work.settings
+        held = settings.held_out_images(images)
+        step = (self._defense_passes(work.defense, threat) - 1) * speed.attack + speed.training
+        if settings.awp and settings.awp_from is None:
+            step *= 2  # The defense runs once more, to find the worse weights.
+        elif settings.awp:
+            step += speed.training * (1 - (settings.awp_from or 0))
+        if not isinstance(work, SearchSpec) and work.settings.check == "thorough":
+            check_steps += _THOROUGH_STEPS
+        return settings.images_per_epoch(images - held) * step + held * (check_steps + 0.5) * speed.attack
+
+    def _space(self, spec: SearchSpec) -> SearchSpace:
+        return open_space(spec.space, spec.settings, open_data(spec.data, self.data_dir)[0])
 
     def _attack_passes(self, attack: Component | None) -> float:
         if attack is None:
@@ -128,20 +164,22 @@ class _Estimator:
             spec = self.specs[key]
             if isinstance(spec, EpochSpec):
                 return self._speed(spec.training)
-            assert isinstance(spec, SearchSpec | TrainSpec | LoadSpec)
-            torch.set_num_threads(spec.threads)
+            assert isinstance(spec, TrainSpec | LoadSpec)
             self._stage_speeds[key] = self._network_speed(spec)
         return self._stage_speeds[key]
 
-    def _network_speed(self, spec: SearchSpec | TrainSpec | LoadSpec) -> Speed:
+    def _network_speed(self, spec: SearchSpec | TrialSpec | TrainSpec | LoadSpec) -> Speed:
+        torch.set_num_threads(spec.threads)
         info, _ = open_data(spec.data, self.data_dir)
         if isinstance(spec, LoadSpec):
             dataset = open_dataset(spec.data.dataset, self.data_dir)
             model, _ = open_given(spec.path, dataset)
             return self._meter.measure(lambda: model, lambda: model, info, _EVALUATION_BATCH)
-        for key in (*spec.parents, spec.key):
-            trust_plugins(self.specs[key])
-        architecture, batch_size = self._typical_network(spec), spec.settings.batch_size
+        for stage in (*map(self.specs.__getitem__, spec.parents), spec):
+            trust_plugins(stage)
+        work = spec.judge if isinstance(spec, TrialSpec) else spec
+        batch_size = _EVALUATION_BATCH if isinstance(work, Component) else work.settings.batch_size
+        architecture = self._typical_network(spec)
         name = f"{architecture.model_dump_json()} {info} {batch_size} {spec.threads}"
         if name not in self._speeds:
             self._speeds[name] = Speed(math.nan, math.nan)  # It stays so if the network fails.
@@ -151,18 +189,17 @@ class _Estimator:
             )
         return self._speeds[name]
 
-    def _typical_network(self, spec: SearchSpec | TrainSpec) -> Architecture:
+    def _typical_network(self, spec: SearchSpec | TrialSpec | TrainSpec) -> Architecture:
         """A random network stands in for one that a search has yet to sample or find."""
-        if isinstance(spec, TrainSpec) and not isinstance(spec.network, SearchedNetwork):
+        if isinstance(spec, SearchSpec):
+            cells, draw = CellSpace(spec.settings), random.Random(0)
+            sampled = cells.sampled([draw.randrange(options) for options in cells.choices])
+            return GenotypeNetwork(genotype=sampled, size=spec.settings.size())
+        if not isinstance(spec.network, SearchedNetwork):
             return spec.network
-        search = self.specs[spec.parents[0]] if spec.parents else spec
+        search = self.specs[spec.network.search]
         assert isinstance(search, SearchSpec)
-        space, draw = SearchSpace(search.settings), random.Random(0)
-        choice = [draw.randrange(options) for options in space.choices]
-        if isinstance(spec, TrainSpec) and isinstance(spec.network, SearchedNetwork):
-            genotype = space.final(choice, [0.0] * len(choice), seed=0)
-            return GenotypeNetwork(genotype=genotype, size=spec.network.size)
-        return GenotypeNetwork(genotype=space.sampled(choice), size=search.settings.size())
+        return GenotypeNetwork(genotype=self._space(search).drawn(0), size=spec.network.size)
 
 
 def _outline(architecture: Architecture, info: DataInfo) -> nn.Module:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from robustbench_nas.core.component import Component
 from robustbench_nas.core.errors import InputError, suggest
-from robustbench_nas.core.genotype import GenotypeNetwork
+from robustbench_nas.core.genotype import GenotypeNetwork, SpaceGenotype
 from robustbench_nas.core.paths import user_path
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.data.datasets import resolve_dataset
@@ -17,8 +17,16 @@ from robustbench_nas.evaluation.evaluator import setting_caveats
 from robustbench_nas.evaluation.learned_attack import new_attacker
 from robustbench_nas.grids.schema import BLACK_BOX, COPY, Block
 from robustbench_nas.models.building import Architecture, resolve_model
+from robustbench_nas.planning.searches import ResolvedSearch, resolve_search
 from robustbench_nas.planning.user_code import with_its_files
-from robustbench_nas.plugins.components import create, in_a_file, names_a_plugin, resolve, trusted
+from robustbench_nas.plugins.components import (
+    create,
+    in_a_file,
+    is_users_code,
+    names_a_plugin,
+    resolve,
+    trusted,
+)
 from robustbench_nas.plugins.objects import is_object, label
 from robustbench_nas.plugins.registry import Kind, available, singular
 from robustbench_nas.stages.specs import GivenModel
@@ -37,7 +45,7 @@ class ResolvedBlock:
     test_threat: ThreatModel
     strategies: dict[str, Component]
     search_defense: Component
-    search_ops: tuple[Component, ...]
+    search: ResolvedSearch | None
     models: dict[str, Architecture]
     given: dict[str, GivenModel]
     defenses: dict[str, Component]
@@ -57,7 +65,8 @@ def resolve_block(block: Block, folder: Path) -> ResolvedBlock:
     _check_combination(block)
     columns = [name for name in block.attacks if name != block.ranking_attack]
     columns += [block.ranking_attack] if block.ranking_attack else []
-    plugin, ops = partial(_plugin, block, folder), block.search.ops if block.strategies else ()
+    plugin = partial(_plugin, block, folder)
+    search_defense = plugin("defenses", block.search.defense)
     source = None if block.transfer_from == COPY else _model(block, block.transfer_from, folder)
     attacks = {label(name): plugin("attacks", name.removesuffix(BLACK_BOX)) for name in columns}
     resolved = ResolvedBlock(
@@ -69,8 +78,8 @@ def resolve_block(block: Block, folder: Path) -> ResolvedBlock:
             block.eps if block.test_eps is None else block.test_eps, block.test_norm or block.norm
         ),
         strategies={label(name): plugin("strategies", name) for name in block.strategies},
-        search_defense=plugin("defenses", block.search.defense),
-        search_ops=tuple(with_its_files("ops", resolve("ops", name, folder)) for name in ops),
+        search_defense=search_defense,
+        search=resolve_search(block.search, search_defense, folder) if block.strategies else None,
         models={label(name): _model(block, name, folder) for name in block.models if not block.is_given},
         given={label(name): _given(block, name, folder) for name in block.models if block.is_given},
         defenses={label(name): plugin("defenses", name) for name in block.defenses},
@@ -120,7 +129,15 @@ def with_checkpoints_told_apart(blocks: Mapping[str, ResolvedBlock]) -> dict[str
 def ops_of(network: object) -> tuple[Component, ...]:
     if not isinstance(network, GenotypeNetwork):
         return ()
-    return tuple(with_its_files("ops", trusted("ops", name)) for name in network.genotype.ops)
+    return tuple(with_its_files("ops", trusted("ops", name)) for name in network.ops)
+
+
+def space_of(network: object) -> Component | None:
+    """The space that builds the network, with the path of its file if it has one."""
+    if not (isinstance(network, GenotypeNetwork) and isinstance(network.genotype, SpaceGenotype)):
+        return None
+    space = network.genotype.space
+    return trusted("spaces", space.name) if is_users_code("spaces", space.name) else None
 
 
 def _check_combination(block: Block) -> None:

@@ -80,6 +80,7 @@ def _table(table: GridTable, blocks: Sequence[ResolvedBlock], rows: Sequence[Row
         columns=tuple(sorted(columns, key=lambda column: column in ranking)),
         show_cost=table.head.show_cost,
         show_minimum=table.head.show_minimum,
+        show_loss=table.head.show_loss,
         published=table.head.published,
         rows=tuple(rows),
     )

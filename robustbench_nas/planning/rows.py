@@ -17,12 +17,12 @@ from robustbench_nas.data.datasets import Split, load_split, open_dataset
 from robustbench_nas.defenses.protocol import is_adversarial
 from robustbench_nas.grids.schema import BLACK_BOX
 from robustbench_nas.models.building import Architecture
-from robustbench_nas.planning.names import ResolvedBlock, ops_of
+from robustbench_nas.planning.names import ResolvedBlock, ops_of, space_of
+from robustbench_nas.planning.searches import checked_space, search_spec
 from robustbench_nas.planning.stage_graph import Plan
 from robustbench_nas.planning.user_code import with_starting_weights
 from robustbench_nas.plugins.components import create
-from robustbench_nas.plugins.objects import label, without_numbers
-from robustbench_nas.search.size_cap import SizeCap
+from robustbench_nas.plugins.objects import label
 from robustbench_nas.stages.inputs import corruptions_digest, open_given
 from robustbench_nas.stages.specs import (
     CorruptionSpec,
@@ -33,7 +33,6 @@ from robustbench_nas.stages.specs import (
     GivenModel,
     LoadSpec,
     SearchedNetwork,
-    SearchSpec,
     Spec,
     TrainSpec,
 )
@@ -140,26 +139,26 @@ class RowPlanner:
             raise InputError(f"{section}.held_out must be at most half of the {images:,} training images.")
         return reference
 
+    @cached_property
+    def _genotype_kind(self) -> type:
+        assert self.resolved.search is not None
+        return checked_space(self.resolved.search, self.dataset.info).kind
+
     def _searched(self, strategy: Component, name: str, seed: int) -> SearchedNetwork:
-        settings, size = self.block.search, self.block.network
-        spec = SearchSpec(
-            data=self._training_data("search", settings.held_out),
-            threads=self.block.threads,
-            strategy=strategy,
-            defense=self.resolved.search_defense,
-            ops=self.resolved.search_ops,
+        assert self.resolved.search is not None
+        seed //= self.block.seeds_per_search
+        spec = search_spec(
+            self.resolved.search,
+            self.block,
+            strategy,
+            kind=self._genotype_kind,
+            data=self._training_data("search", self.block.search.held_out),
+            images=self.data.get(self.resolved.dataset, "train", None)[1],
             threat=self.resolved.threat,
-            # The defense's alias is no part of the work, and neither is the number of an object.
-            settings=settings.model_copy(
-                update={
-                    "defense": self.resolved.search_defense.name,
-                    "ops": tuple(map(without_numbers, settings.ops)),
-                }
-            ),
-            cap=SizeCap(parameters=settings.max_parameters, size=size) if settings.max_parameters else None,
             seed=seed,
         )
-        return SearchedNetwork(search=self.plan.add(spec, f"search {self._where(name, seed)}"), size=size)
+        key = self.plan.add(spec, f"search {self._where(self.block.label or name, seed)}")
+        return SearchedNetwork(search=key, size=self.block.network.for_kind(self._genotype_kind))
 
     def _train(
         self, network: SearchedNetwork | Architecture, defense: Component, seed: int, title: str
@@ -169,6 +168,7 @@ class RowPlanner:
             threads=self.block.threads,
             network=network,
             ops=ops_of(network),
+            space=space_of(network),
             defense=defense,
             threat=self.resolved.threat,
             settings=self.block.train,

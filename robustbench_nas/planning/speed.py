@@ -13,6 +13,7 @@ from torch.nn.modules import module as every_module
 from robustbench_nas.core.data_info import DataInfo
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.evaluation.batching import is_out_of_memory
+from robustbench_nas.models.cost import count_multiply_adds
 
 TIMING_SECONDS = 20.0
 """After this long, further networks are counted instead of timed. After twice as long, neither."""
@@ -63,7 +64,7 @@ class SpeedMeter:
 
     def _counted(self, outline: Builder, info: DataInfo) -> Speed:
         try:
-            operations = _operations(outline(), (info.channels, info.height, info.width))
+            operations = count_multiply_adds(outline(), (info.channels, info.height, info.width))
         except InputError as error:
             raise RuntimeError("The network cannot be built without its values.") from error
         return Speed(
@@ -74,7 +75,7 @@ class SpeedMeter:
     def _for_one_operation(self) -> Speed:
         with torch.random.fork_rng(devices=[]):
             yardstick = nn.Sequential(*(nn.Conv2d(64, 64, 3, padding=1) for _ in range(2)))
-        operations = _operations(yardstick, (64, 16, 16))
+        operations = count_multiply_adds(yardstick, (64, 16, 16))
         speed = _timed(yardstick, (64, 16, 16), 32 if self._device.type == "cpu" else 2048, self._device)
         return Speed(speed.attack / operations, speed.training / operations)
 
@@ -97,16 +98,6 @@ def _limited() -> Iterator[None]:
         stack.enter_context(every_module.register_module_forward_pre_hook(check_time))
         stack.enter_context(every_module.register_module_parameter_registration_hook(check_size))
         yield
-
-
-def _operations(model: nn.Module, shape: tuple[int, ...]) -> float:
-    from torch.utils.flop_counter import FlopCounterMode
-
-    # Meta tensors have shapes and no values, so a network of any size takes no time.
-    tensors = {name: value.to("meta") for name, value in (*model.named_parameters(), *model.named_buffers())}
-    with torch.no_grad(), FlopCounterMode(display=False) as counter:
-        torch.func.functional_call(model.eval(), tensors, torch.zeros(2, *shape, device="meta"))
-    return counter.get_total_flops() / 2
 
 
 def _timed(model: nn.Module, shape: tuple[int, ...], batch_size: int, device: torch.device) -> Speed:

@@ -10,9 +10,9 @@ from robustbench_nas.core.errors import InputError
 from robustbench_nas.plugins.options import Options
 from robustbench_nas.plugins.registry import Kind, singular
 
-_SUPPLIED: dict[Kind, int] = {"ops": 2, "strategies": 3, "models": 1, "datasets": 1}
+_SUPPLIED: dict[Kind, int] = {"ops": 2, "strategies": 3, "spaces": 1, "models": 1, "datasets": 1}
 _BATCH = ("model", "x", "y", "threat", "generator")
-_RETURNS: dict[Kind, str] = {"attacks": "the attacked images", "defenses": "one loss"}
+_RETURNS: dict[Kind, str] = {"attacks": "the attacked images", "defenses": "one loss", "scorers": "a score"}
 
 
 class Maker:
@@ -30,7 +30,7 @@ class Maker:
         call = getattr(target, "forward", target) if is_instance else target
         self._is_factory = callable(target) and not (kind == "models" and call is not target)
         self._supplied = _SUPPLIED.get(kind, 0)
-        if self._is_factory and kind == "models" and not installed:
+        if self._is_factory and kind in ("models", "spaces") and not installed:
             self._supplied = int(list(inspect.signature(target).parameters)[:1] == ["info"])
         elif self._is_factory and kind in _RETURNS and not inspect.isclass(target):
             self._is_factory = not _takes_a_batch(kind, call)

@@ -35,7 +35,7 @@ def named(kind: Kind, value: Any, *, stored: bool = False, number: int = 1) -> s
     """
     if isinstance(value, str):
         return value
-    if kind in ("attacks", "defenses", "ops") and not callable(value):
+    if kind in ("attacks", "defenses", "ops", "scorers") and not callable(value):
         raise InputError(f"The {singular(kind)} must be a name or something to call, not {value!r:.60}.")
     handle = _Handle(f"<{name_of(value)}{f'_{number}' * (number > 1)}#{next(_numbers)}>")
     handle.value = value

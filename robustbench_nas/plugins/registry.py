@@ -18,7 +18,9 @@ from robustbench_nas.core.shipped import shipped
 from robustbench_nas.plugins.imports import is_users, module_files, ordinary_module, reachable_files
 from robustbench_nas.plugins.user_files import in_order, used_file
 
-Kind = Literal["ops", "strategies", "defenses", "attacks", "models", "datasets", "recipes"]
+Kind = Literal[
+    "ops", "strategies", "spaces", "scorers", "defenses", "attacks", "models", "datasets", "recipes"
+]
 KINDS: tuple[Kind, ...] = get_args(Kind)
 BUILT_IN = "rbnas"
 _imported_from: WeakKeyDictionary[ModuleType, tuple[UsedFile, ...]] = WeakKeyDictionary()

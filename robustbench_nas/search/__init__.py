@@ -1,1 +1,1 @@
-"""Architecture search over a weight-sharing network."""
+"""Architecture search: spaces, scorers, and the loops that join them to a strategy."""

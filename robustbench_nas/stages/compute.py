@@ -6,31 +6,37 @@ from pathlib import Path
 
 import torch
 
+from robustbench_nas.core.genotype import GenotypeNetwork
 from robustbench_nas.core.records import Environment, Record
-from robustbench_nas.core.results import ModelResult, Result, SearchResult
+from robustbench_nas.core.results import ModelResult, Result
 from robustbench_nas.core.values import derive_seed
 from robustbench_nas.core.version import VERSION
-from robustbench_nas.models.building import build_model, count_parameters
+from robustbench_nas.models.building import build_model
+from robustbench_nas.models.cost import count_parameters
 from robustbench_nas.models.defended import defended, wraps
+from robustbench_nas.models.genotype_networks import within_cap
 from robustbench_nas.models.io.files import save_model
 from robustbench_nas.models.io.restoring import check_restores
 from robustbench_nas.runtime.devices import hardware_name, pick_device
 from robustbench_nas.runtime.self_check import collected_self_checks
-from robustbench_nas.search.loop import search
 from robustbench_nas.stages.epochs import epoch_file, take_epoch
 from robustbench_nas.stages.inputs import architecture_of, finished_model, open_data, read_spec
 from robustbench_nas.stages.judging import Context, corruptions_stage, distances_stage, evaluate_stage
+from robustbench_nas.stages.searching import search_stage
+from robustbench_nas.stages.shared_scores import shared_scores_stage
 from robustbench_nas.stages.specs import (
     CorruptionSpec,
     DistanceSpec,
     EpochSpec,
     EvaluateSpec,
     LoadSpec,
+    ScoresSpec,
     SearchSpec,
     TrainSpec,
+    TrialSpec,
 )
 from robustbench_nas.stages.training_files import load_start, open_extra_images
-from robustbench_nas.store.atomic import write_atomically
+from robustbench_nas.stages.trials import trial_stage
 from robustbench_nas.store.run_folder import RunFolder
 from robustbench_nas.training.checkpoints import Checkpoints
 from robustbench_nas.training.final import train
@@ -45,11 +51,15 @@ def compute_stage(
     checkpoints = Checkpoints(folder.checkpoint_file, made_from=made_from)
     context = Context(run, folder, pick_device(device), data_dir, checkpoints, progress)
     result: Result
-    pace = product = None
+    pace = product = seconds = None
     with collected_self_checks() as self_checks:
         match spec:
             case SearchSpec():
-                result, product = _search(spec, context), folder.genotype_file
+                (result, seconds), product = search_stage(spec, context), folder.genotype_file
+            case TrialSpec():
+                result, pace = trial_stage(spec, context)
+            case ScoresSpec():
+                result = shared_scores_stage(spec, context)
             case TrainSpec():
                 (result, pace), product = _train(spec, context), folder.model_file
             case EpochSpec():
@@ -70,7 +80,7 @@ def compute_stage(
     return Record(
         key=key,
         result=result,
-        seconds=context.checkpoints.seconds(),
+        seconds=checkpoints.seconds() if seconds is None else seconds,
         pace=pace,
         environment=_environment(context.device),
         files={file.name: file.stat().st_size for file in files},
@@ -79,28 +89,11 @@ def compute_stage(
     )
 
 
-def _search(spec: SearchSpec, context: Context) -> SearchResult:
-    info, images = open_data(spec.data, context.data_dir)
-    result = search(
-        spec.strategy,
-        images,
-        spec.defense,
-        spec.threat,
-        spec.settings,
-        info=info,
-        cap=spec.cap,
-        seed=derive_seed(spec.seed, "search"),
-        device=context.device,
-        checkpoints=context.checkpoints,
-        progress=context.progress,
-    )
-    write_atomically(context.folder.genotype_file, result.genotype.model_dump_json(indent=1))
-    return result
-
-
 def _train(spec: TrainSpec, context: Context) -> tuple[ModelResult, float | None]:
     info, images = open_data(spec.data, context.data_dir)
     architecture = architecture_of(context.run, spec.network)
+    if isinstance(architecture, GenotypeNetwork):
+        architecture = within_cap(architecture, info)
     network = build_model(architecture, info, seed=derive_seed(spec.seed, "weights"))
     if spec.start_from:
         load_start(network, spec.start_from)

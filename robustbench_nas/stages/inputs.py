@@ -28,10 +28,12 @@ from robustbench_nas.stages.specs import (
     EpochSpec,
     GivenModel,
     LoadSpec,
+    ScoresSpec,
     SearchedNetwork,
     SearchSpec,
     Spec,
     TrainSpec,
+    TrialSpec,
 )
 from robustbench_nas.store.digests import file_digest
 from robustbench_nas.store.run_folder import RunFolder
@@ -89,12 +91,18 @@ def read_spec(run: RunFolder, key: str) -> Spec:
 
 
 def trust_plugins(spec: Spec) -> None:
-    if isinstance(spec, SearchSpec):
-        trust("ops", spec.settings.ops, spec.ops)
-    elif isinstance(spec, TrainSpec):
+    if isinstance(spec, ScoresSpec):
+        trust_plugins(spec.search)
+    if not isinstance(spec, SearchSpec | TrialSpec | TrainSpec):
+        return
+    if spec.space:
+        trust("spaces", [spec.space.name], [spec.space])
+    if isinstance(spec, TrainSpec):
         trust("defenses", [spec.defense.name], [spec.defense])
-        if isinstance(spec.network, GenotypeNetwork):
-            trust("ops", spec.network.genotype.ops, spec.ops)
+    if isinstance(spec, SearchSpec):
+        trust("ops", spec.settings.ops if spec.ops else (), spec.ops)
+    elif isinstance(spec.network, GenotypeNetwork):
+        trust("ops", spec.network.ops, spec.ops)
 
 
 def architecture_of(run: RunFolder, network: SearchedNetwork | GenotypeNetwork | Component) -> Architecture:
@@ -120,7 +128,11 @@ def finished_model(run: RunFolder, key: str, data_dir: Path | None) -> nn.Module
     file = run.stage(key).model_file
     if (header := read_header(file)) is None:
         raise InputError(f"{file} is damaged. Delete it, and run the command again.")
-    # The file knows its own genotype, even if the search has since been run again on other hardware.
-    return restore(
-        file, header, header.architecture if isinstance(spec.network, SearchedNetwork) else spec.network
-    )
+    # The file knows its own genotype, even if the search has since been run again on other hardware, and the
+    # channels that a cap came to.
+    network = spec.network
+    if isinstance(network, SearchedNetwork) or (
+        isinstance(network, GenotypeNetwork) and network.size.max_multiply_adds
+    ):
+        network = header.architecture
+    return restore(file, header, network)

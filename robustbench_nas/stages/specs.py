@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, Field, TypeAdapter
 
 from robustbench_nas.core.component import Component, UsedFile
-from robustbench_nas.core.genotype import GenotypeNetwork, NetworkSize
+from robustbench_nas.core.genotype import Genotype, GenotypeNetwork, NetworkSize
 from robustbench_nas.core.norms import NormName
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.core.values import KEYED_IF_SET, Frozen, digest
@@ -52,6 +52,39 @@ class SearchSpec(_Stage):
     settings: SearchSettings
     cap: SizeCap | None
     seed: int
+    space: Annotated[Component | None, KEYED_IF_SET] = None
+    """None stands for the paper's cells."""
+    scorer: Annotated[Component | None, KEYED_IF_SET] = None
+    """None stands for shared weights with the paper's reward."""
+
+
+class TrialTraining(Frozen):
+    defense: Component
+    settings: TrainSettings
+    check_steps: int
+
+
+class TrialSpec(_Stage):
+    """One network, judged on held-out training images."""
+
+    kind: Literal["trial"] = "trial"
+    network: GenotypeNetwork
+    ops: tuple[Component, ...]
+    space: Component | None
+    judge: TrialTraining | Component
+    """A training from scratch, or a scorer that needs none."""
+    threat: ThreatModel
+    held_out: int
+    split_seed: int
+    seed: int
+
+
+class ScoresSpec(_Stage):
+    """The rewards that the shared weights of a search like `search` would give to these networks."""
+
+    kind: Literal["scores"] = "scores"
+    search: SearchSpec
+    genotypes: tuple[Genotype, ...]
 
 
 class TrainSpec(_Stage):
@@ -59,6 +92,8 @@ class TrainSpec(_Stage):
     network: SearchedNetwork | GenotypeNetwork | Component
     ops: tuple[Component, ...] = ()
     """The ops of a genotype file, so that a new version of one changes the key."""
+    space: Annotated[Component | None, KEYED_IF_SET] = None
+    """Likewise its space."""
     defense: Component
     threat: ThreatModel
     settings: TrainSettings
@@ -157,7 +192,17 @@ class CorruptionSpec(_Stage):
         return (self.model,)
 
 
-Spec = SearchSpec | TrainSpec | EpochSpec | LoadSpec | EvaluateSpec | DistanceSpec | CorruptionSpec
+Spec = (
+    SearchSpec
+    | TrialSpec
+    | ScoresSpec
+    | TrainSpec
+    | EpochSpec
+    | LoadSpec
+    | EvaluateSpec
+    | DistanceSpec
+    | CorruptionSpec
+)
 SPEC: TypeAdapter[Spec] = TypeAdapter(Annotated[Spec, Field(discriminator="kind")])
 
 

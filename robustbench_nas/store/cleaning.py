@@ -5,6 +5,7 @@ import shutil
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 from robustbench_nas.core.manifest import STAGE_KEY
 from robustbench_nas.store.claims import ClaimedError, claim, holder
@@ -47,11 +48,12 @@ def _unused_keys(run: RunFolder) -> list[str]:
     stored = run.stored_keys()
     needed.update(key for key in stored if key not in needed and holder(run.stage(key)))
     # A spec names its parents, and may also name a file in another stage's folder, such as its weights.
+    # A search lists its trials.
     unread = list(needed)
     while unread:
-        with suppress(FileNotFoundError):
-            spec = run.stage(unread.pop()).spec_file.read_text(encoding="utf-8", errors="replace")
-            named = set(re.findall(STAGE_KEY, spec)) - needed
+        stage = run.stage(unread.pop())
+        for file in filter(Path.exists, (stage.spec_file, stage.trials_file)):
+            named = set(re.findall(STAGE_KEY, file.read_text(encoding="utf-8", errors="replace"))) - needed
             needed |= named
             unread += named
     return [key for key in stored if key not in needed]

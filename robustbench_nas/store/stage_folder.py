@@ -36,6 +36,11 @@ class StageFolder:
         return self.path / "genotype.json"
 
     @property
+    def trials_file(self) -> Path:
+        """The keys of the stages that a search has asked for."""
+        return self.path / "trials.json"
+
+    @property
     def per_image_file(self) -> Path:
         return self.path / "per-image.npz"
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from robustbench_nas.core.component import Component
 from robustbench_nas.core.errors import InputError, PluginError
+from robustbench_nas.core.results import Trial
 from robustbench_nas.plugins.components import create
 from robustbench_nas.strategies.protocol import Choice, Strategy
 
@@ -20,7 +21,7 @@ class CheckedStrategy:
     """A strategy whose answers are checked, and which always has `scores`."""
 
     def __init__(self, name: str, plugin: Strategy, choices: Sequence[int], budget: int | None) -> None:
-        self._name = name
+        self.name = name
         self._plugin = plugin
         self._choices = choices
         self._history: list[tuple[Choice, float]] = []
@@ -72,7 +73,7 @@ class CheckedStrategy:
         return tuple(map(int, choice))
 
     def _broken(self, fault: str) -> PluginError:
-        return PluginError(f"The strategy {self._name!r} broke its contract: {fault}.")
+        return PluginError(f"The strategy {self.name!r} broke its contract: {fault}.")
 
 
 def start_strategy(
@@ -92,6 +93,16 @@ def start_strategy(
     budget = None if budget is None else int(budget)
     plugin = create("strategies", component, counts, budget, int(seed))
     return CheckedStrategy(component.name, plugin, counts, budget)
+
+
+def replay(strategy: CheckedStrategy, trials: Sequence[Trial]) -> None:
+    for trial in trials:
+        if strategy.ask() != trial.choice:
+            raise PluginError(
+                f"The strategy {strategy.name!r} cannot resume: given the same seed and rewards, "
+                "it chose differently."
+            )
+        strategy.tell(trial.choice, trial.reward)
 
 
 def _checked_reward(reward: Any) -> float:

@@ -10,7 +10,7 @@ from typing import Any
 from robustbench_nas.plugins.registry import Kind
 from robustbench_nas.testing.contracts import find_faults
 
-__all__ = ["check_attack", "check_defense", "check_op", "check_strategy"]
+__all__ = ["check_attack", "check_defense", "check_op", "check_scorer", "check_space", "check_strategy"]
 
 
 def check_op(op: str | Callable[..., Any]) -> None:
@@ -19,6 +19,14 @@ def check_op(op: str | Callable[..., Any]) -> None:
 
 def check_strategy(strategy: str | Callable[..., Any]) -> None:
     _check("strategies", strategy)
+
+
+def check_space(space: str | Callable[..., Any]) -> None:
+    _check("spaces", space)
+
+
+def check_scorer(scorer: str | Callable[..., Any]) -> None:
+    _check("scorers", scorer)
 
 
 def check_defense(defense: str | Callable[..., Any]) -> None:

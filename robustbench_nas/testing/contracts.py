@@ -9,12 +9,14 @@ from robustbench_nas.plugins.components import create, resolve
 from robustbench_nas.plugins.objects import named
 from robustbench_nas.plugins.registry import Kind
 from robustbench_nas.runtime.seeding import seeded_globals
-from robustbench_nas.testing import attacks, defenses, ops, strategies
+from robustbench_nas.testing import attacks, defenses, ops, scorers, spaces, strategies
 from robustbench_nas.testing.faults import Cases, Factory, FaultError
 
 CONTRACTS: dict[Kind, Callable[[Factory], Cases]] = {
     "ops": ops.cases,
     "strategies": strategies.cases,
+    "spaces": spaces.cases,
+    "scorers": scorers.cases,
     "defenses": defenses.cases,
     "attacks": attacks.cases,
 }

@@ -6,6 +6,7 @@ from itertools import product
 import torch
 from torch import Tensor, nn
 
+from robustbench_nas.ops.basic import Zero
 from robustbench_nas.ops.strided import make_safe_for_channels_last
 from robustbench_nas.testing.faults import Cases, Factory, require
 
@@ -33,7 +34,10 @@ def _trains(op: nn.Module, _: nn.Module, x: Tensor, stride: int) -> None:
     require(output.isfinite().all(), "its output is not finite")
     require(output.requires_grad, "its output has no gradient")
     (output * torch.randn_like(output)).sum().backward()
-    require(x.grad is not None and x.grad.any(), "no gradient reaches its input, which would blind attacks")
+    require(
+        isinstance(op, Zero) or (x.grad is not None and x.grad.any()),
+        "no gradient reaches its input, which would blind attacks",
+    )
     require(x.grad is not None and x.grad.isfinite().all(), "the gradient of its input is not finite")
     for name, weight in op.named_parameters():
         require(weight.grad is not None or not weight.requires_grad, f"its weight {name} gets no gradient")

@@ -24,10 +24,15 @@ class Checkpoints:
         self.path, self.interval, self.made_from = path, interval, dict(made_from or {})
         self._started = time.monotonic()
         self._next_save = self._started
+        self._earlier = 0.0
 
     def seconds(self) -> float:
         """Time spent so far, earlier attempts included."""
-        return time.monotonic() - self._started
+        return self._earlier + time.monotonic() - self._started
+
+    def leave_out_warm_up(self) -> None:
+        """Count this attempt from now. Loading and checks would burden a worker's first stage."""
+        self._started = time.monotonic()
 
     def restore(self) -> dict[str, Any] | None:
         """The saved state, or None if there is none or it is damaged or outdated."""
@@ -47,7 +52,7 @@ class Checkpoints:
         if saved.get("made_from", self.made_from) != self.made_from:
             log.warning("The network has since changed; starting this stage again.")
             return None
-        self._started -= saved["seconds"]
+        self._earlier = saved["seconds"]
         return saved["state"]
 
     def due(self) -> bool:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 from copy import deepcopy
 from functools import partial
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from torch import nn
 
 from robustbench_nas.attacks.learned.attacker import attacker_of
 from robustbench_nas.core.component import Component
+from robustbench_nas.core.errors import DivergedError
 from robustbench_nas.core.results import Caveat, Epoch, ModelResult
 from robustbench_nas.core.stopwatch import Stopwatch
 from robustbench_nas.core.threat import ThreatModel
@@ -19,7 +21,7 @@ from robustbench_nas.data.extra_images import ExtraImages
 from robustbench_nas.data.images import Images
 from robustbench_nas.data.splits import hold_out
 from robustbench_nas.defenses.protocol import TwoPartLoss, is_adversarial
-from robustbench_nas.models.building import count_parameters
+from robustbench_nas.models.cost import count_parameters
 from robustbench_nas.runtime.self_check import proven
 from robustbench_nas.training import diagnosis
 from robustbench_nas.training.averaging import WeightAverage
@@ -103,6 +105,7 @@ class _Training:
             if any(warning.code == diagnosis.SWITCHED for warning in history.warnings):
                 self._attack_in_train_mode()
             log.info("Resuming after epoch %d.", len(history.epochs))
+        checkpoints.leave_out_warm_up()
         with curves_in(checkpoints.path.parent, settings, history.epochs) as write_curves:
             for number in range(len(history.epochs) + 1, settings.epochs + 1):
                 epoch = self._run_epoch(number)
@@ -125,9 +128,16 @@ class _Training:
             epochs=tuple(history.epochs),
             kept_epoch=kept,
             best_epoch=history.best if self.check and history.best_weights else None,
+            held_out_loss=self._held_out_loss(),
             warnings=tuple(self._warnings(kept)),
         )
         return Trained(result, weights, self.stopwatch.pace)
+
+    def _held_out_loss(self) -> float | None:
+        with suppress(DivergedError):
+            if self.check:
+                return self.check.measures(self.trainer.model, pgd_steps=self.settings.check_steps).loss
+        return None
 
     def _weights(self) -> Weights:
         return Weights(model=self.judged.state_dict(), attacker=self.attacker.state_dict())

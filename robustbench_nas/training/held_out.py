@@ -1,5 +1,6 @@
 """Accuracy on held-out training images. Search and checkpoint selection never see the test set."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import deepcopy
@@ -9,8 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from robustbench_nas.attacks.ascent import ascend
-from robustbench_nas.attacks.losses import log_odds
+from robustbench_nas.attacks.losses import cross_entropy, log_odds
 from robustbench_nas.attacks.randomness import ImageGenerator
+from robustbench_nas.core.errors import DivergedError
+from robustbench_nas.core.results import Measures
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.core.values import derive_seed
 from robustbench_nas.data.images import Images
@@ -50,6 +53,20 @@ class HeldOutCheck:
                     correct &= self._withstands_small_steps(model, x, y, generator)
                 verdicts.append(correct)
         return torch.cat(verdicts).sum().item() / len(self.images)
+
+    def measures(self, model: nn.Module, *, pgd_steps: int) -> Measures:
+        figures = []
+        with self._checking(model):
+            for x, y, generator in self._batches():
+                x_adv = pgd_examples(model, x, y, self.threat, generator, steps=pgd_steps)
+                with torch.no_grad():
+                    logits = model(x_adv)
+                verdicts = _correct(model, x, y).float(), (logits.argmax(1) == y).float()
+                figures.append(torch.stack([*verdicts, cross_entropy(logits, y)]))
+        clean, robust, loss = torch.cat(figures, 1).cpu().double().mean(1).tolist()
+        if not math.isfinite(loss):
+            raise DivergedError(f"The loss on held-out images is {loss}. Try a lower lr.")
+        return Measures(clean=clean, robust=robust, loss=loss)
 
     def accuracy_by_mode(self, model: nn.Module, *, pgd_steps: int) -> tuple[float, float]:
         """Accuracy in eval mode, then in train mode, on two batches of examples made in eval mode."""

@@ -10,8 +10,9 @@ from robustbench_nas.core.genotype import Cell, Edge, Genotype, GenotypeNetwork,
 from robustbench_nas.data.datasets import open_dataset, resolve_dataset
 from robustbench_nas.data.digits import Digits
 from robustbench_nas.data.downloads import CIFAR10, MNIST
-from robustbench_nas.models.building import build_model, count_parameters, resolve_model
+from robustbench_nas.models.building import build_model, resolve_model
 from robustbench_nas.models.cells.network import CellNetwork
+from robustbench_nas.models.cost import count_parameters
 from robustbench_nas.models.zoo.published import SIX_CELLS
 from tests.models.helpers import built, disturbed, register
 

@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.genotype import Genotype
-from robustbench_nas.models.cells.genotypes import read_genotype, with_depth
+from robustbench_nas.models.cells.genotypes import with_depth
+from robustbench_nas.models.genotype_files import read_genotype
 from robustbench_nas.models.zoo.published import SIX_CELLS
 
 TEXT = SIX_CELLS.model_dump_json(indent=1)

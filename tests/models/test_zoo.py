@@ -9,7 +9,7 @@ from benchmarks.reference_models import CHECKPOINTS
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.genotype import NetworkSize
 from robustbench_nas.data.downloads import CIFAR10, MNIST
-from robustbench_nas.models.building import count_parameters
+from robustbench_nas.models.cost import count_parameters
 from robustbench_nas.models.io.loading import open_model
 from robustbench_nas.plugins import components
 from tests.models.helpers import built

@@ -32,6 +32,8 @@ PARAMETERS = {
     "darts-dil5": 25 * C + C * C + 2 * C,
     "darts-sep3": 2 * (9 * C + C * C + 2 * C),
     "darts-sep5": 2 * (25 * C + C * C + 2 * C),
+    "darts-sep7": 2 * (49 * C + C * C + 2 * C),
+    "none": 0,
 }
 
 

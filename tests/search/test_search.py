@@ -5,13 +5,14 @@ from robustbench_nas import InputError
 from robustbench_nas.core.genotype import GenotypeNetwork, NetworkSize
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.data.datasets import open_dataset, resolve_dataset
-from robustbench_nas.models.building import build_model, count_parameters
+from robustbench_nas.models.building import build_model
+from robustbench_nas.models.cost import count_parameters
 from robustbench_nas.plugins.components import resolve
 from robustbench_nas.search.loop import search
 from robustbench_nas.search.scorers.supernet import Supernet
 from robustbench_nas.search.settings import SearchSettings
 from robustbench_nas.search.size_cap import SizeCap
-from robustbench_nas.search.spaces.cells import SearchSpace
+from robustbench_nas.search.spaces.cells import CellSpace
 from robustbench_nas.training.checkpoints import Checkpoints
 from robustbench_nas.training.trainer import Trainer
 
@@ -38,8 +39,8 @@ def searched(folder, seed=0, progress=lambda _: None, cap=None, **settings):
 
 
 def test_the_papers_space_has_sixty_edges_of_nine_ops():
-    assert SearchSpace(SearchSettings()).choices == (9,) * 60
-    assert SearchSpace(SearchSettings(space="nodes")).choices == (9, 18, 27, 36) * 6
+    assert CellSpace(SearchSettings()).choices == (9,) * 60
+    assert CellSpace(SearchSettings(space="nodes")).choices == (9, 18, 27, 36) * 6
 
 
 @pytest.mark.parametrize(
@@ -51,13 +52,13 @@ def test_the_papers_space_has_sixty_edges_of_nine_ops():
     ],
 )
 def test_the_final_network_keeps_the_edges_that_its_space_says(space, choice, second_node):
-    (cell,) = SearchSpace(SearchSettings(**SMALL, space=space)).final(choice, [0.9, 0.2, 0.3], seed=0).cells
+    (cell,) = CellSpace(SearchSettings(**SMALL, space=space)).final(choice, [0.9, 0.2, 0.3], seed=0).cells
     assert cell.reduction
     assert [[(edge.op, edge.source) for edge in node] for node in cell.nodes] == [[("skip", 0)], second_node]
 
 
 def test_tied_edges_are_drawn_by_the_seed():
-    space = SearchSpace(SearchSettings())
+    space = CellSpace(SearchSettings())
     genotypes = [space.final([0] * 60, [0.5] * 60, seed) for seed in (0, 0, 1)]
     assert genotypes[0] == genotypes[1] != genotypes[2]
     assert {node[0].source for cell in genotypes[0].cells for node in cell.nodes} == {0, 1, 2, 3}
@@ -65,7 +66,7 @@ def test_tied_edges_are_drawn_by_the_seed():
 
 def test_only_the_sampled_ops_move_even_with_momentum_and_decay():
     settings = SearchSettings(**SMALL)
-    space, supernet = SearchSpace(settings), Supernet(DIGITS.info, settings)
+    space, supernet = CellSpace(settings), Supernet(DIGITS.info, settings)
     trainer = Trainer(supernet, DIGITS.load("train"), FGSM_RS, THREAT, settings, epochs=4, seed=0, device=CPU)
     supernet.select(space.sampled((2, 2, 2)))
     trainer.run_epoch(0)

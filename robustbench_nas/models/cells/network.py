@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from robustbench_nas.core.data_info import DataInfo
 from robustbench_nas.core.errors import PluginError
-from robustbench_nas.core.genotype import GenotypeNetwork, NetworkSize
+from robustbench_nas.core.genotype import Genotype, NetworkSize
 from robustbench_nas.models.cells.genotypes import with_depth
 from robustbench_nas.ops.basic import spatial_mean
 from robustbench_nas.ops.building import build_op
@@ -59,8 +59,8 @@ class CellNetwork(nn.Module):
         return self.head(spatial_mean(self.cells(self.stem(x))))
 
 
-def genotype_network(network: GenotypeNetwork, info: DataInfo) -> CellNetwork:
-    genotype = with_depth(network.genotype, network.size.cells or len(network.genotype.cells))
+def cell_network(genotype: Genotype, size: NetworkSize, info: DataInfo) -> CellNetwork:
+    genotype = with_depth(genotype, size.cells or len(genotype.cells))
 
     def nodes(index: int, channels: int) -> list[Edges]:
         cell = genotype.cells[index]
@@ -73,7 +73,7 @@ def genotype_network(network: GenotypeNetwork, info: DataInfo) -> CellNetwork:
         ]
 
     reductions = [cell.reduction for cell in genotype.cells]
-    return CellNetwork(info, network.size, reductions, nodes, genotype.denoise_after)
+    return CellNetwork(info, size, reductions, nodes, genotype.denoise_after)
 
 
 class _Cell(nn.Module):

@@ -57,10 +57,10 @@ class FastNet(nn.Module):
         fits = x.shape[2] % 2 == x.shape[3] % 2 == 0 and x.shape[2] >= _LEAST_HEIGHT_SIDE_BY_SIDE
         in_16_bits = x.is_cpu and torch.is_autocast_enabled("cpu")
         features = side_by_side(self.body, x) if in_16_bits and fits else self.body(x)
-        return _LOGIT_SCALE * self.head(_quarters(features))
+        return _LOGIT_SCALE * self.head(quarter_means(features))
 
 
-def _quarters(x: Tensor) -> Tensor:
+def quarter_means(x: Tensor) -> Tensor:
     """Each channel's mean over each quarter of the image. A middle row or column counts for both sides."""
     height, width = x.shape[2:]
     size = ((height + 1) // 2, (width + 1) // 2)

@@ -6,9 +6,9 @@ from typing import Literal
 from torch import nn
 
 from robustbench_nas.core.data_info import DataInfo
-from robustbench_nas.core.genotype import Cell, Edge, Genotype, GenotypeNetwork, NetworkSize
+from robustbench_nas.core.genotype import Cell, Edge, Genotype, NetworkSize
 from robustbench_nas.core.values import Count
-from robustbench_nas.models.cells.network import genotype_network
+from robustbench_nas.models.cells.network import cell_network
 
 _CELLS = (
     (("dil3", 0), ("gabor", 1), ("sep3", 2), ("denoise", 1)),
@@ -55,4 +55,4 @@ def abanditnas_10(info: DataInfo, *, channels: Count = 48, stem_stride: Literal[
 
 def _build(genotype: Genotype, info: DataInfo, channels: int, stem_stride: Literal[1, 2]) -> nn.Module:
     size = NetworkSize(channels=channels, stem_stride=stem_stride)
-    return genotype_network(GenotypeNetwork(genotype=genotype, size=size), info)
+    return cell_network(genotype, size, info)

@@ -7,13 +7,14 @@ from typing import NamedTuple
 
 from matplotlib.figure import Figure
 
+from robustbench_nas.core.genotype import Genotype
 from robustbench_nas.core.records import Record
 from robustbench_nas.core.results import Caveat, ModelResult, SearchResult
 from robustbench_nas.reporting.plots.accuracy import TradeOff, sweep_curves, trade_offs
 from robustbench_nas.reporting.plots.canvas import Plot, finished, styled
 from robustbench_nas.reporting.plots.details import accuracy_by_eps, confusions, success_by_passes
-from robustbench_nas.reporting.plots.drawings import cell_drawings
-from robustbench_nas.reporting.plots.progress import pruning, training_curves
+from robustbench_nas.reporting.plots.drawings import cell_drawings, listing
+from robustbench_nas.reporting.plots.progress import pruning, rewards, training_curves
 from robustbench_nas.reporting.results.leaderboard import LeaderboardRow
 from robustbench_nas.reporting.results.run_results import RunResults
 from robustbench_nas.reporting.results.tables import MeasuredRow
@@ -114,9 +115,14 @@ def _searches(report: RunResults, run: RunFolder) -> Iterator[_Draft]:
         search, name = record.result, names[record.key]
         assert isinstance(search, SearchResult)
         alerts = [f"Warning: {warning.code}." for warning in search.warnings]
-        caption = f"The cells found by {name}. Node 0 is a cell's input; its output joins the others."
-        yield _Draft(f"cells-{number}", caption, cell_drawings(search.genotype), alerts)
-        if search.trials and search.ops:
+        if isinstance(search.genotype, Genotype):
+            caption = f"The cells found by {name}. Node 0 is a cell's input; its output joins the others."
+            yield _Draft(f"cells-{number}", caption, cell_drawings(search.genotype), alerts)
+        else:
+            yield _Draft(f"cells-{number}", f"The network found by {name}.", listing(search.genotype), alerts)
+        if len(search.trials) > 1 and not search.ops:
+            yield _Draft(f"search-{number}", f"Rewards: {name}.", rewards(search), alerts)
+        elif search.trials and search.ops:
             caption = f"Rewards, and how the search narrowed: {name}."
             yield _Draft(f"search-{number}", caption, pruning(search), alerts)
 

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
@@ -26,12 +27,23 @@ def training_curves(models: Sequence[tuple[str, ModelResult]]) -> Figure:
     return figure
 
 
+def rewards(search: SearchResult) -> Figure:
+    figure = new_figure(5, 3)
+    _draw_rewards(figure.subplots(), search)
+    return figure
+
+
+def _draw_rewards(axes: Axes, search: SearchResult) -> None:
+    percents = [100 * trial.reward for trial in search.trials]
+    axes.plot(range(1, len(percents) + 1), percents, "k.", markersize=4)
+    axes.set(xlabel="Trial", ylabel="Reward (%)")
+
+
 def pruning(search: SearchResult) -> Figure:
     figure = new_figure(9, 3)
-    rewards, in_play = figure.subplots(1, 2)
+    earned, in_play = figure.subplots(1, 2)
     trials = range(1, len(search.trials) + 1)
-    rewards.plot(trials, [100 * trial.reward for trial in search.trials], "k.", markersize=4)
-    rewards.set(xlabel="Trial", ylabel="Reward (%)")
+    _draw_rewards(earned, search)
     bands = in_play.stackplot(trials, options_in_play(search), step="mid")
     in_play.set(xlabel="Trial", ylabel="Options that are tried again")
     add_legend(figure, bands[::-1], search.ops[::-1])

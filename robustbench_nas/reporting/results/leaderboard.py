@@ -99,10 +99,14 @@ def _unranked_row(
     # A seed that was planned with fewer attacks than the others would flatter the mean.
     spared = [seed for seed, model in by_seed.items() if set(attacks) - set(model.attacks.values())]
     attacked = {seed: model.outcomes for seed, model in by_seed.items() if attacks and seed not in spared}
-    survivors = map(results.survivors, dict.fromkeys(attacked.values()))
-    masks = [mask for mask in survivors if not isinstance(mask, Missing)]
+    search_of = {attacked[run.seed]: run.search for run in row.runs if run.seed in attacked}
+    masks = {keys: mask for keys in search_of if not isinstance(mask := results.survivors(keys), Missing)}
     noise = max((found.noise for keys in attacked.values() for found in results.outcomes(keys)), default=0)
-    sample = Sample(masks, group.setting.images, noise) if masks and group.setting.images else None
+    sample = None
+    if masks and group.setting.images:
+        sample = Sample(
+            list(masks.values()), group.setting.images, noise, [search_of[keys] for keys in masks]
+        )
     worst_case = results.accuracy(attacked, not_run=spared)
     entry = LeaderboardRow(
         network=row.network,
@@ -114,7 +118,7 @@ def _unranked_row(
         tables=tuple(dict.fromkeys(name for key in models for name in tables[key])),
         models=tuple(models),
         model_by_seed={run.seed: run.model for run in row.runs},
-        searches=tuple(run.search for run in row.runs if run.search),
+        searches=tuple(dict.fromkeys(run.search for run in row.runs if run.search)),
         warnings=distinct(group.warnings(row) + worst_case.warnings),
     )
     return entry, sample

@@ -23,6 +23,7 @@ class StageSummary:
     parameters: int | None
     held_out: float | None
     """The kept epoch's accuracy under the training's own PGD check."""
+    held_out_loss: float | None
     warnings: tuple[Caveat, ...]
 
 
@@ -69,12 +70,12 @@ class StageResults:
         elif isinstance(result, DistanceResult | CorruptionResult):
             self._details[key] = result
         else:
-            parameters = held_out = None
+            parameters = held_out = loss = None
             if isinstance(result, ModelResult):
-                parameters = result.parameters
+                parameters, loss = result.parameters, result.held_out_loss
                 held_out = result.epochs[result.kept_epoch - 1].robust if result.kept_epoch else None
             self._summaries[key] = StageSummary(
-                record.seconds, environment, parameters, held_out, result.warnings
+                record.seconds, environment, parameters, held_out, loss, result.warnings
             )
 
     def _why_missing(self, *keys: str) -> Missing:
@@ -107,6 +108,13 @@ class StageResults:
                 for seed, found in summaries.items()
             }
         )
+
+    def held_out_loss(self, keys: Mapping[int, str]) -> Statistic | None:
+        """None if a training is done and has none, as one without held-out images is."""
+        done = (found for found in map(self.summary, keys.values()) if not isinstance(found, Missing))
+        if any(summary.held_out_loss is None for summary in done):
+            return None
+        return self.cost(keys, lambda summary: summary.held_out_loss or 0)
 
     def pace(self, keys: Mapping[int, str], units: int = 1) -> Statistic | None:
         """Seconds for so many epochs or images. None if the stages are done, and had nothing to time."""

@@ -33,6 +33,7 @@ class MeasuredRow(Frozen):
     attacks: dict[str, Statistic]
     worst_case: Statistic
     """The share of images that survive all of the row's attacks in this table."""
+    held_out_loss: Statistic | None = Field(None, exclude_if=lambda loss: loss is None)
     parameters: Statistic
     search_cost: SearchCost | None
     search_method: str
@@ -70,6 +71,7 @@ class TableResult(Frozen):
     """The columns whose images were made on another network."""
     show_cost: bool
     show_minimum: bool
+    show_loss: bool = Field(False, exclude=True)
     measured: tuple[RowGroup, ...]
     published: Published | None
 
@@ -92,6 +94,7 @@ def measure_table(table: Table, groups: ModelGroups, results: StageResults) -> T
         black_box=tuple(column for column in table.columns if _is_black_box(column, table, results)),
         show_cost=table.show_cost,
         show_minimum=table.show_minimum,
+        show_loss=table.show_loss,
         measured=tuple(
             RowGroup(
                 setting=group.setting,
@@ -134,6 +137,7 @@ def _measure_row(row: Row, table: Table, group: ModelGroup, results: StageResult
         worst_case=results.accuracy(
             {run.seed: (run.clean, *run.attacks.values()) for run in row.runs if run.attacks}
         ),
+        held_out_loss=results.held_out_loss(models) if table.show_loss else None,
         parameters=results.cost(models, lambda stage: stage.parameters or 0),
         search_cost=_search_cost(row, results),
         search_method=_search_method(row.strategy),

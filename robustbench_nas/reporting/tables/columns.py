@@ -10,7 +10,7 @@ from robustbench_nas.reporting.tables.column import Column, Fields, StatisticCol
 from robustbench_nas.reporting.tables.legend import BLANK, RowWriter
 from robustbench_nas.reporting.tables.text_table import Cell, Header
 
-_OUR_FIELDS = ("Clean", "Worst case", "Params", "Search time", "Min", "Epoch")
+_OUR_FIELDS = ("Clean", "Worst case", "Params", "Search time", "Min", "Epoch", "Held-out loss")
 
 
 def attack_title(column: str, table: TableResult) -> str:
@@ -134,6 +134,19 @@ class CleanAndWorstCase(_Accuracy):
         clean, worst = writer.percent(row.clean), writer.percent(row.worst_case)
         text = worst if row.clean.mean is None else f"{clean} / {worst}"
         return Cell(text, writer.marks(row.warnings + row.worst_case.warnings), writer.score(row.worst_case))
+
+
+class HeldOutLoss(StatisticColumn[MeasuredRow]):
+    unit, scale = "nats", 1
+
+    def __init__(self) -> None:
+        super().__init__(Header("Held-out loss", block="loss"))
+
+    def statistic(self, row: MeasuredRow) -> Statistic | None:
+        return row.held_out_loss
+
+    def worded(self, statistic: Statistic, writer: RowWriter) -> Cell:
+        return Cell(writer.number(statistic, 1, 3))
 
 
 class Parameters(StatisticColumn[MeasuredRow]):

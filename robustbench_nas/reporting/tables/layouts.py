@@ -94,7 +94,8 @@ class AttacksLayout(Layout):
     def exported(self) -> Columns:
         cost: Columns = [columns.Parameters(), columns.SearchTime(), columns.SearchMethod()]
         accuracies = [columns.Clean(), *self._attacks(), *self._minimum()]
-        return [*self._sweep(), *accuracies, *(cost if self.table.show_cost else [])]
+        loss = [columns.HeldOutLoss()] * self.table.show_loss
+        return [*self._sweep(), *accuracies, *loss, *(cost if self.table.show_cost else [])]
 
     def measured_heading(self, group: RowGroup) -> str:
         # A sweep of eps shows it in a column, so that its rows can share one heading.
@@ -105,6 +106,8 @@ class AttacksLayout(Layout):
         yield "Accuracy in percent."
         if self.table.show_minimum:
             yield "Min is the lowest of a row's attacks. The leaderboard has the worst case per image."
+        if self.table.show_loss:
+            yield "Held-out loss is the cross-entropy under PGD, on training images that were kept apart."
         rows = self.table.rows
         if any(row.transfer_source for row in rows):
             yield (

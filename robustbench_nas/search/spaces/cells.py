@@ -1,14 +1,18 @@
-"""Translating between a strategy's tuples of integers and genotypes."""
+"""The cells of the ABanditNAS paper. The keys of `[search]` describe them."""
 
 import random
 from collections.abc import Sequence
 from itertools import groupby
 
+from robustbench_nas.core.data_info import DataInfo
 from robustbench_nas.core.genotype import Cell, Edge, Genotype
 from robustbench_nas.search.settings import SearchSettings
+from robustbench_nas.search.spaces.base import SearchSpace
 
 
-class SearchSpace:
+class CellSpace(SearchSpace):
+    kind = Genotype
+
     def __init__(self, settings: SearchSettings) -> None:
         self._settings = settings
         # For each decision: its cell, its node, and the edges that it chooses between.
@@ -21,8 +25,11 @@ class SearchSpace:
                 self._decisions += [(cell, node, edges) for edges in by_source]
         self.choices = tuple(len(edges) for _, _, edges in self._decisions)
 
+    def genotype(self, choice: Sequence[int], seed: int) -> Genotype:
+        return self.final(choice, [0.0] * len(choice), seed)
+
     def sampled(self, choice: Sequence[int]) -> Genotype:
-        """The network that a trial trains."""
+        """The network that a trial with shared weights trains."""
         return self._genotype(choice, None)
 
     def final(self, choice: Sequence[int], scores: Sequence[float], seed: int) -> Genotype:
@@ -43,3 +50,18 @@ class SearchSpace:
         return Genotype(
             cells=tuple(Cell(reduction=i in reductions, nodes=tuple(nodes)) for i, nodes in enumerate(cells))
         )
+
+
+def edges(info: DataInfo) -> CellSpace:
+    """The paper's: an op for every edge, of which each node keeps one in the end."""
+    return CellSpace(SearchSettings(space="edges"))
+
+
+def all_edges(info: DataInfo) -> CellSpace:
+    """An op for every edge, and all are kept."""
+    return CellSpace(SearchSettings(space="all-edges"))
+
+
+def nodes(info: DataInfo) -> CellSpace:
+    """A source and an op for each node, so that the network searched is the one trained."""
+    return CellSpace(SearchSettings(space="nodes"))

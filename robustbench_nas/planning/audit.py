@@ -1,0 +1,138 @@
+"""The stages of an audit: proper trainings of sampled networks, and each scorer's opinion of them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from robustbench_nas.core.errors import InputError
+from robustbench_nas.core.genotype import AnyGenotype, Genotype, GenotypeNetwork, SpaceGenotype
+from robustbench_nas.core.values import derive_seed
+from robustbench_nas.data.datasets import open_dataset
+from robustbench_nas.grids.schema import Block
+from robustbench_nas.planning.names import resolve_block
+from robustbench_nas.planning.rows import Inputs
+from robustbench_nas.planning.searches import checked_space, resolve_search, search_spec
+from robustbench_nas.planning.stage_graph import Plan
+from robustbench_nas.plugins.objects import label
+from robustbench_nas.search.scorers.trained import SharedWeights
+from robustbench_nas.stages.searching import network_trial, scorer_of, trial_spec
+from robustbench_nas.stages.specs import ScoresSpec, SearchSpec, TrialTraining
+from robustbench_nas.store.samples import TrainedSample
+
+_CHECK_STEPS = 10
+_HELD_OUT = 2000
+_DRAWS_FOR_EACH = 20
+
+
+@dataclass
+class AuditPlan:
+    plan: Plan = field(default_factory=Plan)
+    trainings: list[list[str]] = field(default_factory=list)
+    """The stages of each network's seeds. A stored sample needs none."""
+    scorings: dict[str, tuple[SearchSpec, list[str]]] = field(default_factory=dict)
+    """For each scorer: a search that would use it, and its stages."""
+
+
+class AuditPlanner:
+    def __init__(self, block: Block, folder: Path, data_dir: Path | None, seed: int) -> None:
+        self._block, self._folder, self._seed = block, folder, seed
+        self._resolved = resolved = resolve_block(block, folder)
+        assert resolved.search is not None
+        self._info = open_dataset(resolved.dataset, data_dir).info
+        self._data, self._images = Inputs(data_dir).get(resolved.dataset, "train", None)
+        self._space = checked_space(resolved.search, self._info)
+        self.audit = AuditPlan()
+
+    def train_a_sample(self, count: int, seeds: int, held_out: int | None) -> list[AnyGenotype]:
+        block, search = self._block, self._search(self._block.search.scorer_name)
+        held_out = held_out or min(_HELD_OUT, self._images // 5)
+        if 2 * (held_out + block.train.held_out_images(self._images)) > self._images:
+            raise InputError(f"Hold out at most half of the {self._images:,} training images.")
+        if block.train.start_from or block.train.extra_images or len(block.defenses) > 1:
+            raise InputError("An audit trains with one defense, from scratch, on the dataset's own images.")
+        (defense,) = self._resolved.defenses.values()
+        training = TrialTraining(defense=defense, settings=block.train, check_steps=_CHECK_STEPS)
+        genotypes = self._drawn(count)
+        for number, genotype in enumerate(genotypes, start=1):
+            network = GenotypeNetwork(genotype=genotype, size=block.network.for_kind(self._space.kind))
+            # The scorers hold out other images, so that luck with these ones cannot pass for skill.
+            specs = [
+                network_trial(search, network, training, held_out, "audit's images", ("audit", seed))
+                for seed in range(seeds)
+            ]
+            self.audit.trainings.append(
+                [
+                    self.audit.plan.add(spec, f"train network {number}, seed {n}")
+                    for n, spec in enumerate(specs)
+                ]
+            )
+        return genotypes
+
+    def reuse(self, sample: TrainedSample) -> list[AnyGenotype]:
+        if sample.fingerprint != self._data.fingerprint:
+            raise InputError(f"The sample was trained on other images: those of {sample.dataset}.")
+        if sample.threat != self._resolved.threat:
+            raise InputError(f"The sample was trained at {sample.threat}, not at {self._resolved.threat}.")
+        genotypes, own = [trained.network.genotype for trained in sample.networks], self._space.drawn(0)
+        if not all(_is_alike(genotype, own) for genotype in genotypes):
+            raise InputError(
+                f"The sample is of the space {sample.space}. Give that, with the code and the keys of "
+                "[search] that it had then."
+            )
+        return genotypes
+
+    def score(self, scorer: str, genotypes: Sequence[AnyGenotype]) -> None:
+        search, add = self._search(scorer), self.audit.plan.add
+        cells = tuple(genotype for genotype in genotypes if isinstance(genotype, Genotype))
+        if missing := {op for genotype in cells for op in genotype.ops} - set(search.settings.ops):
+            raise InputError(f"The sample has ops that search.ops lacks: {', '.join(sorted(missing))}.")
+        if isinstance(scorer_of(search), SharedWeights):
+            spec = ScoresSpec(data=self._data, threads=search.threads, search=search, genotypes=cells)
+            keys = [add(spec, f"score all networks by {label(scorer)}")]
+        else:
+            size = search.settings.size(self._space.kind)
+            trials = (
+                trial_spec(search, GenotypeNetwork(genotype=one, size=size), self._images)
+                for one in genotypes
+            )
+            keys = [
+                add(trial, f"score network {n} by {label(scorer)}") for n, trial in enumerate(trials, start=1)
+            ]
+        self.audit.scorings[label(scorer)] = search, keys
+
+    def _search(self, scorer: str) -> SearchSpec:
+        block, resolved = self._block, self._resolved
+        settings = block.search.model_copy(update={"scorer": scorer})
+        (strategy,) = resolved.strategies.values()
+        return search_spec(
+            resolve_search(settings, resolved.search_defense, self._folder),
+            block,
+            strategy,
+            kind=self._space.kind,
+            data=self._data,
+            images=self._images,
+            threat=resolved.threat,
+            seed=self._seed,
+        )
+
+    def _drawn(self, count: int) -> list[AnyGenotype]:
+        """A larger sample begins with the smaller one, whose trainings it thus reuses."""
+        drawn: dict[str, AnyGenotype] = {}
+        for number in range(_DRAWS_FOR_EACH * count):
+            genotype = self._space.drawn(derive_seed(self._seed, "audit's network", number))
+            drawn[genotype.model_dump_json()] = genotype
+            if len(drawn) == count:
+                return list(drawn.values())
+        raise InputError(f"Only {len(drawn)} different networks were found in the space. Ask for fewer.")
+
+
+def _is_alike(genotype: AnyGenotype, own: AnyGenotype) -> bool:
+    if isinstance(genotype, SpaceGenotype) and isinstance(own, SpaceGenotype):
+        return genotype.space.model_copy(update={"options": own.space.options}) == own.space
+    if isinstance(genotype, Genotype) and isinstance(own, Genotype):
+        return _outline(genotype) == _outline(own)
+    return type(genotype) is type(own)
+
+
+def _outline(genotype: Genotype) -> list[tuple[bool, int]]:
+    return [(cell.reduction, len(cell.nodes)) for cell in genotype.cells]

@@ -1,0 +1,112 @@
+"""From a block's `[search]` keys to the spec of a search."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from robustbench_nas.core.component import Component
+from robustbench_nas.core.data_info import DataInfo
+from robustbench_nas.core.errors import InputError, PluginError
+from robustbench_nas.core.threat import ThreatModel
+from robustbench_nas.grids.schema import Block
+from robustbench_nas.planning.user_code import with_its_files
+from robustbench_nas.plugins.components import create, resolve
+from robustbench_nas.plugins.objects import label, without_numbers
+from robustbench_nas.search.scorers.trained import SharedWeights, Training, default_defense, with_fast_recipe
+from robustbench_nas.search.settings import CELL_SPACES, SHARED_WEIGHTS, SearchSettings
+from robustbench_nas.search.size_cap import SizeCap
+from robustbench_nas.search.spaces.base import SearchSpace
+from robustbench_nas.search.spaces.opening import open_space
+from robustbench_nas.stages.specs import DataRef, SearchSpec
+
+_HELD_OUT_FOR_A_SCORE = 256
+
+
+@dataclass(frozen=True)
+class ResolvedSearch:
+    settings: SearchSettings
+    space: Component | None
+    scorer: Component | None
+    """Both are None where they are the paper's, as in stored searches that knew no others."""
+    defense: Component
+    ops: tuple[Component, ...]
+
+
+def resolve_search(settings: SearchSettings, defense: Component, folder: Path) -> ResolvedSearch:
+    space = resolve("spaces", settings.space, folder)
+    scorer = with_its_files("scorers", resolve("scorers", settings.scorer_name, folder))
+    in_cells = space.name in CELL_SPACES
+    if scorer.name == SHARED_WEIGHTS and not in_cells:
+        raise InputError(
+            f"Only the paper's cells can share weights, and not the space {label(space.name)!r}. "
+            'Set search.scorer = "training".'
+        )
+    if settings.max_parameters and "max_parameters" in space.options:
+        raise InputError(
+            f"The space {space.name} keeps to a cap by itself. In place of search.max_parameters, "
+            f'write search.space = "{space.name}:max_parameters={settings.max_parameters}".'
+        )
+    if scorer.name == "training" and "defense" not in settings.model_fields_set:
+        defense = resolve("defenses", default_defense())
+    is_the_papers = scorer.name == SHARED_WEIGHTS and scorer.options["objective"] is None
+    ops = settings.ops if in_cells else ()
+    return ResolvedSearch(
+        settings=settings.model_copy(update={"space": space.name}),
+        space=None if in_cells else space,
+        scorer=None if is_the_papers else scorer,
+        defense=defense,
+        ops=tuple(with_its_files("ops", resolve("ops", name, folder)) for name in ops),
+    )
+
+
+def checked_space(search: ResolvedSearch, info: DataInfo) -> SearchSpace:
+    """The space, once it has given a genotype. A cap that nothing fits is thus refused before any work."""
+    try:
+        space = open_space(search.space, search.settings, info)
+        space.drawn(0)
+    except (InputError, PluginError):
+        raise
+    except Exception as error:
+        name = label(search.settings.space)
+        raise PluginError(f"The space {name!r} failed: {type(error).__name__}: {error}") from error
+    return space
+
+
+def search_spec(
+    search: ResolvedSearch,
+    block: Block,
+    strategy: Component,
+    *,
+    kind: type,
+    data: DataRef,
+    images: int,
+    threat: ThreatModel,
+    seed: int,
+) -> SearchSpec:
+    """`kind` is the class of the space's genotypes, and `images` the number of training images."""
+    settings, scorer = search.settings, create("scorers", search.scorer) if search.scorer else SharedWeights()
+    if isinstance(scorer, Training):
+        settings = with_fast_recipe(settings, images)
+    elif not isinstance(scorer, SharedWeights) and settings.held_out is None:
+        held_out = min(_HELD_OUT_FOR_A_SCORE, settings.held_out_images(images))
+        settings = settings.model_copy(update={"held_out": held_out})
+    cap = settings.max_parameters
+    return SearchSpec(
+        data=data,
+        threads=block.threads,
+        strategy=strategy,
+        defense=search.defense,
+        ops=search.ops,
+        threat=threat,
+        # An alias is no part of the work, and neither is the number of an object.
+        settings=settings.model_copy(
+            update={
+                "defense": search.defense.name,
+                "ops": tuple(map(without_numbers, settings.ops)),
+                "scorer": search.scorer and search.scorer.name,
+            }
+        ),
+        cap=SizeCap(parameters=cap, size=block.network.for_kind(kind)) if cap else None,
+        seed=seed,
+        space=search.space,
+        scorer=search.scorer,
+    )

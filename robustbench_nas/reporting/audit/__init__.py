@@ -1,0 +1,1 @@
+"""Whether a search's scorers rank networks as proper trainings do."""

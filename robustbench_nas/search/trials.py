@@ -1,0 +1,99 @@
+"""A search whose trials are judged elsewhere, each on its own. It is replayed until all of them are there."""
+
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from robustbench_nas.core.errors import DivergedError
+from robustbench_nas.core.genotype import AnyGenotype
+from robustbench_nas.core.results import Caveat, SearchResult, Trial
+from robustbench_nas.search.spaces.base import SearchSpace
+from robustbench_nas.strategies.driver import CheckedStrategy, replay
+from robustbench_nas.strategies.protocol import Choice
+
+_MOST_AT_ONCE = 256
+
+
+class Unjudged(NamedTuple):
+    """The networks that a search is waiting for, all at one rung."""
+
+    genotypes: list[AnyGenotype]
+    rung: int
+
+
+@dataclass
+class TrialSearch:
+    start: Callable[[], CheckedStrategy]
+    space: SearchSpace
+    seed: int
+    reward: Callable[[AnyGenotype, int], float | None]
+    """A network's reward at a rung: None if it has yet to be judged, and 0 if its training diverged."""
+    finalists: Sequence[int] = ()
+    """How many networks go on to each later rung."""
+
+    def run(self) -> tuple[SearchResult, list[AnyGenotype]] | Unjudged:
+        """The result, with the networks that were tried from the best down."""
+        strategy, trials = self.start(), list[Trial]()
+        while len(trials) < strategy.trials:
+            choice = strategy.ask()
+            if (reward := self.reward(self._genotype(choice), 0)) is None:
+                return self._waiting(
+                    [self._genotype(next_up) for next_up in self._certain(trials, choice)], 0
+                )
+            strategy.tell(choice, reward)
+            trials.append(Trial(choice=choice, reward=reward))
+        if not any(trial.reward for trial in trials):
+            raise DivergedError("No trial earned any reward. If they diverged, try a lower search.lr.")
+        tried = [self._genotype(trial.choice) for trial in sorted(trials, key=lambda trial: -trial.reward)]
+        ranked = _distinct([self._genotype(strategy.recommend()), *tried])
+        for rung, count in enumerate(self.finalists, start=1):
+            kept = ranked[:count]
+            rewards = [self.reward(genotype, rung) for genotype in kept]
+            if None in rewards:
+                return self._waiting(kept, rung)
+            ranked = [kept[index] for index in sorted(range(len(kept)), key=lambda i: -(rewards[i] or 0))]
+        result = SearchResult(
+            genotype=ranked[0],
+            trials=tuple(trials),
+            distinct_networks=len(_distinct(tried)),
+            warnings=_doubts(trials, len(_distinct(tried))),
+        )
+        return result, tried
+
+    def _genotype(self, choice: Choice) -> AnyGenotype:
+        return self.space.genotype(choice, self.seed)
+
+    def _waiting(self, genotypes: Sequence[AnyGenotype], rung: int) -> Unjudged:
+        return Unjudged([one for one in _distinct(genotypes) if self.reward(one, rung) is None], rung)
+
+    def _certain(self, trials: Sequence[Trial], choice: Choice) -> list[Choice]:
+        """`choice`, and those after it that the strategy makes whatever rewards come. They can run at once.
+
+        Copies of the strategy are told made-up rewards until they disagree. The real one is told only true
+        rewards, in order, so the search is the same with any number of workers.
+        """
+        copies, draw, certain = [self.start() for _ in range(3)], random.Random(0), list[Choice]()
+        for copy in copies:
+            replay(copy, trials)
+        for _ in range(min(copies[0].trials - len(trials), _MOST_AT_ONCE)):
+            if len(asked := {copy.ask() for copy in copies}) > 1:
+                break
+            certain += asked
+            for copy, reward in zip(copies, (0.0, 1.0, draw.random()), strict=True):
+                copy.tell(certain[-1], reward)
+        return [choice, *certain]
+
+
+def _distinct(genotypes: Sequence[AnyGenotype]) -> list[AnyGenotype]:
+    return list({genotype.model_dump_json(): genotype for genotype in genotypes}.values())
+
+
+def _doubts(trials: Sequence[Trial], networks: int) -> tuple[Caveat, ...]:
+    if networks > 1 and len({trial.reward for trial in trials}) == 1:
+        message = "Every trial got the same reward, so the network found is no better than a random one."
+        return (Caveat(code="search-equal-rewards", message=message),)
+    if failed := sum(not trial.reward for trial in trials):
+        message = f"{failed} of {len(trials)} trials diverged or earned nothing. Try a lower search.lr."
+        return (Caveat(code="search-failed-trials", message=message),)
+    return ()

@@ -1,0 +1,75 @@
+"""Judging one network on held-out training images, after a training of its own or with none."""
+
+import torch
+from torch import nn
+
+from robustbench_nas.attacks.randomness import ImageGenerator
+from robustbench_nas.core.errors import DivergedError
+from robustbench_nas.core.results import TrialResult
+from robustbench_nas.core.values import derive_seed
+from robustbench_nas.data.images import Images
+from robustbench_nas.data.splits import hold_out
+from robustbench_nas.models.building import build_model
+from robustbench_nas.models.defended import defended
+from robustbench_nas.plugins.components import create
+from robustbench_nas.runtime.seeding import seeded_globals
+from robustbench_nas.runtime.self_check import proven
+from robustbench_nas.search.scorers.protocol import checked_score
+from robustbench_nas.stages.inputs import open_data
+from robustbench_nas.stages.judging import Context
+from robustbench_nas.stages.specs import TrialSpec, TrialTraining
+from robustbench_nas.training.batches import first_images
+from robustbench_nas.training.final import train
+from robustbench_nas.training.held_out import HeldOutCheck
+
+
+def trial_stage(spec: TrialSpec, context: Context) -> tuple[TrialResult, float | None]:
+    """The result, and the seconds that its training took without the judging."""
+    info, images = open_data(spec.data, context.data_dir)
+    rest, held = hold_out(images, spec.held_out, spec.split_seed)
+    model = build_model(spec.network, info, seed=derive_seed(spec.seed, "weights"))
+    if isinstance(spec.judge, TrialTraining):
+        return _trained(model, spec, spec.judge, rest, held, info.classes, context)
+    device, rows = context.device, torch.arange(len(held))
+    x, y = held.batch(rows, device), held.labels.to(device)
+    with (
+        proven(model.to(device), first_images(held), device, training=True),
+        seeded_globals(spec.seed, device),
+    ):
+        scorer, generator = create("scorers", spec.judge), ImageGenerator(spec.seed, rows.to(device))
+        context.checkpoints.leave_out_warm_up()
+        score = checked_score(scorer(model, x, y, spec.threat, generator), spec.judge.name)
+    return TrialResult(score=score), None
+
+
+def _trained(
+    network: nn.Module,
+    spec: TrialSpec,
+    training: TrialTraining,
+    rest: Images,
+    held: Images,
+    classes: int,
+    context: Context,
+) -> tuple[TrialResult, float | None]:
+    """A divergence is a verdict on the network, and must not end its search."""
+    model, device = defended(network, training.defense, seed=spec.seed), context.device
+    try:
+        trained = train(
+            model,
+            rest,
+            training.defense,
+            spec.threat,
+            training.settings,
+            seed=derive_seed(spec.seed, "train"),
+            device=device,
+            checkpoints=context.checkpoints,
+            progress=context.progress,
+            classes=classes,
+        )
+        seconds, batch_size = context.checkpoints.seconds(), training.settings.batch_size
+        check = HeldOutCheck(held, spec.threat, batch_size=batch_size, seed=spec.split_seed, device=device)
+        with proven(model.eval(), first_images(held), device):
+            measures = check.measures(model, pgd_steps=training.check_steps)
+    except DivergedError:
+        return TrialResult(), None
+    return TrialResult(measures=measures, warnings=trained.result.warnings), seconds

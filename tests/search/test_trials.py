@@ -1,0 +1,166 @@
+"""Searches whose trials are stages of their own."""
+
+import json
+import math
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import robustbench_nas as rb
+from robustbench_nas.core.uncertainty import Sample
+from robustbench_nas.plugins.components import resolve
+from robustbench_nas.search.scorers.protocol import squashed
+from robustbench_nas.search.settings import SearchSettings
+from robustbench_nas.search.spaces.opening import open_space
+from robustbench_nas.search.trials import TrialSearch, Unjudged
+from robustbench_nas.strategies.driver import start_strategy
+from tests.command import rbnas
+from tests.training.helpers import DIGITS
+
+PLUGINS = Path(__file__).with_name("plugins.py")
+DARTS = open_space(resolve("spaces", "darts:nodes=2"), SearchSettings(), DIGITS.info)
+
+
+def merit(genotype, rung=0):
+    """Later rungs see what the first cannot."""
+    return (1 + sum("sep" in op for op, _ in (genotype.reduce if rung else genotype.normal))) / 6
+
+
+def rounds_of(strategy, trials, finalists=()):
+    judged, rounds = {}, []
+    start = partial(start_strategy, resolve("strategies", strategy), DARTS.choices, trials, 0)
+    search = TrialSearch(start, DARTS, 0, lambda *trial: judged.get(trial), finalists)
+    while isinstance(outcome := search.run(), Unjudged):
+        rounds.append(outcome)
+        judged |= {(one, outcome.rung): merit(one, outcome.rung) for one in outcome.genotypes}
+    return outcome[0], rounds
+
+
+def bench(out, strategies="random", workers=1, seeds=None, top=None, **search):
+    search = {"space": f"{PLUGINS}:Widths", "scorer": "training:images=64", "trials": 4} | search
+    train = {"epochs": 1, "epoch_images": 64, "held_out": 32, "check_steps": 1}
+    grid = {"dataset": "digits", "eps": 0.1, "test_images": 20, "ranking_attack": "fgsm", "train": train}
+    grid |= {"strategies": strategies, "search": search} | (top or {})
+    return rb.bench(grid, out=out, workers=workers, seeds=seeds, progress=False)
+
+
+def stored(out, kind, name="result.json"):
+    return {file.parent.name: json.loads(file.read_text()) for file in out.glob(f"stages/{kind}-*/{name}")}
+
+
+@pytest.mark.parametrize("strategy", ["random", "surrogate", "abandit", "evolution"])
+def test_running_trials_at_once_changes_no_search(strategy):
+    result, rounds = rounds_of(strategy, 20)
+    start = start_strategy(resolve("strategies", strategy), DARTS.choices, 20, 0)
+    for trial in result.trials:
+        assert start.ask() == trial.choice
+        start.tell(trial.choice, merit(DARTS.genotype(trial.choice, 0)))
+    assert result.genotype == DARTS.genotype(start.recommend(), 0)
+    assert len(rounds[0].genotypes) >= (20 if strategy == "random" else 7)
+    assert sum(len(waited.genotypes) for waited in rounds) <= 22
+
+
+def test_halving_trains_the_best_third_on_and_takes_the_last_rungs_winner():
+    result, (first, second) = rounds_of("random", 18, finalists=[6])
+    assert sorted(map(merit, second.genotypes)) == sorted(map(merit, first.genotypes))[-6:]
+    assert merit(result.genotype, 1) == max(merit(one, 1) for one in second.genotypes)
+
+
+@given(st.floats(-1e12, 1e12), st.floats(1e-3, 1e3))
+def test_a_reward_keeps_the_order_of_scores(score, share):
+    assert 0 < squashed(score) < squashed(score + share * max(1, abs(score))) < 1
+
+
+def test_strategies_share_trials_and_each_is_charged_for_all_that_it_used(tmp_path):
+    bench(tmp_path, ["random", "surrogate"], trials=12)
+    trials, searches = stored(tmp_path, "trial"), stored(tmp_path, "search")
+    used = stored(tmp_path, "search", "trials.json")
+    assert len(trials) == 6 < sum(map(len, used.values()))
+    for key, search in searches.items():
+        assert search["seconds"] == pytest.approx(sum(trials[trial]["seconds"] for trial in used[key]))
+    rewards = {trial["reward"] for search in searches.values() for trial in search["result"]["trials"]}
+    assert rewards == {math.exp(-trial["result"]["measures"]["loss"]) for trial in trials.values()}
+
+
+def test_a_search_resumes_from_its_trials_and_cleaning_keeps_them(tmp_path):
+    bench(tmp_path, scorer="training:images=64,rungs=2")
+    before, (search,) = stored(tmp_path, "trial"), stored(tmp_path, "search").values()
+    lengths = [
+        spec["judge"]["settings"]["epoch_images"] for spec in stored(tmp_path, "trial", "spec.json").values()
+    ]
+    assert lengths.count(192) == 2 and set(lengths) == {64, 192}
+    (tmp_path / "stages" / search["key"] / "result.json").unlink()
+    rbnas("clean", tmp_path, "--yes")
+    bench(tmp_path, scorer="training:images=64,rungs=2")
+    assert stored(tmp_path, "trial") == before
+    assert stored(tmp_path, "search")[search["key"]]["result"] == search["result"]
+
+
+def test_a_trial_takes_the_fast_recipe_but_for_the_keys_that_were_written(tmp_path):
+    bench(tmp_path, trials=1, lr=0.5)
+    (judge,) = (spec["judge"] for spec in stored(tmp_path, "trial", "spec.json").values())
+    assert (judge["settings"]["optimizer"], judge["settings"]["lr"]) == ("muon", 0.5)
+    assert judge["defense"]["options"]["gce"] == 0.3
+
+
+def test_a_score_that_is_no_number_fails_its_search_by_name(tmp_path):
+    with pytest.warns(UserWarning, match="plugins.py:not_a_number.* not one finite number"):
+        report = bench(tmp_path, scorer=f"{PLUGINS}:not_a_number")
+    assert {record["status"] for record in report.records()} == {"failed"}
+
+
+def test_a_scorer_that_tells_nothing_apart_is_warned_of(tmp_path):
+    report = bench(tmp_path, scorer=f"{PLUGINS}:indifferent")
+    assert "search-equal-rewards" in report.records()[0]["warnings"]
+
+
+def test_a_network_that_diverges_loses_without_ending_the_search():
+    class Fragile:
+        decisions = {"scale": [1.0, 1e38]}  # noqa: RUF012
+
+        def network(self, values):
+            layer = torch.nn.Linear(64, 10)
+            layer.weight.data *= values["scale"] * 3
+            return torch.nn.Sequential(torch.nn.Flatten(), layer)
+
+    keys = {"search.space": Fragile, "search.scorer": "training:images=64", "search.trials": 6}
+    with pytest.warns(UserWarning, match="search-failed-trials"):
+        found = rb.search(dataset="digits", eps=0.1, strategy="random", set=keys, progress=False)
+    assert found.genotype.values == {"scale": 1.0}
+
+
+def test_shared_weights_can_reward_the_adversarial_loss(tmp_path):
+    small = {
+        "space": "nodes",
+        "cells": 1,
+        "reductions": [],
+        "channels": 4,
+        "epoch_images": 64,
+        "held_out": 32,
+    }
+    bench(tmp_path, scorer="shared-weights:objective=loss", check_steps=1, **small)
+    (search,) = stored(tmp_path, "search").values()
+    # An accuracy on 32 images would be a multiple of 1/32.
+    assert all(0 < trial["reward"] < 0.2 and 32 * trial["reward"] % 1 for trial in search["result"]["trials"])
+
+
+def test_several_trainings_follow_each_search_and_a_table_shows_their_loss(tmp_path):
+    top = {"seeds_per_search": 2, "tables": {"t": {"show_loss": True}}}
+    bench(tmp_path, seeds=4, top=top, scorer="parameters")
+    losses = [record["result"]["held_out_loss"] for record in stored(tmp_path, "train").values()]
+    assert (len(stored(tmp_path, "search")), len(losses)) == (2, 4)
+    assert f"{sum(losses) / 4:.3f}" in (tmp_path / "report" / "t.md").read_text()
+
+
+def test_trainings_of_one_find_are_no_further_evidence_about_a_strategy():
+    low, high = 2**400 - 1, 2**500 - 1
+    twice = Sample([low, low, high, high], 1000, searches="aabb")
+    assert (
+        twice.interval()
+        == Sample([low, high], 1000).interval()
+        != Sample([low, low, high, high], 1000).interval()
+    )
