@@ -8,10 +8,10 @@ from torch import Tensor, nn
 from robustbench_nas.attacks.ascent import ascend, loss_and_gradient, stepped
 from robustbench_nas.attacks.losses import cross_entropy
 from robustbench_nas.attacks.randomness import ImageGenerator
-from robustbench_nas.core.norms import NORMS
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.core.values import KEYED_IF_SET, Count, Positive, Share
 from robustbench_nas.defenses.protocol import AttackMode, TwoPartLoss, attacked_in
+from robustbench_nas.defenses.starts import Start, mixed_start, unclipped
 
 
 def pgd_examples(
@@ -23,12 +23,13 @@ def pgd_examples(
     *,
     steps: int,
     step: float | None = None,
+    start: Start = "authors",
 ) -> Tensor:
     """The last iterate of PGD from a random start, misclassified or not."""
     return ascend(
         lambda x_adv: cross_entropy(model(x_adv), y),
         x,
-        threat.sample(x, generator),
+        mixed_start(x, threat, generator) if start == "mixed" else threat.sample(x, generator),
         threat,
         steps=steps,
         step=threat.default_step(steps) if step is None else step,
@@ -61,6 +62,7 @@ class FGSMRandomStart(TwoPartLoss):
 
     It gives less weight to the images that a network cannot defend, and so more to those that it can.
     """
+    mode: Annotated[AttackMode, KEYED_IF_SET] = "train"
 
     def training_loss(self, model: nn.Module, x: Tensor, x_adv: Tensor, y: Tensor) -> Tensor:
         losses = cross_entropy(model(x_adv), y)
@@ -69,15 +71,16 @@ class FGSMRandomStart(TwoPartLoss):
     def make_examples(
         self, model: nn.Module, x: Tensor, y: Tensor, threat: ThreatModel, generator: ImageGenerator
     ) -> Tensor:
-        start = x + threat.eps * NORMS[threat.norm].sample(x, generator)
-        return ascend(
-            lambda x_adv: cross_entropy(model(x_adv), y),
-            x,
-            start.clamp(0, 1) if self.clip_start else start,
-            threat,
-            steps=1,
-            step=self.step_ratio * threat.eps,
-        )
+        start = threat.sample(x, generator) if self.clip_start else unclipped(x, threat, generator)
+        with attacked_in(self.mode, model):
+            return ascend(
+                lambda x_adv: cross_entropy(model(x_adv), y),
+                x,
+                start,
+                threat,
+                steps=1,
+                step=self.step_ratio * threat.eps,
+            )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -103,9 +106,12 @@ class PGDTraining(TwoPartLoss):
     steps: Count = 7
     step: Positive | None = None
     mode: AttackMode = "train"
+    start: Start = "authors"
 
     def make_examples(
         self, model: nn.Module, x: Tensor, y: Tensor, threat: ThreatModel, generator: ImageGenerator
     ) -> Tensor:
         with attacked_in(self.mode, model):
-            return pgd_examples(model, x, y, threat, generator, steps=self.steps, step=self.step)
+            return pgd_examples(
+                model, x, y, threat, generator, steps=self.steps, step=self.step, start=self.start
+            )

@@ -14,7 +14,8 @@ from robustbench_nas.attacks.randomness import ImageGenerator
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.core.values import Count, NonNegative, Positive
 from robustbench_nas.defenses.protocol import AttackMode, TwoPartLoss, attacked_in
-from robustbench_nas.defenses.trades import divergence_from_clean, nudged, trades_loss
+from robustbench_nas.defenses.starts import Start, mixed_start, nudged
+from robustbench_nas.defenses.trades import divergence_from_clean, trades_loss
 
 Attacker = TypeVar("Attacker", bound=LearnedAttacker)
 
@@ -55,8 +56,10 @@ class RNNAdv(LearningDefense[RNNOptimizer]):
         hidden: Count = 10,
         lr: Positive = 0.001,
         mode: AttackMode = "train",
+        start: Start = "authors",
     ) -> None:
         super().__init__(RNNOptimizer(hidden), steps, step, lr, mode)
+        self.start = start
 
     def make_examples(
         self, model: nn.Module, x: Tensor, y: Tensor, threat: ThreatModel, generator: ImageGenerator
@@ -65,7 +68,8 @@ class RNNAdv(LearningDefense[RNNOptimizer]):
             return self.attack(lambda x_adv: cross_entropy(model(x_adv), y), x, threat, generator)
 
     def attack(self, loss: Loss, x: Tensor, threat: ThreatModel, generator: ImageGenerator) -> Tensor:
-        start, step = nudged(x, threat, generator), self.step_size(threat)
+        start = (mixed_start if self.start == "mixed" else nudged)(x, threat, generator)
+        step = self.step_size(threat)
         return self.learn(*self.attacker.unroll(loss, x, start, threat, steps=self.steps, step=step))
 
 
@@ -79,8 +83,9 @@ class RNNTRADES(RNNAdv):
         lr: Positive = 0.001,
         beta: NonNegative = 6.0,
         mode: AttackMode = "eval",
+        start: Start = "authors",
     ) -> None:
-        super().__init__(steps=steps, step=step, hidden=hidden, lr=lr, mode=mode)
+        super().__init__(steps=steps, step=step, hidden=hidden, lr=lr, mode=mode, start=start)
         self.beta = beta
 
     def make_examples(

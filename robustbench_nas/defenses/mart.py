@@ -11,7 +11,8 @@ from robustbench_nas.attacks.randomness import ImageGenerator
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.core.values import Count, NonNegative, Positive
 from robustbench_nas.defenses.protocol import AttackMode, TwoPartLoss, attacked_in
-from robustbench_nas.defenses.trades import divergence, nudged
+from robustbench_nas.defenses.starts import nudged
+from robustbench_nas.defenses.trades import divergence
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,8 +11,12 @@ from robustbench_nas.attacks.losses import cross_entropy
 from robustbench_nas.attacks.randomness import ImageGenerator
 from robustbench_nas.core.threat import ThreatModel
 
-AttackMode = Literal["train", "eval"]
-"""A network with batch norm can learn to tell the modes apart, and escape an attack made in eval mode."""
+AttackMode = Literal["train", "eval", "batch"]
+"""A network with batch norm can learn to tell the modes apart, and escape an attack made in eval mode.
+
+"batch" is train mode in which the attack's passes leave batch norm's running statistics alone. Those then
+describe the images that the network was trained on, and not the attack's starts.
+"""
 
 
 class Defense(Protocol):
@@ -74,8 +78,14 @@ def is_adversarial(defense: Defense) -> bool:
 
 @contextmanager
 def attacked_in(mode: AttackMode, model: nn.Module) -> Iterator[None]:
-    model.train(mode == "train")
+    model.train(mode != "eval")
+    layers = model.modules() if mode == "batch" else ()
+    momenta = {norm: norm.momentum for norm in layers if isinstance(norm, nn.modules.batchnorm._BatchNorm)}
+    for norm in momenta:
+        norm.momentum = 0.0
     try:
         yield
     finally:
+        for norm, momentum in momenta.items():
+            norm.momentum = momentum
         model.train()

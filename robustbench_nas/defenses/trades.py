@@ -13,6 +13,7 @@ from robustbench_nas.attacks.randomness import ImageGenerator
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.core.values import Count, NonNegative, Positive
 from robustbench_nas.defenses.protocol import AttackMode, TwoPartLoss, attacked_in
+from robustbench_nas.defenses.starts import Start, mixed_start, nudged
 
 
 def divergence(clean_logits: Tensor, adversarial_logits: Tensor) -> Tensor:
@@ -35,11 +36,6 @@ def trades_loss(model: nn.Module, x: Tensor, x_adv: Tensor, y: Tensor, beta: flo
     return (cross_entropy(clean_logits, y) + beta * divergence(clean_logits, model(x_adv))).mean()
 
 
-def nudged(x: Tensor, threat: ThreatModel, generator: ImageGenerator) -> Tensor:
-    """A start just off `x`, because at `x` itself the divergence has no gradient."""
-    return threat.project(x + 0.001 * generator.normal(*x.shape[1:]), x)
-
-
 @dataclass(frozen=True, kw_only=True)
 class TRADES(TwoPartLoss):
     """Zhang et al. 2019."""
@@ -48,6 +44,7 @@ class TRADES(TwoPartLoss):
     step: Positive | None = None
     beta: NonNegative = 6.0
     mode: AttackMode = "eval"
+    start: Start = "authors"
 
     def make_examples(
         self, model: nn.Module, x: Tensor, y: Tensor, threat: ThreatModel, generator: ImageGenerator
@@ -55,7 +52,8 @@ class TRADES(TwoPartLoss):
         step = self.step or threat.default_step(self.steps)
         with attacked_in(self.mode, model):
             loss = divergence_from_clean(model, x)
-            return ascend(loss, x, nudged(x, threat, generator), threat, steps=self.steps, step=step)
+            start = (mixed_start if self.start == "mixed" else nudged)(x, threat, generator)
+            return ascend(loss, x, start, threat, steps=self.steps, step=step)
 
     def training_loss(self, model: nn.Module, x: Tensor, x_adv: Tensor, y: Tensor) -> Tensor:
         return trades_loss(model, x, x_adv, y, self.beta)

@@ -1,0 +1,36 @@
+"""Where a training attack starts."""
+
+from typing import Annotated, Literal
+
+import torch
+from torch import Tensor
+
+from robustbench_nas.attacks.randomness import ImageGenerator
+from robustbench_nas.core.norms import NORMS
+from robustbench_nas.core.threat import ThreatModel
+from robustbench_nas.core.values import KEYED_IF_SET
+
+Start = Annotated[Literal["authors", "mixed"], KEYED_IF_SET]
+"""That of the defense's authors, or `mixed_start`."""
+
+
+def unclipped(x: Tensor, threat: ThreatModel, generator: ImageGenerator) -> Tensor:
+    """A random point of the ball, which may lie outside the pixel range."""
+    return x + threat.eps * NORMS[threat.norm].sample(x, generator)
+
+
+def mixed_start(x: Tensor, threat: ThreatModel, generator: ImageGenerator) -> Tensor:
+    """Half of the images start unclipped, and half at a random corner of the ball.
+
+    A few large steps from a clipped start give so few pixel values that a network can learn to beat those
+    alone; the unclipped half varies them. And a network that thresholds its pixels has no gradient below the
+    threshold, so only an attack that starts at a corner finds what lies above it.
+    """
+    corner = x + threat.eps * threat.steepest(generator.normal(*x.shape[1:]))
+    at_a_corner = generator.uniform(1, 1, 1) < 0.5
+    return torch.where(at_a_corner, corner.clamp(0, 1), unclipped(x, threat, generator))
+
+
+def nudged(x: Tensor, threat: ThreatModel, generator: ImageGenerator) -> Tensor:
+    """A start just off `x`, because at `x` itself a divergence from its prediction has no gradient."""
+    return threat.project(x + 0.001 * generator.normal(*x.shape[1:]), x)
