@@ -21,7 +21,7 @@ from tabulate import tabulate
 
 import robustbench_nas as rb
 from benchmarks.reference_models import first_test_images
-from robustbench_nas.reporting.plots.canvas import new_figure, styled, svg_of, use_log_x
+from robustbench_nas.reporting.plots.canvas import add_legend, new_figure, styled, svg_of, use_log_x
 from robustbench_nas.runtime.devices import hardware_name
 
 EPS, IMAGES = 0.031, 1000
@@ -67,67 +67,56 @@ def baseline(script: Path, seed: int, data_dir: Path) -> dict:
 
 
 def summarise(out: Path) -> str:
+    """Times compare only on one kind of CPU, so each has its own baseline."""
     lines = [json.loads(line) for line in (out / "results.jsonl").read_text(encoding="utf-8").splitlines()]
-    if len(hardware := {line["hardware"] for line in lines}) > 1:
-        sys.exit(f"The times in {out} are from unlike machines: {', '.join(hardware)}.")
-    runs: dict[str, list[dict]] = {}
-    for line in sorted(lines, key=lambda line: line["seconds"]):
-        runs.setdefault(line["name"], []).append(line)
-    means = {
-        name: {key: fmean(run[key] for run in own) for key in ("seconds", "clean", "cascade")}
-        for name, own in runs.items()
-    }
-    unit = means.get(BASELINE, {}).get("seconds")
-    rows = [
-        [
-            name,
-            len(runs[name]),
-            f"{mean['seconds']:,.0f}",
-            f"{mean['seconds'] / unit:.2f}" if unit else "",
-            f"{100 * mean['clean']:.1f}",
-            f"{100 * mean['cascade']:.1f}",
-            ", ".join(
-                f"{100 * run['cascade']:.1f}" for run in sorted(runs[name], key=lambda run: run["seed"])
-            ),
-            ", ".join(sorted({code for run in runs[name] for code in run["warnings"]})),
-        ]
-        for name, mean in means.items()
-    ]
-    headers = [
-        "Training",
-        "Seeds",
-        "CPU seconds",
-        "Of the baseline's",
-        "Clean",
-        "`cascade`",
-        "By seed",
-        "Warnings",
-    ]
-    table = tabulate(rows, headers, "pipe", disable_numparse=True)
-    text = f"{table}\n\nCIFAR-10, L∞ {EPS}, the first {IMAGES:,} test images; {hardware.pop()}, one thread.\n"
+    runs: dict[tuple[str, str], list[dict]] = {}
+    for line in sorted(lines, key=lambda line: (line["hardware"], line["seconds"])):
+        runs.setdefault((line["hardware"], line["name"]), []).append(line)
+    rows = []
+    for (hardware, name), own in runs.items():
+        mean = {key: fmean(run[key] for run in own) for key in ("seconds", "clean", "cascade")}
+        unit = [run["seconds"] for run in runs.get((hardware, BASELINE), ())]
+        rows.append(
+            {
+                "CPU": hardware,
+                "Training": name,
+                "Seeds": len(own),
+                "CPU seconds": f"{mean['seconds']:,.0f}",
+                "Of the baseline's": f"{mean['seconds'] / fmean(unit):.2f}" if unit else "",
+                "Clean": f"{100 * mean['clean']:.1f}",
+                "`cascade`": f"{100 * mean['cascade']:.1f}",
+                "By seed": ", ".join(
+                    f"{100 * run['cascade']:.1f}" for run in sorted(own, key=lambda run: run["seed"])
+                ),
+                "Warnings": ", ".join(sorted({code for run in own for code in run["warnings"]})),
+            }
+        )
+    table = tabulate(rows, "keys", "pipe", disable_numparse=True)
+    text = f"{table}\n\nCIFAR-10, L∞ {EPS}, the first {IMAGES:,} test images; one thread.\n"
     (out / "table.md").write_text(text, encoding="utf-8")
-    (out / "accuracy-by-time.svg").write_bytes(plot(lines, means))
+    (out / "accuracy-by-time.svg").write_bytes(plot(lines))
     return text
 
 
-def plot(lines: list[dict], means: dict[str, dict[str, float]]) -> bytes:
+def plot(lines: list[dict]) -> bytes:
     with styled():
-        figure = new_figure(7.5, 3.2)
-        for axes, key, title in zip(
-            figure.subplots(1, 2),
-            ("cascade", "clean"),
-            ("Accuracy under cascade (%)", "Clean accuracy (%)"),
-            strict=True,
-        ):
-            own = [mean for name, mean in means.items() if name != BASELINE]
-            axes.plot([mean["seconds"] for mean in own], [100 * mean[key] for mean in own], label="fast")
-            for is_baseline, style in ((False, "C0."), (True, "C1s")):
-                chosen = [line for line in lines if (line["name"] == BASELINE) == is_baseline]
-                points = [line["seconds"] for line in chosen], [100 * line[key] for line in chosen]
-                axes.plot(*points, style, label=BASELINE if is_baseline else "single seeds")
+        figure = new_figure(9, 3.2)
+        titles = {"cascade": "Accuracy under cascade (%)", "clean": "Clean accuracy (%)"}
+        for axes, (key, title) in zip(figure.subplots(1, 2), titles.items(), strict=True):
+            for number, hardware in enumerate(dict.fromkeys(line["hardware"] for line in lines)):
+                for is_baseline, name, marker in ((False, "fast", "o"), (True, BASELINE, "x")):
+                    chosen = [
+                        (line["seconds"], 100 * line[key])
+                        for line in lines
+                        if line["hardware"] == hardware and (line["name"] == BASELINE) == is_baseline
+                    ]
+                    if chosen:
+                        axes.plot(
+                            *zip(*chosen, strict=True), f"C{number}{marker}", label=f"{name}, {hardware}"
+                        )
             use_log_x(axes)
             axes.set(xlabel="CPU seconds of training", ylabel=title)
-        axes.legend(frameon=False)
+        add_legend(figure, *axes.get_legend_handles_labels())
         return svg_of(figure)
 
 
