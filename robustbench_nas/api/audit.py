@@ -1,7 +1,7 @@
 """An audit of a search's scorers: planning it, and gathering its finished stages."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
 
@@ -103,6 +103,7 @@ def plan_audit(
 ) -> AuditRun:
     """Without `scorers`, it audits the one that a search of the space would use."""
     grid = settle_alone("audit", keys | {"strategies": "random"}, settings, seed)
+    execution = replace(execution, threads=grid.threads(()))
     (block,) = grid.tables[0].blocks.values()
     folder = prepare_folder(out, grid, execution)
     planner = AuditPlanner(block, grid.folder, execution.data_dir, seed)
@@ -112,6 +113,7 @@ def plan_audit(
         stored, genotypes = sample, planner.reuse(sample)
     for scorer in dict.fromkeys([*(scorers or [block.search.scorer_name]), *BASELINES]):
         planner.score(scorer, genotypes)
+    planner.refuse_idle_keys()
     return AuditRun(
         Run(folder, grid, planner.audit.plan, execution), planner.audit, block.search.space, stored
     )

@@ -10,6 +10,7 @@ from robustbench_nas.cli import cluster
 from robustbench_nas.cli.options import DataDir, Device, DryRun, Json, Settings, Yes, stderr, stdout
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.text import printable
+from robustbench_nas.plugins.registry import Kind, available, singular
 from robustbench_nas.store.samples import FEWEST_NETWORKS, MOST_NETWORKS, read_sample
 
 
@@ -84,8 +85,11 @@ def audit_search(
         trains = any(setting.strip().startswith(("train.", "network.")) for setting in settings or ())
         if trains or recipe or defense or networks or seeds or held_out:
             raise InputError("The networks of --sample are trained already. Leave out what describes that.")
-        space = space or stored.space
-        keys |= {"dataset": dataset or stored.dataset, "eps": eps or stored.threat.eps}
+        space = space or _installed("spaces", stored.space)
+        keys |= {
+            "dataset": dataset or _installed("datasets", stored.dataset),
+            "eps": eps or stored.threat.eps,
+        }
         keys["norm"] = norm or stored.threat.norm
     slurm = cluster.slurm_options(
         executor,
@@ -119,3 +123,13 @@ def audit_search(
     stderr().print(
         printable(f"The table, the plot and the sample are in {audit.report_folder}."), soft_wrap=True
     )
+
+
+def _installed(kind: Kind, stored: str) -> str:
+    """A sample may come from anyone, so it cannot name a file to run."""
+    if stored.partition(":")[0].strip() not in available(kind):
+        raise InputError(
+            f"The sample's {singular(kind)} is {stored!r}, which is not installed. "
+            f"Name it with --{singular(kind)}."
+        )
+    return stored

@@ -35,7 +35,7 @@ _ABOUT_JUDGING = {
 _UNUSED_ALONE: dict[LoneStage, set[str]] = {
     "search": _ABOUT_JUDGING | {"train", "defenses", "models", "recipe", "weights"},
     "train": _ABOUT_JUDGING | {"search", "strategies", "pretrained"},
-    "audit": _ABOUT_JUDGING | {"models", "weights", "pretrained", "threads"},
+    "audit": _ABOUT_JUDGING | {"models", "weights", "pretrained"},
 }
 _CALLED: dict[LoneStage, str] = {"search": "a search", "train": "a training", "audit": "an audit"}
 _DESCRIBE_A_ROW = ("network", "defenses", "train")
@@ -91,14 +91,19 @@ class KeyEffects:
             )
         if key in ("search", "seeds_per_search") and not block.strategies:
             return "nothing is searched. Leave it out, or add strategies."
-        if key == "search" and (reason := _why_no_search_uses(inner, space, block.search.scorer_name)):
+        # An audit has several scorers, and asks this of each.
+        if (
+            key == "search"
+            and self._lone != "audit"
+            and (reason := why_no_search_uses(inner, space, block.search.scorer_name))
+        ):
             return reason
         if key == "transfer_from" and not has_black_box:
             return f'no attack is black-box. Leave it out, or add one such as "pgd{BLACK_BOX}".'
         return None
 
 
-def _why_no_search_uses(key: str, space: str, scorer: str) -> str | None:
+def why_no_search_uses(key: str, space: str, scorer: str) -> str | None:
     scorer = scorer.partition(":")[0].strip()
     sizes = () if space == "darts" else ("channels", "cells", "stem_stride")
     if key in ("ops", "nodes", "reductions", *sizes) and space not in CELL_SPACES:

@@ -1,11 +1,15 @@
 """From a genotype of any kind to its network."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 from torch import nn
 
+from robustbench_nas.core.component import Component
 from robustbench_nas.core.data_info import DataInfo
 from robustbench_nas.core.errors import InputError, PluginError
-from robustbench_nas.core.genotype import DartsGenotype, Genotype, GenotypeNetwork, SpaceGenotype
+from robustbench_nas.core.genotype import DartsGenotype, Genotype, GenotypeNetwork
 from robustbench_nas.models.cells.darts import DartsNetwork
 from robustbench_nas.models.cells.network import cell_network
 from robustbench_nas.models.cost import count_multiply_adds, image_shape, widest
@@ -21,7 +25,9 @@ def genotype_network(network: GenotypeNetwork, info: DataInfo) -> nn.Module:
         return cell_network(genotype, size, info)
     if isinstance(genotype, DartsGenotype):
         return DartsNetwork(genotype, size.for_kind(DartsGenotype), info)
-    return _from_its_space(genotype, info)
+    with blamed_on(genotype.space, f" on {genotype.values}"):
+        # The space gets a copy of the values, which it may change.
+        return components.create("spaces", genotype.space, info).network(genotype.model_dump()["values"])
 
 
 def within_cap(network: GenotypeNetwork, info: DataInfo) -> GenotypeNetwork:
@@ -46,14 +52,13 @@ def within_cap(network: GenotypeNetwork, info: DataInfo) -> GenotypeNetwork:
     return with_channels(channels)
 
 
-def _from_its_space(genotype: SpaceGenotype, info: DataInfo) -> nn.Module:
+@contextmanager
+def blamed_on(space: Component, case: str = "") -> Iterator[None]:
     try:
-        # The space gets a copy of the values, which it may change.
-        return components.create("spaces", genotype.space, info).network(genotype.model_dump()["values"])
+        yield
     except (InputError, PluginError):
         raise
     except Exception as error:
         raise PluginError(
-            f"The space {label(genotype.space.name)!r} failed on {genotype.values}: "
-            f"{type(error).__name__}: {error}"
+            f"The space {label(space.name)!r} failed{case}: {type(error).__name__}: {error}"
         ) from error

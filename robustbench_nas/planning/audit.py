@@ -1,20 +1,22 @@
 """The stages of an audit: proper trainings of sampled networks, and each scorer's opinion of them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.genotype import AnyGenotype, Genotype, GenotypeNetwork, SpaceGenotype
 from robustbench_nas.core.values import derive_seed
 from robustbench_nas.data.datasets import open_dataset
+from robustbench_nas.grids.effects import why_no_search_uses
 from robustbench_nas.grids.schema import Block
 from robustbench_nas.planning.names import resolve_block
 from robustbench_nas.planning.rows import Inputs
-from robustbench_nas.planning.searches import checked_space, resolve_search, search_spec
+from robustbench_nas.planning.searches import resolve_search, search_spec, with_space
 from robustbench_nas.planning.stage_graph import Plan
 from robustbench_nas.plugins.objects import label
 from robustbench_nas.search.scorers.trained import SharedWeights
+from robustbench_nas.search.settings import SHARED_WEIGHTS
 from robustbench_nas.stages.searching import network_trial, scorer_of, trial_spec
 from robustbench_nas.stages.specs import ScoresSpec, SearchSpec, TrialTraining
 from robustbench_nas.store.samples import TrainedSample
@@ -40,7 +42,9 @@ class AuditPlanner:
         assert resolved.search is not None
         self._info = open_dataset(resolved.dataset, data_dir).info
         self._data, self._images = Inputs(data_dir).get(resolved.dataset, "train", None)
-        self._space = checked_space(resolved.search, self._info)
+        self._searching, self._space = with_space(resolved.search, self._info)
+        if block.search.max_parameters:
+            raise InputError("An audit samples the whole space. Leave search.max_parameters out.")
         self.audit = AuditPlan()
 
     def train_a_sample(self, count: int, seeds: int, held_out: int | None) -> list[AnyGenotype]:
@@ -55,7 +59,7 @@ class AuditPlanner:
         genotypes = self._drawn(count)
         for number, genotype in enumerate(genotypes, start=1):
             network = GenotypeNetwork(genotype=genotype, size=block.network.for_kind(self._space.kind))
-            # The scorers hold out other images, so that luck with these ones cannot pass for skill.
+            # The scorers draw their held-out images apart, so luck with these ones hardly passes for skill.
             specs = [
                 network_trial(search, network, training, held_out, "audit's images", ("audit", seed))
                 for seed in range(seeds)
@@ -81,6 +85,17 @@ class AuditPlanner:
             )
         return genotypes
 
+    def refuse_idle_keys(self) -> None:
+        """Which keys of `[search]` count depends on the scorers, and an audit has several."""
+        names = [search.settings.scorer_name for search, _ in self.audit.scorings.values()]
+        space = self._searching.settings.space
+        for key in sorted(self._block.search.model_fields_set):
+            reasons = [why_no_search_uses(key, space, name) for name in names]
+            if key == "trials" and SHARED_WEIGHTS not in names:
+                reasons = ["only shared weights need a search's trials. Leave it out."]
+            if all(reasons):
+                raise InputError(f"The setting search.{key} would have no effect: {reasons[0]}")
+
     def score(self, scorer: str, genotypes: Sequence[AnyGenotype]) -> None:
         search, add = self._search(scorer), self.audit.plan.add
         cells = tuple(genotype for genotype in genotypes if isinstance(genotype, Genotype))
@@ -105,7 +120,9 @@ class AuditPlanner:
         settings = block.search.model_copy(update={"scorer": scorer})
         (strategy,) = resolved.strategies.values()
         return search_spec(
-            resolve_search(settings, resolved.search_defense, self._folder),
+            replace(
+                resolve_search(settings, resolved.search_defense, self._folder), space=self._searching.space
+            ),
             block,
             strategy,
             kind=self._space.kind,
@@ -128,7 +145,7 @@ class AuditPlanner:
 
 def _is_alike(genotype: AnyGenotype, own: AnyGenotype) -> bool:
     if isinstance(genotype, SpaceGenotype) and isinstance(own, SpaceGenotype):
-        return genotype.space.model_copy(update={"options": own.space.options}) == own.space
+        return genotype.space == own.space
     if isinstance(genotype, Genotype) and isinstance(own, Genotype):
         return _outline(genotype) == _outline(own)
     return type(genotype) is type(own)

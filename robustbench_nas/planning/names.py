@@ -8,7 +8,7 @@ from pathlib import Path
 
 from robustbench_nas.core.component import Component
 from robustbench_nas.core.errors import InputError, suggest
-from robustbench_nas.core.genotype import GenotypeNetwork, SpaceGenotype
+from robustbench_nas.core.genotype import GenotypeNetwork
 from robustbench_nas.core.paths import user_path
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.data.datasets import resolve_dataset
@@ -22,7 +22,6 @@ from robustbench_nas.planning.user_code import with_its_files
 from robustbench_nas.plugins.components import (
     create,
     in_a_file,
-    is_users_code,
     names_a_plugin,
     resolve,
     trusted,
@@ -130,14 +129,6 @@ def ops_of(network: object) -> tuple[Component, ...]:
     if not isinstance(network, GenotypeNetwork):
         return ()
     return tuple(with_its_files("ops", trusted("ops", name)) for name in network.ops)
-
-
-def space_of(network: object) -> Component | None:
-    """The space that builds the network, with the path of its file if it has one."""
-    if not (isinstance(network, GenotypeNetwork) and isinstance(network.genotype, SpaceGenotype)):
-        return None
-    space = network.genotype.space
-    return trusted("spaces", space.name) if is_users_code("spaces", space.name) else None
 
 
 def _check_combination(block: Block) -> None:

@@ -17,12 +17,13 @@ from robustbench_nas.data.datasets import Split, load_split, open_dataset
 from robustbench_nas.defenses.protocol import is_adversarial
 from robustbench_nas.grids.schema import BLACK_BOX
 from robustbench_nas.models.building import Architecture
-from robustbench_nas.planning.names import ResolvedBlock, ops_of, space_of
-from robustbench_nas.planning.searches import checked_space, search_spec
+from robustbench_nas.planning.names import ResolvedBlock, ops_of
+from robustbench_nas.planning.searches import ResolvedSearch, search_spec, with_space
 from robustbench_nas.planning.stage_graph import Plan
-from robustbench_nas.planning.user_code import with_starting_weights
+from robustbench_nas.planning.user_code import space_of, with_starting_weights
 from robustbench_nas.plugins.components import create
 from robustbench_nas.plugins.objects import label
+from robustbench_nas.search.spaces.base import SearchSpace
 from robustbench_nas.stages.inputs import corruptions_digest, open_given
 from robustbench_nas.stages.specs import (
     CorruptionSpec,
@@ -140,25 +141,25 @@ class RowPlanner:
         return reference
 
     @cached_property
-    def _genotype_kind(self) -> type:
+    def _search(self) -> tuple[ResolvedSearch, SearchSpace]:
         assert self.resolved.search is not None
-        return checked_space(self.resolved.search, self.dataset.info).kind
+        return with_space(self.resolved.search, self.dataset.info)
 
     def _searched(self, strategy: Component, name: str, seed: int) -> SearchedNetwork:
-        assert self.resolved.search is not None
+        search, space = self._search
         seed //= self.block.seeds_per_search
         spec = search_spec(
-            self.resolved.search,
+            search,
             self.block,
             strategy,
-            kind=self._genotype_kind,
+            kind=space.kind,
             data=self._training_data("search", self.block.search.held_out),
             images=self.data.get(self.resolved.dataset, "train", None)[1],
             threat=self.resolved.threat,
             seed=seed,
         )
         key = self.plan.add(spec, f"search {self._where(self.block.label or name, seed)}")
-        return SearchedNetwork(search=key, size=self.block.network.for_kind(self._genotype_kind))
+        return SearchedNetwork(search=key, size=self.block.network.for_kind(space.kind))
 
     def _train(
         self, network: SearchedNetwork | Architecture, defense: Component, seed: int, title: str

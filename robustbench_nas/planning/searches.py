@@ -1,14 +1,14 @@
 """From a block's `[search]` keys to the spec of a search."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from robustbench_nas.core.component import Component
 from robustbench_nas.core.data_info import DataInfo
-from robustbench_nas.core.errors import InputError, PluginError
+from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.grids.schema import Block
-from robustbench_nas.planning.user_code import with_its_files
+from robustbench_nas.planning.user_code import space_with_its_files, with_its_files
 from robustbench_nas.plugins.components import create, resolve
 from robustbench_nas.plugins.objects import label, without_numbers
 from robustbench_nas.search.scorers.trained import SharedWeights, Training, default_defense, with_fast_recipe
@@ -45,6 +45,10 @@ def resolve_search(settings: SearchSettings, defense: Component, folder: Path) -
             f"The space {space.name} keeps to a cap by itself. In place of search.max_parameters, "
             f'write search.space = "{space.name}:max_parameters={settings.max_parameters}".'
         )
+    if settings.robust_weight and scorer.name == SHARED_WEIGHTS and scorer.options["objective"]:
+        raise InputError(
+            "search.robust_weight and the scorer's objective both name the reward. Leave one out."
+        )
     if scorer.name == "training" and "defense" not in settings.model_fields_set:
         defense = resolve("defenses", default_defense())
     is_the_papers = scorer.name == SHARED_WEIGHTS and scorer.options["objective"] is None
@@ -58,17 +62,13 @@ def resolve_search(settings: SearchSettings, defense: Component, folder: Path) -
     )
 
 
-def checked_space(search: ResolvedSearch, info: DataInfo) -> SearchSpace:
-    """The space, once it has given a genotype. A cap that nothing fits is thus refused before any work."""
-    try:
-        space = open_space(search.space, search.settings, info)
-        space.drawn(0)
-    except (InputError, PluginError):
-        raise
-    except Exception as error:
-        name = label(search.settings.space)
-        raise PluginError(f"The space {name!r} failed: {type(error).__name__}: {error}") from error
-    return space
+def with_space(search: ResolvedSearch, info: DataInfo) -> tuple[ResolvedSearch, SearchSpace]:
+    """`search`, tied to the files that its space reads, and that space."""
+    if search.space:
+        search = replace(search, space=space_with_its_files(search.space, info))
+    space = open_space(search.space, search.settings, info)
+    space.drawn(0)  # A cap that nothing fits is thus refused before any work.
+    return search, space
 
 
 def search_spec(

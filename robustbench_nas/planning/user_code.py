@@ -9,11 +9,13 @@ import torch
 from robustbench_nas.core.component import Component, UsedFile
 from robustbench_nas.core.data_info import DataInfo
 from robustbench_nas.core.errors import InputError
+from robustbench_nas.core.genotype import GenotypeNetwork, SpaceGenotype
 from robustbench_nas.models.building import Architecture, build_network
-from robustbench_nas.plugins.components import create, in_a_file, with_files_read
+from robustbench_nas.plugins.components import create, in_a_file, is_users_code, trusted, with_files_read
 from robustbench_nas.plugins.objects import is_object
 from robustbench_nas.plugins.registry import Kind
 from robustbench_nas.runtime.seeding import seeded_globals
+from robustbench_nas.search.spaces.opening import as_search_space
 
 _TRIAL_ARGUMENTS: dict[Kind, tuple[Any, ...]] = {"ops": (4, 1), "strategies": ((2,), None, 0)}
 
@@ -39,12 +41,40 @@ def with_starting_weights(architecture: Architecture, info: DataInfo) -> Archite
         return [UsedFile(name="the starting weights", digest=hasher.hexdigest()[:16])] if loaded else []
 
     if not isinstance(architecture, Component):
-        return architecture
+        if not (
+            isinstance(genotype := architecture.genotype, SpaceGenotype) and (space := space_of(architecture))
+        ):
+            return architecture
+        space = space_with_its_files(space.model_copy(update={"options": genotype.space.options}), info)
+        return architecture.model_copy(
+            update={"genotype": SpaceGenotype(space=space, values=genotype.values)}
+        )
     if is_object(architecture.name):
         build_network(
             architecture, info, seed=0
         )  # Its fingerprint covers its files; this checks that it fits.
     return _tried("models", architecture, build)
+
+
+def space_of(network: object) -> Component | None:
+    """The space that builds the network, with the path of its file if it has one."""
+    if not (isinstance(network, GenotypeNetwork) and isinstance(network.genotype, SpaceGenotype)):
+        return None
+    space = network.genotype.space
+    return trusted("spaces", space.name) if is_users_code("spaces", space.name) else space
+
+
+def space_with_its_files(space: Component, info: DataInfo) -> Component:
+    """One network is built too, since a space may read its files only then."""
+
+    def use() -> Iterable[UsedFile]:
+        plugin = create("spaces", space, info)
+        genotype = as_search_space(plugin, space).drawn(0)
+        if isinstance(genotype, SpaceGenotype):
+            plugin.network(genotype.model_dump()["values"])
+        return ()
+
+    return _tried("spaces", space, use)
 
 
 def _tried(kind: Kind, component: Component, use: Callable[[], Iterable[UsedFile]]) -> Component:

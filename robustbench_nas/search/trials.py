@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from robustbench_nas.core.errors import DivergedError
+from robustbench_nas.core.errors import DivergedError, PluginError
 from robustbench_nas.core.genotype import AnyGenotype
 from robustbench_nas.core.results import Caveat, SearchResult, Trial
 from robustbench_nas.search.spaces.base import SearchSpace
@@ -82,7 +82,13 @@ class TrialSearch:
             certain += asked
             for copy, reward in zip(copies, (0.0, 1.0, draw.random()), strict=True):
                 copy.tell(certain[-1], reward)
-        return [choice, *certain]
+        # A search that chose anew at each replay would ask for trials for ever.
+        if certain[:1] != [choice] or self._genotype(choice) != self._genotype(choice):
+            raise PluginError(
+                f"The search with {copies[0].name!r} cannot be replayed: the same seed and rewards gave "
+                "another network. Its strategy and its space must draw only from their seeds."
+            )
+        return certain
 
 
 def _distinct(genotypes: Sequence[AnyGenotype]) -> list[AnyGenotype]:

@@ -1,6 +1,5 @@
 """The search stage. With shared weights it trains; with any other scorer it asks for trials as stages."""
 
-import json
 from functools import partial
 
 from robustbench_nas.core.component import Component
@@ -144,4 +143,4 @@ class _Trials:
 
     def _list_trials(self, awaited: list[str]) -> None:
         """No plan names them, so this list is what keeps them from being cleaned away."""
-        write_atomically(self._context.folder.trials_file, json.dumps([*self._seconds, *awaited]))
+        self._context.folder.write_trial_keys([*self._seconds, *awaited])

@@ -29,7 +29,9 @@ def trial_stage(spec: TrialSpec, context: Context) -> tuple[TrialResult, float |
     rest, held = hold_out(images, spec.held_out, spec.split_seed)
     model = build_model(spec.network, info, seed=derive_seed(spec.seed, "weights"))
     if isinstance(spec.judge, TrialTraining):
-        return _trained(model, spec, spec.judge, rest, held, info.classes, context)
+        # This check is for the judging, and comes before the clock starts. The training makes its own.
+        with proven(model.to(context.device).eval(), first_images(held), context.device):
+            return _trained(model, spec, spec.judge, rest, held, info.classes, context)
     device, rows = context.device, torch.arange(len(held))
     x, y = held.batch(rows, device), held.labels.to(device)
     with (
@@ -68,8 +70,7 @@ def _trained(
         )
         seconds, batch_size = context.checkpoints.seconds(), training.settings.batch_size
         check = HeldOutCheck(held, spec.threat, batch_size=batch_size, seed=spec.split_seed, device=device)
-        with proven(model.eval(), first_images(held), device):
-            measures = check.measures(model, pgd_steps=training.check_steps)
+        measures = check.measures(model, pgd_steps=training.check_steps)
     except DivergedError:
         return TrialResult(), None
     return TrialResult(measures=measures, warnings=trained.result.warnings), seconds

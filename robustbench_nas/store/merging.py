@@ -122,7 +122,12 @@ class _Copier:
                 _copy_failure(source.stage(key), stage)
 
     def _bring_spec(self, key: str, sources: Sequence[RunFolder]) -> None:
-        """Even an unfinished stage needs its spec, since a later merge compares settings by it."""
+        """Even an unfinished stage needs its spec, since a later merge compares settings by it.
+
+        An unfinished search also needs its list of trials, or cleaning would remove them.
+        """
+        if trials := [trial for run in (self.target, *sources) for trial in run.stage(key).trial_keys()]:
+            self.target.stage(key).write_trial_keys(trials)
         spec = self.target.stage(key).spec_file
         for file in (source.stage(key).spec_file for source in sources):
             if file.exists() and not spec.exists():

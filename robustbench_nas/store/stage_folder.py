@@ -1,7 +1,9 @@
 """The files of one stage, and whether its stored result still counts."""
 
+import json
 import re
 import shutil
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
@@ -9,6 +11,7 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from robustbench_nas.core.errors import InputError
+from robustbench_nas.core.manifest import STAGE_KEY
 from robustbench_nas.core.records import Failure, Record
 from robustbench_nas.store.atomic import write_atomically
 from robustbench_nas.store.digests import file_digest
@@ -67,6 +70,15 @@ class StageFolder:
     @property
     def log_file(self) -> Path:
         return self.path / "log.txt"
+
+    def trial_keys(self) -> list[str]:
+        try:
+            return re.findall(STAGE_KEY, self.trials_file.read_text(encoding="utf-8", errors="replace"))
+        except FileNotFoundError:
+            return []
+
+    def write_trial_keys(self, keys: Iterable[str]) -> None:
+        write_atomically(self.trials_file, json.dumps(list(dict.fromkeys(keys))))
 
     def record(self) -> Record | None:
         """The stage's result, or None unless it and its files are whole, and its parents' files unchanged."""

@@ -57,7 +57,9 @@ def _stage_status(planned: PlannedStage, folder: StageFolder, blocked_by: str | 
     process = holder(folder)
     if folder.record():
         return status(state="done")
-    if process:
+    # A search holds no claim while it waits for its trials.
+    trials = (StageFolder(folder.path.with_name(key)) for key in reversed(folder.trial_keys()))
+    if process := process or next(filter(None, map(holder, trials)), None):
         return status(state="running", holder=process)
     if failure := folder.failure():
         return status(state="failed", failure=failure)

@@ -39,7 +39,7 @@ def test_the_interval_covers_the_true_tau_about_as_often_as_it_says(pearson):
 def test_the_ceiling_is_what_the_true_merit_scores(noise):
     rng = np.random.default_rng(0)
     merit = rng.normal(size=20_000)
-    outcomes = merit[:, None] + noise * rng.normal(size=(20_000, 2))
+    outcomes = merit[:, None] + noise * rng.normal(size=(20_000, 2)) + [0, 5]
     reached = statistics.rank_correlation(merit, outcomes.mean(1))
     assert statistics.noise_ceiling(outcomes.tolist()) == pytest.approx(reached, abs=0.02)
 
@@ -124,3 +124,25 @@ def test_an_audit_that_cannot_work_is_refused(flags, words, tmp_path):
     done = rbnas("audit-search", *flags, "--out", tmp_path)
     assert done.code == 2
     assert words in done.err
+
+
+@pytest.mark.parametrize("flag", ["--set=search.lr=0.5", "--set=search.trials=7"])
+def test_a_key_that_none_of_the_scorers_uses_is_refused(flag, tmp_path):
+    command = ["audit-search", "--space=nodes", "--scorer=naswot", *DATA, flag, "--out", tmp_path]
+    assert "no effect" in rbnas(*command).err
+
+
+@pytest.mark.parametrize("key", ["space", "dataset"])
+def test_a_sample_cannot_run_a_file(key, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("marker.py").write_text("open('touched', 'w')")
+    Path("s.json").write_text(json.dumps(json.loads(STORED.read_text()) | {key: "marker.py:make"}))
+    assert f"Name it with --{key}" in rbnas("audit-search", "--sample=s.json").err
+    assert not Path("touched").exists()
+
+
+def test_a_cost_on_other_hardware_is_not_taken_for_a_low_one():
+    sample = read_sample(STORED)
+    exact = [-fmean(seed.loss for seed in trained.seeds) for trained in sample.networks]
+    found = audit(sample, {"slow": Scores(exact, 1e4, ("another machine",), False)}, "loss", "")
+    assert "not compared" in found.verdict and "not compared" in found.scorers[0].verdict

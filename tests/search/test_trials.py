@@ -11,12 +11,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import robustbench_nas as rb
+from robustbench_nas.core.errors import PluginError
 from robustbench_nas.core.uncertainty import Sample
 from robustbench_nas.plugins.components import resolve
 from robustbench_nas.search.scorers.protocol import squashed
 from robustbench_nas.search.settings import SearchSettings
 from robustbench_nas.search.spaces.opening import open_space
 from robustbench_nas.search.trials import TrialSearch, Unjudged
+from robustbench_nas.store.claims import claim
+from robustbench_nas.store.run_folder import RunFolder
+from robustbench_nas.store.status import read_status
 from robustbench_nas.strategies.driver import start_strategy
 from tests.command import rbnas
 from tests.training.helpers import DIGITS
@@ -164,3 +168,34 @@ def test_trainings_of_one_find_are_no_further_evidence_about_a_strategy():
         == Sample([low, high], 1000).interval()
         != Sample([low, low, high, high], 1000).interval()
     )
+
+
+def test_a_strategy_that_ignores_its_seed_is_stopped():
+    def start():
+        return start_strategy(resolve("strategies", "random"), DARTS.choices, 3, next(seeds))
+
+    seeds = iter(range(9))
+    with pytest.raises(PluginError, match="cannot be replayed"):
+        TrialSearch(start, DARTS, 0, lambda *_: None).run()
+
+
+def test_an_unfinished_search_keeps_its_trials_through_a_merge_and_runs_while_they_do(tmp_path):
+    bench(tmp_path / "a", scorer="parameters")
+    (search,), trials = stored(tmp_path / "a", "search"), stored(tmp_path / "a", "trial")
+    (tmp_path / "a/stages" / search / "result.json").unlink()
+    rbnas("merge", tmp_path / "a", "--out", tmp_path / "b")
+    rbnas("clean", tmp_path / "b", "--yes")
+    assert stored(tmp_path / "b", "trial") == trials
+    run = RunFolder(tmp_path / "b")
+    with claim(run.stage(next(iter(trials)))):
+        assert read_status(run).counts["running"] == 1
+
+
+def test_a_change_to_a_file_that_a_space_reads_runs_its_search_again(tmp_path):
+    width, source = tmp_path / "width.txt", PLUGINS.read_text()
+    (tmp_path / "mine.py").write_text(source.replace("[4, 8, most]", f"[int(open({str(width)!r}).read())]"))
+    for hidden in (5, 50):
+        width.write_text(str(hidden))
+        bench(tmp_path / "run", space=f"{tmp_path / 'mine.py'}:Widths", scorer="parameters", trials=1)
+    searches = stored(tmp_path / "run", "search").values()
+    assert {search["result"]["genotype"]["values"]["hidden"] for search in searches} == {5, 50}

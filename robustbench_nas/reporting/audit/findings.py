@@ -126,6 +126,10 @@ def _has_signal(row: ScorerFindings) -> bool:
     return row.interval is not None and row.interval[0] > 0
 
 
+def _is_costly(row: ScorerFindings) -> bool:
+    return row.cost_share is not None and row.cost_share > FAIR_COST
+
+
 def _verdict(row: ScorerFindings, rows: Sequence[ScorerFindings], halves: bool, random_regret: float) -> str:
     if row.tau is None or row.interval is None:
         return "tells no networks apart"
@@ -135,7 +139,7 @@ def _verdict(row: ScorerFindings, rows: Sequence[ScorerFindings], halves: bool, 
     if rivals and row.scorer not in BASELINES:
         return f"no better than counting {rivals[0].scorer}"
     verdict = "ranks well" if row.tau >= GOOD_TAU else "weak signal"
-    verdict += ", but is costly" * ((row.cost_share or 0) > FAIR_COST)
+    verdict += ", at a cost not compared" if row.cost_share is None else ", but is costly" * _is_costly(row)
     return verdict + "; supports halving" * (
         halves and row.regret_of_top_third <= _SAFE_REGRET * random_regret
     )
@@ -143,8 +147,12 @@ def _verdict(row: ScorerFindings, rows: Sequence[ScorerFindings], halves: bool, 
 
 def _overall(rows: Sequence[ScorerFindings], ceiling: float | None) -> str:
     if telling := list(filter(_has_signal, rows)):
-        cheap = [row for row in telling if (row.cost_share or 0) <= FAIR_COST]
+        cheap = [row for row in telling if not _is_costly(row)]
         best = max(cheap or telling, key=lambda row: (row.tau, row.scorer in BASELINES))
+        if best.cost_share is None:
+            return (
+                f"{best.scorer} leads. It ran on other hardware than the sample, so its cost is not compared."
+            )
         if not cheap:
             return f"{best.scorer} has a signal, but costs over a third of a final training."
         strength = "is worth searching with" if (best.tau or 0) >= GOOD_TAU else "has only a weak signal"

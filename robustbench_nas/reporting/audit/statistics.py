@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from statistics import NormalDist, fmean, variance
+from statistics import NormalDist
 
 import numpy as np
 
@@ -33,10 +33,13 @@ def noise_ceiling(outcomes: Sequence[Sequence[float]]) -> float | None:
 
     It takes merit and noise to be normal, and is None with one seed.
     """
-    if min(map(len, outcomes)) < 2:
+    if (seeds := min(map(len, outcomes))) < 2:
         return None
-    noise = fmean(variance(seeds) / len(seeds) for seeds in outcomes)
-    spread = variance(map(fmean, outcomes))
+    table = np.array([row[:seeds] for row in outcomes], float)
+    # A seed gives all networks the same batches. What it does to all of them alike changes no rank.
+    table -= table.mean(0)
+    spread = table.mean(1).var(ddof=1)
+    noise = table.var(1, ddof=1).sum() / (len(table) - 1) / seeds
     return 2 / math.pi * math.asin(math.sqrt(1 - noise / spread)) if spread > noise else 0.0
 
 

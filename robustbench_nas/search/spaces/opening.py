@@ -9,6 +9,7 @@ from robustbench_nas.core.component import Component
 from robustbench_nas.core.data_info import DataInfo
 from robustbench_nas.core.errors import PluginError
 from robustbench_nas.core.genotype import SpaceGenotype
+from robustbench_nas.models.genotype_networks import blamed_on
 from robustbench_nas.plugins.components import create
 from robustbench_nas.plugins.objects import label
 from robustbench_nas.search.settings import SearchSettings
@@ -20,7 +21,8 @@ def open_space(component: Component | None, settings: SearchSettings, info: Data
     """None stands for the paper's cells, which `settings` describe."""
     if component is None:
         return CellSpace(settings)
-    return as_search_space(create("spaces", component, info), component)
+    with blamed_on(component):
+        return as_search_space(create("spaces", component, info), component)
 
 
 def as_search_space(plugin: Any, component: Component) -> SearchSpace:
@@ -48,7 +50,8 @@ class _PluginSpace(SearchSpace):
     def genotype(self, choice: Sequence[int], seed: int) -> SpaceGenotype:
         pairs = zip(self._decisions.items(), choice, strict=True)
         chosen = self._as_json({name: options[index] for (name, options), index in pairs}, "decisions")
-        values = self._plugin.genotype(chosen) if hasattr(self._plugin, "genotype") else chosen
+        with blamed_on(self._component):
+            values = self._plugin.genotype(chosen) if hasattr(self._plugin, "genotype") else chosen
         return SpaceGenotype(space=self._component, values=self._as_json(values, "genotype"))
 
     def _as_json(self, values: Any, what: str) -> dict[str, Any]:
