@@ -1,5 +1,6 @@
 """Cross-entropy on clean, FGSM or PGD examples."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -72,7 +73,7 @@ class FGSMRandomStart(TwoPartLoss):
         self, model: nn.Module, x: Tensor, y: Tensor, threat: ThreatModel, generator: ImageGenerator
     ) -> Tensor:
         start = threat.sample(x, generator) if self.clip_start else unclipped(x, threat, generator)
-        with attacked_in(self.mode, model):
+        with nullcontext() if self.mode == "train" else attacked_in(self.mode, model):
             return ascend(
                 lambda x_adv: cross_entropy(model(x_adv), y),
                 x,

@@ -42,7 +42,7 @@ def test_inner_levels_win_then_the_profile_then_set(tmp_path):
 def test_a_grid_can_take_a_built_in_grids_settings_without_its_tables(tmp_path):
     content = 'extends = "paper_tables"\nsetup = "mnist"\neps = 0.2\nprofiles.laptop.train.epochs = 2'
     block = only_block(grid_from(tmp_path, content, "laptop"))
-    assert (block.dataset, block.eps, block.train.epochs, block.train.optimizer) == ("mnist", 0.2, 2, "adam")
+    assert (block.dataset, block.eps, block.train.epochs, block.train.optimizer) == ("mnist", 0.2, 2, "muon")
 
 
 def test_a_grids_own_profile_wins_over_the_setups_of_an_inherited_one(tmp_path):
@@ -62,8 +62,8 @@ profiles.laptop.aliases.defenses.pgd = "pgd:steps=5"
     ("profile", "settings", "replaced"),
     [
         ("paper", [], set()),
-        ("laptop", [], {"train.lr"}),
-        ("laptop", ["train.lr=0.5"], set()),
+        ("laptop", [], {"train.lr", "train.clip"}),
+        ("laptop", ["train.lr=0.5"], {"train.clip"}),
         ("demo", [], {"train.lr", "train.epochs", "eps"}),
     ],
 )
