@@ -17,7 +17,7 @@ from robustbench_nas.reporting.audit.findings import BASELINES, Audit, Scores, T
 from robustbench_nas.reporting.audit.writing import write_audit
 from robustbench_nas.reporting.results.tables import describe_hardware
 from robustbench_nas.search.scorers.trained import Training
-from robustbench_nas.stages.searching import scorer_of, trial_reward
+from robustbench_nas.stages.searching import open_scorer, trial_reward
 from robustbench_nas.stages.specs import SearchSpec, TrialSpec, TrialTraining
 from robustbench_nas.store.samples import TrainedNetwork, TrainedSample
 
@@ -81,7 +81,7 @@ class AuditRun:
         )
 
     def _scores(self, search: SearchSpec, keys: Sequence[str]) -> Scores:
-        records, scorer, values = self._records(keys), scorer_of(search), list[float]()
+        records, scorer, values = self._records(keys), open_scorer(search.scorer), list[float]()
         for result in (record.result for record in records):
             if isinstance(result, SharedScores):
                 values += result.rewards

@@ -17,7 +17,7 @@ from robustbench_nas.planning.stage_graph import Plan
 from robustbench_nas.plugins.objects import label
 from robustbench_nas.search.scorers.trained import SharedWeights
 from robustbench_nas.search.settings import SHARED_WEIGHTS
-from robustbench_nas.stages.searching import network_trial, scorer_of, trial_spec
+from robustbench_nas.stages.searching import network_trial, open_scorer, trial_spec
 from robustbench_nas.stages.specs import ScoresSpec, SearchSpec, TrialTraining
 from robustbench_nas.store.samples import TrainedSample
 
@@ -101,7 +101,7 @@ class AuditPlanner:
         cells = tuple(genotype for genotype in genotypes if isinstance(genotype, Genotype))
         if missing := {op for genotype in cells for op in genotype.ops} - set(search.settings.ops):
             raise InputError(f"The sample has ops that search.ops lacks: {', '.join(sorted(missing))}.")
-        if isinstance(scorer_of(search), SharedWeights):
+        if isinstance(open_scorer(search.scorer), SharedWeights):
             spec = ScoresSpec(data=self._data, threads=search.threads, search=search, genotypes=cells)
             keys = [add(spec, f"score all networks by {label(scorer)}")]
         else:

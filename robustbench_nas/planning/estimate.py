@@ -27,7 +27,7 @@ from robustbench_nas.search.spaces.base import SearchSpace
 from robustbench_nas.search.spaces.cells import CellSpace
 from robustbench_nas.search.spaces.opening import open_space
 from robustbench_nas.stages.inputs import open_data, open_given, trust_plugins
-from robustbench_nas.stages.searching import scorer_of, trial_spec
+from robustbench_nas.stages.searching import open_scorer, trial_spec
 from robustbench_nas.stages.specs import (
     CorruptionSpec,
     DistanceSpec,
@@ -98,7 +98,7 @@ class _Estimator:
         return 0.0
 
     def _search(self, spec: SearchSpec, images: int, more_trials: int = 0) -> float:
-        settings, scorer, space = spec.settings, scorer_of(spec), self._space(spec)
+        settings, scorer, space = spec.settings, open_scorer(spec.scorer), self._space(spec)
         trials = start_strategy(spec.strategy, space.choices, settings.trials, 0).trials + more_trials
         if isinstance(scorer, SharedWeights):
             check_steps = settings.check_steps if settings.robust_weight or scorer.objective else 0

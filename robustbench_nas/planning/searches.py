@@ -9,13 +9,14 @@ from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.grids.schema import Block
 from robustbench_nas.planning.user_code import space_with_its_files, with_its_files
-from robustbench_nas.plugins.components import create, resolve
+from robustbench_nas.plugins.components import resolve
 from robustbench_nas.plugins.objects import label, without_numbers
 from robustbench_nas.search.scorers.trained import SharedWeights, Training, default_defense, with_fast_recipe
 from robustbench_nas.search.settings import CELL_SPACES, SHARED_WEIGHTS, SearchSettings
 from robustbench_nas.search.size_cap import SizeCap
 from robustbench_nas.search.spaces.base import SearchSpace
 from robustbench_nas.search.spaces.opening import open_space
+from robustbench_nas.stages.searching import open_scorer
 from robustbench_nas.stages.specs import DataRef, SearchSpec
 
 _HELD_OUT_FOR_A_SCORE = 256
@@ -83,7 +84,7 @@ def search_spec(
     seed: int,
 ) -> SearchSpec:
     """`kind` is the class of the space's genotypes, and `images` the number of training images."""
-    settings, scorer = search.settings, create("scorers", search.scorer) if search.scorer else SharedWeights()
+    settings, scorer = search.settings, open_scorer(search.scorer)
     if isinstance(scorer, Training):
         settings = with_fast_recipe(settings, images)
     elif not isinstance(scorer, SharedWeights) and settings.held_out is None:

@@ -13,7 +13,7 @@ from torch.nn.modules import module as every_module
 from robustbench_nas.core.data_info import DataInfo
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.evaluation.batching import is_out_of_memory
-from robustbench_nas.models.cost import count_multiply_adds
+from robustbench_nas.models.cost import count_multiply_adds, image_shape
 
 TIMING_SECONDS = 20.0
 """After this long, further networks are counted instead of timed. After twice as long, neither."""
@@ -56,7 +56,7 @@ class SpeedMeter:
 
     def _timed_if_it_fits(self, build: Builder, info: DataInfo, batch_size: int) -> Speed | None:
         try:
-            return _timed(build(), (info.channels, info.height, info.width), batch_size, self._device)
+            return _timed(build(), image_shape(info), batch_size, self._device)
         except Exception as error:
             if isinstance(error, InputError) and not is_out_of_memory(error):
                 raise
@@ -64,7 +64,7 @@ class SpeedMeter:
 
     def _counted(self, outline: Builder, info: DataInfo) -> Speed:
         try:
-            operations = count_multiply_adds(outline(), (info.channels, info.height, info.width))
+            operations = count_multiply_adds(outline(), image_shape(info))
         except InputError as error:
             raise RuntimeError("The network cannot be built without its values.") from error
         return Speed(

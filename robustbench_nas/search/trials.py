@@ -53,11 +53,12 @@ class TrialSearch:
             if None in rewards:
                 return self._waiting(kept, rung)
             ranked = [kept[index] for index in sorted(range(len(kept)), key=lambda i: -(rewards[i] or 0))]
+        networks = len(_distinct(tried))
         result = SearchResult(
             genotype=ranked[0],
             trials=tuple(trials),
-            distinct_networks=len(_distinct(tried)),
-            warnings=_doubts(trials, len(_distinct(tried))),
+            distinct_networks=networks,
+            warnings=_doubts(trials, networks),
         )
         return result, tried
 

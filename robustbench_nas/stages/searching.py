@@ -24,7 +24,7 @@ from robustbench_nas.strategies.driver import start_strategy
 def search_stage(spec: SearchSpec, context: Context) -> tuple[SearchResult, float]:
     """The result, and the seconds that it cost."""
     info, images = open_data(spec.data, context.data_dir)
-    if isinstance(scorer := scorer_of(spec), SharedWeights):
+    if isinstance(scorer := open_scorer(spec.scorer), SharedWeights):
         result = search(
             spec.strategy,
             images,
@@ -48,8 +48,8 @@ def search_stage(spec: SearchSpec, context: Context) -> tuple[SearchResult, floa
     return result, seconds
 
 
-def scorer_of(spec: SearchSpec) -> object:
-    return create("scorers", spec.scorer) if spec.scorer else SharedWeights()
+def open_scorer(scorer: Component | None) -> object:
+    return create("scorers", scorer) if scorer else SharedWeights()
 
 
 def trial_spec(spec: SearchSpec, network: GenotypeNetwork, images: int, rung: int = 0) -> TrialSpec:
@@ -57,7 +57,7 @@ def trial_spec(spec: SearchSpec, network: GenotypeNetwork, images: int, rung: in
     assert spec.scorer is not None
     settings, held_out = spec.settings, spec.settings.held_out_images(images)
     judge: TrialTraining | Component = spec.scorer
-    if isinstance(scorer := scorer_of(spec), Training):
+    if isinstance(scorer := open_scorer(spec.scorer), Training):
         schedule = scorer.schedule(settings, rung, images - held_out)
         judge = TrialTraining(defense=spec.defense, settings=schedule, check_steps=settings.check_steps)
     return network_trial(spec, network, judge, held_out, "trials' images", ("trial",))
@@ -97,7 +97,7 @@ def trial_reward(result: TrialResult, scorer: object) -> float:
 class _Trials:
     def __init__(self, spec: SearchSpec, info: DataInfo, images: int, context: Context) -> None:
         self._spec, self._info, self._images, self._context = spec, info, images, context
-        self._scorer, self._space = scorer_of(spec), open_space(spec.space, spec.settings, info)
+        self._scorer, self._space = open_scorer(spec.scorer), open_space(spec.space, spec.settings, info)
         self._seconds: dict[str, float] = {}
         """What each trial that the search has used cost, whichever search ran it."""
 

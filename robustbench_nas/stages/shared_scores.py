@@ -9,7 +9,7 @@ from robustbench_nas.search.scorers.trained import SharedWeights
 from robustbench_nas.search.spaces.cells import CellSpace
 from robustbench_nas.stages.inputs import open_data
 from robustbench_nas.stages.judging import Context
-from robustbench_nas.stages.searching import scorer_of
+from robustbench_nas.stages.searching import open_scorer
 from robustbench_nas.stages.specs import ScoresSpec
 from robustbench_nas.strategies.driver import start_strategy
 
@@ -21,7 +21,7 @@ def shared_scores_stage(spec: ScoresSpec, context: Context) -> SharedScores:
     """
     search, checkpoints, seed = spec.search, context.checkpoints, derive_seed(spec.search.seed, "search")
     info, images = open_data(spec.data, context.data_dir)
-    space, scorer = CellSpace(search.settings), scorer_of(search)
+    space, scorer = CellSpace(search.settings), open_scorer(search.scorer)
     assert isinstance(scorer, SharedWeights)
     strategy = start_strategy(search.strategy, space.choices, search.settings.trials, seed)
     shared = SharedTraining(
