@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from copy import deepcopy
 from functools import partial
 from typing import NamedTuple
@@ -31,6 +31,7 @@ from robustbench_nas.training.curves import curves_in
 from robustbench_nas.training.held_out import HeldOutCheck
 from robustbench_nas.training.history import History, Weights
 from robustbench_nas.training.settings import TrainSettings
+from robustbench_nas.training.threshold_stem import threshold_stem
 from robustbench_nas.training.trainer import Trainer
 
 log = logging.getLogger("robustbench_nas")
@@ -74,7 +75,10 @@ def train(
         classes=classes,
         extra=ExtraShare(extra_images, settings.extra_share) if extra_images else None,
     )
-    with proven(model, first_images(images), device, training=True):
+    with (
+        threshold_stem(model) if settings.threshold_stem else nullcontext(),
+        proven(model, first_images(images), device, training=True),
+    ):
         training = _Training(trainer, check, settings)
         if settings.extra_share and not extra_images:
             training.history.warnings.append(diagnosis.missing_extra_images(settings))

@@ -95,6 +95,8 @@ class TrainSettings(LoopSettings):
     keep: Literal["best", "last"] = "best"
     average: Annotated[Fraction, KEYED_IF_SET] = 0.0
     """The decay, at each step, of a moving average of the weights. It is what gets checked and kept."""
+    threshold_stem: Annotated[bool, KEYED_IF_SET] = False
+    """Whether the first convolution is fixed to single pixels, for images that are nearly black and white."""
     start_from: Annotated[str | None, Field(min_length=1), NOT_KEYED] = None
     """A file of weights to fine-tune. The stage's spec keys its content, as it does for `extra_images`."""
     extra_images: Annotated[str | None, Field(min_length=1), NOT_KEYED] = None
@@ -116,6 +118,8 @@ class TrainSettings(LoopSettings):
             raise ValueError(
                 'held_out = 0 leaves no images to choose the best by; raise it, or set keep = "last"'
             )
+        if self.threshold_stem and self.start_from:
+            raise ValueError("threshold_stem would overwrite the first layer of start_from; set it to false")
         if self.extra_images and not self.extra_share:
             raise ValueError("extra_images needs extra_share, their share of each batch, such as 0.7")
         return self
