@@ -12,7 +12,7 @@ from robustbench_nas.attacks.randomness import ImageGenerator
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.core.values import KEYED_IF_SET, Count, Positive, Share
 from robustbench_nas.defenses.protocol import AttackMode, TwoPartLoss, attacked_in
-from robustbench_nas.defenses.starts import Start, mixed_start, unclipped
+from robustbench_nas.defenses.starts import STARTS, Start, unclipped
 
 
 def pgd_examples(
@@ -30,7 +30,7 @@ def pgd_examples(
     return ascend(
         lambda x_adv: cross_entropy(model(x_adv), y),
         x,
-        mixed_start(x, threat, generator) if start == "mixed" else threat.sample(x, generator),
+        STARTS[start](x, threat, generator) if start in STARTS else threat.sample(x, generator),
         threat,
         steps=steps,
         step=threat.default_step(steps) if step is None else step,

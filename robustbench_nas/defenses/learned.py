@@ -14,7 +14,7 @@ from robustbench_nas.attacks.randomness import ImageGenerator
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.core.values import Count, NonNegative, Positive
 from robustbench_nas.defenses.protocol import AttackMode, TwoPartLoss, attacked_in
-from robustbench_nas.defenses.starts import Start, mixed_start, nudged
+from robustbench_nas.defenses.starts import STARTS, Start, nudged
 from robustbench_nas.defenses.trades import divergence_from_clean, trades_loss
 
 Attacker = TypeVar("Attacker", bound=LearnedAttacker)
@@ -68,7 +68,7 @@ class RNNAdv(LearningDefense[RNNOptimizer]):
             return self.attack(lambda x_adv: cross_entropy(model(x_adv), y), x, threat, generator)
 
     def attack(self, loss: Loss, x: Tensor, threat: ThreatModel, generator: ImageGenerator) -> Tensor:
-        start = (mixed_start if self.start == "mixed" else nudged)(x, threat, generator)
+        start = STARTS.get(self.start, nudged)(x, threat, generator)
         step = self.step_size(threat)
         return self.learn(*self.attacker.unroll(loss, x, start, threat, steps=self.steps, step=step))
 

@@ -10,8 +10,10 @@ from robustbench_nas.core.norms import NORMS
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.core.values import KEYED_IF_SET
 
-Start = Annotated[Literal["authors", "mixed"], KEYED_IF_SET]
-"""That of the defense's authors, or `mixed_start`."""
+Start = Annotated[Literal["authors", "mixed", "grey"], KEYED_IF_SET]
+"""That of the defense's authors, or one of `STARTS`."""
+
+_GREY_SHARE = 0.7
 
 
 def unclipped(x: Tensor, threat: ThreatModel, generator: ImageGenerator) -> Tensor:
@@ -29,6 +31,18 @@ def mixed_start(x: Tensor, threat: ThreatModel, generator: ImageGenerator) -> Te
     corner = x + threat.eps * threat.steepest(generator.normal(*x.shape[1:]))
     at_a_corner = generator.uniform(1, 1, 1) < 0.5
     return torch.where(at_a_corner, corner.clamp(0, 1), unclipped(x, threat, generator))
+
+
+def grey_start(x: Tensor, threat: ThreatModel, generator: ImageGenerator) -> Tensor:
+    """Most images start as near to a noisy mid-grey as the ball allows, and the rest at `mixed_start`.
+
+    There, every pixel that can cross a threshold between black and white has a gradient.
+    """
+    grey = threat.project(0.3 + 0.4 * generator.uniform(*x.shape[1:]), x)
+    return torch.where(generator.uniform(1, 1, 1) < _GREY_SHARE, grey, mixed_start(x, threat, generator))
+
+
+STARTS = {"mixed": mixed_start, "grey": grey_start}
 
 
 def nudged(x: Tensor, threat: ThreatModel, generator: ImageGenerator) -> Tensor:

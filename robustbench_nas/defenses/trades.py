@@ -13,7 +13,7 @@ from robustbench_nas.attacks.randomness import ImageGenerator
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.core.values import Count, NonNegative, Positive
 from robustbench_nas.defenses.protocol import AttackMode, TwoPartLoss, attacked_in
-from robustbench_nas.defenses.starts import Start, mixed_start, nudged
+from robustbench_nas.defenses.starts import STARTS, Start, nudged
 
 
 def divergence(clean_logits: Tensor, adversarial_logits: Tensor) -> Tensor:
@@ -52,7 +52,7 @@ class TRADES(TwoPartLoss):
         step = self.step or threat.default_step(self.steps)
         with attacked_in(self.mode, model):
             loss = divergence_from_clean(model, x)
-            start = (mixed_start if self.start == "mixed" else nudged)(x, threat, generator)
+            start = STARTS.get(self.start, nudged)(x, threat, generator)
             return ascend(loss, x, start, threat, steps=self.steps, step=step)
 
     def training_loss(self, model: nn.Module, x: Tensor, x_adv: Tensor, y: Tensor) -> Tensor:
