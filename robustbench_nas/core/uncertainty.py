@@ -39,6 +39,13 @@ def independent(values: Sequence[float], searches: Sequence[str | None]) -> list
     return list(map(fmean, by_search.values()) if len(by_search) > 1 else values)
 
 
+def paired_interval(gaps: Sequence[float], *searches: Sequence[str | None]) -> tuple[float, float]:
+    """Student's interval for the mean of two or more gaps. The side with fewer searches sets the draws."""
+    draws = min((independent(gaps, side) for side in searches), key=len)
+    margin = t_critical(len(draws) - 1) * stdev(draws) / sqrt(len(draws))
+    return fmean(draws) - margin, fmean(draws) + margin
+
+
 def _add_masks(masks: Sequence[int]) -> list[int]:
     """Each image's count of set bits, in binary: bit i of item k is digit k of image i's count."""
     digits: list[int] = []

@@ -5,10 +5,12 @@ import math
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy.stats import ttest_rel
 
 import robustbench_nas as rb
 from robustbench_nas.core.errors import PluginError
@@ -199,3 +201,15 @@ def test_a_change_to_a_file_that_a_space_reads_runs_its_search_again(tmp_path):
         bench(tmp_path / "run", space=f"{tmp_path / 'mine.py'}:Widths", scorer="parameters", trials=1)
     searches = stored(tmp_path / "run", "search").values()
     assert {search["result"]["genotype"]["values"]["hidden"] for search in searches} == {5, 50}
+
+
+def test_a_table_pairs_held_out_losses_by_seed_and_counts_a_search_once(tmp_path):
+    top = {"seeds_per_search": 2, "models": "lenet:width=0.25", "tables": {"t": {"show_loss": True}}}
+    bench(tmp_path, seeds=6, top=top, scorer="parameters")
+    (table,) = json.loads((tmp_path / "report" / "results.json").read_text())["tables"]
+    losses = sorted(
+        (row["held_out_loss"] for row in table["measured"][0]["rows"]), key=lambda loss: loss["mean"]
+    )
+    lower, higher = (np.reshape([loss["by_seed"][str(seed)] for seed in range(6)], (3, 2)) for loss in losses)
+    low, high = ttest_rel(higher.mean(1), lower.mean(1)).confidence_interval()
+    assert f"({low:.3f} to {high:.3f}" in (tmp_path / "report" / "t.md").read_text()

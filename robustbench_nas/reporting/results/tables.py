@@ -43,6 +43,7 @@ class MeasuredRow(Frozen):
     warnings_by_seed: dict[int, tuple[Caveat, ...]] = Field(exclude=True)
     models: dict[int, str]
     """The stage key of each seed's model."""
+    searches: dict[int, str | None] = Field({}, exclude=True)
 
     @property
     def label(self) -> str:
@@ -145,6 +146,7 @@ def _measure_row(row: Row, table: Table, group: ModelGroup, results: StageResult
         warnings=group.warnings(row),
         warnings_by_seed={seed: group.model_warnings(key) for seed, key in models.items()},
         models=models,
+        searches={run.seed: run.search for run in row.runs},
     )
 
 

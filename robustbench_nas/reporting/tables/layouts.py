@@ -10,6 +10,7 @@ from robustbench_nas.reporting.results.tables import MeasuredRow, RowGroup, Tabl
 from robustbench_nas.reporting.tables import columns
 from robustbench_nas.reporting.tables.column import Column, Fields
 from robustbench_nas.reporting.tables.legend import BLANK, Legend, RowWriter, heading
+from robustbench_nas.reporting.tables.loss_gaps import loss_gaps
 from robustbench_nas.reporting.tables.text_table import Cell, Header, Section, TextTable
 
 Columns = list[Column[MeasuredRow]]
@@ -108,6 +109,7 @@ class AttacksLayout(Layout):
             yield "Min is the lowest of a row's attacks. The leaderboard has the worst case per image."
         if self.table.show_loss:
             yield "Held-out loss is the cross-entropy under PGD, on training images that were kept apart."
+            yield from filter(None, (loss_gaps(group.rows, self._name) for group in self.table.measured))
         rows = self.table.rows
         if any(row.transfer_source for row in rows):
             yield (
