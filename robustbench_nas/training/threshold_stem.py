@@ -17,7 +17,7 @@ _LOWEST, _HIGHEST = 0.5, 1.7
 def threshold_stem(model: nn.Module) -> Iterator[None]:
     """Each filter of the first convolution reads one pixel, and stays so. Its batch norm learns a threshold.
 
-    Madry et al. 2018 (Appendix C) found such filters in their robust network, after 5 million images.
+    Madry et al. 2018 found such filters in their robust MNIST network, at the end of a long training.
     """
     conv, norm = _stem(model)
     pixels = _pixels_of_a_step(conv)
