@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
+from statistics import median
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +20,7 @@ TIMING_SECONDS = 20.0
 """After this long, further networks are counted instead of timed. After twice as long, neither."""
 MOST_TIMED_PARAMETERS = 80_000_000
 _SECONDS_FOR_ONE = 8.0
+_LIKE_SIZE = 8  # Networks within this factor in multiply-adds use the hardware about equally well.
 _LONG_ENOUGH = 0.3  # A batch that takes this many seconds shows the cost of an image well enough.
 
 Builder = Callable[[], nn.Module]
@@ -31,6 +33,24 @@ class Speed:
     attack: float
     training: float
 
+    def times(self, factor: float) -> "Speed":
+        return Speed(factor * self.attack, factor * self.training)
+
+
+@dataclass
+class _Timing:
+    outline: Builder
+    info: DataInfo
+    speed: Speed
+
+    @cached_property
+    def operations(self) -> int:
+        """It is 0 for a network that cannot be counted."""
+        try:
+            return count_multiply_adds(self.outline(), image_shape(self.info))
+        except Exception:  # A user's network may need its values, and fail in any way without them.
+            return 0
+
 
 class _TooCostly(BaseException):
     """It must pass through code that reports any `Exception` as a fault of the model."""
@@ -40,6 +60,7 @@ class SpeedMeter:
     def __init__(self, device: torch.device) -> None:
         self._device, self._started = device, time.monotonic()
         self._slowest: Speed | None = None
+        self._timings: list[_Timing] = []
 
     def measure(self, build: Builder, outline: Builder, info: DataInfo, batch_size: int) -> Speed:
         """`outline` gives the same network as `build`, but need not give it any values."""
@@ -50,6 +71,8 @@ class SpeedMeter:
         if spent < TIMING_SECONDS:
             with suppress(_TooCostly), _limited():
                 speed = self._timed_if_it_fits(build, info, batch_size)
+        if speed:
+            self._timings.append(_Timing(outline, info, speed))
         speed = speed or self._counted(outline, info)
         self._slowest = max(speed, self._slowest or speed, key=lambda speed: speed.training)
         return speed
@@ -67,9 +90,15 @@ class SpeedMeter:
             operations = count_multiply_adds(outline(), image_shape(info))
         except InputError as error:
             raise RuntimeError("The network cannot be built without its values.") from error
-        return Speed(
-            operations * self._for_one_operation.attack, operations * self._for_one_operation.training
-        )
+        # A narrow network takes several times as long for each operation as the yardstick does.
+        peers = [
+            timing.speed.times(operations / timing.operations)
+            for timing in self._timings
+            if operations / _LIKE_SIZE < timing.operations < operations * _LIKE_SIZE
+        ]
+        if not peers:
+            return self._for_one_operation.times(operations)
+        return Speed(median(peer.attack for peer in peers), median(peer.training for peer in peers))
 
     @cached_property
     def _for_one_operation(self) -> Speed:
@@ -77,7 +106,7 @@ class SpeedMeter:
             yardstick = nn.Sequential(*(nn.Conv2d(64, 64, 3, padding=1) for _ in range(2)))
         operations = count_multiply_adds(yardstick, (64, 16, 16))
         speed = _timed(yardstick, (64, 16, 16), 32 if self._device.type == "cpu" else 2048, self._device)
-        return Speed(speed.attack / operations, speed.training / operations)
+        return speed.times(1 / operations)
 
 
 @contextmanager

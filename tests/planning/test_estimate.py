@@ -2,8 +2,11 @@
 
 import pytest
 import torch
+from torch import nn
 
+from robustbench_nas.data.downloads import MNIST
 from robustbench_nas.grids.grid import load_grid
+from robustbench_nas.planning import speed
 from robustbench_nas.planning.estimate import estimate_seconds
 from robustbench_nas.planning.plan import make_plan
 
@@ -36,3 +39,19 @@ def test_a_network_too_large_to_build_is_counted_instead(tmp_path):
     large, huge = estimate_seconds(plan, trainings, torch.device("cpu"), None).values()
     assert large > 3600
     assert huge / large == pytest.approx(100, rel=0.01)
+
+
+def test_once_the_time_for_timing_is_up_a_network_takes_after_timed_ones_of_its_size(monkeypatch):
+    def measured(outputs):
+        def build():
+            return nn.Sequential(nn.Flatten(), nn.Linear(28 * 28, outputs))
+
+        return meter.measure(build, build, MNIST.info, 2)
+
+    now = 0
+    monkeypatch.setattr(speed.time, "monotonic", lambda: now)
+    meter = speed.SpeedMeter(torch.device("cpu"))
+    timed = measured(10)
+    now = 1.5 * speed.TIMING_SECONDS
+    assert measured(20) == timed.times(2)
+    assert measured(1000).training != pytest.approx(100 * timed.training)
