@@ -51,7 +51,9 @@ CASES = {
 def left_by_autoattack(model: nn.Module, x: Tensor, y: Tensor, threat: ThreatModel) -> int:
     """The original, called as RobustBench calls it, with none of our code in between."""
     model.eval().requires_grad_(False)
-    original = pyautoattack.AutoAttack(model, norm=NORM_NAMES[threat.norm], eps=threat.eps, seed=0)
+    original = pyautoattack.AutoAttack(
+        model, norm=NORM_NAMES[threat.norm], eps=threat.eps, seed=0, device=x.device
+    )
     _, predicted = original.run_standard_evaluation(x, y)
     return int((predicted == y).sum())
 
@@ -82,6 +84,7 @@ def main() -> None:
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"{', '.join(CASES)}; all by default")
     parser.add_argument("--data-dir", type=Path, default=Path("~/.cache/rbnas").expanduser())
     parser.add_argument("--seeds", type=int, default=3, help="how many seeds the cascade runs with")
+    parser.add_argument("--device", default="cpu", help="where the cases run")
     parser.add_argument("--rerun", action="store_true")
     parser.add_argument("--model", type=Path, help="a model file of rbnas, in place of the cases")
     parser.add_argument("--dataset", default="digits")
@@ -101,7 +104,7 @@ def main() -> None:
         compare(
             name,
             case,
-            *reference_case(case.model, options.data_dir, case.images),
+            *(part.to(options.device) for part in reference_case(case.model, options.data_dir, case.images)),
             options.rerun,
             options.seeds,
         )

@@ -31,10 +31,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data-dir", type=Path, default=Path("~/.cache/rbnas").expanduser())
     parser.add_argument("case", nargs="?", choices=TARGETS, default="resnet20")
+    parser.add_argument("--device", default="cpu")
     options = parser.parse_args()
     torch.set_num_threads(1)
     case, target = CASES[options.case], TARGETS[options.case]
-    model, x, y = reference_case(case.model, options.data_dir, case.images)
+    model, x, y = (
+        part.to(options.device) for part in reference_case(case.model, options.data_dir, case.images)
+    )
     print(
         f"{case.model}, {case.threat}, {len(x)} images; {hardware_name(x.device)}, torch {torch.__version__}"
     )

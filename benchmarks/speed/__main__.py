@@ -35,9 +35,9 @@ class Benchmark:
 
 
 BENCHMARKS = {
-    "search": Benchmark("A search trial (FGSM-RS, MNIST)", search_trial, (64, 2), (512, 108)),
-    "train": Benchmark("PGD-7 training of ABanditNAS-6", pgd_training, (8, 1), (96, 10)),
-    "attack": Benchmark("PGD-20 on ABanditNAS-6", pgd_attack, (8, 1), (250, 4)),
+    "search": Benchmark("A search trial (FGSM-RS, MNIST)", search_trial, (64, 2), (512, 54)),
+    "train": Benchmark("PGD-7 training of ABanditNAS-6", pgd_training, (8, 1), (96, 5)),
+    "attack": Benchmark("PGD-20 on ABanditNAS-6", pgd_attack, (8, 1), (250, 1)),
     "resnet20": Benchmark(
         "rb.evaluate with PGD-20 on a trained ResNet-20", on_resnet20, (200, 1), (500, 4), needs_data=True
     ),
@@ -45,13 +45,15 @@ BENCHMARKS = {
     "evaluate-robust": Benchmark(
         "The same, if no image is ever fooled", on_unbreakable_abanditnas, (32, 1), (250, 1)
     ),
-    "rnn": Benchmark("rnn-adv over PGD-10, VGG-16", learned_optimizer, (32, 1), (96, 50), shows_cost=True),
+    "rnn": Benchmark("rnn-adv over PGD-10, VGG-16", learned_optimizer, (32, 1), (96, 20), shows_cost=True),
 }
 CUDA_SWITCHES = {
     "bf16": {"precision": "bf16"},
     "fused": {"fused": True},
-    "compile": {"compile": True},
     "bf16, fused": {"precision": "bf16", "fused": True},
+}
+COMPILED = {
+    "compile": {"compile": True},
     "bf16, fused, compile": {"precision": "bf16", "fused": True, "compile": True},
 }
 
@@ -69,7 +71,7 @@ def main(arguments: list[str] | None = None) -> int:
             print(f"\n{benchmark.title}: left out, for want of --data-dir")
             continue
         batch_size, batches = benchmark.cuda if on_gpu else benchmark.cpu
-        switches = CUDA_SWITCHES if on_gpu else {}
+        switches = CUDA_SWITCHES | (COMPILED if options.compile else {}) if on_gpu else {}
         work = Workload(
             device,
             options.batch_size or batch_size,
@@ -125,6 +127,9 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--batch-size", type=int, help="instead of each benchmark's own")
     parser.add_argument("--width", type=float, default=1.0, help="multiplies every network's channels")
+    parser.add_argument(
+        "--compile", action="store_true", help="on CUDA, also time torch.compile; it takes long"
+    )
     parser.add_argument(
         "--cheap-order",
         action="store_true",

@@ -144,11 +144,13 @@ def _trainer(
     recipe: LoopSettings,
     device: torch.device,
 ) -> Trainer:
-    model = deepcopy(model)
-    if getattr(recipe, "compile", False):
-        model.compile()
     component = resolve("defenses", defense)
-    return Trainer(model, images, component, threat, recipe, epochs=_EPOCHS, seed=0, device=device)
+    trainer = Trainer(
+        deepcopy(model), images, component, threat, recipe, epochs=_EPOCHS, seed=0, device=device
+    )
+    if getattr(recipe, "compile", False):
+        trainer.compile()
+    return trainer
 
 
 def _sampled_networks(settings: SearchSettings, work: Workload) -> tuple[nn.Module, nn.Module]:
