@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
 
@@ -14,7 +14,7 @@ from robustbench_nas.training.settings import LoopSettings, TrainSettings
 
 HALVING = 3
 """Each further rung keeps one network in this many, and trains it this many times as long."""
-_IMAGES = 20_000
+_IMAGES = 11_520
 _CHECK = {"held_out": 1000, "check_steps": 3}
 
 
@@ -30,9 +30,10 @@ class SharedWeights:
 class Training:
     """A short training from scratch, with the recipe `fast`."""
 
+    version: ClassVar[int] = 2
     objective: Objective = "loss"
     images: Annotated[Count, Field(ge=2, le=10**9)] | None = None
-    """How many images a trial trains on. None takes `search.epoch_images`, or else 20,000."""
+    """How many images a trial trains on. None takes `search.epoch_images`, or else 11,520."""
     rungs: Annotated[Count, Field(le=6)] = 1
     """With more than one, successive halving picks the winner."""
 
