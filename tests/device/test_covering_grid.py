@@ -2,6 +2,7 @@
 
 import inspect
 import json
+from contextlib import nullcontext
 
 import pytest
 
@@ -120,3 +121,30 @@ def test_as_mps(tmp_path):
         # The other models have the same kinds of layer, and would double the time.
         records = bench(tmp_path, '["timm:test_resnet"]', "--device", "mps")
     assert {record.environment.device for record in records} == {"mps"}
+
+
+@pytest.mark.parametrize("device", ["simulated", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.mark.parametrize(
+    "space, scorers",
+    [
+        ("residual:max_multiply_adds=1e5", ["training:images=8", "naswot", "grad-norm"]),
+        ("edges", ["shared-weights"]),
+    ],
+)
+def test_an_audits_scorers_run_on_cuda(tmp_path, device, space, scorers):
+    keys = ["train.epochs=1", "train.epoch_images=8", "train.held_out=4", "search.held_out=4"]
+    if space == "edges":
+        keys += ["network.channels=2", "search.channels=2", "search.epoch_images=4", "search.trials=2"]
+        keys += ["search.cells=1", "search.nodes=2", "search.reductions=[0]"]
+    flags = [*(f"--scorer={scorer}" for scorer in scorers), *(f"--set={key}" for key in keys)]
+    flags += ["--space", space, "--recipe", "fast", "--dataset", "digits", "--eps", "0.1"]
+    flags += ["--networks", "5", "--seeds", "1", "--held-out", "4"]
+    with simulated() if device == "simulated" else nullcontext():
+        result = rbnas(
+            "audit-search", *flags, "--device", "cuda", "--workers", "1", "--out", tmp_path, "--yes"
+        )
+    assert result.code == 0, result.err
+    run = RunFolder(tmp_path)
+    records = [run.stage(folder.name).record() for folder in tmp_path.glob("stages/*")]
+    assert {record.environment.device for record in records} == {"cuda"}
+    assert all(record.self_checks for record in records)

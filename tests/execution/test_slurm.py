@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from rich.console import Console
 
+import robustbench_nas as rb
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.execution.options import SlurmOptions
 from robustbench_nas.store.claims import holder
@@ -127,3 +128,22 @@ def test_a_folder_that_slurm_would_misread_is_refused(tmp_path, name):
     plan(run, a={})
     with pytest.raises(InputError, match="Choose another --out"):
         execute(run, slurm=SlurmOptions())
+
+
+def test_a_searchs_trials_run_as_jobs_and_give_the_search_of_one_process(tmp_path):
+    def search(folder, **where):
+        trials = {"space": "residual:max_multiply_adds=1e5", "scorer": "training:images=64", "trials": 8}
+        grid = {
+            "dataset": "digits",
+            "eps": 0.1,
+            "test_images": 8,
+            "ranking_attack": "fgsm",
+            "attacks": ["fgsm"],
+        }
+        grid |= {"strategies": ["surrogate"], "search": trials, "train": {"epochs": 1, "epoch_images": 16}}
+        rb.bench(grid, out=tmp_path / folder, device="cpu", progress=False, **where)
+        (stage,) = (tmp_path / folder).glob("stages/search-*")
+        return RunFolder(tmp_path / folder).stage(stage.name).record().result
+
+    assert search("jobs", workers=2, slurm={"partition": "main"}) == search("inline", workers=1)
+    assert len(list(tmp_path.glob("jobs/slurm/*/*_log.out"))) >= 2
