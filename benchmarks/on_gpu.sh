@@ -1,10 +1,11 @@
 #!/usr/bin/env bash
-# All that needs a GPU, most important first: rbnas doctor, the CUDA tests, the speed benchmarks, real results.
+# All that needs a GPU, most important first: rbnas doctor, the CUDA tests and the cascade's counts,
+# the speed benchmarks, real results.
 #
-#   benchmarks/on_gpu.sh OUT [tests] [speed] [results]
+#   benchmarks/on_gpu.sh OUT [tests] [cascade] [speed] [results]
 #
 # It needs no network if rbnas's dependencies are installed, or WHEELS names a folder of them, and
-# RBNAS_DATA_DIR holds MNIST and CIFAR-10. Results resume, so a time limit loses little.
+# RBNAS_DATA_DIR holds MNIST, CIFAR-10 and checkpoints/. Results resume, so a time limit loses little.
 set -euo pipefail
 out=$(realpath -m "${1:?Give a folder for the output.}")
 shift
@@ -19,12 +20,13 @@ fi
 # This stops the script if the GPU computes wrongly, or if there is none and the CUDA tests would skip.
 "$python" -m robustbench_nas doctor --device cuda 2>&1 | tee "$out/doctor.log"
 
-(($#)) || set -- tests speed results
+(($#)) || set -- tests cascade speed results
 for part; do
   case $part in
     tests) "$python" -m pytest -m cuda ;;
-    speed) "$python" -m benchmarks.speed --device cuda ;;
+    cascade) "$python" -m benchmarks.cascade_accuracy --device cuda --data-dir "${RBNAS_DATA_DIR:?}" ;;
+    speed) "$python" -m benchmarks.speed --device cuda ${RBNAS_DATA_DIR:+--data-dir "$RBNAS_DATA_DIR"} ;;
     results) "$python" -m robustbench_nas bench --grid paper_tables --only table1 --device cuda --yes --out "$out/table1" ;;
-    *) echo "Unknown part $part. Choose from: tests, speed, results." >&2 && exit 2 ;;
+    *) echo "Unknown part $part. Choose from: tests, cascade, speed, results." >&2 && exit 2 ;;
   esac 2>&1 | tee "$out/$part.log"
 done

@@ -7,7 +7,7 @@ from robustbench_nas.ops import convs
 
 pytest.importorskip("torchattacks")
 
-from benchmarks.speed.__main__ import CUDA_SWITCHES, main, whole_search
+from benchmarks.speed.__main__ import COMPILED, CUDA_SWITCHES, main, whole_search
 from benchmarks.speed.timing import Side, Times, race
 from benchmarks.speed.training_races import pgd_training, search_trial
 from benchmarks.speed.workloads import Workload
@@ -46,7 +46,7 @@ def test_a_shortcut_that_changes_the_result_fails_the_run(monkeypatch, capsys, n
 @pytest.mark.parametrize("benchmark", [search_trial, pgd_training])
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def test_each_switch_agrees_with_the_plain_path(benchmark, device):
-    switches = CUDA_SWITCHES if device == "cuda" else {"bf16": CUDA_SWITCHES["bf16"]}
+    switches = CUDA_SWITCHES | COMPILED if device == "cuda" else {"bf16": CUDA_SWITCHES["bf16"]}
     torch.manual_seed(0)
     sides = benchmark(Workload(torch.device(device), 8, 1, width=0.25, cheap_order=True, switches=switches))
     assert "bf16" in [side.name for side in sides]
