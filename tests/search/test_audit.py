@@ -82,6 +82,18 @@ def test_each_kind_of_scorer_gets_its_verdict():
     assert "exact leads" in found.verdict
 
 
+def test_a_runaway_loss_counts_as_the_next_worst():
+    sample = read_sample(STORED)
+    one = sample.networks[0]
+    seeds = [(one.seeds[0].model_copy(update={"loss": loss}),) for loss in (1.0, 2.0, 3.0, 4.0, 5.0, 1e7)]
+    networks = tuple(one.model_copy(update={"seeds": seed}) for seed in seeds)
+    scored = {"any": Scores(range(6), 1, sample.hardware, False)}
+    found = audit(sample.model_copy(update={"networks": networks}), scored, "loss", "")
+    assert found.truth == (1, 2, 3, 4, 5, 5)
+    assert found.random_regret == pytest.approx(20 / 6 - 1)
+    assert "counts as the next worst: 1." in found.warnings[0]
+
+
 def test_an_audit_writes_its_files_and_a_later_one_reuses_the_sample_without_training(tmp_path):
     space = f"--space={PLUGINS}:Widths"
     flags = [*DATA, *QUICK, "--set=search.epoch_images=64", "--json"]

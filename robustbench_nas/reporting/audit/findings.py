@@ -16,6 +16,7 @@ from robustbench_nas.store.samples import FEWEST_NETWORKS, TrainedSample
 Truth = Literal["loss", "robust", "clean"]
 BASELINES = ("parameters", "multiply-adds")
 GOOD_TAU, FAIR_COST, LOW_CEILING = 0.5, 1 / 3, 0.3
+_RUNAWAY_LOSS = 1000  # A few images can send a network's logits, and so its mean loss, into the millions.
 _SAFE_REGRET = 0.25  # This is a share of a random pick's regret.
 
 
@@ -70,6 +71,10 @@ def audit(sample: TrainedSample, scored: Mapping[str, Scores], objective: Truth,
         raise InputError(f"Only {len(kept)} networks trained without diverging. Try a lower train.lr.")
     sign = -1 if objective == "loss" else 1
     outcomes = [[sign * _value(seed, objective) for seed in sample.networks[number].seeds] for number in kept]
+    runaways = sum(min(seeds) < -_RUNAWAY_LOSS for seeds in outcomes)
+    worst = min((one for seeds in outcomes for one in seeds if one >= -_RUNAWAY_LOSS), default=-_RUNAWAY_LOSS)
+    outcomes = [[max(one, worst) for one in seeds] for seeds in outcomes]
+    runaway = f"Networks whose loss is over {_RUNAWAY_LOSS:,}, and counts as the next worst: {runaways}."
     merit, seconds = list(map(fmean, outcomes)), fmean(sample.networks[number].seconds for number in kept)
     rows = []
     for name, scores in scored.items():
@@ -112,6 +117,7 @@ def audit(sample: TrainedSample, scored: Mapping[str, Scores], objective: Truth,
         ),
         verdict=_overall(rows, ceiling),
         warnings=(
+            *[runaway] * bool(runaways),
             *(f"Networks whose training warned of {code}: {count}." for code, count in warned.items()),
             *(f"{name} warned of {code}." for name, scores in scored.items() for code in scores.warnings),
         ),
