@@ -16,6 +16,7 @@ _COLLAPSED, _NEAR_CHANCE, _FOOLED = "training-collapsed", "training-near-chance"
 _CURE = "Give the defense mode=train."
 ALARMING_GAP = 0.2
 """Two held-out accuracies that should be alike are taken to disagree if they differ by more than this."""
+_SECOND_OPINION_IMAGES = 500  # They show such a gap, and thousands would cost as much as a short training.
 
 
 def short_reach(defense: Defense, threat: ThreatModel) -> list[Caveat]:
@@ -71,11 +72,13 @@ def fooled_check(model: nn.Module, kept: Epoch, check: HeldOutCheck, settings: T
     assert kept.robust is not None
     if settings.check == "thorough" or kept.robust <= ALARMING_GAP:
         return []
+    check = check.shortened(_SECOND_OPINION_IMAGES)
+    quick = check.accuracy(model, pgd_steps=settings.check_steps)
     thorough = check.accuracy(model, pgd_steps=settings.check_steps, small_steps=True)
-    if kept.robust - thorough <= ALARMING_GAP:
+    if quick - thorough <= ALARMING_GAP:
         return []
     message = (
-        f"The kept weights have {kept.robust:.1%} under the held-out check, but {thorough:.1%} under "
+        f"The kept weights have {quick:.1%} under the held-out check, but {thorough:.1%} under "
         f"{SMALL_STEPS} small steps: the network learned to beat large steps alone. "
         'Set train.check = "thorough" to choose the epoch by both, or train with more and smaller steps.'
     )

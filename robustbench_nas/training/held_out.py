@@ -3,8 +3,9 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from copy import deepcopy
+from copy import copy, deepcopy
 from itertools import islice
+from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -38,6 +39,14 @@ class HeldOutCheck:
         self._ids = on_device(self._rows, device)
         self._labels = on_device([images.labels[rows] for rows in self._rows], device)
 
+    def shortened(self, images: int) -> Self:
+        """The same check, on as many of its first batches as it takes to have that many images."""
+        short, batches = copy(self), math.ceil(images / len(self._rows[0]))
+        short._rows, short._ids, short._labels = (
+            parts[:batches] for parts in (self._rows, self._ids, self._labels)
+        )
+        return short
+
     def accuracy(self, model: nn.Module, *, pgd_steps: int = 0, small_steps: bool = False) -> float:
         """With `small_steps`, an image must also withstand a second attack, of many small steps.
 
@@ -52,7 +61,7 @@ class HeldOutCheck:
                 if small_steps:
                     correct &= self._withstands_small_steps(model, x, y, generator)
                 verdicts.append(correct)
-        return torch.cat(verdicts).sum().item() / len(self.images)
+        return torch.cat(verdicts).sum().item() / sum(map(len, verdicts))
 
     def measures(self, model: nn.Module, *, pgd_steps: int) -> Measures:
         figures = []

@@ -54,6 +54,21 @@ def test_a_network_that_beats_only_large_steps_does_not_pass_in_silence(tmp_path
     assert [epoch.robust for epoch in thorough.epochs] == [0, 0]
 
 
+@pytest.mark.parametrize("fails, warned", [(halfway, ["training-check-fooled"]), (never, [])])
+def test_the_second_opinion_reads_only_some_of_many_held_out_images(tmp_path, monkeypatch, fails, warned):
+    seen, attack = [], HeldOutCheck._withstands_small_steps
+
+    def counted(check, model, x, *rest):
+        seen.append(len(x))
+        return attack(check, model, x, *rest)
+
+    monkeypatch.setattr(HeldOutCheck, "_withstands_small_steps", counted)
+    many = TensorImages(GREYS.pixels.repeat(30, 1, 1, 1), LABELS.repeat(30))
+    keys = FROZEN | {"images": many, "held_out": 2000, "batch_size": 200}
+    assert codes(trained(tmp_path, model=Brightness(fails), **keys)[1]) == warned
+    assert sum(seen) == 600
+
+
 @pytest.mark.parametrize("fails", [never, in_both_modes])
 def test_a_network_that_is_plainly_robust_or_plainly_not_raises_no_alarm(tmp_path, fails):
     assert codes(trained(tmp_path, "trades:steps=1", model=Brightness(fails), **FROZEN)[1]) == []
