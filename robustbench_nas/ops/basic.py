@@ -40,6 +40,13 @@ def spatial_mean(x: Tensor) -> Tensor:
     return x.permute(0, 2, 3, 1).mean((1, 2))
 
 
+def grid_means(x: Tensor, side: int) -> Tensor:
+    """The means over a grid of `side` x `side` cells, which overlap if they don't divide the image."""
+    stride = [max(1, length // side) for length in x.shape[2:]]
+    size = [max(1, length - (side - 1) * step) for length, step in zip(x.shape[2:], stride, strict=True)]
+    return F.avg_pool2d(x, size, stride=stride).permute(0, 2, 3, 1).flatten(1)
+
+
 class PaddedAvgPool(nn.AvgPool2d):
     """On CUDA, torch 2.11 gives a padded pool of channels-last input the wrong gradient."""
 

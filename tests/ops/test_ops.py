@@ -9,6 +9,7 @@ from torch import nn
 from benchmarks.speed.plain_ops import copy_weights, plain_op
 from robustbench_nas.core.errors import InputError, PluginError
 from robustbench_nas.core.genotype import PAPER_OPS
+from robustbench_nas.ops.basic import grid_means
 from robustbench_nas.ops.building import build_op
 from robustbench_nas.ops.conv_bn import ConvBN
 from robustbench_nas.ops.denoise import non_local_means
@@ -162,3 +163,13 @@ def test_every_op_runs_on_meta_tensors_which_the_estimate_counts_with():
     for name in available("ops"):
         with torch.device("meta"):
             assert build_op(name, 4, 2).eval()(torch.zeros(2, 4, 8, 8)).shape == (2, 4, 4, 4)
+
+
+@given(st.integers(1, 4), st.integers(4, 12), st.integers(4, 12))
+def test_a_grid_of_means_misses_no_pixel_and_is_torchs_where_it_divides_the_image(side, height, width):
+    x = torch.rand(2, 3, height, width, requires_grad=True)
+    means = grid_means(x, side)
+    assert means.shape == (2, 3 * side**2)
+    assert torch.autograd.grad(means.sum(), x)[0].all()
+    if height % side == width % side == 0:
+        torch.testing.assert_close(means, nn.AdaptiveAvgPool2d(side)(x).permute(0, 2, 3, 1).flatten(1))

@@ -1,6 +1,7 @@
 import json
 import shutil
 from pathlib import Path
+from typing import get_args
 
 import pytest
 import torch
@@ -11,10 +12,12 @@ import robustbench_nas as rb
 from robustbench_nas.core.genotype import GenotypeNetwork, NetworkSize
 from robustbench_nas.models.building import build_network
 from robustbench_nas.models.cost import count_multiply_adds, count_parameters
+from robustbench_nas.models.zoo.residual import Head
 from robustbench_nas.plugins.components import resolve
 from robustbench_nas.plugins.registry import available
 from robustbench_nas.search.settings import SearchSettings
 from robustbench_nas.search.spaces.opening import open_space
+from robustbench_nas.search.spaces.residual import Residual
 from tests.command import rbnas
 
 PLUGINS = Path(__file__).with_name("plugins.py")
@@ -43,6 +46,22 @@ def test_a_residual_network_uses_most_of_its_cap_and_no_more(seed, side):
     assert network.multiply_adds(side, side + 1) == count_multiply_adds(network, (3, side, side + 1))
     assert 2e6 < count_multiply_adds(network, (3, side, side + 1)) <= 4e6
     assert network(torch.rand(2, 3, side, side + 1)).shape == (2, 7)
+
+
+@pytest.mark.parametrize("side", [1, 7, 28, 70])
+@pytest.mark.parametrize("head", get_args(Head))
+def test_every_head_trains_on_images_of_any_size(head, side):
+    space = Residual(info(side), max_multiply_adds=2e6)
+    chosen = {decision: options[0] for decision, options in space.decisions.items()} | {"head": head}
+    network = space.network(space.genotype(chosen))
+    network(torch.rand(2, 3, side, side + 1)).square().sum().backward()
+    assert all(weight.grad.any() for weight in network.parameters())
+    assert network.multiply_adds(side, side + 1) == count_multiply_adds(network, (3, side, side + 1)) <= 2e6
+
+
+def test_a_cap_that_one_choice_fits_is_met_by_all():
+    for seed in range(4):
+        assert drawn("residual:max_multiply_adds=4500", seed, info(8)).multiply_adds(8, 9) <= 4500
 
 
 def test_both_caps_hold_even_where_blocks_have_to_go():

@@ -10,6 +10,7 @@ from torch.nn import functional as F
 
 from robustbench_nas.core.data_info import DataInfo
 from robustbench_nas.core.values import Positive, Whole
+from robustbench_nas.ops.basic import grid_means
 
 _WIDTHS = (64, 128, 192)
 _LOGIT_SCALE = 0.3
@@ -57,15 +58,7 @@ class FastNet(nn.Module):
         fits = x.shape[2] % 2 == x.shape[3] % 2 == 0 and x.shape[2] >= _LEAST_HEIGHT_SIDE_BY_SIDE
         in_16_bits = x.is_cpu and torch.is_autocast_enabled("cpu")
         features = side_by_side(self.body, x) if in_16_bits and fits else self.body(x)
-        return _LOGIT_SCALE * self.head(quarter_means(features))
-
-
-def quarter_means(x: Tensor) -> Tensor:
-    """Each channel's mean over each quarter of the image. A middle row or column counts for both sides."""
-    height, width = x.shape[2:]
-    size = ((height + 1) // 2, (width + 1) // 2)
-    pooled = F.avg_pool2d(x, size, stride=(max(1, height // 2), max(1, width // 2)))
-    return pooled.permute(0, 2, 3, 1).flatten(1)
+        return _LOGIT_SCALE * self.head(grid_means(features, 2))
 
 
 def side_by_side(body: nn.Sequential, x: Tensor) -> Tensor:

@@ -4,11 +4,11 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from robustbench_nas.core.data_info import DataInfo
 from robustbench_nas.core.values import Count, Frozen, Whole
-from robustbench_nas.models.zoo.fastnet import quarter_means
-from robustbench_nas.ops.basic import spatial_mean
+from robustbench_nas.ops.basic import grid_means, spatial_mean
 from robustbench_nas.ops.conv_bn import ConvBN
 from robustbench_nas.ops.denoise import Denoise
 from robustbench_nas.ops.gabor import Gabor
@@ -17,7 +17,7 @@ Stem = Literal["3x3", "3x3/2", "6x6/2"]
 Block = Literal["single", "basic", "pre-activation", "bottleneck", "inverted"]
 Activation = Literal["relu", "silu", "gelu"]
 Downsampling = Literal["stride", "average", "max"]
-Head = Literal["mean", "quarters"]
+Head = Literal["mean", "quarters", "dense"]
 Extra = Literal["none", "gabor", "denoise"]
 MOST_BLOCKS, MOST_STAGES, MOST_CHANNELS = 32, 6, 8192
 
@@ -25,6 +25,8 @@ _ACTIVATIONS = {"relu": nn.ReLU, "silu": nn.SiLU, "gelu": nn.GELU}
 _EXTRAS = {"gabor": Gabor, "denoise": Denoise}
 _SMALLEST_HALVED = 4
 _EXPANSION, _SQUEEZE = 3, 4
+_GRID_SIDES = {"mean": 1, "quarters": 2, "dense": 4}
+_DENSE_EXPANSION = 2
 _LOGIT_SCALE = 0.3  # As in fastnet, whose recipe trains these networks in a search.
 
 
@@ -63,16 +65,23 @@ class ResidualNetwork(nn.Module):
             if stage.extra != "none":
                 layers.append(_EXTRAS[stage.extra](stage.width, 1))
             inputs = stage.width
-        self.body, self.by_quarters = nn.Sequential(*layers), layout.head == "quarters" and side > 1
-        self.head = nn.Linear(inputs * (4 if self.by_quarters else 1), info.classes)
+        self.body, self.grid_side = nn.Sequential(*layers), min(side, _GRID_SIDES[layout.head])
+        features = inputs * self.grid_side**2
+        self.head = (
+            _DenseHead(features, _DENSE_EXPANSION * inputs, info.classes, activation())
+            if layout.head == "dense"
+            else nn.Linear(features, info.classes)
+        )
 
     def forward(self, x: Tensor) -> Tensor:
-        return _LOGIT_SCALE * self.head((quarter_means if self.by_quarters else spatial_mean)(self.body(x)))
+        x = self.body(x)
+        features = grid_means(x, self.grid_side) if self.grid_side > 1 else spatial_mean(x)
+        return _LOGIT_SCALE * self.head(features)
 
     def multiply_adds(self, height: int, width: int) -> int:
         """What `count_multiply_adds` gives, without its pass through the network, which is slow."""
-        total = 0
-        for layer in self.modules():
+        total = sum(weight.numel() for weight in self.head.parameters() if weight.dim() > 1)
+        for layer in self.body.modules():
             if isinstance(layer, nn.Conv2d):
                 reach = 2 * int(layer.padding[0]) - layer.kernel_size[0]
                 height, width = ((side + reach) // layer.stride[0] + 1 for side in (height, width))
@@ -122,6 +131,18 @@ def _branch(block: Block, width: int, kernel: int, activation: type[nn.Module]) 
     inner = _EXPANSION * width if block == "inverted" else max(1, width // 2)
     middle = ConvBN(inner, inner, kernel, groups=inner if block == "inverted" else 1)
     return [ConvBN(width, inner, 1), activation(), middle, activation(), ConvBN(inner, width, 1)]
+
+
+class _DenseHead(nn.Module):
+    """Its hidden weight has a kernel's shape, because Muon moves only kernels."""
+
+    def __init__(self, features: int, hidden: int, classes: int, activation: nn.Module) -> None:
+        super().__init__()
+        self.weight = nn.Conv2d(features, hidden, 1, bias=False).weight
+        self.rest = nn.Sequential(nn.BatchNorm1d(hidden), activation, nn.Linear(hidden, classes))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.rest(F.linear(x, self.weight.flatten(1)))
 
 
 class _SqueezeExcite(nn.Module):

@@ -23,6 +23,8 @@ _CHANNEL_STEP = 4
 class Residual:
     """Depth and width by stage, kind of block, kernel, activation, stem, downsampling and head."""
 
+    version = 2
+
     def __init__(
         self,
         info: DataInfo,
@@ -87,14 +89,24 @@ def _fitted(shape: Layout, info: DataInfo, multiply_adds: float | None, paramete
 
     if channels := widest(load, residual.MOST_CHANNELS):
         return _scaled(shape, channels)
-    deepest = max(shape.stages, key=lambda stage: stage.blocks)
-    if not deepest.blocks:
+    if (plainer := _plainer(shape)) == shape:
         raise InputError(
             f"The cap of the space residual is too low: its least networks need {load(1):.2g} times as much."
         )
-    fewer = deepest.model_copy(update={"blocks": deepest.blocks - 1})
-    stages = tuple(fewer if stage is deepest else stage for stage in shape.stages)
-    return _fitted(shape.model_copy(update={"stages": stages}), info, multiply_adds, parameters)
+    return _fitted(plainer, info, multiply_adds, parameters)
+
+
+def _plainer(shape: Layout) -> Layout:
+    """One step toward the cheapest network. All shapes end there, so a cap fits every choice or none."""
+    deepest = max(shape.stages, key=lambda stage: stage.blocks)
+    if deepest.blocks:
+        fewer = deepest.model_copy(update={"blocks": deepest.blocks - 1})
+        stages = tuple(fewer if stage is deepest else stage for stage in shape.stages)
+        return shape.model_copy(update={"stages": stages})
+    if shape.head != "mean":
+        return shape.model_copy(update={"head": "mean"})
+    stages = tuple(stage.model_copy(update={"extra": "none"}) for stage in shape.stages)
+    return shape.model_copy(update={"stem": "3x3/2", "downsampling": "average", "stages": stages})
 
 
 def _scaled(shape: Layout, channels: int) -> Layout:
