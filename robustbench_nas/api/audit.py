@@ -88,7 +88,9 @@ class AuditRun:
             elif isinstance(result, TrialResult):
                 values.append(trial_reward(result, scorer) if result.score is None else result.score)
         seconds = sum(record.seconds for record in records) / len(values)
-        return Scores(values, seconds, _hardware(records), isinstance(scorer, Training), _codes(records))
+        trains = isinstance(scorer, Training)
+        failed = ("search-failed-trials",) * (trains and 0 in values)
+        return Scores(values, seconds, _hardware(records), trains, _codes(records) + failed)
 
 
 def plan_audit(

@@ -145,7 +145,9 @@ class AuditPlanner:
 
 def _is_alike(genotype: AnyGenotype, own: AnyGenotype) -> bool:
     if isinstance(genotype, SpaceGenotype) and isinstance(own, SpaceGenotype):
-        return genotype.space == own.space
+        # Our own space's genotypes build the same network in every version. Other code may have changed.
+        ignored = {"version"} if own.space.name == "residual" and not own.space.path else set()
+        return genotype.space.model_dump(exclude=ignored) == own.space.model_dump(exclude=ignored)
     if isinstance(genotype, Genotype) and isinstance(own, Genotype):
         return _outline(genotype) == _outline(own)
     return type(genotype) is type(own)

@@ -10,6 +10,7 @@ from robustbench_nas.data.datasets import Split
 from robustbench_nas.grids.grid import Grid, GridTable
 from robustbench_nas.grids.schema import Block
 from robustbench_nas.grids.sweep import check_sweep_changes
+from robustbench_nas.planning.held_out_loss import check_losses_compare
 from robustbench_nas.planning.names import ResolvedBlock, resolve_block, with_checkpoints_told_apart
 from robustbench_nas.planning.rows import Inputs, RowPlanner
 from robustbench_nas.planning.stage_graph import Plan
@@ -43,9 +44,12 @@ def make_plan(
             with _errors_at(place):
                 planner = RowPlanner(plan, resolved[place], data, table.points.get(place), judged_on)
                 rows += planner.rows(grid.seeds)
+        own_blocks = [resolved[place] for place in table.blocks]
         with _errors_at(f"{grid.name}, table {table.name}"):
             check_sweep_changes(rows)
-        plan.tables.append(_table(table, [resolved[place] for place in table.blocks], rows))
+            if table.head.show_loss:
+                check_losses_compare(own_blocks, data)
+        plan.tables.append(_table(table, own_blocks, rows))
     return plan
 
 

@@ -33,7 +33,7 @@ class TrialSearch:
     """How many networks go on to each later rung."""
 
     def run(self) -> tuple[SearchResult, list[AnyGenotype]] | Unjudged:
-        """The result, with the networks that were tried from the best down."""
+        """The result, with the networks from the best down."""
         strategy, trials = self.start(), list[Trial]()
         while len(trials) < strategy.trials:
             choice = strategy.ask()
@@ -47,20 +47,21 @@ class TrialSearch:
             raise DivergedError("No trial earned any reward. If they diverged, try a lower search.lr.")
         tried = [self._genotype(trial.choice) for trial in sorted(trials, key=lambda trial: -trial.reward)]
         ranked = _distinct([self._genotype(strategy.recommend()), *tried])
+        networks, all_rewards = len(_distinct(tried)), [trial.reward for trial in trials]
         for rung, count in enumerate(self.finalists, start=1):
             kept = ranked[:count]
             rewards = [self.reward(genotype, rung) for genotype in kept]
             if None in rewards:
                 return self._waiting(kept, rung)
-            ranked = [kept[index] for index in sorted(range(len(kept)), key=lambda i: -(rewards[i] or 0))]
-        networks = len(_distinct(tried))
+            all_rewards += (reward or 0 for reward in rewards)
+            ranked[:count] = [kept[i] for i in sorted(range(len(kept)), key=lambda i: -(rewards[i] or 0))]
         result = SearchResult(
             genotype=ranked[0],
             trials=tuple(trials),
             distinct_networks=networks,
-            warnings=_doubts(trials, networks),
+            warnings=_doubts(all_rewards, networks),
         )
-        return result, tried
+        return result, ranked
 
     def _genotype(self, choice: Choice) -> AnyGenotype:
         return self.space.genotype(choice, self.seed)
@@ -96,11 +97,11 @@ def _distinct(genotypes: Sequence[AnyGenotype]) -> list[AnyGenotype]:
     return list({genotype.model_dump_json(): genotype for genotype in genotypes}.values())
 
 
-def _doubts(trials: Sequence[Trial], networks: int) -> tuple[Caveat, ...]:
-    if networks > 1 and len({trial.reward for trial in trials}) == 1:
+def _doubts(rewards: Sequence[float], networks: int) -> tuple[Caveat, ...]:
+    if networks > 1 and len(set(rewards)) == 1:
         message = "Every trial got the same reward, so the network found is no better than a random one."
         return (Caveat(code="search-equal-rewards", message=message),)
-    if failed := sum(not trial.reward for trial in trials):
-        message = f"{failed} of {len(trials)} trials diverged or earned nothing. Try a lower search.lr."
+    if failed := rewards.count(0):
+        message = f"{failed} of {len(rewards)} trials diverged or earned nothing. Try a lower search.lr."
         return (Caveat(code="search-failed-trials", message=message),)
     return ()

@@ -38,4 +38,7 @@ def take_epoch(run: RunFolder, spec: EpochSpec) -> ModelResult:
             f"To train it again and store both, delete {training.record_file} and run the command again."
         )
     write_atomically(run.stage(spec.key).model_file, file.read_bytes())
-    return result.model_copy(update={"kept_epoch": number, "warnings": for_another_epoch(result, number)})
+    loss = result.held_out_loss if number == result.kept_epoch else None
+    return result.model_copy(
+        update={"kept_epoch": number, "held_out_loss": loss, "warnings": for_another_epoch(result, number)}
+    )

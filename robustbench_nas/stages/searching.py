@@ -114,10 +114,10 @@ class _Trials:
         outcome = TrialSearch(start, self._space, seed, self._reward, sizes[1:]).run()
         if isinstance(outcome, Unjudged):
             raise StagesNeededError(self._stored(outcome), len(self._seconds) / sum(sizes))
-        result, tried = outcome
+        result, ranked = outcome
         self._list_trials([])
         if spec.cap:
-            within = spec.cap.first_within([result.genotype, *tried], self._info)
+            within = spec.cap.first_within(ranked, self._info)
             result = result.model_copy(update={"genotype": within})
         return result, sum(self._seconds.values())
 

@@ -82,13 +82,42 @@ def test_each_kind_of_scorer_gets_its_verdict():
     assert "exact leads" in found.verdict
 
 
-def test_a_runaway_loss_counts_as_the_next_worst():
+def with_losses(losses):
     sample = read_sample(STORED)
     one = sample.networks[0]
-    seeds = [(one.seeds[0].model_copy(update={"loss": loss}),) for loss in (1.0, 2.0, 3.0, 4.0, 5.0, 1e7)]
+    seeds = [(one.seeds[0].model_copy(update={"loss": float(loss)}),) for loss in losses]
     networks = tuple(one.model_copy(update={"seeds": seed}) for seed in seeds)
-    scored = {"any": Scores(range(6), 1, sample.hardware, False)}
-    found = audit(sample.model_copy(update={"networks": networks}), scored, "loss", "")
+    return sample.model_copy(update={"networks": networks})
+
+
+def test_halving_needs_a_top_third_that_beats_a_random_third():
+    sample, misses_the_top = with_losses(range(30)), [-15, -15, -15, *range(-3, -30, -1)]
+    found = audit(sample, {"any": Scores(misses_the_top, 0, sample.hardware, True)}, "loss", "")
+    assert found.random_regret_of_third == pytest.approx(31 / 11 - 1)
+    assert found.scorers[0].verdict == "ranks well"
+
+
+def test_networks_that_end_alike_are_not_blamed_on_the_scorer():
+    sample = with_losses([2] * 6)
+    found = audit(sample, {"any": Scores(range(6), 0, sample.hardware, False)}, "loss", "")
+    assert "ended alike" in found.verdict and found.scorers[0].verdict == "nothing to rank"
+
+
+def test_a_sample_outlives_a_version_of_residual_and_diverged_trials_are_named(tmp_path):
+    flags = ["--space=residual:max_multiply_adds=5e4,max_blocks=1", "--scorer=parameters", "--seeds=1"]
+    rbnas("audit-search", *flags, *DATA, *QUICK, "--out", tmp_path)
+    sample = json.loads((tmp_path / "audit/sample.json").read_text())
+    for trained in sample["networks"]:
+        trained["network"]["genotype"]["space"]["version"] = "1"
+    (tmp_path / "old.json").write_text(json.dumps(sample))
+    flags = ["--scorer=training:images=256", "--set=search.lr=1e30", "--workers=1", "--json"]
+    done = rbnas("audit-search", "--sample", tmp_path / "old.json", *flags, "--out", tmp_path / "b")
+    assert "training:images=256 warned of search-failed-trials." in json.loads(done.out)["warnings"]
+
+
+def test_a_runaway_loss_counts_as_the_next_worst():
+    sample = with_losses([1, 2, 3, 4, 5, 1e7])
+    found = audit(sample, {"any": Scores(range(6), 1, sample.hardware, False)}, "loss", "")
     assert found.truth == (1, 2, 3, 4, 5, 5)
     assert found.random_regret == pytest.approx(20 / 6 - 1)
     assert "counts as the next worst: 1." in found.warnings[0]

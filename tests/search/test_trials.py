@@ -3,6 +3,7 @@
 import json
 import math
 from functools import partial
+from itertools import count
 from pathlib import Path
 
 import numpy as np
@@ -24,6 +25,7 @@ from robustbench_nas.store.claims import claim
 from robustbench_nas.store.run_folder import RunFolder
 from robustbench_nas.store.status import read_status
 from robustbench_nas.strategies.driver import start_strategy
+from robustbench_nas.training.held_out import HeldOutCheck
 from tests.command import rbnas
 from tests.training.helpers import DIGITS
 
@@ -74,6 +76,18 @@ def test_halving_trains_the_best_third_on_and_takes_the_last_rungs_winner():
     result, (first, second) = rounds_of("random", 18, finalists=[6])
     assert sorted(map(merit, second.genotypes)) == sorted(map(merit, first.genotypes))[-6:]
     assert merit(result.genotype, 1) == max(merit(one, 1) for one in second.genotypes)
+
+
+def test_halving_warns_of_finalists_that_diverged_and_ranks_finalists_first():
+    def run(reward):
+        start = partial(start_strategy, resolve("strategies", "random"), DARTS.choices, 18, 0)
+        return TrialSearch(start, DARTS, 0, reward, [6]).run()
+
+    (warning,) = run(lambda genotype, rung: 0.0 if rung else merit(genotype))[0].warnings
+    assert "6 of 24 trials diverged" in warning.message
+    ranked = run(merit)[1]
+    late = [merit(genotype, 1) for genotype in ranked[:6]]
+    assert late == sorted(late, reverse=True) and len(ranked) == 18
 
 
 @given(st.floats(-1e12, 1e12), st.floats(1e-3, 1e3))
@@ -213,3 +227,26 @@ def test_a_table_pairs_held_out_losses_by_seed_and_counts_a_search_once(tmp_path
     lower, higher = (np.reshape([loss["by_seed"][str(seed)] for seed in range(6)], (3, 2)) for loss in losses)
     low, high = ttest_rel(higher.mean(1), lower.mean(1)).confidence_interval()
     assert f"({low:.3f} to {high:.3f}" in (tmp_path / "report" / "t.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("keys", "words"),
+    [({"test_eps": 0.2}, "beside accuracies at"), ({"train": {"check_steps": 2}}, "one train.held_out")],
+)
+def test_losses_under_unlike_attacks_share_no_table(tmp_path, keys, words):
+    top = {"tables": {"t": {"show_loss": True, "rows": {"a": {"label": "a"}, "b": keys}}}}
+    with pytest.raises(rb.InputError, match=words):
+        bench(tmp_path, top=top, scorer="parameters")
+
+
+def test_an_epoch_that_was_not_kept_does_not_show_the_kept_ones_loss(tmp_path, monkeypatch):
+    falling = count(1)
+    monkeypatch.setattr(HeldOutCheck, "accuracy", lambda *_, **__: 1 / next(falling))
+    train = {"epochs": 2, "epoch_images": 64, "held_out": 32, "check_steps": 1}
+    top = {"models": "lenet:width=0.25", "judge_epochs": ["best", "last"], "train": train}
+    grid = {"dataset": "digits", "eps": 0.1, "test_images": 20, "ranking_attack": "fgsm"} | top
+    rb.bench(grid, out=tmp_path, workers=1, progress=False)
+    ((kept,), (other,)) = (stored(tmp_path, kind).values() for kind in ("train", "epoch"))
+    assert kept["result"]["held_out_loss"] > 0
+    assert other["result"]["kept_epoch"] != kept["result"]["kept_epoch"]
+    assert other["result"].get("held_out_loss") is None

@@ -15,7 +15,7 @@ def darts_fields(text: str) -> dict[str, Any]:
     text = re.sub("#.*", "", text)
     starts = [found.start() for found in re.finditer(r"\bGenotype\s*\(", text)]
     if len(starts) != 1:
-        raise InputError(f"it must hold one Genotype(...), and has {len(starts)}.")
+        raise InputError(f"it must hold one Genotype(...), and has {len(starts)}. A # starts a comment.")
     try:
         call = ast.parse(_up_to_closing_bracket(text[starts[0] :]), mode="eval").body
         assert isinstance(call, ast.Call)

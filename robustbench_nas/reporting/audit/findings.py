@@ -17,7 +17,7 @@ Truth = Literal["loss", "robust", "clean"]
 BASELINES = ("parameters", "multiply-adds")
 GOOD_TAU, FAIR_COST, LOW_CEILING = 0.5, 1 / 3, 0.3
 _RUNAWAY_LOSS = 1000  # A few images can send a network's logits, and so its mean loss, into the millions.
-_SAFE_REGRET = 0.25  # This is a share of a random pick's regret.
+_SAFE_REGRET = 0.25  # This is a share of a random third's regret.
 
 
 class Scores(NamedTuple):
@@ -58,6 +58,7 @@ class Audit(Frozen):
     """How many networks are left out, because a training of theirs diverged."""
     ceiling: float | None
     random_regret: float
+    random_regret_of_third: float
     training_seconds: float
     hardware: tuple[str, ...]
     scorers: tuple[ScorerFindings, ...]
@@ -76,7 +77,7 @@ def audit(sample: TrainedSample, scored: Mapping[str, Scores], objective: Truth,
     outcomes = [[max(one, worst) for one in seeds] for seeds in outcomes]
     runaway = f"Networks whose loss is over {_RUNAWAY_LOSS:,}, and counts as the next worst: {runaways}."
     merit, seconds = list(map(fmean, outcomes)), fmean(sample.networks[number].seconds for number in kept)
-    rows = []
+    rows, third = [], math.ceil(len(kept) / 3)
     for name, scores in scored.items():
         values = [scores.values[number] for number in kept]
         tau = statistics.rank_correlation(values, merit)
@@ -86,14 +87,19 @@ def audit(sample: TrainedSample, scored: Mapping[str, Scores], objective: Truth,
                 tau=tau,
                 interval=None if tau is None else statistics.correlation_interval(tau, len(kept)),
                 regret=statistics.regret(values, merit, 1),
-                regret_of_top_third=statistics.regret(values, merit, math.ceil(len(kept) / 3)),
+                regret_of_top_third=statistics.regret(values, merit, third),
                 seconds=scores.seconds,
                 cost_share=scores.seconds / seconds if scores.hardware == sample.hardware else None,
                 scores=tuple(values),
             )
         )
     random_regret, ceiling = max(merit) - fmean(merit), statistics.noise_ceiling(outcomes)
-    verdicts = [_verdict(row, rows, scored[row.scorer].can_be_halved, random_regret) for row in rows]
+    of_random_third = statistics.regret([0] * len(kept), merit, third)
+    verdicts = [_verdict(row, rows, scored[row.scorer].can_be_halved, of_random_third) for row in rows]
+    overall = _overall(rows, ceiling)
+    if len(set(merit)) == 1:
+        verdicts = ["nothing to rank"] * len(rows)
+        overall = "Every network ended alike, so no scorer can be judged. Train for longer, or rank by loss."
     warned = Counter(code for number in kept for code in sample.networks[number].warnings)
     return Audit(
         command=command,
@@ -108,6 +114,7 @@ def audit(sample: TrainedSample, scored: Mapping[str, Scores], objective: Truth,
         diverged=len(sample.networks) - len(kept),
         ceiling=ceiling,
         random_regret=random_regret,
+        random_regret_of_third=of_random_third,
         training_seconds=seconds,
         hardware=tuple(
             sorted({*sample.hardware, *(name for one in scored.values() for name in one.hardware)})
@@ -115,7 +122,7 @@ def audit(sample: TrainedSample, scored: Mapping[str, Scores], objective: Truth,
         scorers=tuple(
             row.model_copy(update={"verdict": text}) for row, text in zip(rows, verdicts, strict=True)
         ),
-        verdict=_overall(rows, ceiling),
+        verdict=overall,
         warnings=(
             *[runaway] * bool(runaways),
             *(f"Networks whose training warned of {code}: {count}." for code, count in warned.items()),
@@ -136,7 +143,7 @@ def _is_costly(row: ScorerFindings) -> bool:
     return row.cost_share is not None and row.cost_share > FAIR_COST
 
 
-def _verdict(row: ScorerFindings, rows: Sequence[ScorerFindings], halves: bool, random_regret: float) -> str:
+def _verdict(row: ScorerFindings, rows: Sequence[ScorerFindings], halves: bool, random_third: float) -> str:
     if row.tau is None or row.interval is None:
         return "tells no networks apart"
     if not _has_signal(row):
@@ -147,7 +154,7 @@ def _verdict(row: ScorerFindings, rows: Sequence[ScorerFindings], halves: bool, 
     verdict = "ranks well" if row.tau >= GOOD_TAU else "weak signal"
     verdict += ", at a cost not compared" if row.cost_share is None else ", but is costly" * _is_costly(row)
     return verdict + "; supports halving" * (
-        halves and row.regret_of_top_third <= _SAFE_REGRET * random_regret
+        halves and row.regret_of_top_third <= _SAFE_REGRET * random_third
     )
 
 

@@ -62,7 +62,8 @@ def audit_table(audit: Audit) -> TextTable:
             f"{seeds} of {audit.training_seconds:,.1f} s. The attack is PGD-{audit.check_steps}.",
             f"Tau is Kendall's rank correlation with the truth. {ceiling}",
             "Regret is how far the top-scored network, or the best of the top-scored third, is from the "
-            f"best. A random pick has {_gap(audit.random_regret, audit)}.",
+            f"best. A random pick has {_gap(audit.random_regret, audit)}, and a random third "
+            f"{_gap(audit.random_regret_of_third, audit)}.",
             "Seconds are for one network.",
         ],
         name="audit",

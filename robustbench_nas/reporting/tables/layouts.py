@@ -108,7 +108,7 @@ class AttacksLayout(Layout):
         if self.table.show_minimum:
             yield "Min is the lowest of a row's attacks. The leaderboard has the worst case per image."
         if self.table.show_loss:
-            yield "Held-out loss is the cross-entropy under PGD, on training images that were kept apart."
+            yield "Held-out loss is the cross-entropy under PGD, on images that the final training left out."
             yield from filter(None, (loss_gaps(group.rows, self._name) for group in self.table.measured))
         rows = self.table.rows
         if any(row.transfer_source for row in rows):
