@@ -40,9 +40,17 @@ def test_every_released_plugin_resolves_to_what_its_keys_were_made_of():
         assert {text: resolve(kind, text).model_dump(exclude={"path"}) for text in released} == released
 
 
-def test_the_genotype_builds():
-    model = rb.create_model(str(next(STORED.glob("run/stages/*/genotype.json"))), dataset="digits")
+@pytest.mark.parametrize("pattern", ["run/stages/*/genotype.json", "spaces/residual.json"])
+def test_the_genotype_builds(pattern):
+    model = rb.create_model(str(next(STORED.glob(pattern))), dataset="digits")
     assert model(torch.rand(2, 1, 8, 8)).shape == (2, 10)
+
+
+@pytest.mark.parametrize("space", ["darts", "residual"])
+def test_a_model_of_another_space_gives_its_logits(space):
+    logits = rb.load_model(STORED / f"spaces/{space}.safetensors")(torch.linspace(0, 1, 64).view(1, 1, 8, 8))
+    expected = json.loads((STORED / "spaces/logits.json").read_text())[space]
+    assert logits[0].tolist() == pytest.approx(expected, abs=2e-4)
 
 
 def test_the_model_gives_its_logits_and_its_attacker_attacks():
