@@ -17,6 +17,7 @@ import torch
 from robustbench_nas.core.errors import InputError
 
 logger = logging.getLogger("robustbench_nas")
+_CPUINFO = Path("/proc/cpuinfo")
 
 
 def device_counts() -> dict[str, int]:
@@ -118,9 +119,14 @@ def hardware_name(device: torch.device) -> str:
         return torch.cuda.get_device_name(device)
     if device.type == "mps":
         return "Apple GPU (MPS)"
-    cpuinfo = Path("/proc/cpuinfo")
-    if cpuinfo.exists() and (
-        match := re.search(r"model name\s*:\s*(.+)", cpuinfo.read_text(encoding="utf-8"))
-    ):
-        return match[1].strip()
-    return platform.processor() or platform.machine()
+    named = _CPUINFO.exists() and _processor_name(_CPUINFO.read_text(encoding="utf-8"))
+    return named or platform.processor() or platform.machine()
+
+
+def _processor_name(cpuinfo: str) -> str:
+    fields = dict(re.findall(r"^(model name|cpu family|model|flags)\s*: (.+)$", cpuinfo, re.MULTILINE))
+    name = fields.get("model name", "").strip()
+    # Virtual machines give one name, such as "AMD EPYC", to generations whose speeds differ severalfold.
+    if name and "hypervisor" in fields.get("flags", "").split():
+        return f"{name} (family {fields['cpu family']}, model {fields['model']})"
+    return name

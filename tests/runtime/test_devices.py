@@ -68,3 +68,14 @@ def test_the_autotuner_is_for_cuda_and_yields_to_determinism(monkeypatch, kind, 
     with autotuned(torch.device(kind)):
         assert torch.backends.cudnn.benchmark == on
     assert not torch.backends.cudnn.benchmark
+
+
+@pytest.mark.parametrize(
+    ("flags", "name"), [("fpu avx2", "AMD EPYC"), ("fpu hypervisor avx2", "AMD EPYC (family 23, model 1)")]
+)
+def test_a_virtual_machine_is_named_with_its_generation(flags, name, tmp_path, monkeypatch):
+    cpuinfo = tmp_path / "cpuinfo"
+    core = f"cpu family\t: 23\nmodel\t\t: 1\nmodel name\t: AMD EPYC\nflags\t\t: {flags}\nvmx flags\t: ept\n\n"
+    cpuinfo.write_text(core * 2, encoding="utf-8")
+    monkeypatch.setattr(devices, "_CPUINFO", cpuinfo)
+    assert devices.hardware_name(torch.device("cpu")) == name
