@@ -110,7 +110,8 @@ def test_a_late_collapse_is_flagged_and_the_best_weights_kept(tmp_path, monkeypa
     robust, weights = iter([0.5, 0.8, 0.1]), []
 
     def scripted(_, model, pgd_steps=0, small_steps=False):
-        if small_steps or not pgd_steps:
+        # Calls after the last epoch's are the second opinion on the kept weights.
+        if small_steps or not pgd_steps or len(weights) == 3:
             return 0.95
         weights.append(model[0].weight.detach().clone())
         return next(robust)
