@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -34,6 +34,8 @@ _EPOCHS = 10_000
 # exactly, which moves a few ReLUs across their kink. An untrained network magnifies bf16's rounding far
 # more, so its bound only shows that the update points the same way: unrelated ones differ by 1.4.
 _TOLERANCE = {"fp32": 0.1, "bf16": 0.75}
+# On a handful of images, the random starts alone move an attack's loss by over 10%.
+_FEWEST_COMPARED = 32
 
 
 @dataclass(frozen=True)
@@ -112,13 +114,16 @@ def pgd_training(work: Workload) -> list[Side]:
 
 
 def learned_optimizer(work: Workload) -> list[Side]:
-    """Both sides are rbnas's. They agree if their attacks raise the first batch's loss about as far."""
-    model, images = model_and_images(f"vgg16:width={work.width}", CIFAR10.info, work)
-    batch, recipe = images.subset(torch.arange(work.batch_size)), _cifar_recipe(work)
+    """Both sides are rbnas's. They agree if their attacks raise one batch's loss about as far."""
+    compared = max(work.batch_size, _FEWEST_COMPARED)
+    model, batch = model_and_images(
+        f"vgg16:width={work.width}", CIFAR10.info, replace(work, batch_size=compared, batches=1)
+    )
+    images, recipe = made_up_images(CIFAR10.info, work.images), _cifar_recipe(work)
     losses, epochs = [], []
     for defense in ("pgd:steps=10", "rnn-adv:steps=10"):
         trainer = partial(_trainer, model, defense=defense, threat=CIFAR_THREAT, device=work.device)
-        losses.append(trainer(batch, recipe=LoopSettings(batch_size=work.batch_size)).run_epoch(0))
+        losses.append(trainer(batch, recipe=LoopSettings(batch_size=compared)).run_epoch(0))
         epochs.append(partial(trainer(images, recipe=recipe).run_epoch, 0))
     return [Side("pgd", epochs[0]), Side("rnn-adv", epochs[1], abs(losses[1] / losses[0] - 1), 0.1)]
 
