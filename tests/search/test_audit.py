@@ -44,6 +44,13 @@ def test_the_ceiling_is_what_the_true_merit_scores(noise):
     assert statistics.noise_ceiling(outcomes.tolist()) == pytest.approx(reached, abs=0.02)
 
 
+def test_one_far_worse_network_hardly_lifts_the_ceiling():
+    rng = np.random.default_rng(0)
+    outcomes = (rng.normal(size=(100, 1)) + rng.normal(size=(100, 2))).tolist()
+    without = statistics.noise_ceiling(outcomes)
+    assert statistics.noise_ceiling([*outcomes, [-500, -500]]) == pytest.approx(without, abs=0.03)
+
+
 @given(st.lists(st.tuples(st.integers(0, 2), st.integers(-9, 9)), min_size=3, max_size=5), st.integers(1, 3))
 def test_regret_is_the_mean_over_every_way_to_break_ties(pairs, picks):
     scores, truth = zip(*pairs, strict=True)

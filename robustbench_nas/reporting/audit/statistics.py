@@ -31,12 +31,15 @@ def correlation_interval(tau: float, networks: int) -> tuple[float, float]:
 def noise_ceiling(outcomes: Sequence[Sequence[float]]) -> float | None:
     """The tau that a scorer which knew each network's true merit would get against the means of these seeds.
 
-    It takes merit and noise to be normal, and is None with one seed.
+    It takes merit and noise to be normal on some scale, and is None with one seed.
     """
+    from scipy.stats import norm, rankdata  # They are slow to import.
+
     if (seeds := min(map(len, outcomes))) < 2:
         return None
-    table = np.array([row[:seeds] for row in outcomes], float)
-    # A seed gives all networks the same batches. What it does to all of them alike changes no rank.
+    # Like tau, it reads only each seed's ranks. One far outlier would otherwise make all noise look small.
+    ranks = rankdata([row[:seeds] for row in outcomes], axis=0)
+    table = norm.ppf(ranks / (len(outcomes) + 1))
     table -= table.mean(0)
     spread = table.mean(1).var(ddof=1)
     noise = table.var(1, ddof=1).sum() / (len(table) - 1) / seeds
