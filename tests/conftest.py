@@ -22,6 +22,13 @@ def pytest_runtest_call():
     torch.default_generator.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def no_torch_mode_is_left_on():
+    """A stray mode changes later tests, so the test that left it must be the one to fail."""
+    yield
+    assert not [torch.overrides._pop_mode() for _ in range(torch._C._len_torch_function_stack())]
+
+
 @pytest.fixture(scope="session")
 def data_dir():
     """The folder of real datasets and published checkpoints."""

@@ -15,6 +15,7 @@ from robustbench_nas.core.data_info import DataInfo
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.evaluation.batching import is_out_of_memory
 from robustbench_nas.models.cost import count_multiply_adds, image_shape
+from robustbench_nas.runtime.contiguous import no_guard_left_on
 
 TIMING_SECONDS = 20.0
 """After this long, further networks are counted instead of timed. After twice as long, neither."""
@@ -123,7 +124,7 @@ def _limited() -> Iterator[None]:
         if sum(sizes) > MOST_TIMED_PARAMETERS:
             raise _TooCostly
 
-    with ExitStack() as stack:
+    with no_guard_left_on(), ExitStack() as stack:
         stack.enter_context(every_module.register_module_forward_pre_hook(check_time))
         stack.enter_context(every_module.register_module_parameter_registration_hook(check_size))
         yield

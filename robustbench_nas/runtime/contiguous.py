@@ -1,13 +1,14 @@
 """Keeping torch functions away from the channels-last layout, in which some GPU kernels are wrong."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, _get_current_function_mode, _pop_mode
 from torch.utils._pytree import tree_map_only
 
 KNOWN_FAULTS: dict[str, tuple[Callable[..., Any], ...]] = {
@@ -30,9 +31,9 @@ def in_default_layout(tensor: Tensor) -> Tensor:
 class ContiguousInputs(TorchFunctionMode):
     """While this is entered, the given functions get their inputs in the default layout."""
 
-    def __init__(self, functions: Collection[Callable[..., Any]]) -> None:
+    def __init__(self, functions: Collection[Callable[..., Any]], owner: nn.Module | None = None) -> None:
         super().__init__()
-        self.functions = functions
+        self.functions, self.owner = functions, owner
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in self.functions:
@@ -49,18 +50,29 @@ def avoid_known_faults(module: nn.Module, kinds: Collection[str] = tuple(KNOWN_F
     module.register_forward_hook(partial(_leave, kinds), prepend=True, always_call=True)
 
 
+@contextmanager
+def no_guard_left_on() -> Iterator[None]:
+    """torch skips the hook that leaves a guard when Ctrl-C, or any such `BaseException`, ends the call."""
+    depth = torch._C._len_torch_function_stack()
+    try:
+        yield
+    finally:
+        while torch._C._len_torch_function_stack() > depth:
+            _pop_mode()
+
+
 def _enter(kinds: Collection[str], module: nn.Module, args: tuple[Any, ...]) -> None:
-    if mode := _mode_for(kinds, args):
-        mode.__enter__()
+    if kind := _guarded_kind(kinds, args):
+        ContiguousInputs(KNOWN_FAULTS[kind], module).__enter__()
 
 
 def _leave(kinds: Collection[str], module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
-    # Leaving takes the innermost mode off torch's stack, so the hooks need not share one object.
-    if mode := _mode_for(kinds, args):
-        mode.__exit__(None, None, None)
+    # This also runs when an earlier hook has failed, so that the guard was never entered.
+    if _guarded_kind(kinds, args) and getattr(_get_current_function_mode(), "owner", None) is module:
+        _pop_mode()
 
 
-def _mode_for(kinds: Collection[str], args: tuple[Any, ...]) -> ContiguousInputs | None:
+def _guarded_kind(kinds: Collection[str], args: tuple[Any, ...]) -> str | None:
     if args and isinstance(args[0], Tensor) and (kind := args[0].device.type) in kinds:
-        return ContiguousInputs(KNOWN_FAULTS[kind])
+        return kind
     return None

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 from robustbench_nas.core.errors import DeviceError
 from robustbench_nas.core.records import SelfCheck
 from robustbench_nas.runtime.call_check import CallCheck, relative_gap
-from robustbench_nas.runtime.contiguous import KNOWN_FAULTS, ContiguousInputs
+from robustbench_nas.runtime.contiguous import KNOWN_FAULTS, ContiguousInputs, no_guard_left_on
 from robustbench_nas.runtime.devices import selected
 from robustbench_nas.runtime.precision import full_precision
 from robustbench_nas.runtime.seeding import seeded_globals
@@ -45,7 +45,7 @@ def proven(model: nn.Module, x: Tensor, device: torch.device, training: bool = F
     if device.type == "cpu":
         yield
         return
-    with ExitStack() as block:
+    with no_guard_left_on(), ExitStack() as block:
         block.enter_context(selected(device))
         if device.type == "mps":  # Its known faults can abort the process, so they must not even be tried.
             block.enter_context(ContiguousInputs(KNOWN_FAULTS["mps"]))

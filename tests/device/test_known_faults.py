@@ -2,19 +2,28 @@
 
 import copy
 import io
+import time
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.overrides import _get_current_function_mode_stack as active_modes
 
 from robustbench_nas.core.records import Environment, Record, pooling_fault_warning
 from robustbench_nas.core.results import ModelResult
+from robustbench_nas.evaluation.see_through.gaps import Reconnected
 from robustbench_nas.ops.building import build_op
+from robustbench_nas.planning import speed
 from robustbench_nas.runtime.contiguous import avoid_known_faults
+from robustbench_nas.runtime.self_check import proven
 from tests.device.faults import padded_pooling
 from tests.device.simulated import simulated
 from tests.models.helpers import built, disturbed, register
+from tests.training.helpers import DIGITS, stop
+
+CUDA = torch.device("cuda")
 
 
 class FunctionalPool(nn.Module):
@@ -68,10 +77,53 @@ def test_a_guarded_network_can_be_saved_whole_and_cleans_up_after_an_error():
     model = built("mine")
     torch.save(model, io.BytesIO())
     with simulated():
-        modes = torch._C._len_torch_function_stack()
+        modes = active_modes()
         with pytest.raises(RuntimeError, match="Kernel size"):
             model.cuda()(torch.rand(2, 1, 4, 4).cuda())
-        assert torch._C._len_torch_function_stack() == modes
+        assert active_modes() == modes
+
+
+class Stopping(FunctionalPool):
+    """Calls `stop` inside its guard, before a layer of its own."""
+
+    def __init__(self, stop):
+        super().__init__()
+        self.stop, self.layer = stop, nn.Conv2d(1, 1, 1)
+        avoid_known_faults(self)
+
+    def forward(self, x):
+        self.stop()
+        return super().forward(self.layer(x))
+
+
+def test_the_time_limit_of_an_estimate_leaves_no_guard_on(monkeypatch):
+    now = [0]
+    monkeypatch.setattr(speed, "time", SimpleNamespace(monotonic=lambda: now[0], perf_counter=time.time))
+    monkeypatch.setattr(speed.SpeedMeter, "_counted", lambda *_: speed.Speed(1, 2))
+    model = Stopping(lambda: now.insert(0, 1000))
+    with simulated():
+        modes = active_modes()
+        found = speed.SpeedMeter(CUDA).measure(lambda: model, lambda: model, DIGITS.info, 2)
+        assert (found, active_modes()) == (speed.Speed(1, 2), modes)
+
+
+def test_ctrl_c_leaves_neither_a_guard_nor_an_attacks_mode_on():
+    with simulated():
+        modes, model, x = active_modes(), Stopping(lambda: None).cuda(), torch.rand(2, 1, 8, 8).cuda()
+        with pytest.raises(KeyboardInterrupt), proven(model, x, CUDA), Reconnected():
+            model.stop = lambda: stop(None)
+            model(x)
+        assert active_modes() == modes
+
+
+def test_a_guard_that_was_never_entered_takes_no_other_mode_off():
+    model = Stopping(lambda: None)
+    model.register_forward_pre_hook(lambda *_: 1 / 0, prepend=True)
+    with simulated():
+        modes = active_modes()
+        with pytest.raises(ZeroDivisionError):
+            model.cuda()(torch.rand(2, 1, 8, 8).cuda())
+        assert active_modes() == modes
 
 
 @pytest.mark.slow
@@ -82,7 +134,7 @@ def test_a_guarded_network_compiles(monkeypatch):
     avoid_known_faults(pool, ["meta"])
     x = torch.rand(2, 4, 8, 8, device="meta").contiguous(memory_format=torch.channels_last)
     assert torch.compile(nn.Sequential(nn.ReLU(), pool), backend="eager")(x).is_contiguous()
-    assert torch._C._len_torch_function_stack() == 0
+    assert not active_modes()
 
 
 @pytest.mark.parametrize(
