@@ -245,11 +245,14 @@ def test_a_stopped_evaluation_of_a_random_model_goes_on_from_its_last_pool(probl
 
 @pytest.mark.slow
 def test_an_evaluation_killed_at_random_moments_resumes_to_the_same_bits(problem):
-    _, x, y = linear_problem(3, count=12_000)
+    _, x, y = linear_problem(3, count=5000)
     np.savez("data.npz", x=x.numpy(), y=y.numpy())
     command = [sys.executable, "-m", "robustbench_nas", "evaluate", "net.py:noisy", "--weights=a.pth"]
     command += ["--dataset=data.npz", "--eps=0.03", "--attack=pgd:steps=100", "--distances", "--workers=1"]
     subprocess.run([*command, "--out=whole"], check=True, capture_output=True)
+    # Kills fall within a pool of 1,000 images, however long that takes on this machine.
+    records = Path("whole").glob("stages/*/result.json")
+    pool = max(json.loads(file.read_text())["seconds"] for file in records) / 5
     draw, kills = random.Random(0), 0
     for _ in range(3):
         started = time.time()
@@ -258,7 +261,7 @@ def test_an_evaluation_killed_at_random_moments_resumes_to_the_same_bits(problem
                 file.stat().st_mtime > started for file in Path("killed").glob("stages/*/checkpoint.pt")
             ):
                 time.sleep(0.05)
-            time.sleep(draw.uniform(0, 2.5))
+            time.sleep(draw.uniform(0, pool))
             kills += process.poll() is None
             process.kill()
     subprocess.run([*command, "--out=killed"], check=True, capture_output=True)

@@ -16,7 +16,8 @@ from tests.device.simulated import simulated
 pytestmark = pytest.mark.slow
 
 # Each plugin gets those of these options that it has.
-CHEAP = {"steps": 2, "queries": 5, "targets": 1, "effort": 0.05, "channels": 2, "depth": 10, "width": 0.1}
+CHEAP = {"steps": 2, "queries": 5, "targets": 1, "effort": 0.05}
+CHEAP |= {"channels": 2, "cells": 3, "depth": 10, "width": 0.1}
 OWN_OPTIONS = {
     "l2lda": ["steps=2,width=4"],
     "learned": [],  # It has a row of its own, because it trains an attacker.
@@ -26,6 +27,12 @@ OWN_OPTIONS = {
     **dict.fromkeys(["abanditnas-6-larger", "abanditnas-10", "wrn-28-10", "wrn-34-10"], ()),
     **dict.fromkeys(["torchvision", "hf", "autoattack"], ()),
 }
+
+
+@pytest.fixture(autouse=True)
+def short_estimate(monkeypatch):
+    """On the simulated device, timing the networks would take all the time that it may."""
+    monkeypatch.setattr("robustbench_nas.planning.speed.TIMING_SECONDS", 2)
 
 
 def every(kind):
@@ -127,7 +134,10 @@ def test_as_mps(tmp_path):
 @pytest.mark.parametrize(
     "space, scorers",
     [
-        ("residual:max_multiply_adds=1e5", ["training:images=8", "naswot", "grad-norm"]),
+        (
+            "residual:max_multiply_adds=1e5,stages=2,max_blocks=1",
+            ["training:images=8", "naswot", "grad-norm"],
+        ),
         ("edges", ["shared-weights"]),
     ],
 )
