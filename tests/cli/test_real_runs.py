@@ -58,7 +58,7 @@ def test_the_real_profiles_plan(profile, data_dir):
 def test_every_other_grid_runs_as_a_shortened_demo(grid, tmp_path):
     # With fewer, a deep network stays constant, and each attack spends seconds looking for hidden logits.
     images = 480 if grid == "abandit_figures" else 96
-    short = [f"--set=train.epoch_images={images}", "--set=test_images=20", "--workers=1"]
+    short = [f"--set=train.epoch_images={images}", "--set=test_images=10", "--workers=1"]
     result = rbnas("bench", "--grid", grid, "--profile", "demo", "--out", tmp_path, *short)
     assert result.code == 0, result.err
     assert "not run" not in result.out

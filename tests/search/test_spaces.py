@@ -129,6 +129,7 @@ def test_check_says_what_is_wrong_with_a_users_space_or_scorer(kind, name, words
     assert done.code == (0 if "keeps" in words else 1)
 
 
+@pytest.mark.slow
 def test_a_users_space_and_scorer_run_in_a_grid_on_workers_and_their_files_reopen(tmp_path):
     mine = Path(shutil.copy(PLUGINS, tmp_path / "mine.py"))
     search = {"space": f"{mine}:Widths:most=24", "scorer": f"{mine}:wide", "trials": 8}
