@@ -50,7 +50,8 @@ def choices_tried(strategy):
 def verdicts(case):
     attack, norm = case.format(model=MODEL).rsplit(" ", 1)
     images = Digits(Path()).load("test")
-    x, y, eps = images.batch(torch.arange(48), "cpu"), images.labels[:48], {"linf": 0.08, "l2": 0.4}[norm]
+    x, y = images.batch(torch.arange(48), "cpu"), images.labels[:48]
+    eps = {"linf": 0.08, "l2": 0.4, "l1": 1}[norm]
     result = rb.evaluate(rb.load_model(MODEL), x, y, eps=eps, norm=norm, attacks=[attack])
     return "".join(str(int(robust)) for robust in result.robust)
 
@@ -60,6 +61,35 @@ def search_trials(folder):
     rbnas("bench", "--grid", folder / "grid.toml", "--out", folder, "--workers=1", "--device=cpu")
     result = result_of(next(folder.glob("stages/search-*/result.json")))
     return {"trials": result["trials"], "genotype": result["genotype"]}
+
+
+def recipe_losses(recipe, folder):
+    keys = {"train.epochs": 2, "train.epoch_images": 64, "train.batch_size": 16, "train.held_out": 16}
+    keys |= {"train.precision": "fp32", "train.flip": True}
+    rb.train(None, recipe=recipe, dataset="digits", set=keys, out=folder, device="cpu", progress=False)
+    return [epoch["loss"] for epoch in result_of(next(folder.glob("stages/train-*/spec.json")))["epochs"]]
+
+
+def scored_trials(case, folder):
+    space, scorer = case.split()
+    keys = {"search.space": space, "search.scorer": scorer, "search.trials": 2, "search.held_out": 16}
+    if scorer.startswith("training"):
+        keys |= {"search.precision": "fp32", "search.batch_size": 16}
+    if not space.startswith("residual"):
+        keys |= {"search.cells": 3, "search.channels": 4}
+    if space in ("nodes", "all-edges"):
+        keys |= {"search.reductions": [1], "search.nodes": 2}
+    rb.search(
+        dataset="digits", eps=0.05, strategy="random", set=keys, out=folder, device="cpu", progress=False
+    )
+    trials = result_of(next(folder.glob("stages/search-*/spec.json")))["trials"]
+    return {"".join(map(str, trial["choice"])): trial["reward"] for trial in trials}
+
+
+def distances(norm):
+    images = Digits(Path()).load("test")
+    x, y = images.batch(torch.arange(6), "cpu"), images.labels[:6]
+    return rb.distances(rb.load_model(MODEL), x, y, norm=norm).tolist()
 
 
 @pytest.mark.parametrize(("case", "losses"), PINNED["defenses"].items(), ids=PINNED["defenses"])
@@ -82,3 +112,18 @@ def test_an_attack_gives_its_verdicts(case):
 
 def test_a_search_gives_its_rewards_and_genotype(tmp_path):
     assert search_trials(tmp_path) == PINNED["search"]
+
+
+@pytest.mark.parametrize(("recipe", "losses"), PINNED["recipes"].items(), ids=PINNED["recipes"])
+def test_a_recipe_gives_its_losses(recipe, losses, tmp_path):
+    assert recipe_losses(recipe, tmp_path) == pytest.approx(losses, rel=ROUNDING)
+
+
+@pytest.mark.parametrize(("case", "rewards"), PINNED["scorers"].items(), ids=PINNED["scorers"])
+def test_a_scorer_gives_its_rewards_in_a_space(case, rewards, tmp_path):
+    assert scored_trials(case, tmp_path) == pytest.approx(rewards, rel=10 * ROUNDING)
+
+
+@pytest.mark.parametrize(("norm", "expected"), PINNED["distances"].items(), ids=PINNED["distances"])
+def test_a_norm_gives_its_distances(norm, expected):
+    assert distances(norm) == pytest.approx(expected, rel=20 * ROUNDING)
