@@ -11,6 +11,7 @@ from robustbench_nas.core.records import Record
 from robustbench_nas.core.results import SharedScores, TrialResult
 from robustbench_nas.data.datasets import open_dataset
 from robustbench_nas.execution.options import Execution
+from robustbench_nas.grids.grid import Grid
 from robustbench_nas.grids.reading import Layer
 from robustbench_nas.planning.audit import AuditPlan, AuditPlanner
 from robustbench_nas.reporting.audit.findings import BASELINES, Audit, Scores, Truth, audit
@@ -108,17 +109,22 @@ def plan_audit(
     execution = replace(execution, threads=grid.threads(()))
     (block,) = grid.tables[0].blocks.values()
     folder = prepare_folder(out, grid, execution)
-    planner = AuditPlanner(block, grid.folder, execution.data_dir, seed)
-    if isinstance(sample, Sampling):
-        stored, genotypes = None, planner.train_a_sample(sample.networks, sample.seeds, sample.held_out)
-    else:
-        stored, genotypes = sample, planner.reuse(sample)
-    for scorer in dict.fromkeys([*(scorers or [block.search.scorer_name]), *BASELINES]):
-        planner.score(scorer, genotypes)
-    planner.refuse_idle_keys()
-    return AuditRun(
-        Run(folder, grid, planner.audit.plan, execution), planner.audit, block.search.space, stored
-    )
+
+    def planned(grid: Grid) -> AuditPlan:
+        (block,) = grid.tables[0].blocks.values()
+        planner = AuditPlanner(block, grid.folder, execution.data_dir, seed)
+        if isinstance(sample, Sampling):
+            genotypes = planner.train_a_sample(sample.networks, sample.seeds, sample.held_out)
+        else:
+            genotypes = planner.reuse(sample)
+        for scorer in dict.fromkeys([*(scorers or [block.search.scorer_name]), *BASELINES]):
+            planner.score(scorer, genotypes)
+        planner.refuse_idle_keys()
+        return planner.audit
+
+    own = planned(grid)
+    run = Run(folder, grid, own.plan, execution, lambda: planned(grid.with_fixed_defaults()).plan)
+    return AuditRun(run, own, block.search.space, None if isinstance(sample, Sampling) else sample)
 
 
 def _codes(records: Sequence[Record]) -> tuple[str, ...]:

@@ -3,9 +3,9 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 from rich.console import Console
@@ -19,19 +19,22 @@ from robustbench_nas.execution.display import clock_time
 from robustbench_nas.execution.options import Execution, check_execution, worker_devices
 from robustbench_nas.execution.scheduler import Summary, run_stages
 from robustbench_nas.grids.effects import LoneStage
-from robustbench_nas.grids.grid import Grid, settle_grid
+from robustbench_nas.grids.grid import FIXED_DEFAULTS, Grid, settle_grid
 from robustbench_nas.grids.reading import Layer, flattened, read_overrides
 from robustbench_nas.planning.estimate import estimate_seconds
+from robustbench_nas.planning.inputs import Inputs
 from robustbench_nas.planning.plan import make_plan
-from robustbench_nas.planning.reasons import reasons_to_run_again
+from robustbench_nas.planning.reasons import reasons_to_run_again, stored_with_fixed_defaults
 from robustbench_nas.planning.stage_graph import Plan
 from robustbench_nas.planning.storing import store_manifest, store_specs
 from robustbench_nas.reporting.report import Report, load_report, write_report
 from robustbench_nas.runtime.devices import hardware_name, pick_device
+from robustbench_nas.search.settings import DEFAULT_STRATEGY
 from robustbench_nas.stages.inputs import forget_images
 from robustbench_nas.store.run_folder import RunFolder
 
 _NEEDED = {"models": "a model", "dataset": "a dataset", "eps": "eps"}
+_MOST_NOTES = 12
 
 
 @dataclass
@@ -40,6 +43,8 @@ class Run:
     grid: Grid
     plan: Plan
     execution: Execution
+    with_fixed_defaults: Callable[[], Plan]
+    """Plans the same work with `defaults = "fixed"`, of which the folder may hold results."""
     _costs: dict[str, float] = field(default_factory=dict)
     _manifest: Manifest | None = None
     """It is kept, because another command may replace the stored one meanwhile."""
@@ -84,7 +89,14 @@ class Run:
         name = f"{grid.name}, profile {grid.profile}" if grid.profile else grid.name
         counts = ", ".join(f"{count:,} {kind}" for kind, count in kinds.items())
         size = f"{name}: {len(stages):,} stages ({counts}); {len(self.pending):,} to run."
-        for line in (size, *reasons_to_run_again(self.folder, self.plan, set(self.pending))):
+        upgrade = stored_with_fixed_defaults(self.folder, self.plan, self.with_fixed_defaults)
+        reasons = reasons_to_run_again(self.folder, self.plan, set(self.pending))
+        lines = [size, *self._notes(), *reasons, *upgrade]
+        if grid.is_for_cpu:
+            lines.insert(
+                0, f"There is no GPU, so this run takes the profile {grid.profile}. --profile names another."
+            )
+        for line in lines:
             console.print(printable(line), soft_wrap=True)
 
     def start(self, command: str, console: Console) -> Summary:
@@ -117,6 +129,19 @@ class Run:
     def last_record(self) -> Record | None:
         return self.folder.stage(self.last_key).record()
 
+    def _notes(self) -> list[str]:
+        labels: dict[str, list[str]] = {}
+        for stage in self.plan.stages:
+            if stage.key in self.plan.notes and stage.key in self.pending:
+                labels.setdefault(self.plan.notes[stage.key], []).append(stage.label)
+        lines = [
+            f"{first}{f', and {len(rest)} more' if rest else ''}: {note}."
+            for note, (first, *rest) in labels.items()
+        ]
+        if len(lines) > _MOST_NOTES:
+            lines[_MOST_NOTES:] = ["The settings of the others are in each stage's spec.json."]
+        return lines
+
     def _warn_of_reused(self, console: Console) -> None:
         records = (self.folder.stage(key).record() for key in self.plan.specs.keys() - self.pending)
         if warning := pooling_fault_warning(filter(None, records)):
@@ -134,7 +159,10 @@ def plan_grid(grid: Grid, only: Sequence[str], out: Path | None, execution: Exec
     folder = prepare_folder(
         out or Path("runs", "-".join(filter(None, [grid.name, grid.profile]))), grid, execution
     )
-    return Run(folder, grid, make_plan(grid, only, execution.data_dir, run=folder), execution)
+    plan = partial(
+        make_plan, only=only, data_dir=execution.data_dir, inputs=Inputs(execution.data_dir), run=folder
+    )
+    return Run(folder, grid, plan(grid), execution, lambda: plan(grid.with_fixed_defaults()))
 
 
 def plan_alone(
@@ -143,13 +171,23 @@ def plan_alone(
     """One search or training, as a stage of the grid that `keys` and `settings` describe."""
     grid = settle_alone(kind, keys, settings, seed)
     folder = prepare_folder(out, grid, execution)
-    # No evaluation will run, so the data needs no test images.
-    whole = make_plan(grid, (), execution.data_dir, judged_on="train", run=folder)
-    rows = [row for table in whole.tables for row in table.rows]
-    if len(rows) > 1:
-        raise InputError(f"These settings describe {len(rows)} models. For more than one, write a grid.")
-    (wanted,) = rows[0].runs
-    return Run(folder, grid, whole.leading_to(wanted.search or wanted.model), execution)
+    inputs = Inputs(execution.data_dir, is_tested=False)
+
+    def plan(grid: Grid) -> Plan:
+        whole = make_plan(grid, (), execution.data_dir, inputs=inputs, run=folder)
+        rows = [row for table in whole.tables for row in table.rows]
+        if len(rows) > 1:
+            raise InputError(f"These settings describe {len(rows)} models. For more than one, write a grid.")
+        (wanted,) = rows[0].runs
+        return whole.leading_to(wanted.search or wanted.model)
+
+    return Run(
+        folder,
+        grid,
+        plan(grid),
+        execution,
+        lambda: plan(settle_alone(kind, keys, [*settings, FIXED_DEFAULTS], seed)),
+    )
 
 
 def settle_alone(kind: LoneStage, keys: Layer, settings: Sequence[str], seed: int) -> Grid:
@@ -161,7 +199,7 @@ def settle_alone(kind: LoneStage, keys: Layer, settings: Sequence[str], seed: in
         raise InputError(f"{twice[0]} has an argument of its own, which a setting cannot replace. Use that.")
     given = {*keys, *changed, *["models"] * (kind == "audit")}
     if kind == "search":
-        keys = {"strategies": "abandit"} | keys
+        keys = {"strategies": "abandit" if changed.get("defaults") == "fixed" else DEFAULT_STRATEGY} | keys
     elif "recipe" not in given and (missing := [_NEEDED[key] for key in _NEEDED if key not in given]):
         raise InputError(f"Give {' and '.join(missing)}, or a recipe.")
     return settle_grid(keys, Path(f"rbnas {kind}"), None, settings, [seed], lone=kind)

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import fields
+from functools import partial
 from numbers import Integral
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,7 @@ from robustbench_nas.core.genotype import GenotypeNetwork
 from robustbench_nas.core.paths import user_path
 from robustbench_nas.core.records import Record
 from robustbench_nas.core.results import SearchResult
-from robustbench_nas.execution.options import Execution, SlurmOptions
+from robustbench_nas.execution.options import Execution, SlurmOptions, will_use_gpu
 from robustbench_nas.grids.effects import LoneStage
 from robustbench_nas.grids.grid import load_grid, settle_grid
 from robustbench_nas.grids.reading import checked_document
@@ -60,11 +61,15 @@ def bench(
     """
     arguments = Arguments(lone_split="test")
     settings, seeds = arguments.settings(set), arguments.layer({"seeds": seeds}, "seeds").get("seeds")
+    has_gpu = partial(will_use_gpu, str(device), on_slurm=slurm is not None)
     if isinstance(grid, str | os.PathLike):
-        shown, settled = repr(os.fspath(grid)), load_grid(os.fspath(grid), profile, settings, seeds)
+        shown, settled = repr(os.fspath(grid)), load_grid(os.fspath(grid), profile, settings, seeds, has_gpu)
     else:
         document = checked_document(arguments.layer(grid, "The grid"), Path(f"{name}.toml"))
-        shown, settled = repr(document), settle_grid(document, Path(f"{name}.toml"), profile, settings, seeds)
+        shown, settled = (
+            repr(document),
+            settle_grid(document, Path(f"{name}.toml"), profile, settings, seeds, has_gpu=has_gpu),
+        )
     for warning in settled.warnings:
         warnings.warn(warning, stacklevel=2)
     if arguments.objects and (slurm is not None or workers not in (None, 1)):
@@ -147,8 +152,8 @@ def search(
 ) -> GenotypeNetwork:
     """Search for one network. `rb.create_model`, `rb.train` and a grid's `models` take what it returns.
 
-    That has the `genotype` found, and the `size` that the keys of `[network]` give. `strategy` defaults to
-    "abandit", and `defense` to "fgsm-rs".
+    That has the `genotype` found, and the `size` that the keys of `[network]` give. By default the strategy
+    "surrogate" searches the space "residual". The paper's strategies and keys bring the paper's cells.
 
     >>> small = {"search.cells": 1, "search.reductions": [], "search.trials": 2, "search.epoch_images": 64}
     >>> found = rb.search(dataset="digits", eps=0.1, strategy="random", set=small, progress=False)

@@ -21,7 +21,7 @@ class Objective(StrEnum):
 
 
 def audit_search(
-    space: Annotated[str | None, typer.Option(help="The search space.", show_default="edges")] = None,
+    space: Annotated[str | None, typer.Option(help="The search space.", show_default="residual")] = None,
     scorer: Annotated[
         list[str] | None, typer.Option(help="A scorer to audit. Repeatable.", show_default="the space's own")
     ] = None,

@@ -1,5 +1,6 @@
 """rbnas bench."""
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -13,7 +14,12 @@ from robustbench_nas.core.text import printable
 
 def bench(
     grid: Annotated[str, typer.Option(metavar="NAME|FILE", help="A built-in grid, or a TOML file.")],
-    profile: Annotated[str | None, typer.Option(help="In paper_tables: demo, laptop or paper.")] = None,
+    profile: Annotated[
+        str | None,
+        typer.Option(
+            help="In paper_tables: demo, laptop or paper.", show_default="paper; without a GPU, laptop"
+        ),
+    ] = None,
     out: Annotated[
         Path | None, typer.Option(help="The run folder.", show_default="runs/GRID-PROFILE")
     ] = None,
@@ -40,10 +46,11 @@ def bench(
     yes: Yes = False,
 ) -> None:
     """Search, train and attack what a grid names, then report. The same command resumes."""
-    from robustbench_nas.execution.options import Execution
+    from robustbench_nas.execution.options import Execution, will_use_gpu
     from robustbench_nas.grids.grid import load_grid
 
-    settled = load_grid(grid, profile, settings or (), _seeds(seeds))
+    has_gpu = partial(will_use_gpu, device, on_slurm=executor != cluster.Executor.local)
+    settled = load_grid(grid, profile, settings or (), _seeds(seeds), has_gpu)
     for warning in settled.warnings:
         stderr().print(printable(f"Warning: {warning}"), style="yellow", soft_wrap=True)
     slurm = cluster.slurm_options(

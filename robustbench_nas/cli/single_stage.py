@@ -17,11 +17,9 @@ def search(
     dataset: Dataset,
     eps: Eps,
     strategy: Annotated[
-        str | None, typer.Option(help="Such as abandit:repeats=1.", show_default="abandit")
+        str | None, typer.Option(help="Such as abandit:repeats=1.", show_default="surrogate")
     ] = None,
-    defense: Annotated[
-        str | None, typer.Option(help="It trains the shared weights.", show_default="fgsm-rs")
-    ] = None,
+    defense: Annotated[str | None, typer.Option(help="It trains the trials.", show_default="fgsm-rs")] = None,
     norm: Norm = None,
     seed: Seed = 0,
     settings: Settings = None,

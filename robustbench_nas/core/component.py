@@ -4,7 +4,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, Field
 
-from robustbench_nas.core.values import KEYED_IF_SET, Frozen
+from robustbench_nas.core.values import Frozen
 
 
 class UsedFile(Frozen):
@@ -23,10 +23,13 @@ class Component(Frozen):
     """Changes when the same options could give other numbers. For a user's file or object, a hash of it."""
     path: str | None = None
     """Where a user's file, folder or object is. Stage keys leave it out."""
-    uses: Annotated[tuple[UsedFile, ...], KEYED_IF_SET] = Field(
-        (), exclude_if=lambda uses: not uses, repr=False
-    )
+    uses: tuple[UsedFile, ...] = Field((), exclude_if=lambda uses: not uses, repr=False)
     """The other files that its results depend on."""
+
+    @property
+    def is_users(self) -> bool:
+        """Whether it comes from a file, an object or another package."""
+        return bool(self.path or self.uses)
 
     def without_paths(self) -> Self:
         """The same plugin, with nothing that points at code or at one machine."""

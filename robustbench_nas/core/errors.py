@@ -31,6 +31,10 @@ class DivergedError(RuntimeError):
     """Training reached a loss or weights that are not finite."""
 
 
+class UselessModelError(RuntimeError):
+    """A training ran to its end, and gave a model that only guesses or has no robustness."""
+
+
 def first_reason(error: "ValidationError") -> str:
     return error.errors()[0]["msg"].removeprefix("Value error, ")
 

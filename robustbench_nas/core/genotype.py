@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Discriminator, Field, JsonValue, Tag, model_validator
 
 from robustbench_nas.core.component import StoredComponent
-from robustbench_nas.core.values import KEYED_IF_SET, Count, Frozen, Positive
+from robustbench_nas.core.values import Count, Frozen, Positive
 
 PAPER_OPS = ("max3", "avg3", "skip", "dil3", "dil5", "sep3", "sep5", "gabor", "denoise")
 DartsOp = Literal[
@@ -110,7 +110,7 @@ class NetworkSize(Frozen):
     cells: Count | None = None
     """None keeps the genotype's own depth."""
     stem_stride: Literal[1, 2] = 1
-    max_multiply_adds: Annotated[Positive | None, KEYED_IF_SET] = Field(None, exclude_if=lambda cap: not cap)
+    max_multiply_adds: Positive | None = Field(None, exclude_if=lambda cap: not cap)
     """If set, `channels` is the most that keep within it."""
 
     def for_kind(self, kind: type) -> "NetworkSize":

@@ -37,9 +37,6 @@ Share = Annotated[Number, Field(ge=0, le=1)]
 Whole = Annotated[int, Field(ge=0), BeforeValidator(_not_a_truth_value)]
 Count = Annotated[int, Field(ge=1), BeforeValidator(_not_a_truth_value)]
 
-KEYED_IF_SET = "keyed if set"
-"""Marks a setting that stage keys leave out while it has its default, so that adding it keeps old results."""
-
 
 def digest(value: Any) -> str:
     """Sixteen hex digits that identify a JSON value."""

@@ -17,12 +17,10 @@ from torch import Tensor
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.paths import user_path
 from robustbench_nas.core.results import Caveat
-from robustbench_nas.core.values import Count
+from robustbench_nas.core.values import Count, Whole
 from robustbench_nas.data.checking import as_tensor, channels_first, checked_images, images_from
 from robustbench_nas.data.described import (
-    FirstLabel,
     Reading,
-    TextOption,
     cures_for_counting_from_one,
     darkness,
     describe,
@@ -63,8 +61,8 @@ class Npz:
         path: Path,
         *,
         classes: Count | None = None,
-        label_file: TextOption = None,
-        first_label: FirstLabel = 0,
+        label_file: str | None = None,
+        first_label: Whole = 0,
         bits: BitsOption = None,
         background: BackgroundOption = None,
     ) -> None:

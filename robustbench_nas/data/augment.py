@@ -9,11 +9,12 @@ from torch.nn import functional as F
 
 @dataclass(frozen=True, kw_only=True)
 class Augmentation:
-    """A random crop after zero padding, a flip of half the images, and a blank square."""
+    """A random crop after padding, a flip of half the images, and a blank square."""
 
     pad: int
     flip: bool
     cutout: int
+    reflect: bool = False
 
     def draw(self, count: int, height: int, width: int, generator: torch.Generator) -> Tensor:
         """A row of whole numbers for each of `count` images, on the CPU."""
@@ -27,7 +28,7 @@ class Augmentation:
         """`draws` has a row from `draw` for each image, and is on their device."""
         columns = iter(draws.unbind(1))
         if self.pad:
-            x = _crop(x, self.pad, top=next(columns), left=next(columns))
+            x = _crop(x, self.pad, self.reflect, top=next(columns), left=next(columns))
         if self.flip:
             x = torch.where(next(columns).bool().view(-1, 1, 1, 1), x.flip(3), x)
         if self.cutout:
@@ -47,7 +48,8 @@ def _between(length: int, start: Tensor, stop: Tensor) -> Tensor:
     return (positions >= start[:, None]) & (positions < stop[:, None])
 
 
-def _crop(x: Tensor, pad: int, *, top: Tensor, left: Tensor) -> Tensor:
+def _crop(x: Tensor, pad: int, reflect: bool, *, top: Tensor, left: Tensor) -> Tensor:
     count, _, height, width = x.shape
-    windows = F.pad(x, [pad] * 4).unfold(2, height, 1).unfold(3, width, 1)
+    mode = "reflect" if reflect and pad < min(height, width) else "constant"
+    windows = F.pad(x, [pad] * 4, mode).unfold(2, height, 1).unfold(3, width, 1)
     return windows[torch.arange(count, device=x.device), :, top, left].contiguous()

@@ -1,23 +1,18 @@
 """What is known of a user's images: their `DataInfo`, and what may have been misread."""
 
 from dataclasses import dataclass, field
-from typing import Annotated
 
 import torch
 
 from robustbench_nas.core.data_info import DataInfo
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.results import Caveat
-from robustbench_nas.core.values import KEYED_IF_SET, Whole
 from robustbench_nas.data.images import Images
 
 _SAMPLE = 128
 _LEAST_STD = 0.01
 _MOST_CLASSES = 100_000
 _DARK = 1 / 15
-
-FirstLabel = Annotated[Whole, KEYED_IF_SET]
-TextOption = Annotated[str | None, KEYED_IF_SET]
 
 
 @dataclass(frozen=True)

@@ -32,17 +32,17 @@ def decoding_threads() -> Iterator[Executor]:
 class FileImages:
     def __init__(self, paths: Sequence[Path], labels: Tensor, decoder: Decoder) -> None:
         self.labels = labels
-        self._paths, self._decoder = paths, decoder
+        self.paths, self._decoder = paths, decoder
         self._fingerprint: str | None = None
 
     def __len__(self) -> int:
-        return len(self._paths)
+        return len(self.paths)
 
     def batch(self, rows: Tensor, device: torch.device | str) -> Tensor:
         return as_floats(self._decoded(rows).to(device))
 
     def subset(self, rows: Tensor) -> "FileImages":
-        return FileImages([self._paths[row] for row in rows.tolist()], self.labels[rows.cpu()], self._decoder)
+        return FileImages([self.paths[row] for row in rows.tolist()], self.labels[rows.cpu()], self._decoder)
 
     def to(self, device: torch.device | str) -> Images:
         decoder = self._decoder
@@ -55,7 +55,7 @@ class FileImages:
         """It covers the files' bytes and how they are decoded, which is quicker than hashing pixels."""
         if self._fingerprint is None:
             hasher = hashlib.sha256(repr(self._decoder).encode() + self.labels.numpy().tobytes())
-            for path in self._paths:
+            for path in self.paths:
                 treatment = self._decoder.treatment(path)
                 hasher.update(hashlib.sha256(path.read_bytes()).digest() + treatment.encode())
             self._fingerprint = hasher.hexdigest()[:16]
@@ -67,7 +67,7 @@ class FileImages:
         pixels = np.empty((len(rows), decoder.channels, decoder.height, decoder.width), np.uint8)
 
         def decode(place: np.ndarray, row: int) -> None:
-            place[:] = decoder(self._paths[row])
+            place[:] = decoder(self.paths[row])
 
         tasks = [threads.submit(decode, *pair) for pair in zip(pixels, rows.tolist(), strict=True)]
 

@@ -8,7 +8,7 @@ from pydantic import Field
 
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.paths import user_path
-from robustbench_nas.core.values import KEYED_IF_SET, Count, Share
+from robustbench_nas.core.values import Count, Share, Whole
 from robustbench_nas.data.class_names import (
     ClassLabels,
     Labelling,
@@ -18,9 +18,7 @@ from robustbench_nas.data.class_names import (
 )
 from robustbench_nas.data.decoding import Decoder, Interpolation, choose_decoder
 from robustbench_nas.data.described import (
-    FirstLabel,
     Reading,
-    TextOption,
     cures_for_counting_from_one,
     darkness,
     describe,
@@ -48,14 +46,14 @@ class ImageFolder:
         labels: Labelling = "auto",
         classes: Count | None = None,
         test_share: TestShare | None = None,
-        label_file: TextOption = None,
-        label_column: TextOption = None,
-        class_names: TextOption = None,
-        first_label: FirstLabel = 0,
-        orientation: Annotated[Literal["auto", "exif", "stored"], KEYED_IF_SET] = "auto",
+        label_file: str | None = None,
+        label_column: str | None = None,
+        class_names: str | None = None,
+        first_label: Whole = 0,
+        orientation: Literal["auto", "exif", "stored"] = "auto",
         bits: BitsOption = None,
         background: BackgroundOption = None,
-        interpolation: Annotated[Interpolation, KEYED_IF_SET] = "bilinear",
+        interpolation: Interpolation = "bilinear",
     ) -> None:
         if path.is_file():  # The user has named the file of labels, which lies beside the images.
             path, label_file = path.parent, path.name

@@ -7,11 +7,11 @@ from pydantic import Field
 
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.results import Caveat
-from robustbench_nas.core.values import KEYED_IF_SET, Count
+from robustbench_nas.core.values import Count
 
 Background = Literal["white", "black", "ignore"]
-BackgroundOption = Annotated[Background | None, KEYED_IF_SET]
-BitsOption = Annotated[Annotated[Count, Field(le=16)] | None, KEYED_IF_SET]
+BackgroundOption = Background | None
+BitsOption = Annotated[Count, Field(le=16)] | None
 
 TRANSPARENCY_IGNORED = Caveat(
     code="transparent-images",

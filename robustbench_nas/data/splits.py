@@ -23,9 +23,19 @@ def hold_out(images: Images, count: int, seed: int) -> tuple[Images, Images]:
 
 def interleaved(labels: Tensor) -> Tensor:
     """An order of the rows that spreads each class evenly, and keeps the order within it."""
-    by_class = labels.argsort(stable=True)
-    _, sizes = labels.unique(return_counts=True)
-    rank = torch.arange(len(labels)) - (sizes.cumsum(0) - sizes).repeat_interleave(sizes)
-    position = torch.empty(len(labels), dtype=torch.float64)
-    position[by_class] = (rank.double() + 0.5) / sizes.repeat_interleave(sizes)
-    return position.argsort(stable=True)
+    return ((_rank_in_class(labels).double() + 0.5) / class_sizes(labels)).argsort(stable=True)
+
+
+def in_turns(labels: Tensor) -> Tensor:
+    """An order of the rows in which the classes take turns, so that a first part has as many of each."""
+    return _rank_in_class(labels).argsort(stable=True)
+
+
+def class_sizes(labels: Tensor) -> Tensor:
+    """For each row, how many rows its class has."""
+    return labels.bincount()[labels]
+
+
+def _rank_in_class(labels: Tensor) -> Tensor:
+    sizes = labels.bincount()
+    return labels.argsort(stable=True).argsort() - (sizes.cumsum(0) - sizes)[labels]

@@ -1,8 +1,7 @@
 """Cross-entropy on clean, FGSM or PGD examples."""
 
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Annotated
 
 from torch import Tensor, nn
 
@@ -10,9 +9,9 @@ from robustbench_nas.attacks.ascent import ascend, loss_and_gradient, stepped
 from robustbench_nas.attacks.losses import cross_entropy
 from robustbench_nas.attacks.randomness import ImageGenerator
 from robustbench_nas.core.threat import ThreatModel
-from robustbench_nas.core.values import KEYED_IF_SET, Count, Positive, Share
+from robustbench_nas.core.values import Count, Positive, Share
 from robustbench_nas.defenses.protocol import AttackMode, TwoPartLoss, attacked_in
-from robustbench_nas.defenses.starts import STARTS, Start, unclipped
+from robustbench_nas.defenses.starts import STARTS, Start, unclipped, uniform_start
 
 
 def pgd_examples(
@@ -30,11 +29,16 @@ def pgd_examples(
     return ascend(
         lambda x_adv: cross_entropy(model(x_adv), y),
         x,
-        STARTS[start](x, threat, generator) if start in STARTS else threat.sample(x, generator),
+        STARTS.get(start, uniform_start)(x, threat, generator),
         threat,
         steps=steps,
         step=threat.default_step(steps) if step is None else step,
     )
+
+
+def _one_step_in(mode: AttackMode, model: nn.Module) -> AbstractContextManager[None]:
+    """The model is in train mode already, and setting that again would slow a step of one pass."""
+    return nullcontext() if mode == "train" else attacked_in(mode, model)
 
 
 class Standard(TwoPartLoss):
@@ -53,17 +57,17 @@ class FGSMRandomStart(TwoPartLoss):
     """Wong et al. 2020. As in their code, the one step is taken in train mode."""
 
     step_ratio: Positive = 1.25
-    clip_start: Annotated[bool, KEYED_IF_SET] = True
+    clip_start: bool = True
     """Whether the start is clipped to [0, 1], as in their CIFAR-10 code but not in their MNIST code.
 
     Clipped, half of MNIST's black pixels start at 0, from where the step ends on the edge of the ball.
     """
-    gce: Annotated[Share, KEYED_IF_SET] = 0.0
+    gce: Share = 0.0
     """The q of the generalised cross-entropy, (1 - p^q) / q (Zhang and Sabuncu 2018); 0 is the plain one.
 
     It gives less weight to the images that a network cannot defend, and so more to those that it can.
     """
-    mode: Annotated[AttackMode, KEYED_IF_SET] = "train"
+    mode: AttackMode = "train"
 
     def training_loss(self, model: nn.Module, x: Tensor, x_adv: Tensor, y: Tensor) -> Tensor:
         losses = cross_entropy(model(x_adv), y)
@@ -72,8 +76,8 @@ class FGSMRandomStart(TwoPartLoss):
     def make_examples(
         self, model: nn.Module, x: Tensor, y: Tensor, threat: ThreatModel, generator: ImageGenerator
     ) -> Tensor:
-        start = threat.sample(x, generator) if self.clip_start else unclipped(x, threat, generator)
-        with nullcontext() if self.mode == "train" else attacked_in(self.mode, model):
+        start = (uniform_start if self.clip_start else unclipped)(x, threat, generator)
+        with _one_step_in(self.mode, model):
             return ascend(
                 lambda x_adv: cross_entropy(model(x_adv), y),
                 x,
@@ -90,12 +94,16 @@ class NoisyFGSM(TwoPartLoss):
 
     noise_ratio: Positive = 2.0
     step_ratio: Positive = 1.0
+    clip_start: bool = True
+    mode: AttackMode = "train"
 
     def make_examples(
         self, model: nn.Module, x: Tensor, y: Tensor, threat: ThreatModel, generator: ImageGenerator
     ) -> Tensor:
-        noisy = threat.with_eps(self.noise_ratio * threat.eps).sample(x, generator)
-        _, gradient = loss_and_gradient(lambda x_adv: cross_entropy(model(x_adv), y), noisy)
+        wider = threat.with_eps(self.noise_ratio * threat.eps)
+        noisy = (uniform_start if self.clip_start else unclipped)(x, wider, generator)
+        with _one_step_in(self.mode, model):
+            _, gradient = loss_and_gradient(lambda x_adv: cross_entropy(model(x_adv), y), noisy)
         length = x.new_full((len(x), 1, 1, 1), self.step_ratio * threat.eps)
         return stepped(noisy, gradient, length, threat).clamp(0, 1)
 

@@ -11,7 +11,7 @@ from robustbench_nas.attacks.randomness import ImageGenerator
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.core.values import Count, NonNegative, Positive
 from robustbench_nas.defenses.protocol import AttackMode, TwoPartLoss, attacked_in
-from robustbench_nas.defenses.starts import nudged
+from robustbench_nas.defenses.starts import STARTS, Start, nudged
 from robustbench_nas.defenses.trades import divergence
 
 
@@ -23,11 +23,13 @@ class MART(TwoPartLoss):
     step: Positive | None = None
     beta: NonNegative = 5.0
     mode: AttackMode = "train"
+    start: Start = "authors"
 
     def make_examples(
         self, model: nn.Module, x: Tensor, y: Tensor, threat: ThreatModel, generator: ImageGenerator
     ) -> Tensor:
-        start, step = nudged(x, threat, generator), self.step or threat.default_step(self.steps)
+        start = STARTS.get(self.start, nudged)(x, threat, generator)
+        step = self.step or threat.default_step(self.steps)
         with attacked_in(self.mode, model):
             return ascend(
                 lambda x_adv: cross_entropy(model(x_adv), y), x, start, threat, steps=self.steps, step=step

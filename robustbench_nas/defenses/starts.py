@@ -1,6 +1,6 @@
 """Where a training attack starts."""
 
-from typing import Annotated, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -8,9 +8,8 @@ from torch import Tensor
 from robustbench_nas.attacks.randomness import ImageGenerator
 from robustbench_nas.core.norms import NORMS
 from robustbench_nas.core.threat import ThreatModel
-from robustbench_nas.core.values import KEYED_IF_SET
 
-Start = Annotated[Literal["authors", "mixed", "grey"], KEYED_IF_SET]
+Start = Literal["authors", "uniform", "mixed", "grey"]
 """That of the defense's authors, or one of `STARTS`."""
 
 _GREY_SHARE = 0.7
@@ -42,7 +41,11 @@ def grey_start(x: Tensor, threat: ThreatModel, generator: ImageGenerator) -> Ten
     return torch.where(generator.uniform(1, 1, 1) < _GREY_SHARE, grey, mixed_start(x, threat, generator))
 
 
-STARTS = {"mixed": mixed_start, "grey": grey_start}
+def uniform_start(x: Tensor, threat: ThreatModel, generator: ImageGenerator) -> Tensor:
+    return threat.sample(x, generator)
+
+
+STARTS = {"uniform": uniform_start, "mixed": mixed_start, "grey": grey_start}
 
 
 def nudged(x: Tensor, threat: ThreatModel, generator: ImageGenerator) -> Tensor:

@@ -15,7 +15,7 @@ from contextlib import (
     suppress,
 )
 
-from robustbench_nas.core.errors import DeviceError, DivergedError, InputError, PluginError
+from robustbench_nas.core.errors import DeviceError, DivergedError, InputError, PluginError, UselessModelError
 from robustbench_nas.core.manifest import StagesNeededError
 from robustbench_nas.core.records import Failure, Record
 from robustbench_nas.execution.messages import Assignment, Report
@@ -60,7 +60,9 @@ def describe_error(error: BaseException) -> Failure:
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
         advice = "Free some space, then run the same command to go on."
         return Failure(cause="disk", message=_storable(f"The disk is full ({error}). {advice}"))
-    speaks_for_itself = isinstance(error, DeviceError | DivergedError | InputError | PluginError)
+    speaks_for_itself = isinstance(
+        error, DeviceError | DivergedError | InputError | PluginError | UselessModelError
+    )
     message = _storable(str(error) if speaks_for_itself else f"{type(error).__name__}: {error}")
     return Failure(cause="diverged" if isinstance(error, DivergedError) else "error", message=message)
 

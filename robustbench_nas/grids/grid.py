@@ -1,8 +1,9 @@
 """A grid with its profile and overrides applied: tables made of fully settled blocks."""
 
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -28,9 +29,11 @@ from robustbench_nas.grids.recipes import with_recipe
 from robustbench_nas.grids.schema import Block, GridHead, TableHead
 from robustbench_nas.grids.sweep import substituted
 from robustbench_nas.plugins.objects import without_numbers
+from robustbench_nas.search.settings import DEFAULT_SPACE
 
 Model = TypeVar("Model", bound=BaseModel)
 MAX_SWEPT_ROWS = 2000
+FIXED_DEFAULTS = "defaults=fixed"
 _ONLY_TABLE = "table"
 _CHOOSE_ROWS = ("strategies", "models", "weights", "pretrained")
 _REPORT_FILES = ("index", "leaderboard", "results")
@@ -63,6 +66,9 @@ class Grid:
     tables: tuple[GridTable, ...]
     warnings: tuple[str, ...]
     """Of what the file says to no effect."""
+    is_for_cpu: bool
+    """Whether it has its profile for want of a GPU."""
+    with_fixed_defaults: Callable[[], "Grid"] = field(compare=False, repr=False)
 
     def only(self, names: Sequence[str]) -> tuple[GridTable, ...]:
         known = [table.name for table in self.tables]
@@ -77,11 +83,15 @@ class Grid:
 
 
 def load_grid(
-    name: str, profile: str | None = None, settings: Sequence[str] = (), seeds: int | list[int] | None = None
+    name: str,
+    profile: str | None = None,
+    settings: Sequence[str] = (),
+    seeds: int | list[int] | None = None,
+    has_gpu: Callable[[], bool] = lambda: True,
 ) -> Grid:
     path = find_grid(name)
     text = read_grid_text(path)
-    return settle_grid(parse_grid(text, path), path, profile, settings, seeds, text)
+    return settle_grid(parse_grid(text, path), path, profile, settings, seeds, text, has_gpu=has_gpu)
 
 
 def settle_grid(
@@ -92,10 +102,15 @@ def settle_grid(
     seeds: int | list[int] | None,
     text: str | None = None,
     lone: LoneStage | None = None,
+    has_gpu: Callable[[], bool] = lambda: True,
 ) -> Grid:
     document, overrides = extended(own, path), read_overrides(settings)
     profiles = document.get("profiles", {})
-    profile = profile or _validated(GridHead, document | overrides, path.name).default_profile
+    named = _validated(GridHead, document | overrides, path.name)
+    # A file's own default is its author's choice, and wins over a profile for the CPU that it inherits.
+    has_own_default = "default_profile" in own | overrides and "cpu_profile" not in own | overrides
+    is_for_cpu = bool(not profile and named.cpu_profile and not has_own_default and not has_gpu())
+    profile = profile or (named.cpu_profile if is_for_cpu else named.default_profile)
     if profile is not None and profile not in profiles:
         raise InputError(f"{path.name} has no profile {profile!r}. {suggest(profile, profiles)}")
     overrides |= {} if seeds is None else {"seeds": seeds}
@@ -109,6 +124,7 @@ def settle_grid(
     tables = tuple(
         _table(name, layers, written, whole, path, effects) for name in whole.get("tables") or [_ONLY_TABLE]
     )
+    tables = _with_default_space(tables)
     if len({table.name.lower() for table in tables}) < len(tables):
         raise InputError(
             f"{path.name}: tables' names become file names, so they must differ in more than case."
@@ -133,9 +149,33 @@ def settle_grid(
         digest=digest(repr([*layers[:2], overrides | {"seeds": whole.get("seeds", 1)}])),
         text=text,
         tables=tables,
+        is_for_cpu=is_for_cpu,
+        with_fixed_defaults=partial(
+            settle_grid, own, path, profile, [*settings, FIXED_DEFAULTS], seeds, text, lone
+        ),
         warnings=(*_warnings(merged(*written), whole, tables, profile), *_one_for_each_reason(idle))
         if is_users
         else (),
+    )
+
+
+def _with_default_space(tables: tuple[GridTable, ...]) -> tuple[GridTable, ...]:
+    """It is one for the whole grid, so that rows which name none can be compared."""
+
+    def is_open(block: Block) -> bool:
+        return bool(block.strategies) and "space" not in block.search.model_fields_set
+
+    if any(is_open(block) and block.speaks_of_the_papers_search for block in _blocks(tables)):
+        return tables
+
+    def settled(block: Block) -> Block:
+        if not (block.chooses and is_open(block)):
+            return block
+        return block.model_copy(update={"search": block.search.model_copy(update={"space": DEFAULT_SPACE})})
+
+    return tuple(
+        replace(table, blocks={place: settled(block) for place, block in table.blocks.items()})
+        for table in tables
     )
 
 

@@ -9,6 +9,8 @@ from robustbench_nas.grids.reading import Layer, check_keys, merged
 from robustbench_nas.grids.schema import Setup
 from robustbench_nas.plugins.components import create, resolve
 from robustbench_nas.plugins.objects import label
+from robustbench_nas.plugins.options import split_options
+from robustbench_nas.plugins.registry import available
 
 
 def with_recipe(values: Layer, folder: Path) -> Layer:
@@ -16,12 +18,41 @@ def with_recipe(values: Layer, folder: Path) -> Layer:
     if not (name := values.get("recipe")):
         return values
     keys = recipe_keys(name, folder)
+    keys = _for_these(values, keys, label(name))
     if values.get("strategies"):
         keys.pop("models", None)  # The search gives the network.
     if "defenses" not in values and len(defenses := keys.get("defenses", ())) == 1:
         # Two recipes may share a defense, so tables show the recipe's name.
         keys = merged(keys, {"defenses": [label(name)], "aliases": {"defenses": {label(name): defenses[0]}}})
     return merged(keys, values)
+
+
+def _for_these(values: Layer, keys: Layer, name: str) -> Layer:
+    """The recipe's `keys`, without what holds only for its own threat model or its own images."""
+    own_norm = str(keys.get("norm", "linf")).lower()
+    has_another_norm = str(values.get("norm", own_norm)).lower() != own_norm
+    if has_another_norm and "eps" in keys and "eps" not in values:
+        raise InputError(
+            f"The eps of the recipe {name!r} is for {own_norm}. Give an eps for {values['norm']}."
+        )
+    if has_another_norm and "test_eps" in keys and "test_eps" not in values:
+        keys = {"test_norm": own_norm} | keys
+    if values.get("defaults") == "fixed":
+        return keys
+    if has_another_norm and isinstance(keys.get("defenses"), list):
+        keys = keys | {"defenses": [_without_step(defense) for defense in keys["defenses"]]}
+    if values.get("dataset", keys.get("dataset")) != keys.get("dataset", values.get("dataset")):
+        flipped = [section for section in ("train", "search") if keys.get(section, {}).get("flip") is True]
+        keys = merged(keys, {section: {"flip": "auto"} for section in flipped})
+    return keys
+
+
+def _without_step(defense: Any) -> Any:
+    """Without one, a built-in defense takes a step that follows from eps."""
+    if not isinstance(defense, str) or (parts := defense.partition(":"))[0] not in available("defenses"):
+        return defense
+    options = [f"{key}={value}" for key, value in split_options(parts[2]).items() if key != "step"]
+    return f"{parts[0]}:{','.join(options)}".rstrip(":")
 
 
 def recipe_keys(name: Any, folder: Path = Path()) -> Layer:

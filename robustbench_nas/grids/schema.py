@@ -9,7 +9,7 @@ from robustbench_nas.core.genotype import NetworkSize
 from robustbench_nas.core.manifest import Layout, TableName
 from robustbench_nas.core.values import Count, Frozen, Number
 from robustbench_nas.plugins.options import split_options, unquoted
-from robustbench_nas.search.settings import SearchSettings
+from robustbench_nas.search.settings import CELL_KEYS, PAPERS_STRATEGIES, SHARED_WEIGHTS, SearchSettings
 from robustbench_nas.training.settings import TrainSettings
 
 BLACK_BOX = " (black-box)"
@@ -68,6 +68,7 @@ class Setup(Frozen):
     transfer_from: str = COPY
     label: str | None = None
     recipe: str | None = None
+    defaults: Literal["chosen", "fixed"] = "chosen"
     judge_epochs: Annotated[tuple[Literal["best", "last"], ...], BeforeValidator(_as_list)] = ()
     pretrained: bool = False
     weights: str | None = None
@@ -86,9 +87,27 @@ class Block(Setup):
     setup: str | None = None
 
     @property
+    def chooses(self) -> bool:
+        """Whether what is left out is chosen from the network, the data and the threat model."""
+        return self.defaults == "chosen"
+
+    @property
     def is_given(self) -> bool:
         """Whether the models come with their weights, and so are not trained."""
         return self.pretrained or self.weights is not None
+
+    @property
+    def speaks_of_the_papers_search(self) -> bool:
+        """Whether it names one of the paper's strategies, its scorer, or a key of its cells."""
+        names = [
+            *(self.aliases.strategies.get(name, name) for name in self.strategies),
+            self.search.scorer or "",
+        ]
+        return bool(
+            {name.partition(":")[0].strip() for name in names} & {*PAPERS_STRATEGIES, SHARED_WEIGHTS}
+            or self.search.model_fields_set.intersection(CELL_KEYS)
+            or self.network.model_fields_set
+        )
 
     def names_used(self) -> dict[str, set[str]]:
         """By kind, the names that an alias could stand behind."""
@@ -137,6 +156,7 @@ class GridHead(Frozen):
     seeds: Annotated[tuple[int, ...], BeforeValidator(_seed_list)] = (0,)
     reduced: str | None = None
     default_profile: str | None = None
+    cpu_profile: str | None = None
 
 
 # The three below are never built. They say where each key may stand.

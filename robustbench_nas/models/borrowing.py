@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from copy import deepcopy
 from functools import partial
 
 import torch
@@ -44,6 +45,20 @@ def borrowed(
         for weight in weights:
             weight.requires_grad_(not frozen and weight.is_floating_point())
         yield
+
+
+@contextmanager
+def kept_as_it_is(model: nn.Module) -> Iterator[None]:
+    """`model` gets its state and its modes back when the block ends.
+
+    The state is taken and put back in train mode, since some layers merge their weights in eval mode.
+    """
+    modes, state = modes_of(model), deepcopy(model.train().state_dict())
+    try:
+        yield
+    finally:
+        model.train().load_state_dict(state)
+        restore_modes(modes)
 
 
 def _unoptimised(scripts: list[torch.jit.ScriptModule], undo: ExitStack) -> None:

@@ -15,11 +15,12 @@ from robustbench_nas.core.genotype import DartsGenotype, Genotype, GenotypeNetwo
 from robustbench_nas.core.paths import user_path
 from robustbench_nas.core.values import derive_seed
 from robustbench_nas.models.cells.genotypes import with_depth
+from robustbench_nas.models.fine_tuning import replace_last_layer
 from robustbench_nas.models.genotype_files import SUFFIXES, read_genotype
 from robustbench_nas.models.genotype_networks import genotype_network
 from robustbench_nas.models.layout import use_fastest_layout
 from robustbench_nas.models.normalize import Normalized
-from robustbench_nas.models.probing import misfit
+from robustbench_nas.models.probing import count_classes, misfit
 from robustbench_nas.plugins import components, objects
 from robustbench_nas.runtime.seeding import seeded_globals
 
@@ -46,14 +47,21 @@ def names_a_genotype(text: str) -> bool:
     return text.lower().endswith(SUFFIXES) and not ends_in_an_option
 
 
-def build_model(architecture: Architecture, info: DataInfo, *, seed: int) -> Normalized:
+def build_model(
+    architecture: Architecture, info: DataInfo, *, seed: int, new_head: bool = False
+) -> Normalized:
     """A new model that takes pixels in [0, 1]."""
-    network = build_network(architecture, info, seed=seed)
+    network = build_network(architecture, info, seed=seed, new_head=new_head)
     return network if isinstance(network, Normalized) else Normalized(network, info.mean, info.std)
 
 
-def build_network(architecture: Architecture, info: DataInfo, *, seed: int, check: bool = True) -> nn.Module:
-    """What the architecture itself makes, on the CPU, checked against the data, in its fastest layout."""
+def build_network(
+    architecture: Architecture, info: DataInfo, *, seed: int, check: bool = True, new_head: bool = False
+) -> nn.Module:
+    """What the architecture itself makes, on the CPU, checked against the data, in its fastest layout.
+
+    With `new_head`, a last layer for other classes gives way to one for the data's.
+    """
     with seeded_globals(derive_seed(seed, "initial weights")):
         network = unchecked_network(architecture, info)
         if isinstance(architecture, Component):
@@ -65,6 +73,8 @@ def build_network(architecture: Architecture, info: DataInfo, *, seed: int, chec
         if not isinstance(network, nn.Module):
             raise InputError(f"{name} must be a torch.nn.Module, not {type(network).__name__}.")
         network.cpu()
+        if new_head and (classes := count_classes(network, info)):
+            replace_last_layer(network, classes, info.classes)
         if check and (reason := misfit(network, info)):
             raise InputError(f"{name} does not fit {info.name}: {reason}.")
         use_fastest_layout(network, info)

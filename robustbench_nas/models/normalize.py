@@ -20,6 +20,18 @@ class Normalized(nn.Module):
 
     def __init__(self, model: nn.Module, mean: PerChannel | None, std: PerChannel | None) -> None:
         super().__init__()
+        self.model = model
+        self.training = getattr(model, "training", False)  # A frozen TorchScript module has no mode.
+        self._register(mean, std)
+
+    def normalise_by(self, mean: Sequence[float], std: Sequence[float]) -> None:
+        """Its tensors keep their shape, so that its weights still fit a newly built model."""
+        channels = len(self.mean)
+        if channels > 1 and not {len(mean), len(std)} <= {1, channels}:
+            raise InputError(f"Give mean and std as one number, or one for each of the {channels} channels.")
+        self._register(*([*values] * (channels if len(values) == 1 else 1) for values in (mean, std)))
+
+    def _register(self, mean: PerChannel | None, std: PerChannel | None) -> None:
         means = _checked("mean", 0.0 if mean is None else mean)
         stds = _checked("std", 1.0 if std is None else std)
         if min(stds) <= 0:
@@ -28,9 +40,7 @@ class Normalized(nn.Module):
             raise InputError(
                 f"mean has {len(means)} values but std has {len(stds)}. Give one for each channel."
             )
-        self.model = model
-        self.training = getattr(model, "training", False)  # A frozen TorchScript module has no mode.
-        device = device_of(model)
+        device = device_of(self.model)
         self.register_buffer("mean", torch.tensor(means, device=device).view(-1, 1, 1))
         self.register_buffer("std", torch.tensor(stds, device=device).view(-1, 1, 1))
 
@@ -44,7 +54,7 @@ class Normalized(nn.Module):
 
 def _checked(name: str, given: PerChannel) -> list[float]:
     try:
-        values = torch.as_tensor(given, dtype=torch.float32).flatten().tolist()
+        values = torch.as_tensor(given, dtype=torch.float32, device="cpu").flatten().tolist()
     except (TypeError, ValueError, RuntimeError):
         values = []
     if not values or not all(map(math.isfinite, values)):

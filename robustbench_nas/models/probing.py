@@ -11,6 +11,7 @@ from robustbench_nas.core.data_info import DataInfo
 from robustbench_nas.core.errors import InputError, PluginError
 from robustbench_nas.models.borrowing import modes_of, restore_modes, set_eval_mode
 from robustbench_nas.models.classifier import CannotClassify, as_classifier, failure
+from robustbench_nas.models.outputs import score_tables
 from robustbench_nas.runtime.devices import device_of
 from robustbench_nas.runtime.seeding import seeded_globals
 
@@ -20,8 +21,8 @@ _IMAGES = 2
 def misfit(model: nn.Module, info: DataInfo, exact: bool = True) -> str | None:
     """Why `model` cannot classify such images; None if it can.
 
-    Training needs `exact` logits. A model that is only judged may answer in any form that the evaluator
-    reads, and have one class more, for images that it rejects.
+    Training needs scores for the `exact` classes, for a batch of any size. A model that is only judged may be
+    called in any way that the evaluator knows, and have one class more, for images that it rejects.
     """
     try:
         classes = (_exact_classes if exact else _readable_classes)(model, info)
@@ -48,20 +49,16 @@ def _exact_classes(model: nn.Module, info: DataInfo) -> int:
     try:
         set_eval_mode(model)
         with torch.no_grad(), seeded_globals(0, device_of(model)):
-            logits = model(_blank_images(model, shape))
+            scores = score_tables(model(_blank_images(model, shape)), _IMAGES, info.classes)[0][1]
     except (InputError, PluginError):
         raise
     except Exception as error:
         raise CannotClassify(failure(shape, error)) from error
     finally:
         restore_modes(modes)
-    if not isinstance(logits, Tensor):
-        raise CannotClassify(f"it returns a {type(logits).__name__}, not a tensor of logits")
-    if logits.ndim != 2 or len(logits) != _IMAGES:
-        raise CannotClassify(
-            f"for {_IMAGES} images it gives logits of shape {tuple(logits.shape)}, not one row for each"
-        )
-    return logits.shape[1]
+    if not scores.is_floating_point():
+        raise CannotClassify("it returns classes, and not a score for each")
+    return max(2, scores.shape[1])
 
 
 def class_count_cure(model_classes: int, info: DataInfo) -> str:

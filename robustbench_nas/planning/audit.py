@@ -10,13 +10,16 @@ from robustbench_nas.core.values import derive_seed
 from robustbench_nas.data.datasets import open_dataset
 from robustbench_nas.grids.effects import why_no_search_uses
 from robustbench_nas.grids.schema import Block
+from robustbench_nas.planning.inputs import Inputs
+from robustbench_nas.planning.intake import Network
 from robustbench_nas.planning.names import resolve_block
-from robustbench_nas.planning.rows import Inputs
 from robustbench_nas.planning.searches import resolve_search, search_spec, with_space
 from robustbench_nas.planning.stage_graph import Plan
+from robustbench_nas.planning.trainings import as_keys, training_settings
 from robustbench_nas.plugins.objects import label
 from robustbench_nas.search.scorers.trained import SharedWeights
 from robustbench_nas.search.settings import SHARED_WEIGHTS
+from robustbench_nas.stages.inputs import trust_plugins
 from robustbench_nas.stages.searching import network_trial, open_scorer, trial_spec
 from robustbench_nas.stages.specs import ScoresSpec, SearchSpec, TrialTraining
 from robustbench_nas.store.samples import TrainedSample
@@ -41,7 +44,12 @@ class AuditPlanner:
         self._resolved = resolved = resolve_block(block, folder)
         assert resolved.search is not None
         self._info = open_dataset(resolved.dataset, data_dir).info
-        self._data, self._images = Inputs(data_dir).get(resolved.dataset, "train", None)
+        self._inputs = inputs = Inputs(data_dir, is_tested=False)
+        self._data, self._traits = (
+            inputs.training_images(resolved.dataset)[0],
+            inputs.traits(resolved.dataset),
+        )
+        self._images = self._traits.images
         self._searching, self._space = with_space(resolved.search, self._info)
         if block.search.max_parameters:
             raise InputError("An audit samples the whole space. Leave search.max_parameters out.")
@@ -55,10 +63,18 @@ class AuditPlanner:
         if block.train.start_from or block.train.extra_images or len(block.defenses) > 1:
             raise InputError("An audit trains with one defense, from scratch, on the dataset's own images.")
         (defense,) = self._resolved.defenses.values()
-        training = TrialTraining(defense=defense, settings=block.train, check_steps=_CHECK_STEPS)
-        genotypes = self._drawn(count)
+        genotypes, size = self._drawn(count), block.network.for_kind(self._space.kind)
+        # All networks are trained alike, with the settings that suit the first.
+        trust_plugins(search)
+        first = Network(GenotypeNetwork(genotype=genotypes[0], size=size), self._info, None, None, None)
+        traits = self._inputs.examined(first, self._resolved.dataset).traits
+        settings, chosen = training_settings(
+            block, replace(self._traits, images=self._images - held_out), traits, search.threat
+        )
+        training = TrialTraining(defense=defense, settings=settings, check_steps=_CHECK_STEPS)
+        note = f"{search.threat}; chosen: {as_keys(chosen)}" if chosen else ""
         for number, genotype in enumerate(genotypes, start=1):
-            network = GenotypeNetwork(genotype=genotype, size=block.network.for_kind(self._space.kind))
+            network = GenotypeNetwork(genotype=genotype, size=size)
             # The scorers draw their held-out images apart, so luck with these ones hardly passes for skill.
             specs = [
                 network_trial(search, network, training, held_out, "audit's images", ("audit", seed))
@@ -66,7 +82,7 @@ class AuditPlanner:
             ]
             self.audit.trainings.append(
                 [
-                    self.audit.plan.add(spec, f"train network {number}, seed {n}")
+                    self.audit.plan.add(spec, f"train network {number}, seed {n}", note)
                     for n, spec in enumerate(specs)
                 ]
             )
@@ -120,17 +136,15 @@ class AuditPlanner:
         settings = block.search.model_copy(update={"scorer": scorer})
         (strategy,) = resolved.strategies.values()
         return search_spec(
-            replace(
-                resolve_search(settings, resolved.search_defense, self._folder), space=self._searching.space
-            ),
+            replace(resolve_search(block, settings, self._folder), space=self._searching.space),
             block,
             strategy,
             kind=self._space.kind,
             data=self._data,
-            images=self._images,
+            traits=self._traits,
             threat=resolved.threat,
             seed=self._seed,
-        )
+        )[0]
 
     def _drawn(self, count: int) -> list[AnyGenotype]:
         """A larger sample begins with the smaller one, whose trainings it thus reuses."""

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from robustbench_nas.core.errors import InputError
+from robustbench_nas.planning.inputs import Inputs
 from robustbench_nas.planning.names import ResolvedBlock
-from robustbench_nas.planning.rows import Inputs
 
 
 def check_losses_compare(blocks: Sequence[ResolvedBlock], data: Inputs) -> None:
@@ -19,7 +19,7 @@ def check_losses_compare(blocks: Sequence[ResolvedBlock], data: Inputs) -> None:
                 f"show_loss would put a loss at {resolved.threat} beside accuracies at "
                 f"{resolved.test_threat}. Leave it out, or judge at the training's threat."
             )
-        check = train.held_out_images(data.get(resolved.dataset, "train", None)[1]), train.check_steps
+        check = train.held_out_images(len(data.training_images(resolved.dataset)[1])), train.check_steps
         if checks.setdefault((resolved.dataset.model_dump_json(), str(resolved.threat)), check) != check:
             raise InputError(
                 "show_loss needs one train.held_out and one train.check_steps for the rows that it compares. "

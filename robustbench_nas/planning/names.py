@@ -7,7 +7,7 @@ from itertools import count
 from pathlib import Path
 
 from robustbench_nas.core.component import Component
-from robustbench_nas.core.errors import InputError, suggest
+from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.genotype import GenotypeNetwork
 from robustbench_nas.core.paths import user_path
 from robustbench_nas.core.threat import ThreatModel
@@ -17,17 +17,17 @@ from robustbench_nas.evaluation.evaluator import setting_caveats
 from robustbench_nas.evaluation.learned_attack import new_attacker
 from robustbench_nas.grids.schema import BLACK_BOX, COPY, Block
 from robustbench_nas.models.building import Architecture, resolve_model
+from robustbench_nas.models.io.loading import LIBRARIES
+from robustbench_nas.planning.plugins import resolve_defense, resolve_plugin
 from robustbench_nas.planning.searches import ResolvedSearch, resolve_search
 from robustbench_nas.planning.user_code import with_its_files
 from robustbench_nas.plugins.components import (
     create,
     in_a_file,
-    names_a_plugin,
-    resolve,
     trusted,
 )
 from robustbench_nas.plugins.objects import is_object, label
-from robustbench_nas.plugins.registry import Kind, available, singular
+from robustbench_nas.plugins.options import split_options
 from robustbench_nas.stages.specs import GivenModel
 from robustbench_nas.strategies.driver import start_strategy
 from robustbench_nas.training.objective import check_defense
@@ -43,7 +43,6 @@ class ResolvedBlock:
     threat: ThreatModel
     test_threat: ThreatModel
     strategies: dict[str, Component]
-    search_defense: Component
     search: ResolvedSearch | None
     models: dict[str, Architecture]
     given: dict[str, GivenModel]
@@ -64,8 +63,9 @@ def resolve_block(block: Block, folder: Path) -> ResolvedBlock:
     _check_combination(block)
     columns = [name for name in block.attacks if name != block.ranking_attack]
     columns += [block.ranking_attack] if block.ranking_attack else []
-    plugin = partial(_plugin, block, folder)
-    search_defense = plugin("defenses", block.search.defense)
+    plugin = partial(resolve_plugin, block, folder)
+    trains_with = partial(resolve_defense, block, folder)
+    trains_with(block.search.defense)  # A wrong name is refused even where nothing is searched.
     source = None if block.transfer_from == COPY else _model(block, block.transfer_from, folder)
     attacks = {label(name): plugin("attacks", name.removesuffix(BLACK_BOX)) for name in columns}
     resolved = ResolvedBlock(
@@ -77,11 +77,10 @@ def resolve_block(block: Block, folder: Path) -> ResolvedBlock:
             block.eps if block.test_eps is None else block.test_eps, block.test_norm or block.norm
         ),
         strategies={label(name): plugin("strategies", name) for name in block.strategies},
-        search_defense=search_defense,
-        search=resolve_search(block.search, search_defense, folder) if block.strategies else None,
+        search=resolve_search(block, block.search, folder) if block.strategies else None,
         models={label(name): _model(block, name, folder) for name in block.models if not block.is_given},
         given={label(name): _given(block, name, folder) for name in block.models if block.is_given},
-        defenses={label(name): plugin("defenses", name) for name in block.defenses},
+        defenses={label(name): trains_with(name) for name in block.defenses},
         attacks=attacks,
         attackers={
             name: _teacher(block, folder, attack)
@@ -149,18 +148,8 @@ def _check_combination(block: Block) -> None:
         raise InputError("test_norm needs test_eps, the budget in that norm.")
     if block.stand_in and not (block.is_given and block.see_through):
         raise InputError("stand_in is for a model that comes with weights, and needs see_through left on.")
-    if not block.is_given and (block.mean or block.std):
+    if block.strategies and (block.mean or block.std):
         raise InputError("mean and std describe a model that comes with weights; rbnas normalises its own.")
-
-
-def _plugin(block: Block, folder: Path, kind: Kind, name: str) -> Component:
-    aliases = getattr(block.aliases, kind)
-    known = [*aliases, *available(kind)]
-    if name not in aliases and not names_a_plugin(kind, name):
-        raise InputError(
-            f"{kind}: unknown {singular(kind)} {name!r}. {suggest(name.partition(':')[0], known)}"
-        )
-    return with_its_files(kind, resolve(kind, aliases.get(name, name), folder))
 
 
 def _teacher(block: Block, folder: Path, attack: Component) -> Component | None:
@@ -171,12 +160,22 @@ def _teacher(block: Block, folder: Path, attack: Component) -> Component | None:
         )
     named = attack.options["defense"]
     for name in [named] if named else block.defenses:
-        new_attacker(_plugin(block, folder, "defenses", name))
-    return _plugin(block, folder, "defenses", named) if named else None
+        new_attacker(resolve_plugin(block, folder, "defenses", name))
+    return resolve_defense(block, folder, named) if named else None
 
 
 def _model(block: Block, name: str, folder: Path) -> Architecture:
-    return resolve_model(block.aliases.models.get(name, name), block.network, folder)
+    text = block.aliases.models.get(name, name)
+    model = resolve_model(text, block.network, folder)
+    if (
+        not (block.chooses and isinstance(model, Component) and model.name in LIBRARIES)
+        or block.train.start_from
+    ):
+        return model
+    names_weights = model.name == "hf" or "." in model.options["name"]
+    if names_weights and "pretrained" not in split_options(text.partition(":")[2]):
+        return model.model_copy(update={"options": model.options | {"pretrained": True}})
+    return model
 
 
 def _given(block: Block, name: str, folder: Path) -> GivenModel:

@@ -6,13 +6,13 @@ from pathlib import Path
 
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.manifest import Row, Table
-from robustbench_nas.data.datasets import Split
 from robustbench_nas.grids.grid import Grid, GridTable
 from robustbench_nas.grids.schema import Block
 from robustbench_nas.grids.sweep import check_sweep_changes
 from robustbench_nas.planning.held_out_loss import check_losses_compare
+from robustbench_nas.planning.inputs import Inputs
 from robustbench_nas.planning.names import ResolvedBlock, resolve_block, with_checkpoints_told_apart
-from robustbench_nas.planning.rows import Inputs, RowPlanner
+from robustbench_nas.planning.rows import RowPlanner
 from robustbench_nas.planning.stage_graph import Plan
 from robustbench_nas.plugins.objects import label
 from robustbench_nas.store.run_folder import RunFolder
@@ -25,7 +25,7 @@ def make_plan(
     only: Sequence[str],
     data_dir: Path | None,
     *,
-    judged_on: Split = "test",
+    inputs: Inputs | None = None,
     run: RunFolder | None = None,
 ) -> Plan:
     tables = grid.only(only)
@@ -37,12 +37,12 @@ def make_plan(
         with _errors_at(place):
             resolved[place] = resolve_block(block, grid.folder)
     resolved = with_checkpoints_told_apart(resolved)
-    plan, data = Plan(run=run), Inputs(data_dir)
+    plan, data = Plan(run=run), inputs or Inputs(data_dir)
     for table in tables:
         rows: list[Row] = []
         for place in table.blocks:
             with _errors_at(place):
-                planner = RowPlanner(plan, resolved[place], data, table.points.get(place), judged_on)
+                planner = RowPlanner(plan, resolved[place], data, table.points.get(place))
                 rows += planner.rows(grid.seeds)
         own_blocks = [resolved[place] for place in table.blocks]
         with _errors_at(f"{grid.name}, table {table.name}"):

@@ -3,28 +3,30 @@
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import product
-from pathlib import Path
 from typing import Any, Literal
 
 from robustbench_nas.core.component import Component
-from robustbench_nas.core.data_info import DataInfo
 from robustbench_nas.core.errors import InputError
+from robustbench_nas.core.genotype import AnyGenotype, GenotypeNetwork
 from robustbench_nas.core.manifest import Row, SeedRun, SweepPoint
 from robustbench_nas.core.paths import user_path
+from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.core.values import derive_seed
-from robustbench_nas.data.corruptions import Corruptions
-from robustbench_nas.data.datasets import Split, load_split, open_dataset
+from robustbench_nas.data.datasets import open_dataset
 from robustbench_nas.defenses.protocol import is_adversarial
 from robustbench_nas.grids.schema import BLACK_BOX
 from robustbench_nas.models.building import Architecture
+from robustbench_nas.planning.inputs import Inputs
+from robustbench_nas.planning.intake import Network
 from robustbench_nas.planning.names import ResolvedBlock, ops_of
 from robustbench_nas.planning.searches import ResolvedSearch, search_spec, with_space
 from robustbench_nas.planning.stage_graph import Plan
-from robustbench_nas.planning.user_code import space_of, with_starting_weights
+from robustbench_nas.planning.trainings import as_keys, training_settings
+from robustbench_nas.planning.user_code import space_of
 from robustbench_nas.plugins.components import create
 from robustbench_nas.plugins.objects import label
 from robustbench_nas.search.spaces.base import SearchSpace
-from robustbench_nas.stages.inputs import corruptions_digest, open_given
+from robustbench_nas.stages.inputs import open_given, trust_plugins
 from robustbench_nas.stages.specs import (
     CorruptionSpec,
     DataRef,
@@ -32,6 +34,7 @@ from robustbench_nas.stages.specs import (
     EpochSpec,
     EvaluateSpec,
     GivenModel,
+    Intake,
     LoadSpec,
     SearchedNetwork,
     Spec,
@@ -42,47 +45,12 @@ from robustbench_nas.stages.training_files import TrainingFiles, training_files
 PRETRAINED = "pretrained"
 
 
-class Inputs:
-    """Reads and fingerprints each split, and each of the user's networks, once."""
-
-    def __init__(self, data_dir: Path | None) -> None:
-        self.data_dir = data_dir
-        self._known: dict[tuple[str, str, int | None], tuple[DataRef, int]] = {}
-        self._networks: dict[tuple[str, DataInfo], Architecture] = {}
-        self._corruptions: dict[tuple[Path, str], str] = {}
-
-    def get(self, dataset: Component, split: Split, limit: int | None) -> tuple[DataRef, int]:
-        """The reference, and how many images it stands for."""
-        key = (dataset.model_dump_json(), split, limit)
-        if key not in self._known:
-            images = load_split(open_dataset(dataset, self.data_dir), split, limit)
-            size = None if limit is None else len(images)
-            reference = DataRef(dataset=dataset, split=split, limit=size, fingerprint=images.fingerprint())
-            self._known[key] = reference, len(images)
-        return self._known[key]
-
-    def corruptions(self, folder: Path, dataset: Component) -> str:
-        """Their fingerprint, once one set has been seen to fit the dataset."""
-        if (key := (folder, dataset.model_dump_json())) not in self._corruptions:
-            found = Corruptions(folder, dataset, open_dataset(dataset, self.data_dir).info)
-            found.load(next(iter(found.kinds)), 1, 1)
-            self._corruptions[key] = corruptions_digest(found)
-        return self._corruptions[key]
-
-    def with_starting_weights(self, architecture: Architecture, info: DataInfo) -> Architecture:
-        if (key := (architecture.model_dump_json(), info)) not in self._networks:
-            self._networks[key] = with_starting_weights(architecture, info)
-        return self._networks[key]
-
-
 class RowPlanner:
-    def __init__(
-        self, plan: Plan, resolved: ResolvedBlock, data: Inputs, point: SweepPoint | None, judged_on: Split
-    ) -> None:
+    def __init__(self, plan: Plan, resolved: ResolvedBlock, data: Inputs, point: SweepPoint | None) -> None:
         self.point = point
         self.plan, self.resolved, self.block, self.data = plan, resolved, resolved.block, data
         self.dataset = open_dataset(resolved.dataset, data.data_dir)
-        self.test, _ = data.get(resolved.dataset, judged_on, self.block.test_images)
+        self.test = data.test_images(resolved.dataset, self.block.test_images)
         if isinstance(target := self.block.target, int) and target >= (classes := self.dataset.info.classes):
             raise InputError(f"There are {classes} classes, so a target is from 0 to {classes - 1}.")
 
@@ -135,9 +103,11 @@ class RowPlanner:
         )
 
     def _training_data(self, section: str, held_out: int | None) -> DataRef:
-        reference, images = self.data.get(self.resolved.dataset, "train", None)
-        if 2 * (held_out or 2) > images:
-            raise InputError(f"{section}.held_out must be at most half of the {images:,} training images.")
+        reference, images = self.data.training_images(self.resolved.dataset)
+        if 2 * (held_out or 2) > len(images):
+            raise InputError(
+                f"{section}.held_out must be at most half of the {len(images):,} training images."
+            )
         return reference
 
     @cached_property
@@ -148,35 +118,72 @@ class RowPlanner:
     def _searched(self, strategy: Component, name: str, seed: int) -> SearchedNetwork:
         search, space = self._search
         seed //= self.block.seeds_per_search
-        spec = search_spec(
+        spec, chosen = search_spec(
             search,
             self.block,
             strategy,
             kind=space.kind,
             data=self._training_data("search", self.block.search.held_out),
-            images=self.data.get(self.resolved.dataset, "train", None)[1],
+            traits=self.data.traits(self.resolved.dataset),
             threat=self.resolved.threat,
             seed=seed,
         )
-        key = self.plan.add(spec, f"search {self._where(self.block.label or name, seed)}")
+        named = {"space": self.block.search.space, "scorer": label(spec.settings.scorer_name)}
+        note = _note(spec.threat, spec.defense, as_keys(named | chosen))
+        key = self.plan.add(spec, f"search {self._where(self.block.label or name, seed)}", note)
         return SearchedNetwork(search=key, size=self.block.network.for_kind(space.kind))
 
     def _train(
         self, network: SearchedNetwork | Architecture, defense: Component, seed: int, title: str
     ) -> str:
+        data, dataset, threat = (
+            self._training_data("train", self.block.train.held_out),
+            self.resolved.dataset,
+            self.resolved.threat,
+        )
+        named = self._as_named(network)
+        examined = self.data.examined(named, dataset)
+        settings, chosen = training_settings(self.block, self.data.traits(dataset), examined.traits, threat)
+        sees_through = self.data.sees_through(named, dataset, defense, threat)
+        keeps_scales = examined.traits.is_trained and settings.optimizer == "muon"
+        intake = examined.intake.model_copy(
+            update={"keeps_scales": keeps_scales, "sees_through": sees_through}
+        )
+        findings = [
+            *examined.findings,
+            *(["its logits and gradients are seen through"] if sees_through else []),
+        ]
         spec = TrainSpec(
-            data=self._training_data("train", self.block.train.held_out),
+            data=data,
             threads=self.block.threads,
             network=network,
             ops=ops_of(network),
             space=space_of(network),
             defense=defense,
             threat=self.resolved.threat,
-            settings=self.block.train,
+            settings=settings,
+            intake=None if intake == Intake() else intake,
             seed=seed,
             **self._training_files,
         )
-        return self.plan.add(spec, f"train {title}")
+        return self.plan.add(spec, f"train {title}", _note(threat, defense, as_keys(chosen), findings))
+
+    def _as_named(self, network: SearchedNetwork | Architecture) -> Network:
+        """Any network of the space stands in for the one that a search has yet to find."""
+        weights = self._training_files["start_from"]
+        if isinstance(network, SearchedNetwork):
+            trust_plugins(self.plan.specs[network.search])
+            network, weights = GenotypeNetwork(genotype=self._typical, size=network.size), None
+        return Network(
+            network,
+            self.dataset.info,
+            weights,
+            *((None, None) if self.block.is_given else (self.block.mean, self.block.std)),
+        )
+
+    @cached_property
+    def _typical(self) -> AnyGenotype:
+        return self._search[1].drawn(0)
 
     def _trained(
         self,
@@ -189,8 +196,10 @@ class RowPlanner:
         subject = f"{self.block.label or name} + {defense}"
         own = self.resolved.defenses[defense]
         model = self._train(network, own, seed, self._where(subject, seed))
-        if epoch and epoch != self.block.train.keep:
-            subject, data = f"{subject} ({epoch} epoch)", self.plan.specs[model].data
+        training = self.plan.specs[model]
+        assert isinstance(training, TrainSpec)
+        if epoch and epoch != training.settings.keep:
+            subject, data = f"{subject} ({epoch} epoch)", training.data
             spec = EpochSpec(data=data, threads=self.block.threads, training=model, epoch=epoch)
             model = self.plan.add(spec, f"take {self._where(subject, seed)}")
         attackers = {
@@ -295,15 +304,19 @@ class RowPlanner:
         spec = self.plan.specs[model]
         spec = self.plan.specs[spec.training] if isinstance(spec, EpochSpec) else spec
         plugins = (spec.network, spec.defense) if isinstance(spec, TrainSpec) else ()
-        is_users = not plugins or any(
-            isinstance(part, Component) and (part.path or part.uses) for part in plugins
-        )
+        is_users = not plugins or any(isinstance(part, Component) and part.is_users for part in plugins)
         return None if self.block.see_through and not is_users else self.block.see_through
 
     def _where(self, subject: str, seed: int) -> str:
         return ", ".join(
             map(str, filter(None, (subject, self.point, self.dataset.info.name, f"seed {seed}")))
         )
+
+
+def _note(threat: ThreatModel, defense: Component, keys: str, findings: Sequence[str] = ()) -> str:
+    options = as_keys({key: value for key, value in defense.options.items() if value is not None})
+    parts = [f"{threat}, with {label(defense.name)}{f' ({options})' if options else ''}", *findings]
+    return "; ".join([*parts, f"chosen: {keys}"] if keys else parts)
 
 
 def _aimed(column: str, target: str | int | None) -> str:

@@ -7,7 +7,10 @@ from robustbench_nas.core.component import Component
 from robustbench_nas.core.data_info import DataInfo
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.threat import ThreatModel
+from robustbench_nas.data.traits import DataTraits
 from robustbench_nas.grids.schema import Block
+from robustbench_nas.planning.plugins import resolve_defense
+from robustbench_nas.planning.trainings import completed
 from robustbench_nas.planning.user_code import space_with_its_files, with_its_files
 from robustbench_nas.plugins.components import resolve
 from robustbench_nas.plugins.objects import label, without_numbers
@@ -18,6 +21,7 @@ from robustbench_nas.search.spaces.base import SearchSpace
 from robustbench_nas.search.spaces.opening import open_space
 from robustbench_nas.stages.searching import open_scorer
 from robustbench_nas.stages.specs import DataRef, SearchSpec
+from robustbench_nas.training.defaults import Keys, for_data, for_shared_weights
 
 _HELD_OUT_FOR_A_SCORE = 256
 
@@ -32,7 +36,7 @@ class ResolvedSearch:
     ops: tuple[Component, ...]
 
 
-def resolve_search(settings: SearchSettings, defense: Component, folder: Path) -> ResolvedSearch:
+def resolve_search(block: Block, settings: SearchSettings, folder: Path) -> ResolvedSearch:
     space = resolve("spaces", settings.space, folder)
     scorer = with_its_files("scorers", resolve("scorers", settings.scorer_name, folder))
     in_cells = space.name in CELL_SPACES
@@ -50,8 +54,8 @@ def resolve_search(settings: SearchSettings, defense: Component, folder: Path) -
         raise InputError(
             "search.robust_weight and the scorer's objective both name the reward. Leave one out."
         )
-    if scorer.name == "training" and "defense" not in settings.model_fields_set:
-        defense = resolve("defenses", default_defense())
+    is_open = scorer.name == "training" and "defense" not in settings.model_fields_set
+    defense = resolve_defense(block, folder, default_defense() if is_open else settings.defense)
     is_the_papers = scorer.name == SHARED_WEIGHTS and scorer.options["objective"] is None
     ops = settings.ops if in_cells else ()
     return ResolvedSearch(
@@ -79,19 +83,23 @@ def search_spec(
     *,
     kind: type,
     data: DataRef,
-    images: int,
+    traits: DataTraits,
     threat: ThreatModel,
     seed: int,
-) -> SearchSpec:
-    """`kind` is the class of the space's genotypes, and `images` the number of training images."""
-    settings, scorer = search.settings, open_scorer(search.scorer)
+) -> tuple[SearchSpec, Keys]:
+    """The spec, and the keys that were chosen for it. `kind` is the class of the space's genotypes."""
+    settings, scorer, images = search.settings, open_scorer(search.scorer), traits.images
+    chosen: Keys = {}
+    if block.chooses and isinstance(scorer, SharedWeights | Training):
+        chosen = (for_data if isinstance(scorer, Training) else for_shared_weights)(settings, traits)
+    settings, chosen = completed(settings, chosen, traits)
     if isinstance(scorer, Training):
         settings = with_fast_recipe(settings, images)
     elif not isinstance(scorer, SharedWeights) and settings.held_out is None:
         held_out = min(_HELD_OUT_FOR_A_SCORE, settings.held_out_images(images))
         settings = settings.model_copy(update={"held_out": held_out})
     cap = settings.max_parameters
-    return SearchSpec(
+    spec = SearchSpec(
         data=data,
         threads=block.threads,
         strategy=strategy,
@@ -111,3 +119,4 @@ def search_spec(
         space=search.space,
         scorer=search.scorer,
     )
+    return spec, chosen

@@ -18,15 +18,24 @@ class Plan:
     """Parents come before their children."""
     run: RunFolder | None = None
     """The folder that it is for, which may hold stages under earlier keys."""
+    notes: dict[str, str] = field(default_factory=dict)
+    """For each search and training: its threat model, and what was chosen for it."""
 
-    def add(self, spec: Spec, title: str) -> str:
+    def add(self, spec: Spec, title: str, note: str = "") -> str:
         spec = under_earlier_key(spec, self.run) if self.run else spec
         if spec.key not in self.specs:
             self.specs[spec.key] = spec
             self.stages.append(PlannedStage(key=spec.key, label=title, parents=spec.parents))
+            if note:
+                self.notes[spec.key] = note
         return spec.key
 
     def leading_to(self, key: str) -> "Plan":
         """Just the stage `key` and its parents, with no tables."""
         needed = (*self.specs[key].parents, key)
-        return Plan([], {k: self.specs[k] for k in needed}, [s for s in self.stages if s.key in needed])
+        return Plan(
+            [],
+            {k: self.specs[k] for k in needed},
+            [s for s in self.stages if s.key in needed],
+            notes=self.notes,
+        )

@@ -32,7 +32,8 @@ def with_starting_weights(architecture: Architecture, info: DataInfo) -> Archite
     def build() -> Iterable[UsedFile]:
         # Some readers of weights open their file outside Python. What they load doesn't change with the seed.
         pairs = zip(
-            *(build_network(architecture, info, seed=seed).parameters() for seed in (0, 1)), strict=False
+            *(build_network(architecture, info, seed=seed, check=False).parameters() for seed in (0, 1)),
+            strict=False,
         )
         loaded = [one.detach() for one, other in pairs if torch.equal(one, other) and one.min() != one.max()]
         hasher = hashlib.sha256()
@@ -50,9 +51,7 @@ def with_starting_weights(architecture: Architecture, info: DataInfo) -> Archite
             update={"genotype": SpaceGenotype(space=space, values=genotype.values)}
         )
     if is_object(architecture.name):
-        build_network(
-            architecture, info, seed=0
-        )  # Its fingerprint covers its files; this checks that it fits.
+        return architecture  # Its fingerprint covers its files.
     return _tried("models", architecture, build)
 
 

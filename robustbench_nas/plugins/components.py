@@ -12,6 +12,7 @@ from typing import Any
 
 from robustbench_nas.core.component import Component, UsedFile
 from robustbench_nas.core.errors import InputError
+from robustbench_nas.core.keys import LEFT_OUT_OPTIONS
 from robustbench_nas.core.paths import user_path
 from robustbench_nas.plugins import objects
 from robustbench_nas.plugins.calling import Maker
@@ -51,7 +52,9 @@ def resolve(kind: Kind, text: str, base: Path = Path()) -> Component:
         options = maker.options.settle(written, component.name, with_defaults=component.path is None)
     except InputError as error:
         raise InputError(f"In the {singular(kind)} {objects.label(text)!r}: {error}") from None
-    return component.model_copy(update={"options": options})
+    left_out = LEFT_OUT_OPTIONS.get((kind, component.name), {})
+    keyed = {key: value for key, value in options.items() if (key, value) not in left_out.items()}
+    return component.model_copy(update={"options": keyed})
 
 
 def locate(kind: Kind, text: str, base: Path = Path()) -> tuple[Component, str]:
@@ -76,7 +79,7 @@ def create(kind: Kind, component: Component, *arguments: Any) -> Any:
         running = load_source(Path(str(component.path)), afresh=kind == "models").running(parts["name"])
     maker = _maker(kind, component)
     with running:
-        return maker.make(arguments, component.options)
+        return maker.make(arguments, LEFT_OUT_OPTIONS.get((kind, component.name), {}) | component.options)
 
 
 def trust(kind: Kind, names: Iterable[str], components: Iterable[Component]) -> None:

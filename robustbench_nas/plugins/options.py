@@ -13,7 +13,7 @@ from typing import Any
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
 from robustbench_nas.core.errors import InputError, first_reason, suggest
-from robustbench_nas.core.values import KEYED_IF_SET, parse_number
+from robustbench_nas.core.values import parse_number
 
 # A quote opens a text only where a value starts, so that an apostrophe inside a path is a plain character.
 _PIECE = re.compile(r"""(?:^|(?<=[=,\[(]))\s*(?:"[^"]*"|'[^']*')|.""", re.DOTALL)
@@ -90,10 +90,6 @@ class _Option:
                 reason = first_reason(error)
         raise InputError(f"{self.parameter.name}={candidates[-1]}: {reason}.")
 
-    def is_unkeyed(self, value: Any) -> bool:
-        marks = getattr(self.parameter.annotation, "__metadata__", ())
-        return KEYED_IF_SET in marks and value == self.stored(self.parameter.default)
-
 
 class Options:
     """The options that a plugin takes.
@@ -135,9 +131,7 @@ class Options:
                 raise InputError(f"the option {key!r} is required.")
             elif with_defaults:
                 settled[key] = option.stored(option.parameter.default)
-        return {
-            key: value for key, value in settled.items() if not self._known[key].is_unkeyed(value)
-        } | extra
+        return settled | extra
 
     def typed(self, stored: Mapping[str, Any]) -> dict[str, Any]:
         """Options are stored as JSON, so a tuple or a path needs its type back."""

@@ -1,15 +1,28 @@
-"""Search settings. The defaults are the paper's for MNIST."""
+"""Search settings. The values here are those of `defaults = "fixed"`, which are the paper's for MNIST."""
 
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
 from robustbench_nas.core.genotype import PAPER_OPS, DartsGenotype, Genotype, NetworkSize
-from robustbench_nas.core.values import KEYED_IF_SET, Count, Share, Whole
+from robustbench_nas.core.values import Count, Share, Whole
 from robustbench_nas.training.settings import LoopSettings
 
 CELL_SPACES = ("edges", "all-edges", "nodes")
 SHARED_WEIGHTS = "shared-weights"
+DEFAULT_SPACE, DEFAULT_STRATEGY = "residual", "surrogate"
+"""With that space's scorer, they are what our audits and comparisons favour."""
+PAPERS_STRATEGIES = ("abandit", "ucbnas", "ucbnas-pruning")
+CELL_KEYS = (
+    "ops",
+    "channels",
+    "cells",
+    "reductions",
+    "nodes",
+    "stem_stride",
+    "robust_weight",
+    "max_parameters",
+)
 
 
 class SearchSettings(LoopSettings):
@@ -17,7 +30,7 @@ class SearchSettings(LoopSettings):
     defense: str = "fgsm-rs"
     ops: tuple[str, ...] = Field(default=PAPER_OPS, min_length=1)
     space: str = "edges"
-    scorer: Annotated[str | None, KEYED_IF_SET] = None
+    scorer: str | None = None
     """None is "shared-weights" in the paper's cells, and "training" in any other space."""
     channels: Count = 16
     cells: Annotated[Count, Field(le=64)] = 6

@@ -6,21 +6,14 @@ from pathlib import Path
 
 import torch
 
-from robustbench_nas.core.genotype import GenotypeNetwork
 from robustbench_nas.core.records import Environment, Record
 from robustbench_nas.core.results import ModelResult, Result
-from robustbench_nas.core.values import derive_seed
 from robustbench_nas.core.version import VERSION
-from robustbench_nas.models.building import build_model
 from robustbench_nas.models.cost import count_parameters
-from robustbench_nas.models.defended import defended, wraps
-from robustbench_nas.models.genotype_networks import within_cap
-from robustbench_nas.models.io.files import save_model
-from robustbench_nas.models.io.restoring import check_restores
 from robustbench_nas.runtime.devices import hardware_name, pick_device
 from robustbench_nas.runtime.self_check import collected_self_checks
-from robustbench_nas.stages.epochs import epoch_file, take_epoch
-from robustbench_nas.stages.inputs import architecture_of, finished_model, open_data, read_spec
+from robustbench_nas.stages.epochs import take_epoch
+from robustbench_nas.stages.inputs import finished_model, read_spec
 from robustbench_nas.stages.judging import Context, corruptions_stage, distances_stage, evaluate_stage
 from robustbench_nas.stages.searching import search_stage
 from robustbench_nas.stages.shared_scores import shared_scores_stage
@@ -35,11 +28,10 @@ from robustbench_nas.stages.specs import (
     TrainSpec,
     TrialSpec,
 )
-from robustbench_nas.stages.training_files import load_start, open_extra_images
+from robustbench_nas.stages.training import train_stage
 from robustbench_nas.stages.trials import trial_stage
 from robustbench_nas.store.run_folder import RunFolder
 from robustbench_nas.training.checkpoints import Checkpoints
-from robustbench_nas.training.final import train
 
 
 def compute_stage(
@@ -61,7 +53,7 @@ def compute_stage(
             case ScoresSpec():
                 result = shared_scores_stage(spec, context)
             case TrainSpec():
-                (result, pace), product = _train(spec, context), folder.model_file
+                (result, pace), product = train_stage(spec, context), folder.model_file
             case EpochSpec():
                 result, product = take_epoch(run, spec), folder.model_file
             case LoadSpec():
@@ -87,41 +79,6 @@ def compute_stage(
         made_from=made_from,
         self_checks=tuple(self_checks),
     )
-
-
-def _train(spec: TrainSpec, context: Context) -> tuple[ModelResult, float | None]:
-    info, images = open_data(spec.data, context.data_dir)
-    architecture = architecture_of(context.run, spec.network)
-    if isinstance(architecture, GenotypeNetwork):
-        architecture = within_cap(architecture, info)
-    network = build_model(architecture, info, seed=derive_seed(spec.seed, "weights"))
-    if spec.start_from:
-        load_start(network, spec.start_from)
-    model = defended(network, spec.defense, seed=spec.seed)
-    result, weights, pace = train(
-        model,
-        images,
-        spec.defense,
-        spec.threat,
-        spec.settings,
-        seed=derive_seed(spec.seed, "train"),
-        device=context.device,
-        checkpoints=context.checkpoints,
-        progress=context.progress,
-        classes=info.classes,
-        extra_images=open_extra_images(spec.extra_images, info) if spec.extra_images else None,
-    )
-    # The kept epoch is saved last, so that the model ends with its weights.
-    for number in sorted(weights, key=lambda number: number == result.kept_epoch):
-        model.load_state_dict(weights[number]["model"])
-        attacker = weights[number]["attacker"]
-        # A file that does not name the defense opens even where its plugin is not installed.
-        needed = spec.defense if attacker or wraps(spec.defense) else None
-        file = epoch_file(context.folder, result, "best" if number == result.best_epoch else "last")
-        save_model(file, model, architecture, info, needed, attacker)
-    restored = finished_model(context.run, spec.key, context.data_dir)
-    check_restores(model.cpu(), restored, images.batch(torch.arange(2), "cpu"))
-    return result, pace
 
 
 def _environment(device: torch.device) -> Environment:

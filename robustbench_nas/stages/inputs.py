@@ -17,6 +17,7 @@ from robustbench_nas.core.values import digest
 from robustbench_nas.data.corruptions import Corruptions
 from robustbench_nas.data.datasets import Dataset, load_split, open_dataset
 from robustbench_nas.data.images import Images
+from robustbench_nas.data.overlap import rows_not_in
 from robustbench_nas.models.building import Architecture
 from robustbench_nas.models.io.files import read_header
 from robustbench_nas.models.io.loading import identity_of, open_model
@@ -48,6 +49,8 @@ def _open_data(data_json: str, data_dir: Path | None) -> tuple[DataInfo, Images]
     data = DataRef.model_validate_json(data_json)
     dataset = open_dataset(data.dataset, data_dir)
     images = load_split(dataset, data.split, data.limit)
+    if data.without_test_images:
+        images = images.subset(rows_not_in(load_split(dataset, "test", None), images))
     if images.fingerprint() != data.fingerprint:
         raise InputError(f"The data {dataset.info.name!r} changed after the run was planned. Run it again.")
     return dataset.info, images

@@ -1,18 +1,19 @@
 """What each kind of stage computes, and the key under which its result is stored."""
 
 from functools import cached_property
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
-from pydantic import BaseModel, Field, TypeAdapter
+from pydantic import Field, TypeAdapter
 
 from robustbench_nas.core.component import Component, UsedFile
 from robustbench_nas.core.genotype import Genotype, GenotypeNetwork, NetworkSize
+from robustbench_nas.core.keys import identity
 from robustbench_nas.core.norms import NormName
 from robustbench_nas.core.threat import ThreatModel
-from robustbench_nas.core.values import KEYED_IF_SET, Frozen, digest
+from robustbench_nas.core.values import Frozen, digest
 from robustbench_nas.search.settings import SearchSettings
 from robustbench_nas.search.size_cap import SizeCap
-from robustbench_nas.training.settings import NOT_KEYED, TrainSettings
+from robustbench_nas.training.settings import TrainSettings
 
 
 class DataRef(Frozen):
@@ -20,6 +21,7 @@ class DataRef(Frozen):
     split: Literal["train", "test"]
     limit: int | None = None
     fingerprint: str
+    without_test_images: bool = False
 
 
 class SearchedNetwork(Frozen):
@@ -30,13 +32,15 @@ class SearchedNetwork(Frozen):
 class _Stage(Frozen):
     format: Literal[1] = 1
     kind: str
+    version: int = 1
+    """A kind of stage raises it when its own code, and no plugin's, comes to give other numbers."""
     data: DataRef
     threads: int
     """It is in the key because it sets the order of sums, and so the last bits of every number."""
 
     @cached_property
     def key(self) -> str:
-        return f"{self.kind}-{digest(_identity(self))}"
+        return f"{self.kind}-{digest(identity(self))}"
 
     @property
     def parents(self) -> tuple[str, ...]:
@@ -52,9 +56,9 @@ class SearchSpec(_Stage):
     settings: SearchSettings
     cap: SizeCap | None
     seed: int
-    space: Annotated[Component | None, KEYED_IF_SET] = None
+    space: Component | None = None
     """None stands for the paper's cells."""
-    scorer: Annotated[Component | None, KEYED_IF_SET] = None
+    scorer: Component | None = None
     """None stands for shared weights with the paper's reward."""
 
 
@@ -87,19 +91,34 @@ class ScoresSpec(_Stage):
     genotypes: tuple[Genotype, ...]
 
 
+class Intake(Frozen):
+    """What a training does to take a network as it is. A plain, new one needs none of it."""
+
+    mean: tuple[float, ...] | None = None
+    std: tuple[float, ...] | None = None
+    """They replace the normalisation of the dataset, the network or its file."""
+    new_head: bool = False
+    frozen: tuple[str, ...] = ()
+    """The layers that stay in eval mode."""
+    keeps_scales: bool = False
+    """Whether Muon leaves each kernel the length that it has."""
+    sees_through: bool = False
+
+
 class TrainSpec(_Stage):
     kind: Literal["train"] = "train"
     network: SearchedNetwork | GenotypeNetwork | Component
     ops: tuple[Component, ...] = ()
     """The ops of a genotype file, so that a new version of one changes the key."""
-    space: Annotated[Component | None, KEYED_IF_SET] = None
+    space: Component | None = None
     """Likewise its space."""
     defense: Component
     threat: ThreatModel
     settings: TrainSettings
     seed: int
-    start_from: Annotated[UsedFile | None, KEYED_IF_SET] = None
-    extra_images: Annotated[UsedFile | None, KEYED_IF_SET] = None
+    start_from: UsedFile | None = None
+    extra_images: UsedFile | None = None
+    intake: Intake | None = None
 
     @property
     def parents(self) -> tuple[str, ...]:
@@ -138,14 +157,14 @@ class LoadSpec(_Stage):
 
 class _Attacking(_Stage):
     model: str
-    see_through: Annotated[bool | None, KEYED_IF_SET] = None
+    see_through: bool | None = None
     """Whether attacks get past a mask on the model's gradients. None means yes, on a network of ours.
 
     Those have no mask, so their stored outcomes stay valid. A user's model may have one.
     """
-    stand_in: Annotated[str | None, KEYED_IF_SET] = None
-    averaged_passes: Annotated[int | None, KEYED_IF_SET] = None
-    batch_size: Annotated[int | None, KEYED_IF_SET] = None
+    stand_in: str | None = None
+    averaged_passes: int | None = None
+    batch_size: int | None = None
     seed: int
 
 
@@ -155,12 +174,12 @@ class EvaluateSpec(_Attacking):
     """None stands for clean accuracy and the checks of the model itself."""
     source: str | None = None
     """The model on which a black-box attack makes its examples."""
-    attacker: Annotated[str | None, KEYED_IF_SET] = None
+    attacker: str | None = None
     """The training whose learned attacker makes them."""
     threat: ThreatModel
-    target: Annotated[str | int | None, KEYED_IF_SET] = None
-    counts_passes: Annotated[bool, KEYED_IF_SET] = False
-    keeps_images: Annotated[bool, KEYED_IF_SET] = False
+    target: str | int | None = None
+    counts_passes: bool = False
+    keeps_images: bool = False
 
     @property
     def parents(self) -> tuple[str, ...]:
@@ -170,8 +189,6 @@ class EvaluateSpec(_Attacking):
 class DistanceSpec(_Attacking):
     kind: Literal["distances"] = "distances"
     norm: NormName
-    version: int = 1
-    """That of the search, which is no plugin."""
 
     @property
     def parents(self) -> tuple[str, ...]:
@@ -204,16 +221,3 @@ Spec = (
     | CorruptionSpec
 )
 SPEC: TypeAdapter[Spec] = TypeAdapter(Annotated[Spec, Field(discriminator="kind")])
-
-
-def _identity(value: Any) -> Any:
-    """`value` as JSON, without what changes no result, such as the `path` at which a file lies."""
-    if isinstance(value, BaseModel):
-        return {
-            name: _identity(getattr(value, name))
-            for name, field in type(value).model_fields.items()
-            if name != "path"
-            and NOT_KEYED not in field.metadata
-            and not (KEYED_IF_SET in field.metadata and getattr(value, name) == field.default)
-        }
-    return [_identity(item) for item in value] if isinstance(value, tuple) else value

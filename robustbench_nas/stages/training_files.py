@@ -4,17 +4,12 @@ import logging
 from pathlib import Path
 from typing import TypedDict
 
-from torch import nn
-
 from robustbench_nas.core.component import UsedFile
 from robustbench_nas.core.data_info import DataInfo
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.paths import user_path
 from robustbench_nas.data.extra_images import ExtraImages
-from robustbench_nas.models.defended import defended
 from robustbench_nas.models.io.checkpoints import split_key
-from robustbench_nas.models.io.files import read_header
-from robustbench_nas.models.io.weights import load_weights
 from robustbench_nas.plugins.user_files import file_digest
 from robustbench_nas.training.curves import check_tensorboard
 from robustbench_nas.training.diagnosis import missing_extra_images
@@ -48,12 +43,8 @@ def training_files(settings: TrainSettings, info: DataInfo, base: Path) -> Train
     return files
 
 
-def load_start(network: nn.Module, file: UsedFile) -> None:
-    """Give `network`, which no defense has wrapped yet, the weights in `file`."""
-    path = Path(str(file.path))
-    _check_unchanged(file, _weights_digest(path))
-    header = read_header(split_key(path)[0])
-    load_weights(defended(network, header.defense if header else None), path)
+def check_weights_unchanged(file: UsedFile) -> None:
+    _check_unchanged(file, _weights_digest(Path(str(file.path))))
 
 
 def open_extra_images(file: UsedFile, info: DataInfo) -> ExtraImages:

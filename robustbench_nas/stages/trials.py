@@ -21,6 +21,7 @@ from robustbench_nas.stages.specs import TrialSpec, TrialTraining
 from robustbench_nas.training.batches import first_images
 from robustbench_nas.training.final import train
 from robustbench_nas.training.held_out import HeldOutCheck
+from robustbench_nas.training.view import find_view
 
 
 def trial_stage(spec: TrialSpec, context: Context) -> tuple[TrialResult, float | None]:
@@ -39,8 +40,9 @@ def trial_stage(spec: TrialSpec, context: Context) -> tuple[TrialResult, float |
         seeded_globals(spec.seed, device),
     ):
         scorer, generator = create("scorers", spec.judge), ImageGenerator(spec.seed, rows.to(device))
+        seen = find_view(model, held, spec.threat, info.classes, may_mask=False).of(model)
         context.checkpoints.leave_out_warm_up()
-        score = checked_score(scorer(model, x, y, spec.threat, generator), spec.judge.name)
+        score = checked_score(scorer(seen, x, y, spec.threat, generator), spec.judge.name)
     return TrialResult(score=score), None
 
 
@@ -54,7 +56,10 @@ def _trained(
     context: Context,
 ) -> tuple[TrialResult, float | None]:
     """A divergence is a verdict on the network, and must not end its search."""
-    model, device = defended(network, training.defense, seed=spec.seed), context.device
+    device = context.device
+    model = defended(network, training.defense, seed=spec.seed).to(device)
+    may_mask = any(plugin and plugin.is_users for plugin in (spec.space, *spec.ops))
+    view = find_view(model, rest, spec.threat, classes, may_mask=may_mask)
     try:
         trained = train(
             model,
@@ -67,10 +72,19 @@ def _trained(
             checkpoints=context.checkpoints,
             progress=context.progress,
             classes=classes,
+            view=view,
+            last_check=training.settings.held_out != 0,
         )
         seconds, batch_size = context.checkpoints.seconds(), training.settings.batch_size
-        check = HeldOutCheck(held, spec.threat, batch_size=batch_size, seed=spec.split_seed, device=device)
-        measures = check.measures(model, pgd_steps=training.check_steps)
+        check = HeldOutCheck(
+            held,
+            spec.threat,
+            batch_size=batch_size,
+            seed=spec.split_seed,
+            device=device,
+            balanced=training.settings.balance,
+        )
+        measures = check.measures(view.of(model), pgd_steps=training.check_steps)
     except DivergedError:
         return TrialResult(), None
     return TrialResult(measures=measures, warnings=trained.result.warnings), seconds

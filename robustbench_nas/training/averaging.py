@@ -2,38 +2,54 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from copy import deepcopy
+from contextlib import contextmanager
 from itertools import chain
 
 import torch
 from torch import Tensor, nn
-from torch.optim.swa_utils import get_ema_multi_avg_fn
+
+from robustbench_nas.models.borrowing import kept_as_it_is
+from robustbench_nas.training.settings import TrainSettings
 
 
-class WeightAverage(nn.Module):
-    """Torch's `AveragedModel` gives the same numbers, but copies its count to the GPU in every step."""
+class WeightAverage:
+    """It holds tensors and no second network, since some networks cannot be copied."""
 
-    n_averaged: Tensor
-
-    def __init__(self, model: nn.Module, decay: float) -> None:
-        super().__init__()
-        self.module = deepcopy(model)
-        self._blend = get_ema_multi_avg_fn(decay)
-        self.register_buffer("n_averaged", torch.tensor(0))
+    def __init__(self, model: nn.Module, settings: TrainSettings) -> None:
+        self._model, self._settings, self._steps = model.train(), settings, 0
+        self._averages = {name: tensor.detach().clone() for name, tensor in self._tensors()}
 
     @torch.no_grad()
-    def update(self, model: nn.Module) -> None:
+    def update(self) -> None:
+        decay = self._settings.average if self._steps else 0.0
+        if self._settings.average_warmup:
+            decay = min(decay, (1 + self._steps) / (10 + self._steps))
         by_dtype = defaultdict(list)
-        for average, current in zip(_tensors(self.module), _tensors(model), strict=True):
-            by_dtype[average.dtype].append((average, current))
+        for name, current in self._tensors():
+            by_dtype[current.dtype].append((self._averages[name], current))
         for pairs in by_dtype.values():
             averages, currents = map(list, zip(*pairs, strict=True))
-            if self.n_averaged:
-                self._blend(averages, currents, None)
-            else:
-                torch._foreach_copy_(averages, currents)
-        self.n_averaged += 1
+            torch._foreach_lerp_(averages, currents, 1 - decay)
+        self._steps += 1
 
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        """Meanwhile the network has the averages in place of its own tensors."""
+        with kept_as_it_is(self._model):
+            for name, tensor in self._tensors():
+                tensor.detach().copy_(self._averages[name])
+            yield
 
-def _tensors(model: nn.Module) -> Iterator[Tensor]:
-    return chain(model.parameters(), model.buffers())
+    def state_dict(self) -> dict[str, Tensor]:
+        averages = {f"module.{name}": average for name, average in self._averages.items()}
+        return averages | {"n_averaged": torch.tensor(self._steps)}
+
+    def load_state_dict(self, state: dict[str, Tensor]) -> None:
+        self._steps = int(state["n_averaged"])
+        for name, average in self._averages.items():
+            average.copy_(state.get(f"module.{name}", average))
+
+    def _tensors(self) -> Iterator[tuple[str, Tensor]]:
+        buffers = self._model.named_buffers() if self._settings.average_statistics else ()
+        tensors = chain(self._model.named_parameters(), buffers)
+        return ((name, tensor) for name, tensor in tensors if tensor.is_floating_point())

@@ -13,7 +13,10 @@ from robustbench_nas.data.extra_images import ExtraImages
 from robustbench_nas.data.images import Images, TensorImages
 from robustbench_nas.data.mixing import Mixing
 from robustbench_nas.data.prefetch import prefetched
+from robustbench_nas.data.splits import class_sizes
 from robustbench_nas.training.settings import LoopSettings
+
+_MOST_OVERSAMPLING = 50  # A class of a few images would otherwise take a large part of every batch.
 
 
 class Batch(NamedTuple):
@@ -76,7 +79,12 @@ class BatchSource:
         self.images, self.settings, self.extra = images.to(device), settings, extra
         self.classes, self.seed, self.device = classes, seed, device
         self._height, self._width = first_images(images).shape[2:]
-        self._augmentation = Augmentation(pad=settings.pad, flip=settings.flip, cutout=settings.cutout)
+        self._augmentation = Augmentation(
+            pad=settings.pad,
+            flip=settings.flip is True,
+            cutout=settings.cutout,
+            reflect=settings.pad_mode == "reflect",
+        )
         self._mixing = Mixing(mixup=settings.mixup, cutmix=settings.cutmix)
 
     def __len__(self) -> int:
@@ -86,8 +94,7 @@ class BatchSource:
 
     def epoch(self, number: int) -> Iterator[Batch]:
         shuffler = torch.Generator().manual_seed(derive_seed(self.seed, "batches", number))
-        order = torch.randperm(len(self.images), generator=shuffler)
-        order = order[: self.settings.images_per_epoch(len(order))]
+        order = self._order(shuffler)
         # A GPU needs one shape for its autotuner. On the CPU, stored results depend on these very batches
         # and on the order of these draws.
         on_cpu = self.device.type == "cpu"
@@ -103,6 +110,14 @@ class BatchSource:
             for batch, drawn in zip(batches, torch.cat(draws).to(self.device).split(sizes), strict=True)
         )
         return self._mixed(augmented, sizes, number) if self.settings.mixes_images else augmented
+
+    def _order(self, shuffler: torch.Generator) -> Tensor:
+        count = self.settings.images_per_epoch(len(self.images))
+        if not self.settings.balance:
+            return torch.randperm(len(self.images), generator=shuffler)[:count]
+        sizes = class_sizes(self.images.labels).double()
+        chances = (sizes.max() / sizes).clamp(max=_MOST_OVERSAMPLING)
+        return torch.multinomial(chances, count, replacement=True, generator=shuffler)
 
     def _own(self, rows: Sequence[Tensor]) -> Iterator[Batch]:
         labels = on_device([self.images.labels[batch] for batch in rows], self.device)

@@ -1,6 +1,7 @@
 """Signs that a training has failed, as warnings that say what to change."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Collection, Sequence
 
 from torch import nn
 
@@ -9,14 +10,17 @@ from robustbench_nas.core.results import Caveat, Epoch, ModelResult
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.defenses.protocol import Defense
 from robustbench_nas.training.held_out import SMALL_STEPS, HeldOutCheck
+from robustbench_nas.training.history import History
+from robustbench_nas.training.review import Review
 from robustbench_nas.training.settings import TrainSettings
 
 ESCAPED, SWITCHED = "training-escaped-attack", "training-switched-mode"
 _COLLAPSED, _NEAR_CHANCE, _FOOLED = "training-collapsed", "training-near-chance", "training-check-fooled"
+_NOT_ROBUST = "training-not-robust"
 _CURE = "Give the defense mode=train."
 ALARMING_GAP = 0.2
 """Two held-out accuracies that should be alike are taken to disagree if they differ by more than this."""
-_SECOND_OPINION_IMAGES = 500  # They show such a gap, and thousands would cost as much as a short training.
+_HARDLY_HURT = 0.85
 
 
 def short_reach(defense: Defense, threat: ThreatModel) -> list[Caveat]:
@@ -38,51 +42,92 @@ def missing_extra_images(settings: TrainSettings) -> Caveat:
     return Caveat(code="training-no-extra-images", message=message)
 
 
-def collapse(epochs: Sequence[Epoch], kept: int, best: int) -> list[Caveat]:
+def collapse(epochs: Sequence[Epoch], kept: int, best: int, at_chance: Collection[int] = ()) -> list[Caveat]:
     """`kept` and `best` are epochs, counted from 1."""
     outcome = f"Epoch {kept}'s weights were kept."
     if kept != best:
         outcome += f' Epoch {best} was the best; to use it, set keep = "best" or judge both epochs.'
     peak = 0.0
     for number, epoch in enumerate(epochs, start=1):
-        assert epoch.robust is not None
+        if epoch.robust is None:
+            continue
         if peak - epoch.robust > ALARMING_GAP:
             message = (
                 f"Held-out PGD accuracy fell from {peak:.1%} to {epoch.robust:.1%} in epoch {number}: "
                 f"it learned to beat its training attack alone. {outcome}"
             )
             return [Caveat(code=_COLLAPSED, message=message)]
-        peak = max(peak, epoch.robust)
+        if number not in at_chance:  # One answer for all images is robust, and nothing to fall from.
+            peak = max(peak, epoch.robust)
     return []
 
 
-def near_chance(kept: Epoch, check: HeldOutCheck) -> list[Caveat]:
-    assert kept.clean is not None
-    if not check.near_chance(kept.clean):
-        return []
-    message = (
-        f"The kept weights classify only {kept.clean:.1%} of held-out images, which is near chance. "
-        "Train for longer, or raise eps_warmup."
-    )
-    return [Caveat(code=_NEAR_CHANCE, message=message)]
+def fall(history: History, held_out: int) -> str | None:
+    """The sign of a collapse in the last epoch, if it is beyond the noise of so many held-out images."""
+    now, peak = history.epochs[-1].robust, history.epochs[history.best - 1].robust
+    if not history.adversarial or now is None or peak is None or history.best in history.at_chance:
+        return None
+    has_fallen = peak - now > max(ALARMING_GAP, 2 / math.sqrt(held_out))
+    return f"held-out PGD accuracy had fallen from {peak:.1%} to {now:.1%}" if has_fallen else None
 
 
-def fooled_check(model: nn.Module, kept: Epoch, check: HeldOutCheck, settings: TrainSettings) -> list[Caveat]:
-    """A second opinion on the kept weights, which `model` holds, if only the quick check has seen them."""
-    assert kept.robust is not None
-    if settings.check == "thorough" or kept.robust <= ALARMING_GAP:
-        return []
-    check = check.shortened(_SECOND_OPINION_IMAGES)
-    quick = check.accuracy(model, pgd_steps=settings.check_steps)
-    thorough = check.accuracy(model, pgd_steps=settings.check_steps, small_steps=True)
-    if quick - thorough <= ALARMING_GAP:
-        return []
-    message = (
-        f"The kept weights have {quick:.1%} under the held-out check, but {thorough:.1%} under "
-        f"{SMALL_STEPS} small steps: the network learned to beat large steps alone. "
-        'Set train.check = "thorough" to choose the epoch by both, or train with more and smaller steps.'
+def fooling(review: Review) -> str | None:
+    """The sign that a weak attack hardly hurts the network any more, while a strong one does."""
+    if (found := review.robustness) is None:
+        return None
+    weak = max(found.own, found.quick)
+    if weak < _HARDLY_HURT * review.answers.class_mean or weak - found.strong <= max(ALARMING_GAP, weak / 2):
+        return None
+    return (
+        f"the network withstood a weak attack on {weak:.1%} of images, but a strong one on {found.strong:.1%}"
     )
-    return [Caveat(code=_FOOLED, message=message)]
+
+
+def uselessness(review: Review, *, was_strengthened: bool) -> str | None:
+    """Without a stronger attack, a fooled network is the defense's honest result, and gets a warning."""
+    answers, robustness = review
+    if answers.is_at_chance:
+        return (
+            f"The training failed: the model classifies {answers.class_mean:.1%} of each class on average, "
+            f"where guessing gives {answers.chance:.1%}. Train for longer, lower train.lr or eps, or check "
+            "the labels."
+        )
+    if was_strengthened and robustness and robustness.strong < answers.chance and (sign := fooling(review)):
+        return (
+            f"The training failed, although its attack was strengthened: {sign}. Give the defense more "
+            "steps, or lower eps."
+        )
+    return None
+
+
+def of_the_kept_weights(review: Review, *, is_short: bool) -> list[Caveat]:
+    answers, found = review
+    if answers.class_mean < answers.chance + 0.1 * (1 - answers.chance):
+        message = (
+            f"The kept weights classify only {answers.class_mean:.1%} of each class on average, which is "
+            "near chance. Train for longer, or raise eps_warmup."
+        )
+        return [Caveat(code=_NEAR_CHANCE, message=message)]
+    if found and found.quick - found.strong > ALARMING_GAP:
+        message = (
+            f"The kept weights have {found.quick:.1%} under each epoch's check, but {found.strong:.1%} under "
+            f"{SMALL_STEPS} small steps and Square: the network learned to beat large steps alone. "
+            'Set train.check = "thorough" to choose the epoch by small steps too, or train with more steps.'
+        )
+        return [Caveat(code=_FOOLED, message=message)]
+    if found and found.strong < answers.chance / 2 and not is_short:
+        message = (
+            f"The kept weights have {found.strong:.1%} under attack, where guessing gives "
+            f"{answers.chance:.1%}. The defense gave no robustness at this eps."
+        )
+        return [Caveat(code=_NOT_ROBUST, message=message)]
+    return []
+
+
+def failed_check(name: str, error: Exception) -> Caveat:
+    reason = str(error).partition("\n")[0]
+    message = f"The training went on without {name}, which failed ({type(error).__name__}: {reason})."
+    return Caveat(code="training-unchecked", message=message)
 
 
 def escape(
@@ -119,6 +164,6 @@ def for_another_epoch(result: ModelResult, number: int) -> tuple[Caveat, ...]:
     for warning in result.warnings:
         if warning.code == _COLLAPSED:
             warnings += collapse(result.epochs, number, result.best_epoch or number)
-        elif warning.code not in (_NEAR_CHANCE, _FOOLED):
+        elif warning.code not in (_NEAR_CHANCE, _FOOLED, _NOT_ROBUST):
             warnings.append(warning)
     return tuple(warnings)

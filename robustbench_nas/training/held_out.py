@@ -1,11 +1,10 @@
 """Accuracy on held-out training images. Search and checkpoint selection never see the test set."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from copy import copy, deepcopy
 from itertools import islice
-from typing import Self
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -13,12 +12,15 @@ from torch import Tensor, nn
 from robustbench_nas.attacks.ascent import ascend
 from robustbench_nas.attacks.losses import cross_entropy, log_odds
 from robustbench_nas.attacks.randomness import ImageGenerator
+from robustbench_nas.attacks.square import Square
 from robustbench_nas.core.errors import DivergedError
 from robustbench_nas.core.results import Measures
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.core.values import derive_seed
 from robustbench_nas.data.images import Images
+from robustbench_nas.data.splits import class_sizes
 from robustbench_nas.defenses.adversarial import pgd_examples
+from robustbench_nas.models.borrowing import kept_as_it_is
 from robustbench_nas.runtime.devices import autotuned
 from robustbench_nas.runtime.seeding import seeded_globals
 from robustbench_nas.training.batches import even_batches, on_device, pixel_batches
@@ -26,11 +28,38 @@ from robustbench_nas.training.batches import even_batches, on_device, pixel_batc
 SMALL_STEPS = 40
 _SMALL_STEP = 1 / 30  # This is a share of eps. On MNIST it gives the usual 40 steps of 0.01.
 
+_NEARLY_ALL = 0.95
+
+
+class Answers(NamedTuple):
+    """What a network says of clean images."""
+
+    accuracy: float
+    class_mean: float
+    """The mean of the classes' accuracies, which no class can win by its size."""
+    chance: float
+    """The `class_mean` of any guessing."""
+    is_constant: bool
+
+    @property
+    def is_at_chance(self) -> bool:
+        return (
+            self.class_mean < min(2 * self.chance, self.chance + 0.1 * (1 - self.chance)) and self.chance < 1
+        )
+
 
 class HeldOutCheck:
     def __init__(
-        self, images: Images, threat: ThreatModel, *, batch_size: int, seed: int, device: torch.device
+        self,
+        images: Images,
+        threat: ThreatModel,
+        *,
+        batch_size: int,
+        seed: int,
+        device: torch.device,
+        balanced: bool = False,
     ) -> None:
+        """If it is `balanced`, every class counts alike in its figures, whatever its size."""
         self.images, self.threat, self.device = images.to(device), threat, device
         self.seed = derive_seed(seed, "held-out check")
         # The order is shuffled, because the search network normalises by each batch's own statistics.
@@ -38,17 +67,25 @@ class HeldOutCheck:
         self._rows = even_batches(order, batch_size)
         self._ids = on_device(self._rows, device)
         self._labels = on_device([images.labels[rows] for rows in self._rows], device)
+        self._truth = images.labels[order]
+        self._by_class = 1 / class_sizes(self._truth).double()
+        self._weights = self._by_class if balanced else torch.ones_like(self._by_class)
 
-    def shortened(self, images: int) -> Self:
-        """The same check, on as many of its first batches as it takes to have that many images."""
-        short, batches = copy(self), math.ceil(images / len(self._rows[0]))
-        short._rows, short._ids, short._labels = (
-            parts[:batches] for parts in (self._rows, self._ids, self._labels)
+    def answers(self, model: nn.Module) -> Answers:
+        with self._checking(model), torch.no_grad():
+            predicted = torch.cat([model(x).argmax(1) for x, _, _ in self._batches()]).cpu()
+        correct, classes = predicted == self._truth, len(self._truth.unique())
+        return Answers(
+            accuracy=self._mean(correct),
+            class_mean=float(self._by_class[correct].sum()) / classes,
+            chance=1 / classes,
+            is_constant=bool(predicted.bincount().max() >= _NEARLY_ALL * len(predicted)),
         )
-        return short
 
-    def accuracy(self, model: nn.Module, *, pgd_steps: int = 0, small_steps: bool = False) -> float:
-        """With `small_steps`, an image must also withstand a second attack, of many small steps.
+    def accuracy(
+        self, model: nn.Module, *, pgd_steps: int, small_steps: bool = False, queries: int = 0
+    ) -> float:
+        """An image must also withstand many `small_steps`, and Square with that many `queries`, if asked.
 
         A network that was trained on a few large steps can learn to beat those alone, and so fool a check
         that takes large steps too.
@@ -56,12 +93,25 @@ class HeldOutCheck:
         verdicts = []
         with self._checking(model):
             for x, y, generator in self._batches():
-                x_adv = pgd_examples(model, x, y, self.threat, generator, steps=pgd_steps) if pgd_steps else x
-                correct = _correct(model, x_adv, y)
+                correct = _correct(
+                    model, pgd_examples(model, x, y, self.threat, generator, steps=pgd_steps), y
+                )
                 if small_steps:
                     correct &= self._withstands_small_steps(model, x, y, generator)
+                if queries:
+                    correct &= _correct(
+                        model, Square(queries=queries)(model, x, y, self.threat, generator), y
+                    )
                 verdicts.append(correct)
-        return torch.cat(verdicts).sum().item() / sum(map(len, verdicts))
+        return self._mean(torch.cat(verdicts))
+
+    def accuracy_under(self, model: nn.Module, attack: Callable[..., Tensor]) -> float:
+        with self._checking(model):
+            verdicts = [
+                _correct(model, attack(model, x, y, self.threat, generator), y)
+                for x, y, generator in self._batches()
+            ]
+        return self._mean(torch.cat(verdicts))
 
     def measures(self, model: nn.Module, *, pgd_steps: int) -> Measures:
         figures = []
@@ -72,26 +122,35 @@ class HeldOutCheck:
                     logits = model(x_adv)
                 verdicts = _correct(model, x, y).float(), (logits.argmax(1) == y).float()
                 figures.append(torch.stack([*verdicts, cross_entropy(logits, y)]))
-        clean, robust, loss = torch.cat(figures, 1).cpu().double().mean(1).tolist()
+        clean, robust, loss = map(self._mean, torch.cat(figures, 1))
         if not math.isfinite(loss):
             raise DivergedError(f"The loss on held-out images is {loss}. Try a lower lr.")
         return Measures(clean=clean, robust=robust, loss=loss)
 
     def accuracy_by_mode(self, model: nn.Module, *, pgd_steps: int) -> tuple[float, float]:
         """Accuracy in eval mode, then in train mode, on two batches of examples made in eval mode."""
-        # A copy runs in train mode, which would otherwise move the batch norm statistics.
-        in_training, verdicts = deepcopy(model).train(), []
         with self._checking(model):
-            for x, y, generator in islice(self._batches(), 2):
-                x_adv = pgd_examples(model, x, y, self.threat, generator, steps=pgd_steps)
-                verdicts.append(torch.stack([_correct(model, x_adv, y), _correct(in_training, x_adv, y)]))
-        in_eval_mode, in_train_mode = torch.cat(verdicts, 1).float().mean(1).tolist()
+            examples = [
+                (pgd_examples(model, x, y, self.threat, generator, steps=pgd_steps), y)
+                for x, y, generator in islice(self._batches(), 2)
+            ]
+            with kept_as_it_is(model):  # Train mode moves batch norm's statistics.
+                in_eval_mode, in_train_mode = (
+                    torch.cat([_correct(model.train(mode), *batch) for batch in examples])
+                    .float()
+                    .mean()
+                    .item()
+                    for mode in (False, True)
+                )
         return in_eval_mode, in_train_mode
 
     def near_chance(self, accuracy: float) -> bool:
         """Whether `accuracy` has come under a tenth of the way from naming the commonest class to perfect."""
-        chance = int(self.images.labels.bincount().max()) / len(self.images)
+        chance = float(self._truth.bincount(self._weights).max() / self._weights.sum())
         return accuracy < chance + 0.1 * (1 - chance)
+
+    def _mean(self, values: Tensor) -> float:
+        return float((values.cpu().double() * self._weights).sum() / self._weights.sum())
 
     @contextmanager
     def _checking(self, model: nn.Module) -> Iterator[None]:

@@ -14,7 +14,8 @@ _ADAM_SHARE, _ADAM_BETAS = 1 / 8, (0.9, 0.99)
 class Muon(Adam):
     """A kernel moves along its orthogonalised momentum. Its filters keep a mean square length of 1.
 
-    That fixed length takes the place of weight decay, and suits a kernel that a batch norm follows.
+    That fixed length takes the place of weight decay. With `keeps_scales`, it is the length that the filters
+    start with, so that trained weights compute what they did. A group that is `plain` is left to Adam.
     """
 
     def __init__(
@@ -25,8 +26,16 @@ class Muon(Adam):
         weight_decay: float,
         dtype: torch.dtype,
         fused: bool | None,
+        keeps_scales: bool = False,
     ) -> None:
         self._momentum, self._dtype = momentum, dtype
+        weights = [weight for group in groups if not group.get("plain") for weight in group["params"]]
+        scales = {
+            weight: float(weight.detach().norm()) / len(weight) ** 0.5 if keeps_scales else 1.0
+            for weight in weights
+            if weight.dim() == 4
+        }
+        self._scales = {kernel: scale for kernel, scale in scales.items() if scale}
         shares = [group | {"lr_share": _ADAM_SHARE} for group in groups]
         super().__init__(shares, betas=_ADAM_BETAS, weight_decay=weight_decay, fused=fused)
 
@@ -34,7 +43,7 @@ class Muon(Adam):
     def step(self, closure: Any = None) -> Any:
         for group in self.param_groups:
             for weight in group["params"]:
-                if weight.dim() == 4 and weight.grad is not None:
+                if weight in self._scales and weight.grad is not None:
                     self._move(weight, weight.grad, group["lr"] / _ADAM_SHARE)
                     weight.grad = None  # Adam passes over a weight without one.
         super().step()
@@ -47,7 +56,10 @@ class Muon(Adam):
         velocity = state["velocity"].mul_(self._momentum).add_(gradient)
         ahead = gradient.add(velocity, alpha=self._momentum).permute(0, 2, 3, 1)
         update = orthogonalised(ahead.flatten(1).to(self._dtype)).reshape(ahead.shape).permute(0, 3, 1, 2)
-        weight.mul_(len(weight) ** 0.5 / weight.norm().clamp_min(1e-12)).add_(update, alpha=-lr)
+        scale = self._scales[weight]
+        weight.mul_(scale * len(weight) ** 0.5 / weight.norm().clamp_min(1e-12)).add_(
+            update, alpha=-lr * scale
+        )
 
 
 def orthogonalised(matrix: Tensor) -> Tensor:

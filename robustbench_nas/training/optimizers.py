@@ -1,6 +1,5 @@
 """The optimisers that `optimizer` names. The trainer sets the rate of every group before each step."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,13 +8,25 @@ from torch.optim import SGD, Adam, Optimizer
 
 from robustbench_nas.runtime.precision import uses_bf16
 from robustbench_nas.training.muon import Muon
-from robustbench_nas.training.settings import LoopSettings, OptimizerName
+from robustbench_nas.training.settings import LoopSettings
 
 Groups = list[dict[str, Any]]
 
 
-def make_optimizer(model: nn.Module, settings: LoopSettings, device: torch.device) -> Optimizer:
-    return OPTIMIZERS[settings.optimizer](_decay_groups(model, settings), settings, device)
+def make_optimizer(
+    model: nn.Module,
+    others: list[nn.Parameter],
+    settings: LoopSettings,
+    device: torch.device,
+    keeps_scales: bool,
+) -> Optimizer:
+    """`others` are the defense's parameters, which may be of any kind, and so get no decay."""
+    groups = _decay_groups(model, settings)
+    if others:
+        groups.append({"params": others, "weight_decay": 0, "plain": True})
+    if settings.optimizer == "muon":
+        return _muon(groups, settings, device, keeps_scales)
+    return (_sgd if settings.optimizer == "sgd" else _adam)(groups, settings, device)
 
 
 def _decay_groups(model: nn.Module, settings: LoopSettings) -> Groups:
@@ -55,18 +66,12 @@ def _adam(groups: Groups, settings: LoopSettings, device: torch.device) -> Optim
     )
 
 
-def _muon(groups: Groups, settings: LoopSettings, device: torch.device) -> Optimizer:
+def _muon(groups: Groups, settings: LoopSettings, device: torch.device, keeps_scales: bool) -> Optimizer:
     return Muon(
         groups,
         momentum=settings.momentum,
         weight_decay=settings.weight_decay,
+        keeps_scales=keeps_scales,
         dtype=torch.bfloat16 if uses_bf16(settings.precision, device) else torch.float32,
         fused=(settings.fused and device.type == "cuda") or device.type == "cpu" or None,
     )
-
-
-OPTIMIZERS: dict[OptimizerName, Callable[[Groups, LoopSettings, torch.device], Optimizer]] = {
-    "sgd": _sgd,
-    "adam": _adam,
-    "muon": _muon,
-}

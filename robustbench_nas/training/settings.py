@@ -1,14 +1,12 @@
-"""Training settings. The defaults are the paper's for MNIST."""
+"""Training settings. The values here are those of `defaults = "fixed"`; defaults.py chooses better ones."""
 
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
-from robustbench_nas.core.values import KEYED_IF_SET, Count, Frozen, NonNegative, Positive, Share, Whole
+from robustbench_nas.core.keys import NOT_KEYED
+from robustbench_nas.core.values import Count, Frozen, NonNegative, Positive, Share, Whole
 from robustbench_nas.training.schedules import SCHEDULES, ScheduleName
-
-NOT_KEYED = "not keyed"
-"""Marks a setting that stage keys always leave out: a file's path, or a choice that changes no number."""
 
 
 def _not_an_epoch(share: float) -> float:
@@ -31,35 +29,42 @@ class LoopSettings(Frozen):
     optimizer: OptimizerName = "sgd"
     schedule: ScheduleName = "cosine"
     lr: Positive = 0.025
-    warmup: Annotated[Moment, KEYED_IF_SET] = 0.0
+    warmup: Moment = 0.0
     """Until then the rate rises linearly from zero to `lr`."""
-    milestones: Annotated[tuple[Moment, ...], KEYED_IF_SET] = (0.5, 0.75)
+    milestones: tuple[Moment, ...] = (0.5, 0.75)
     """At each of these, the schedule "step" multiplies the rate by `step_factor`."""
-    step_factor: Annotated[Share, KEYED_IF_SET] = 0.1
+    step_factor: Share = 0.1
     momentum: Fraction = 0.9
-    nesterov: Annotated[bool, KEYED_IF_SET] = False
+    nesterov: bool = False
+    cycle_momentum: bool = False
+    """Whether SGD's momentum falls by 0.1 as the rate rises, and comes back, around `momentum`."""
     weight_decay: NonNegative = 3e-4
-    decay_batch_norm: Annotated[bool, KEYED_IF_SET] = True
+    decay_batch_norm: bool = True
+    batch_norm_momentum: Annotated[Share, Field(gt=0)] | None = None
     clip: NonNegative = 5.0
     """The largest gradient norm; 0 turns clipping off."""
     batch_size: Annotated[int, Field(ge=2)] = 96
     epoch_images: Annotated[int, Field(ge=2)] | None = None
     """Train each epoch on a fresh sample of this size. None takes every image."""
     held_out: Annotated[int, Field(ge=2)] | None = None
+    balance: bool = False
+    """Whether every class is drawn equally often, and counts alike in held-out figures."""
     eps_warmup: Share = 0.0
     """The share of training over which eps rises from zero."""
-    eps_scale: Annotated[Positive, Field(le=4), KEYED_IF_SET] = 1.0
+    eps_scale: Annotated[Positive, Field(le=4)] = 1.0
     """The training attack's eps, as a multiple of the eps that the model is checked and judged at."""
     pad: Whole = 0
-    flip: bool = False
+    pad_mode: Literal["zeros", "reflect"] = "zeros"
+    flip: bool | Literal["auto"] = False
+    """Planning settles "auto", by whether a mirrored image could be one of the dataset's."""
     cutout: Whole = 0
-    mixup: Annotated[NonNegative, KEYED_IF_SET] = 0.0
+    mixup: NonNegative = 0.0
     """With `cutmix`, this is the alpha of the beta distribution that gives two images their shares."""
-    cutmix: Annotated[NonNegative, KEYED_IF_SET] = 0.0
-    label_smoothing: Annotated[Fraction, KEYED_IF_SET] = 0.0
-    awp: Annotated[Share, KEYED_IF_SET] = 0.0
+    cutmix: NonNegative = 0.0
+    label_smoothing: Fraction = 0.0
+    awp: Share = 0.0
     """How far adversarial weight perturbation moves each layer, as a share of its norm."""
-    awp_from: Annotated[Moment | None, KEYED_IF_SET] = None
+    awp_from: Moment | None = None
     """If set, the perturbation starts then, and reuses the step's attack instead of running a second one."""
     precision: Literal["fp32", "bf16", "auto"] = "fp32"
     fused: bool = False
@@ -85,22 +90,29 @@ class LoopSettings(Frozen):
 class TrainSettings(LoopSettings):
     epochs: Count = 200
     held_out: Whole | None = None
-    """0 trains on every image, and checks nothing."""
+    """0 trains on every image, and makes only the last check."""
     check_steps: Count = 10
     """PGD steps of the held-out check after each epoch."""
-    check: Annotated[Literal["quick", "thorough"], KEYED_IF_SET] = "quick"
+    check: Literal["quick", "thorough"] = "quick"
     """A thorough check also attacks with many small steps after each epoch."""
-    on_escape: Annotated[Literal["switch", "warn"], KEYED_IF_SET] = "switch"
+    on_escape: Literal["switch", "warn"] = "switch"
     """Whether an attack goes over to train mode once the network has escaped it in eval mode."""
-    keep: Literal["best", "last"] = "best"
-    average: Annotated[Fraction, KEYED_IF_SET] = 0.0
+    recover: bool = False
+    """Whether a training that has failed goes back to its last good state."""
+    keep: Literal["best", "last", "auto"] = "best"
+    """With "auto" it is the last epoch, unless the best is clearly better."""
+    average: Fraction = 0.0
     """The decay, at each step, of a moving average of the weights. It is what gets checked and kept."""
-    threshold_stem: Annotated[bool, KEYED_IF_SET] = False
+    average_warmup: bool = False
+    """Whether the decay starts low, so that the average soon forgets the first weights."""
+    average_statistics: bool = True
+    """Whether batch norm's statistics are averaged too."""
+    threshold_stem: bool = False
     """Whether the first convolution is fixed to single pixels, for images that are nearly black and white."""
     start_from: Annotated[str | None, Field(min_length=1), NOT_KEYED] = None
     """A file of weights to fine-tune. The stage's spec keys its content, as it does for `extra_images`."""
     extra_images: Annotated[str | None, Field(min_length=1), NOT_KEYED] = None
-    extra_share: Annotated[Fraction, KEYED_IF_SET] = 0.0
+    extra_share: Fraction = 0.0
     """The share of each batch that comes from `extra_images`."""
     tensorboard: Annotated[bool, NOT_KEYED] = False
     compile: bool = False

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from contextlib import nullcontext
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -15,15 +15,28 @@ from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.core.values import derive_seed
 from robustbench_nas.data.images import Images
 from robustbench_nas.defenses.protocol import Defense
+from robustbench_nas.defenses.state import parameters_to_train, state_of
 from robustbench_nas.plugins.components import create
 from robustbench_nas.runtime.devices import autotuned
 from robustbench_nas.runtime.precision import uses_bf16
 from robustbench_nas.runtime.seeding import seeded_globals
 from robustbench_nas.training.batches import Batch, BatchSource, ExtraShare
-from robustbench_nas.training.objective import batch_loss, check_defense
+from robustbench_nas.training.objective import Objective, check_defense
 from robustbench_nas.training.optimizers import make_optimizer
 from robustbench_nas.training.settings import LoopSettings
+from robustbench_nas.training.view import View
 from robustbench_nas.training.weight_perturbation import worsened
+
+_MOMENTUM_SWING = 0.1
+
+
+class Adjustment(NamedTuple):
+    """How a training that has gone back departs from its settings."""
+
+    added_steps: int = 0
+    lr_share: float = 1.0
+    ramp: tuple[float, float] | None = None
+    """The shares of the training between which eps rises from zero again."""
 
 
 class _InBFloat16(nn.Module):
@@ -58,31 +71,47 @@ class Trainer:
         device: torch.device,
         classes: int | None = None,
         extra: ExtraShare | None = None,
+        view: View = View(),  # noqa: B008 (It is frozen.)
+        keeps_scales: bool = False,
     ) -> None:
         """`classes` is the number of the model's outputs. By default it is as many as the labels need."""
         self.model, self.threat, self.settings = model.to(device), threat, settings
         self.epochs, self.seed, self.device = epochs, seed, device
-        self._classes = classes or int(images.labels.max()) + 1
-        self._batches = BatchSource(
-            images, settings, classes=self._classes, extra=extra, seed=seed, device=device
-        )
+        self.images = settings.images_per_epoch(len(images))
+        """How many an epoch has."""
+        classes = classes or int(images.labels.max()) + 1
+        self._batches = BatchSource(images, settings, classes=classes, extra=extra, seed=seed, device=device)
         self._defense_name = defense.name
         with seeded_globals(derive_seed(seed, "defense"), device):
             self.defense: Defense = create("defenses", defense)
         check_defense(self.defense, defense.name, settings)
-        self._defense_state = self.defense.to(device) if isinstance(self.defense, nn.Module) else nn.Module()
-        self._network = _InBFloat16(model) if uses_bf16(settings.precision, device) else model
-        self._parameters = list(model.parameters())
-        self.optimizer = make_optimizer(model, settings, device)
+        self._defense_state = state_of(self.defense).to(device)
+        self.network = view.of(model)
+        """What gives the model's logits."""
+        stepped = _InBFloat16(self.network) if uses_bf16(settings.precision, device) else self.network
+        self._objective = Objective(self.defense, stepped, settings, classes)
+        self._parameters, self._others = list(model.parameters()), parameters_to_train(self.defense)
+        self.optimizer = make_optimizer(model, self._others, settings, device, keeps_scales)
+        for layer in model.modules():
+            if settings.batch_norm_momentum and isinstance(layer, nn.modules.batchnorm._BatchNorm):
+                layer.momentum = settings.batch_norm_momentum
+        self.adjustment = Adjustment()
         self.after_step: Callable[[], None] = lambda: None
 
     def compile(self) -> None:
         """Compile the network for the steps. In torch 2.11, `Module.compile` skips an `nn.Sequential`."""
-        self._network = cast(nn.Module, torch.compile(self._network))
+        self._objective.model = cast(nn.Module, torch.compile(self._objective.model))
+        self._objective.frozen_in_attacks = self._parameters
+
+    def eps_share(self, done: float) -> float:
+        share = self.settings.eps_share(done)
+        if ramp := self.adjustment.ramp:
+            share = min(share, max(0.0, (done - ramp[0]) / (ramp[1] - ramp[0])))
+        return share
 
     def run_epoch(self, epoch: int) -> float:
         """Train epoch number `epoch`, counted from 0, and give its mean loss."""
-        self._network.train()
+        self._objective.model.train()
         steps, attack_seed = len(self._batches), derive_seed(self.seed, "attack", epoch)
         losses = []
         with seeded_globals(derive_seed(self.seed, "dropout", epoch), self.device), autotuned(self.device):
@@ -95,9 +124,11 @@ class Trainer:
         return loss
 
     def state_dict(self) -> dict[str, Any]:
+        self.model.train()  # Some layers merge their weights in eval mode.
         return {name: part.state_dict() for name, part in self._stateful_parts().items()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.model.train()
         for name, part in self._stateful_parts().items():
             part.load_state_dict(state[name])
 
@@ -108,8 +139,8 @@ class Trainer:
         settings = self.settings
         if hasattr(self.defense, "set_progress"):
             self.defense.set_progress(done)
-        threat = self.threat.with_eps(self.threat.eps * settings.eps_scale * settings.eps_share(done))
-        objective = batch_loss(self.defense, self._network, batch, threat, generator, settings, self._classes)
+        threat = self.threat.with_eps(self.threat.eps * settings.eps_scale * self.eps_share(done))
+        objective = self._objective.of(batch, threat, generator, self.adjustment.added_steps)
         awp = settings.awp if done >= (settings.awp_from or 0) else 0
         with worsened(self._parameters, self._checked(objective()), awp) if awp else nullcontext():
             loss = self._checked(objective())
@@ -118,9 +149,13 @@ class Trainer:
             self.optimizer.zero_grad(set_to_none=True)
             loss.backward()
         if settings.clip:
-            nn.utils.clip_grad_norm_(self._parameters, settings.clip)
+            nn.utils.clip_grad_norm_([*self._parameters, *self._others], settings.clip)
+        rate = settings.learning_rate(done)
         for group in self.optimizer.param_groups:
-            group["lr"] = settings.learning_rate(done) * group.get("lr_share", 1)
+            group["lr"] = rate * self.adjustment.lr_share * group.get("lr_share", 1)
+            if settings.cycle_momentum and "momentum" in group:
+                swing = min(_MOMENTUM_SWING, settings.momentum, 2 * (1 - settings.momentum))
+                group["momentum"] = settings.momentum + swing * (0.5 - rate / settings.lr)
         self.optimizer.step()
         self.after_step()
         return loss.detach()

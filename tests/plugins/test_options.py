@@ -1,12 +1,11 @@
-from typing import Annotated
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from robustbench_nas import InputError
-from robustbench_nas.core.values import KEYED_IF_SET, Count
-from robustbench_nas.plugins.components import resolve
+from robustbench_nas.defenses.adversarial import FGSMRandomStart
+from robustbench_nas.plugins.components import create, resolve
 from robustbench_nas.plugins.options import Options
 
 
@@ -42,12 +41,11 @@ def test_an_open_quote_is_refused():
         settled('key="a')
 
 
-def test_a_later_option_is_left_out_at_its_default():
-    def plugin(*, steps: Count = 3, added: Annotated[Count, KEYED_IF_SET] = 1):
-        pass
-
-    found = [Options(plugin).settle(text, with_defaults=True) for text in ("", "added=1", "added=2")]
-    assert found == [{"steps": 3}, {"steps": 3}, {"steps": 3, "added": 2}]
+def test_a_later_option_is_left_out_at_the_value_that_it_had_before(monkeypatch):
+    found = [resolve("defenses", f"fgsm-rs:{text}") for text in ("", "gce=0", "gce=0.5")]
+    assert [component.options.get("gce") for component in found] == [None, None, 0.5]
+    monkeypatch.setitem(FGSMRandomStart.__init__.__kwdefaults__, "gce", 0.3)
+    assert create("defenses", found[0]).gce == 0
 
 
 def test_a_colon_in_place_of_a_comma_gets_the_right_spelling():

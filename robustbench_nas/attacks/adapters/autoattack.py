@@ -2,7 +2,7 @@
 
 import logging
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -18,7 +18,6 @@ from robustbench_nas.attacks.randomness import ImageGenerator
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.results import AttackFamily
 from robustbench_nas.core.threat import ThreatModel
-from robustbench_nas.core.values import KEYED_IF_SET
 
 _SMALLEST_L2_SIDE = 5  # its L2 Square starts from five tiles a side
 # Its warnings cite a file that users don't have, and the evaluator gives the same ones.
@@ -32,7 +31,7 @@ class AutoAttack:
     family: ClassVar[AttackFamily] = "suite"
     passes: ClassVar[float] = 4300
     needs_the_original: ClassVar[bool] = True
-    rand: Annotated[bool, KEYED_IF_SET] = False
+    rand: bool = False
     """The version `rand`: APGD-CE and APGD-DLR, on gradients that it averages over 20 passes."""
 
     @property

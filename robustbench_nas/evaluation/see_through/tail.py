@@ -60,7 +60,7 @@ def find_logits(model: nn.Module, x: Tensor) -> Site | None:
         if not _is_top(output, table.argmax(1)).all():
             continue
         # A later tensor that is only scaled and shifted serves as well. The output needs no stand-in.
-        alike = [item for item in tables[index:] if _differs_in_scale_only(table, item[1])]
+        alike = [item for item in tables[index:] if differs_in_scale_only(table, item[1])]
         usable = [item for item in alike if _is_usable_scale(table, item[1])]
         if alike:
             best, _ = (usable or alike)[-1]
@@ -92,7 +92,7 @@ def _is_usable_scale(table: Tensor, scaled: Tensor) -> bool:
     )
 
 
-def _differs_in_scale_only(table: Tensor, other: Tensor) -> bool:
+def differs_in_scale_only(table: Tensor, other: Tensor) -> bool:
     """Apart from a shift of each row, and from further columns of `other`."""
     if other.shape[1] < table.shape[1]:
         return False

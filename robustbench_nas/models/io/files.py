@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import ValidationError
+from pydantic import Field, ValidationError
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor, nn
@@ -27,6 +27,8 @@ class Header(Frozen):
     data: DataInfo
     defense: StoredComponent | None = None
     """It is set only if it wraps the network, or if the file holds the attacker that it trained."""
+    new_head: bool = Field(False, exclude_if=lambda is_new: not is_new)
+    """Whether the architecture's last layer was replaced by one for the data's classes."""
 
 
 def save_model(
@@ -36,9 +38,10 @@ def save_model(
     info: DataInfo,
     defense: Component | None = None,
     attacker: Mapping[str, Tensor] | None = None,
+    new_head: bool = False,
 ) -> None:
     """`model` is as `build_model` made it and `defense` wrapped it. Equal models give equal bytes."""
-    header = Header(architecture=architecture, data=info, defense=defense)
+    header = Header(architecture=architecture, data=info, defense=defense, new_head=new_head)
     state = model.state_dict() | {_ATTACKER + name: value for name, value in (attacker or {}).items()}
     # Each tensor is copied, because safetensors refuses tied weights.
     tensors = {name: value.cpu().contiguous().clone() for name, value in state.items()}

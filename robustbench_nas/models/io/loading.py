@@ -31,7 +31,7 @@ from robustbench_nas.plugins import components
 from robustbench_nas.plugins.registry import find
 
 _CHECKPOINT_SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".bin", ".tar")
-_LIBRARIES = ("timm", "torchvision", "hf")
+LIBRARIES = ("timm", "torchvision", "hf")
 _IMAGENET_CLASSES = 1000
 log = logging.getLogger("robustbench_nas")
 
@@ -104,14 +104,14 @@ class _Request:
         file = split_key(self.weights)[0] if self.weights else None
         if file and (header := read_header(file)):
             return self._normalised_as_asked(_with_our_weights(architecture, header, file, info), info)
-        is_from_library = isinstance(architecture, Component) and architecture.name in _LIBRARIES
+        is_from_library = isinstance(architecture, Component) and architecture.name in LIBRARIES
         if is_from_library and not self.weights:
             assert isinstance(architecture, Component)
             architecture = _pretrained(architecture, info)
         model = self._checked(build_network(architecture, info, seed=0, check=False), info)
         loaded = Loaded()
         if self.weights:
-            loaded = fill(model, self.weights)
+            loaded = fill(model, self.weights, info.channels)
         elif not is_from_library:
             self._refuse_random_weights(model, build_network(architecture, info, seed=1, check=False))
         self.warnings += [*loaded.warnings, *untrained_warnings(model, self.text)]

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -51,6 +51,16 @@ class Match:
     @property
     def fits(self) -> bool:
         return bool(self.state) and not self.missing and not self.misshapen
+
+    def with_own_last_layer(self, classes: int) -> "Match":
+        """With the network's own tensors in place of those that differ only in their number of classes."""
+        for name in self.misshapen:
+            own, saved = _shape(self.own[name]), _shape(self.state[name])
+            if not (own and saved and own[1:] == saved[1:] and max(2, own[0]) == classes):
+                return self
+        return replace(
+            self, entries={**self.entries, **{self.key_of[name]: self.own[name] for name in self.misshapen}}
+        )
 
     def has_same_values(self, other: "Match") -> bool:
         return all(

@@ -11,6 +11,7 @@ from robustbench_nas.models.building import Architecture, build_model
 from robustbench_nas.models.defended import defended
 from robustbench_nas.models.io.files import Header
 from robustbench_nas.models.io.weights import load_weights
+from robustbench_nas.models.outputs import score_tables
 from robustbench_nas.runtime.seeding import seeded_globals
 
 
@@ -21,8 +22,8 @@ def restore(file: Path, header: Header, architecture: Architecture) -> nn.Module
         architecture = architecture.model_copy(
             update={"options": architecture.options | {"pretrained": False}}
         )
-    model = defended(build_model(architecture, header.data, seed=0), header.defense)
-    load_weights(model, file)
+    model = defended(build_model(architecture, header.data, seed=0, new_head=header.new_head), header.defense)
+    load_weights(model.train(), file, header.data.channels)  # Some layers merge their weights in eval mode.
     return model.eval()
 
 
@@ -32,7 +33,7 @@ def check_restores(trained: nn.Module, restored: nn.Module, x: Tensor) -> None:
     answers = []
     for model in (trained, restored):
         with seeded_globals(0), torch.compiler.set_stance("force_eager"):
-            answers.append(model.eval()(x.clone()))
+            answers.append(score_tables(model.eval()(x.clone()), len(x), 2)[0][1])
     if not torch.allclose(answers[0], answers[1], rtol=1e-3, atol=1e-3, equal_nan=True):
         raise PluginError(
             "The saved model computes something else than the trained one. The network, an op or the "

@@ -47,20 +47,25 @@ class Loaded:
     """Whether the state dict is that of a `Normalized`."""
     noted_normalisation: StoredNormalisation | None = None
     """One that is noted elsewhere in the file, such as among the training's arguments."""
+    has_new_head: bool = False
     warnings: list[Caveat] = field(default_factory=list)
 
 
-def load_weights(model: nn.Module, path: Path) -> None:
+def load_weights(model: nn.Module, path: Path, channels: int = 1, new_classes: int | None = None) -> Loaded:
     """A `Normalized` model takes its normalisation too if the file has one, and keeps its own otherwise."""
-    loaded = fill(model, path)
+    loaded = fill(model, path, channels, new_classes)
     if isinstance(model, Normalized) and (stored := loaded.normalisation):
         model.mean, model.std = stored.mean.to(model.mean), stored.std.to(model.mean)
     for caveat in loaded.warnings:
         log.warning("%s", caveat.message)
+    return loaded
 
 
-def fill(model: nn.Module, weights: Path) -> Loaded:
-    """Give the network in `model` every one of its tensors from the file. `weights` may be `FILE:key`."""
+def fill(model: nn.Module, weights: Path, channels: int = 1, new_classes: int | None = None) -> Loaded:
+    """Give the network in `model` every one of its tensors from the file. `weights` may be `FILE:key`.
+
+    With `new_classes`, a last layer for that many stays as it is if the file's is for other classes.
+    """
     network = model.model if isinstance(model, Normalized) else model
     file, key = split_key(weights)
     content = read_checkpoint(file)
@@ -71,6 +76,9 @@ def fill(model: nn.Module, weights: Path) -> Loaded:
             or f"{file} has no state dict. Python objects in it stay unread, as that could run code. "
             f"{SAVE_THE_WEIGHTS}"
         )
+    is_for_others = new_classes is not None and not any(match.fits for match in matches)
+    if is_for_others and new_classes:
+        matches = [match.with_own_last_layer(new_classes) for match in matches]
     if not (whole := [match for match in matches if match.fits]):
         closest = max(matches, key=lambda match: len(match.state))
         raise _mismatch(closest, list(_unused(closest, [closest])), file)
@@ -82,9 +90,10 @@ def fill(model: nn.Module, weights: Path) -> Loaded:
         if parameters and match.missing and parameters.isdisjoint(match.missing) and not match.misshapen
     ]
     chosen, warnings = _choose(sets, file, key)
-    loaded = _account_for_the_rest(chosen, sets, file, is_picked=key is not None)
+    loaded = _account_for_the_rest(chosen, sets, file, channels, is_picked=key is not None)
     loaded.warnings += warnings
-    loaded.noted_normalisation = find_noted_normalisation(content)
+    loaded.has_new_head = is_for_others
+    loaded.noted_normalisation = find_noted_normalisation(content, channels)
     state = OrderedDict({**chosen.own, **_usual_first(whole)[0].state, **chosen.state})
     # Quantised layers read the version of their layout here.
     state._metadata = getattr(chosen.own, "_metadata", None)  # type: ignore[attr-defined]
@@ -140,11 +149,13 @@ def _unused(match: Match, sets: list[Match]) -> dict[str, Tensor]:
     }
 
 
-def _account_for_the_rest(match: Match, sets: list[Match], file: Path, is_picked: bool) -> Loaded:
+def _account_for_the_rest(
+    match: Match, sets: list[Match], file: Path, channels: int, is_picked: bool
+) -> Loaded:
     """A tensor that the network has no place for may have shaped the saved model's answers."""
     unused = _unused(match, sets)
     loaded = Loaded()
-    pairs = find_normalisations(unused)
+    pairs = find_normalisations(unused, channels)
     if pairs and all(pair.agrees_with(pairs[0]) for pair in pairs):
         loaded.normalisation = pairs[0]
         loaded.is_our_layout = pairs[0].keys == ("mean", "std") and match.prefix == "model."

@@ -34,10 +34,19 @@ def _whole_blocks(depth: int) -> int:
 Depth = Annotated[Count, AfterValidator(_whole_blocks)]
 
 
-def preact_resnet18(info: DataInfo, *, width: Positive = 1.0, activation: Activation = "relu") -> nn.Module:
-    """PreActResNet-18 with a batch norm before the pooling. `width` multiplies every layer's channels."""
+def preact_resnet18(
+    info: DataInfo,
+    *,
+    width: Positive = 1.0,
+    activation: Activation = "relu",
+    shortcut: Literal["raw", "activated"] = "raw",
+) -> nn.Module:
+    """PreActResNet-18 with a batch norm before the pooling. `width` multiplies every layer's channels.
+
+    `shortcut` is the input that a block's 1x1 convolution reads: Wong's is raw, and Rice's activated.
+    """
     widths = scaled((64, 128, 256, 512), width)
-    return _network(info, widths[0], widths, 2, activation, activate_shortcut=False)
+    return _network(info, widths[0], widths, 2, activation, activate_shortcut=shortcut == "activated")
 
 
 def wrn(

@@ -58,7 +58,9 @@ class SharedTraining:
             device=device,
             classes=info.classes,
         )
-        self._check = HeldOutCheck(held, threat, batch_size=settings.batch_size, seed=seed, device=device)
+        self._check = HeldOutCheck(
+            held, threat, batch_size=settings.batch_size, seed=seed, device=device, balanced=settings.balance
+        )
 
     @contextmanager
     def proven(self) -> Iterator[None]:
@@ -77,7 +79,7 @@ class SharedTraining:
         network, steps, weight = self.trainer.model, self._settings.check_steps, self._settings.robust_weight
         if self._objective:
             return reward_of(self._check.measures(network, pgd_steps=steps), self._objective)
-        clean = self._check.accuracy(network) if weight < 1 else 0.0
+        clean = self._check.answers(network).accuracy if weight < 1 else 0.0
         robust = self._check.accuracy(network, pgd_steps=steps) if weight > 0 else 0.0
         return min(1.0, (1 - weight) * clean + weight * robust)
 

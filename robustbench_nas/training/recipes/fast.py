@@ -37,6 +37,8 @@ def fast(*, length: Annotated[Positive, Field(le=1000)] = 1.0) -> Recipe:
             "schedule": "linear",
             "warmup": 0.05,
             "eps_warmup": 0.1,
+            "eps_scale": 1,
+            "average": 0,
             "epochs": epochs,
             "epoch_images": _BATCH * math.ceil(images / epochs / _BATCH),
             "batch_size": _BATCH,

@@ -1,0 +1,119 @@
+"""What planning reads of the user's data and networks. Each is read once."""
+
+import logging
+from collections.abc import Callable, Hashable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from robustbench_nas.core.component import Component
+from robustbench_nas.core.data_info import DataInfo
+from robustbench_nas.core.errors import InputError
+from robustbench_nas.core.threat import ThreatModel
+from robustbench_nas.data.corruptions import Corruptions
+from robustbench_nas.data.datasets import Split, load_split, open_dataset
+from robustbench_nas.data.images import Images
+from robustbench_nas.data.overlap import rows_not_in
+from robustbench_nas.data.traits import DataTraits, data_traits
+from robustbench_nas.models.building import Architecture
+from robustbench_nas.planning.intake import Examined, Network
+from robustbench_nas.planning.user_code import with_starting_weights
+from robustbench_nas.stages.inputs import corruptions_digest
+from robustbench_nas.stages.specs import DataRef
+
+Found = TypeVar("Found")
+log = logging.getLogger("robustbench_nas")
+
+
+class Inputs:
+    def __init__(self, data_dir: Path | None, *, is_tested: bool = True) -> None:
+        """`is_tested` is false for a lone search or training, whose dataset needs no test images."""
+        self.data_dir, self.is_tested = data_dir, is_tested
+        self._known: dict[Hashable, Any] = {}
+
+    def test_images(self, dataset: Component, limit: int | None) -> DataRef:
+        split: Split = "test" if self.is_tested else "train"
+
+        def read() -> DataRef:
+            images = load_split(open_dataset(dataset, self.data_dir), split, limit)
+            size = None if limit is None else len(images)
+            return DataRef(dataset=dataset, split=split, limit=size, fingerprint=images.fingerprint())
+
+        return self._once(read, "test", dataset, limit)
+
+    def training_images(self, dataset: Component) -> tuple[DataRef, Images]:
+        """Any that is a test image too is left out."""
+        return self._once(lambda: self._without_test_images(dataset), "train", dataset)
+
+    def traits(self, dataset: Component) -> DataTraits:
+        return self._once(lambda: data_traits(self.training_images(dataset)[1]), "traits", dataset)
+
+    def corruptions(self, folder: Path, dataset: Component) -> str:
+        """Their fingerprint, once one set has been seen to fit the dataset."""
+
+        def read() -> str:
+            found = Corruptions(folder, dataset, open_dataset(dataset, self.data_dir).info)
+            found.load(next(iter(found.kinds)), 1, 1)
+            return corruptions_digest(found)
+
+        return self._once(read, "corruptions", folder, dataset)
+
+    def with_starting_weights(self, architecture: Architecture, info: DataInfo) -> Architecture:
+        return self._once(lambda: with_starting_weights(architecture, info), "weights", architecture, info)
+
+    def examined(self, network: Network, dataset: Component) -> Examined:
+        images = self.training_images(dataset)[1]
+        return self._once(lambda: _tolerantly(lambda: network.examine(images), Examined()), network, dataset)
+
+    def sees_through(
+        self, network: Network, dataset: Component, defense: Component, threat: ThreatModel
+    ) -> bool:
+        intake, images = self.examined(network, dataset).intake, self.training_images(dataset)[1]
+
+        def probe() -> bool:
+            return network.view(intake, defense, images, threat).sees_through
+
+        return self._once(lambda: _tolerantly(probe, False), network, dataset, defense, threat)
+
+    def _once(self, read: Callable[[], Found], *key: object) -> Found:
+        # A plugin's `repr` leaves out the files that it uses, which follow from the rest within one plan.
+        if (name := repr(key)) not in self._known:
+            self._known[name] = read()
+        return self._known[name]
+
+    def _without_test_images(self, component: Component) -> tuple[DataRef, Images]:
+        dataset = open_dataset(component, self.data_dir)
+        images, name = load_split(dataset, "train", None), dataset.info.name
+        try:
+            test = load_split(dataset, "test", None)
+        except Exception:  # A plugin without test images may say so in any way.
+            test = None
+        rows = range(len(images)) if test is None else rows_not_in(test, images)
+        shared, all_shared = len(images) - len(rows), f"Every training image of {name} is a test image too"
+        if not len(rows) and self.is_tested:
+            raise InputError(
+                f"{all_shared}, so its test figures would mean nothing. Give it other test images."
+            )
+        if not len(rows):
+            log.warning("%s. Judge the model on other images.", all_shared)
+        elif shared and not isinstance(rows, range):
+            log.warning(
+                "%d training images of %s are test images too. They are left out of the training.",
+                shared,
+                name,
+            )
+            images = images.subset(rows)
+        return DataRef(
+            dataset=component,
+            split="train",
+            fingerprint=images.fingerprint(),
+            without_test_images=bool(shared and len(rows)),
+        ), images
+
+
+def _tolerantly(look: Callable[[], Found], otherwise: Found) -> Found:
+    try:
+        return look()
+    except InputError:
+        raise
+    except (Exception, SystemExit):  # A broken plugin fails its own stages, and not the whole plan.
+        return otherwise

@@ -1,0 +1,78 @@
+"""Going back to the last good state when a training fails, and going on in a way that cures the failure."""
+
+import logging
+import math
+from collections.abc import Callable
+from copy import deepcopy
+from typing import Any, Literal
+
+from robustbench_nas.core.results import Caveat
+from robustbench_nas.defenses.protocol import TwoPartDefense, is_adversarial
+from robustbench_nas.training.trainer import Adjustment, Trainer
+
+Fault = Literal["constant", "fooled"]
+"""The network gives one answer for all images, or has learned to beat weak attacks alone."""
+RECOVERED = "training-recovered"
+_MOST_TIMES = 3
+_MOST_REVIEWS, _FEWEST_IMAGES_BETWEEN = 10, 20_000
+_MOST_STEPS = 40
+log = logging.getLogger("robustbench_nas")
+
+
+class Recovery:
+    def __init__(
+        self, trainer: Trainer, save: Callable[[], dict[str, Any]], load: Callable[[dict[str, Any]], None]
+    ) -> None:
+        """`save` gives the training's state, and `load` puts one back."""
+        self._trainer, self._save, self._load = trainer, save, load
+        self._stride = max(
+            trainer.epochs // _MOST_REVIEWS, math.ceil(_FEWEST_IMAGES_BETWEEN / trainer.images)
+        )
+        self.warnings: list[Caveat] = []
+        self.approve(0)
+
+    @property
+    def can_strengthen(self) -> bool:
+        defense = self._trainer.defense
+        return is_adversarial(defense) and isinstance(defense, TwoPartDefense)
+
+    def is_due(self, epoch: int, *, has_fallen: bool) -> bool:
+        """Whether to review the network after this epoch. Before eps is whole, it need not be robust."""
+        trainer = self._trainer
+        if len(self.warnings) == _MOST_TIMES or trainer.eps_share(epoch / trainer.epochs) < 1:
+            return False
+        return has_fallen or epoch == trainer.epochs or epoch % self._stride == 0
+
+    def approve(self, epoch: int) -> None:
+        self._good_epoch, self._good = epoch, deepcopy(self._save())
+
+    def go_back(self, epoch: int, fault: Fault, sign: str) -> None:
+        trainer, before = self._trainer, self._trainer.adjustment
+        if fault == "fooled":
+            own = getattr(trainer.defense, "steps", 1)
+            steps = min(2 * max(before.added_steps, own if isinstance(own, int) else 1) + 1, _MOST_STEPS)
+            trainer.adjustment = before._replace(added_steps=steps)
+            cure = (
+                f"each image was also attacked by PGD-{steps}, and trained on the worse of its two examples"
+            )
+        else:
+            start = self._good_epoch / trainer.epochs
+            trainer.adjustment = before._replace(lr_share=before.lr_share / 2, ramp=(start, (1 + start) / 2))
+            cure = "the rate was halved, and eps rose from 0 over half of the remaining steps"
+        self._load(deepcopy(self._good))
+        where = f"epoch {self._good_epoch}" if self._good_epoch else "its start"
+        message = f"After epoch {epoch}, {sign}. The training went back to {where}. From there on, {cure}."
+        log.warning("%s", message)
+        self.warnings.append(Caveat(code=RECOVERED, message=message))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "good": (self._good_epoch, self._good),
+            "adjustment": tuple(self._trainer.adjustment),
+            "warnings": [warning.model_dump() for warning in self.warnings],
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._good_epoch, self._good = state["good"]
+        self._trainer.adjustment = Adjustment(*state["adjustment"])
+        self.warnings = [Caveat(**warning) for warning in state["warnings"]]

@@ -1,0 +1,77 @@
+"""A closer look at a network than each epoch's check: is it useless, or only seemingly robust?"""
+
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from robustbench_nas.data.images import Images
+from robustbench_nas.data.splits import in_turns
+from robustbench_nas.defenses.protocol import TwoPartLoss, is_adversarial
+from robustbench_nas.defenses.state import state_of
+from robustbench_nas.models.borrowing import kept_as_it_is
+from robustbench_nas.training.held_out import Answers, HeldOutCheck
+from robustbench_nas.training.settings import TrainSettings
+from robustbench_nas.training.trainer import Trainer
+
+FEWEST_HELD_OUT = 100
+"""With fewer held-out images, a review reads training images, since so few could mislead it."""
+_CLASSIFIED, _ATTACKED, _FEWEST_ATTACKED = 512, 128, 16
+_TRAINED_FOR_EACH_ATTACKED = 100
+_SQUARE_QUERIES = 100
+_LITTLE_LEFT = 0.15  # Below this accuracy, a stronger attack could show no large gap.
+
+
+class Robustness(NamedTuple):
+    """Accuracies, as means over the classes."""
+
+    own: float
+    """Under the defense's own attack, or else as `quick`."""
+    quick: float
+    """Under each epoch's check."""
+    strong: float
+    """Under that, many small steps and Square together."""
+
+
+class Review(NamedTuple):
+    answers: Answers
+    robustness: Robustness | None
+    """There is none for a defense that is not adversarial, or a network that is at chance."""
+
+
+class Reviewer:
+    def __init__(self, trainer: Trainer, images: Images, settings: TrainSettings) -> None:
+        self._trainer, self._settings = trainer, settings
+        order = in_turns(images.labels)
+        # The attacks' cost stays in proportion to a short training's.
+        attacked = max(_FEWEST_ATTACKED, trainer.epochs * trainer.images // _TRAINED_FOR_EACH_ATTACKED)
+        self._clean, self._attacked = (
+            HeldOutCheck(
+                images.subset(order[:count]),
+                trainer.threat,
+                batch_size=settings.batch_size,
+                seed=trainer.seed,
+                device=trainer.device,
+                balanced=True,
+            )
+            for count in (_CLASSIFIED, min(attacked, _ATTACKED))
+        )
+
+    def review(self, model: nn.Module, *, thorough: bool) -> Review:
+        answers = self._clean.answers(model)
+        if answers.is_at_chance or not is_adversarial(self._trainer.defense):
+            return Review(answers, None)
+        check, steps = self._attacked, self._settings.check_steps
+        strong = quick = check.accuracy(model, pgd_steps=steps)
+        if thorough and quick > _LITTLE_LEFT:
+            strong = check.accuracy(model, pgd_steps=steps, small_steps=True, queries=_SQUARE_QUERIES)
+        defense, own = self._trainer.defense, quick
+        if isinstance(defense, TwoPartLoss):  # A user's attack may keep a state that cannot be put back.
+            own = check.accuracy_under(model, partial(_own_examples, defense))
+        return Review(answers, Robustness(own, quick, strong))
+
+
+def _own_examples(defense: TwoPartLoss, model: nn.Module, *batch: object) -> torch.Tensor:
+    with kept_as_it_is(model), kept_as_it_is(state_of(defense)):
+        return defense.make_examples(model.train(), *batch)  # type: ignore[arg-type]
