@@ -10,12 +10,12 @@ from robustbench_nas.core.values import derive_seed
 from robustbench_nas.data.datasets import open_dataset
 from robustbench_nas.grids.effects import why_no_search_uses
 from robustbench_nas.grids.schema import Block
+from robustbench_nas.planning.choices import note_on, training_settings
 from robustbench_nas.planning.inputs import Inputs
 from robustbench_nas.planning.intake import Network
 from robustbench_nas.planning.names import resolve_block
 from robustbench_nas.planning.searches import resolve_search, search_spec, with_space
 from robustbench_nas.planning.stage_graph import Plan
-from robustbench_nas.planning.trainings import as_keys, training_settings
 from robustbench_nas.plugins.objects import label
 from robustbench_nas.search.scorers.trained import SharedWeights
 from robustbench_nas.search.settings import SHARED_WEIGHTS
@@ -66,13 +66,13 @@ class AuditPlanner:
         genotypes, size = self._drawn(count), block.network.for_kind(self._space.kind)
         # All networks are trained alike, with the settings that suit the first.
         trust_plugins(search)
-        first = Network(GenotypeNetwork(genotype=genotypes[0], size=size), self._info, None, None, None)
+        first = Network(GenotypeNetwork(genotype=genotypes[0], size=size), self._info)
         traits = self._inputs.examined(first, self._resolved.dataset).traits
         settings, chosen = training_settings(
             block, replace(self._traits, images=self._images - held_out), traits, search.threat
         )
         training = TrialTraining(defense=defense, settings=settings, check_steps=_CHECK_STEPS)
-        note = f"{search.threat}; chosen: {as_keys(chosen)}" if chosen else ""
+        note = note_on(search.threat, defense, chosen)
         for number, genotype in enumerate(genotypes, start=1):
             network = GenotypeNetwork(genotype=genotype, size=size)
             # The scorers draw their held-out images apart, so luck with these ones hardly passes for skill.

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Hashable
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -64,14 +65,11 @@ class Inputs:
         images = self.training_images(dataset)[1]
         return self._once(lambda: _tolerantly(lambda: network.examine(images), Examined()), network, dataset)
 
-    def sees_through(
+    def is_masked(
         self, network: Network, dataset: Component, defense: Component, threat: ThreatModel
     ) -> bool:
         intake, images = self.examined(network, dataset).intake, self.training_images(dataset)[1]
-
-        def probe() -> bool:
-            return network.view(intake, defense, images, threat).sees_through
-
+        probe = partial(network.is_masked, intake, defense, images, threat)
         return self._once(lambda: _tolerantly(probe, False), network, dataset, defense, threat)
 
     def _once(self, read: Callable[[], Found], *key: object) -> Found:

@@ -1,6 +1,7 @@
 """Looking at a network before it is trained: what it is like, and how a training must take it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
@@ -10,7 +11,6 @@ from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.genotype import GenotypeNetwork, SpaceGenotype
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.data.images import Images
-from robustbench_nas.defenses.protocol import TwoPartLoss, is_adversarial
 from robustbench_nas.models.building import Architecture, build_network, unchecked_network
 from robustbench_nas.models.defended import defended, wraps
 from robustbench_nas.models.fine_tuning import frozen_layers
@@ -19,21 +19,19 @@ from robustbench_nas.models.normalize import Normalized
 from robustbench_nas.models.probing import count_classes
 from robustbench_nas.models.traits import NetworkTraits, bears_marks_of_training, network_traits
 from robustbench_nas.planning.names import ops_of
-from robustbench_nas.plugins.components import create
 from robustbench_nas.runtime.seeding import seeded_globals
 from robustbench_nas.stages.specs import Intake
 from robustbench_nas.stages.starting import Start, starting_model
 from robustbench_nas.training.normalisation import Sample
-from robustbench_nas.training.view import View, find_view
+from robustbench_nas.training.view import find_view
 
 _PLAIN = (0.0,), (1.0,)
 Normalisation = tuple[tuple[float, ...], tuple[float, ...]]
 
 
-@dataclass(frozen=True)
-class Examined:
-    traits: NetworkTraits = field(default_factory=NetworkTraits)
-    intake: Intake = field(default_factory=Intake)
+class Examined(NamedTuple):
+    traits: NetworkTraits = NetworkTraits()
+    intake: Intake = Intake()
     findings: tuple[str, ...] = ()
     """What to tell the user, as parts of a sentence."""
 
@@ -44,9 +42,9 @@ class Network:
 
     architecture: Architecture
     info: DataInfo
-    weights: UsedFile | None
-    mean: tuple[float, ...] | None
-    std: tuple[float, ...] | None
+    weights: UsedFile | None = None
+    mean: tuple[float, ...] | None = None
+    std: tuple[float, ...] | None = None
 
     @property
     def is_users(self) -> bool:
@@ -71,19 +69,11 @@ class Network:
             )
         return examined
 
-    def view(self, intake: Intake, defense: Component, images: Images, threat: ThreatModel) -> View:
-        """It refuses a network that would hide every gradient from one of our training attacks."""
+    def is_masked(self, intake: Intake, defense: Component, images: Images, threat: ThreatModel) -> bool:
         if not (self.is_users or (defense.is_users and wraps(defense))):
-            return View()
+            return False
         model = defended(self._start(intake).model, defense)
-        view = find_view(model, images, threat, self.info.classes, may_mask=True)
-        plugin = create("defenses", defense)
-        if not view.has_gradient and isinstance(plugin, TwoPartLoss) and is_adversarial(plugin):
-            raise InputError(
-                f"The network gives no gradient with respect to its images, so the attack of {defense.name} "
-                "would only add noise. Make it differentiable, or train it with the defense standard."
-            )
-        return view
+        return find_view(model, images, threat, self.info.classes, may_mask=True).sees_through
 
     def _start(self, intake: Intake) -> Start:
         return starting_model(self.architecture, self.info, self.weights, intake, 0)

@@ -30,7 +30,7 @@ def resolve_plugin(block: Block, folder: Path, kind: Kind, name: str) -> Compone
 
 
 def resolve_defense(block: Block, folder: Path, name: str) -> Component:
-    """A built-in defense gets the start, mode and step that suit the threat model, unless its name has them."""
+    """A built-in defense's options that its name leaves out are chosen to suit the threat model."""
     defense = resolve_plugin(block, folder, "defenses", name)
     if defense.is_users:
         with suppress(Exception, SystemExit), seeded_globals(0):  # A broken plugin fails its own stages.

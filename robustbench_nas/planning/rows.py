@@ -7,26 +7,23 @@ from typing import Any, Literal
 
 from robustbench_nas.core.component import Component
 from robustbench_nas.core.errors import InputError
-from robustbench_nas.core.genotype import AnyGenotype, GenotypeNetwork
 from robustbench_nas.core.manifest import Row, SeedRun, SweepPoint
 from robustbench_nas.core.paths import user_path
-from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.core.values import derive_seed
 from robustbench_nas.data.datasets import open_dataset
 from robustbench_nas.defenses.protocol import is_adversarial
 from robustbench_nas.grids.schema import BLACK_BOX
 from robustbench_nas.models.building import Architecture
+from robustbench_nas.planning.choices import note_on
 from robustbench_nas.planning.inputs import Inputs
-from robustbench_nas.planning.intake import Network
-from robustbench_nas.planning.names import ResolvedBlock, ops_of
+from robustbench_nas.planning.names import ResolvedBlock
 from robustbench_nas.planning.searches import ResolvedSearch, search_spec, with_space
 from robustbench_nas.planning.stage_graph import Plan
-from robustbench_nas.planning.trainings import as_keys, training_settings
-from robustbench_nas.planning.user_code import space_of
+from robustbench_nas.planning.trainings import TrainingPlanner
 from robustbench_nas.plugins.components import create
 from robustbench_nas.plugins.objects import label
 from robustbench_nas.search.spaces.base import SearchSpace
-from robustbench_nas.stages.inputs import open_given, trust_plugins
+from robustbench_nas.stages.inputs import open_given
 from robustbench_nas.stages.specs import (
     CorruptionSpec,
     DataRef,
@@ -34,13 +31,11 @@ from robustbench_nas.stages.specs import (
     EpochSpec,
     EvaluateSpec,
     GivenModel,
-    Intake,
     LoadSpec,
     SearchedNetwork,
     Spec,
     TrainSpec,
 )
-from robustbench_nas.stages.training_files import TrainingFiles, training_files
 
 PRETRAINED = "pretrained"
 
@@ -50,6 +45,7 @@ class RowPlanner:
         self.point = point
         self.plan, self.resolved, self.block, self.data = plan, resolved, resolved.block, data
         self.dataset = open_dataset(resolved.dataset, data.data_dir)
+        self._trainings = TrainingPlanner(plan, resolved, data, self.dataset.info)
         self.test = data.test_images(resolved.dataset, self.block.test_images)
         if isinstance(target := self.block.target, int) and target >= (classes := self.dataset.info.classes):
             raise InputError(f"There are {classes} classes, so a target is from 0 to {classes - 1}.")
@@ -76,10 +72,6 @@ class RowPlanner:
             runs = [self._trained(network, name, defense, seed, epoch) for seed, network in networks.items()]
             row = self._row(name, defense, strategy, runs)
             yield row.model_copy(update={"defense": f"{row.defense} ({epoch} epoch)"}) if epoch else row
-
-    @cached_property
-    def _training_files(self) -> TrainingFiles:
-        return training_files(self.block.train, self.dataset.info, self.resolved.folder)
 
     def _row(self, name: str, defense: str, strategy: str | None, runs: Sequence[SeedRun]) -> Row:
         trained_apart = (
@@ -129,61 +121,16 @@ class RowPlanner:
             seed=seed,
         )
         named = {"space": self.block.search.space, "scorer": label(spec.settings.scorer_name)}
-        note = _note(spec.threat, spec.defense, as_keys(named | chosen))
+        note = note_on(spec.threat, spec.defense, named | chosen)
         key = self.plan.add(spec, f"search {self._where(self.block.label or name, seed)}", note)
         return SearchedNetwork(search=key, size=self.block.network.for_kind(space.kind))
 
     def _train(
         self, network: SearchedNetwork | Architecture, defense: Component, seed: int, title: str
     ) -> str:
-        data, dataset, threat = (
-            self._training_data("train", self.block.train.held_out),
-            self.resolved.dataset,
-            self.resolved.threat,
-        )
-        named = self._as_named(network)
-        examined = self.data.examined(named, dataset)
-        settings, chosen = training_settings(self.block, self.data.traits(dataset), examined.traits, threat)
-        sees_through = self.data.sees_through(named, dataset, defense, threat)
-        keeps_scales = examined.traits.is_trained and settings.optimizer == "muon"
-        intake = examined.intake.model_copy(
-            update={"keeps_scales": keeps_scales, "sees_through": sees_through}
-        )
-        findings = [
-            *examined.findings,
-            *(["its logits and gradients are seen through"] if sees_through else []),
-        ]
-        spec = TrainSpec(
-            data=data,
-            threads=self.block.threads,
-            network=network,
-            ops=ops_of(network),
-            space=space_of(network),
-            defense=defense,
-            threat=self.resolved.threat,
-            settings=settings,
-            intake=None if intake == Intake() else intake,
-            seed=seed,
-            **self._training_files,
-        )
-        return self.plan.add(spec, f"train {title}", _note(threat, defense, as_keys(chosen), findings))
-
-    def _as_named(self, network: SearchedNetwork | Architecture) -> Network:
-        """Any network of the space stands in for the one that a search has yet to find."""
-        weights = self._training_files["start_from"]
-        if isinstance(network, SearchedNetwork):
-            trust_plugins(self.plan.specs[network.search])
-            network, weights = GenotypeNetwork(genotype=self._typical, size=network.size), None
-        return Network(
-            network,
-            self.dataset.info,
-            weights,
-            *((None, None) if self.block.is_given else (self.block.mean, self.block.std)),
-        )
-
-    @cached_property
-    def _typical(self) -> AnyGenotype:
-        return self._search[1].drawn(0)
+        data = self._training_data("train", self.block.train.held_out)
+        spec, note = self._trainings.spec(network, defense, data, seed)
+        return self.plan.add(spec, f"train {title}", note)
 
     def _trained(
         self,
@@ -311,12 +258,6 @@ class RowPlanner:
         return ", ".join(
             map(str, filter(None, (subject, self.point, self.dataset.info.name, f"seed {seed}")))
         )
-
-
-def _note(threat: ThreatModel, defense: Component, keys: str, findings: Sequence[str] = ()) -> str:
-    options = as_keys({key: value for key, value in defense.options.items() if value is not None})
-    parts = [f"{threat}, with {label(defense.name)}{f' ({options})' if options else ''}", *findings]
-    return "; ".join([*parts, f"chosen: {keys}"] if keys else parts)
 
 
 def _aimed(column: str, target: str | int | None) -> str:

@@ -9,8 +9,8 @@ from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.data.traits import DataTraits
 from robustbench_nas.grids.schema import Block
+from robustbench_nas.planning.choices import completed
 from robustbench_nas.planning.plugins import resolve_defense
-from robustbench_nas.planning.trainings import completed
 from robustbench_nas.planning.user_code import space_with_its_files, with_its_files
 from robustbench_nas.plugins.components import resolve
 from robustbench_nas.plugins.objects import label, without_numbers

@@ -1,33 +1,71 @@
 """From a block's `[train]` keys, a network and a defense to the spec of a training."""
 
-from collections.abc import Mapping
-from typing import Any, TypeVar
+from functools import cached_property
 
-from robustbench_nas.core.threat import ThreatModel
-from robustbench_nas.data.traits import DataTraits
-from robustbench_nas.grids.schema import Block
-from robustbench_nas.models.traits import NetworkTraits
-from robustbench_nas.training.defaults import Keys, for_training
-from robustbench_nas.training.settings import LoopSettings, TrainSettings
-
-Settings = TypeVar("Settings", bound=LoopSettings)
-
-
-def completed(written: Settings, chosen: Keys, data: DataTraits) -> tuple[Settings, Keys]:
-    """The settings with nothing left open, and all that was chosen for them."""
-    if written.flip == "auto":
-        chosen = chosen | {"flip": data.is_symmetric}
-    return written.model_copy(update=chosen), chosen
+from robustbench_nas.core.component import Component
+from robustbench_nas.core.data_info import DataInfo
+from robustbench_nas.core.genotype import GenotypeNetwork
+from robustbench_nas.models.building import Architecture
+from robustbench_nas.planning.choices import note_on, training_settings
+from robustbench_nas.planning.inputs import Inputs
+from robustbench_nas.planning.intake import Network
+from robustbench_nas.planning.names import ResolvedBlock, ops_of
+from robustbench_nas.planning.stage_graph import Plan
+from robustbench_nas.planning.user_code import space_of
+from robustbench_nas.search.spaces.opening import open_space
+from robustbench_nas.stages.inputs import trust_plugins
+from robustbench_nas.stages.specs import DataRef, Intake, SearchedNetwork, SearchSpec, TrainSpec
+from robustbench_nas.stages.training_files import TrainingFiles, training_files
 
 
-def training_settings(
-    block: Block, data: DataTraits, network: NetworkTraits, threat: ThreatModel
-) -> tuple[TrainSettings, Keys]:
-    chosen = for_training(block.train, data, network, threat) if block.chooses else {}
-    return completed(block.train, chosen, data)
+class TrainingPlanner:
+    def __init__(self, plan: Plan, resolved: ResolvedBlock, inputs: Inputs, info: DataInfo) -> None:
+        self._plan, self._resolved, self._inputs, self._info = plan, resolved, inputs, info
+        self._typical: GenotypeNetwork | None = None
 
+    def spec(
+        self, network: SearchedNetwork | Architecture, defense: Component, data: DataRef, seed: int
+    ) -> tuple[TrainSpec, str]:
+        """The spec, and a note on what was chosen for it."""
+        block, threat, inputs = self._resolved.block, self._resolved.threat, self._inputs
+        if isinstance(network, SearchedNetwork):
+            named, is_masked = Network(self._stand_in_for(network), self._info), False
+        else:
+            # Beside `weights`, the mean and std are that model's, and this is its black-box source.
+            normalisation = () if block.is_given else (block.mean, block.std)
+            named = Network(network, self._info, self._files["start_from"], *normalisation)
+            is_masked = inputs.is_masked(named, data.dataset, defense, threat)
+        traits, intake, findings = inputs.examined(named, data.dataset)
+        settings, chosen = training_settings(block, inputs.traits(data.dataset), traits, threat)
+        keeps_scales = traits.is_trained and settings.optimizer == "muon"
+        intake = intake.model_copy(update={"keeps_scales": keeps_scales, "sees_through": is_masked})
+        if is_masked:
+            findings = (*findings, "the training sees through a mask on its logits or gradients")
+        spec = TrainSpec(
+            data=data,
+            threads=block.threads,
+            network=network,
+            ops=ops_of(network),
+            space=space_of(network),
+            defense=defense,
+            threat=threat,
+            settings=settings,
+            seed=seed,
+            intake=None if intake == Intake() else intake,
+            **self._files,
+        )
+        return spec, note_on(threat, defense, chosen, findings)
 
-def as_keys(chosen: Mapping[str, Any]) -> str:
-    """As a user would write them."""
-    values = (str(value).lower() if isinstance(value, bool) else value for value in chosen.values())
-    return ", ".join(f"{key}={value}" for key, value in zip(chosen, values, strict=True))
+    @cached_property
+    def _files(self) -> TrainingFiles:
+        return training_files(self._resolved.block.train, self._info, self._resolved.folder)
+
+    def _stand_in_for(self, network: SearchedNetwork) -> GenotypeNetwork:
+        """Any network of the space is much like the one that the search has yet to find."""
+        if self._typical is None:
+            search = self._plan.specs[network.search]
+            assert isinstance(search, SearchSpec)
+            trust_plugins(search)
+            genotype = open_space(search.space, search.settings, self._info).drawn(0)
+            self._typical = GenotypeNetwork(genotype=genotype, size=network.size)
+        return self._typical

@@ -103,6 +103,7 @@ class Intake(Frozen):
     keeps_scales: bool = False
     """Whether Muon leaves each kernel the length that it has."""
     sees_through: bool = False
+    """Whether planning found a mask on its logits or gradients, which the training gets past."""
 
 
 class TrainSpec(_Stage):

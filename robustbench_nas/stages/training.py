@@ -7,29 +7,33 @@ from contextlib import suppress
 from pathlib import Path
 
 import torch
+from torch import nn
 
-from robustbench_nas.core.errors import DivergedError, UselessModelError
+from robustbench_nas.core.component import Component
+from robustbench_nas.core.errors import DivergedError, InputError, UselessModelError
 from robustbench_nas.core.genotype import GenotypeNetwork
 from robustbench_nas.core.results import ModelResult
 from robustbench_nas.core.values import derive_seed
 from robustbench_nas.data.images import Images
 from robustbench_nas.data.splits import in_turns
+from robustbench_nas.defenses.protocol import is_adversarial
 from robustbench_nas.models.defended import defended, wraps
 from robustbench_nas.models.genotype_networks import within_cap
 from robustbench_nas.models.io.files import read_header, save_model
 from robustbench_nas.models.io.restoring import check_restores, restore
+from robustbench_nas.plugins.components import create
 from robustbench_nas.runtime.self_check import collected_self_checks
 from robustbench_nas.stages.epochs import epoch_file
-from robustbench_nas.stages.inputs import architecture_of, open_data
+from robustbench_nas.stages.inputs import architecture_of, open_data, read_spec
 from robustbench_nas.stages.judging import Context
-from robustbench_nas.stages.specs import Intake, TrainSpec
+from robustbench_nas.stages.specs import Intake, SearchedNetwork, SearchSpec, TrainSpec
 from robustbench_nas.stages.starting import starting_model
 from robustbench_nas.stages.training_files import open_extra_images
 from robustbench_nas.store.run_folder import StageFolder
 from robustbench_nas.training.checkpoints import Checkpoints
 from robustbench_nas.training.final import Trained, train
 from robustbench_nas.training.settings import TrainSettings
-from robustbench_nas.training.view import find_view
+from robustbench_nas.training.view import View, find_view
 
 _WORTH_A_REHEARSAL = 10  # A training of no more steps than this comes to its ending as soon.
 log = logging.getLogger("robustbench_nas")
@@ -101,7 +105,7 @@ def _train(
         progress=progress,
         classes=info.classes,
         extra_images=open_extra_images(spec.extra_images, info) if spec.extra_images else None,
-        view=find_view(model, images, spec.threat, info.classes, may_mask=intake.sees_through),
+        view=_view(model, images, info.classes, spec, context),
         keeps_scales=intake.keeps_scales,
         last_check=is_real,
     )
@@ -120,3 +124,22 @@ def _train(
         model.cpu(), restore(folder.model_file, header, architecture), images.batch(torch.arange(2), "cpu")
     )
     return trained
+
+
+def _view(model: nn.Module, images: Images, classes: int, spec: TrainSpec, context: Context) -> View:
+    """Only a user's code can mask the logits or the gradients."""
+    maker = read_spec(context.run, spec.network.search) if isinstance(spec.network, SearchedNetwork) else spec
+    assert isinstance(maker, SearchSpec | TrainSpec)
+    parts = (spec.network, maker.space, *maker.ops, spec.defense if wraps(spec.defense) else None)
+    may_mask = any(isinstance(part, Component) and part.is_users for part in parts)
+    view = find_view(model, images, spec.threat, classes, may_mask=may_mask)
+    if (
+        not view.has_gradient
+        and not spec.defense.is_users
+        and is_adversarial(create("defenses", spec.defense))
+    ):
+        raise InputError(
+            f"The network gives no gradient with respect to its images, so the attack of {spec.defense.name} "
+            "would only add noise. Make it differentiable, or train it with the defense standard."
+        )
+    return view

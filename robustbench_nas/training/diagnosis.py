@@ -11,7 +11,7 @@ from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.defenses.protocol import Defense
 from robustbench_nas.training.held_out import SMALL_STEPS, HeldOutCheck
 from robustbench_nas.training.history import History
-from robustbench_nas.training.review import Review
+from robustbench_nas.training.review import PGD_STEPS, Review
 from robustbench_nas.training.settings import TrainSettings
 
 ESCAPED, SWITCHED = "training-escaped-attack", "training-switched-mode"
@@ -20,7 +20,7 @@ _NOT_ROBUST = "training-not-robust"
 _CURE = "Give the defense mode=train."
 ALARMING_GAP = 0.2
 """Two held-out accuracies that should be alike are taken to disagree if they differ by more than this."""
-_HARDLY_HURT = 0.85
+_HARDLY_HURT = 0.9
 
 
 def short_reach(defense: Defense, threat: ThreatModel) -> list[Caveat]:
@@ -110,8 +110,8 @@ def of_the_kept_weights(review: Review, *, is_short: bool) -> list[Caveat]:
         return [Caveat(code=_NEAR_CHANCE, message=message)]
     if found and found.quick - found.strong > ALARMING_GAP:
         message = (
-            f"The kept weights have {found.quick:.1%} under each epoch's check, but {found.strong:.1%} under "
-            f"{SMALL_STEPS} small steps and Square: the network learned to beat large steps alone. "
+            f"The kept weights have {found.quick:.1%} under {PGD_STEPS} PGD steps, but {found.strong:.1%} "
+            f"under {SMALL_STEPS} small steps and Square: the network learned to beat large steps alone. "
             'Set train.check = "thorough" to choose the epoch by small steps too, or train with more steps.'
         )
         return [Caveat(code=_FOOLED, message=message)]

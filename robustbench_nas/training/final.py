@@ -99,7 +99,7 @@ def train(
         threshold_stem(model) if settings.threshold_stem else nullcontext(),
         proven(model, first_images(images), device, training=True),
     ):
-        training = _Training(trainer, check, cache(partial(Reviewer, trainer, reviewed, settings)), settings)
+        training = _Training(trainer, check, cache(partial(Reviewer, trainer, reviewed)), settings)
         if settings.extra_share and not extra_images:
             training.history.warnings.append(diagnosis.missing_extra_images(settings))
         training.run(checkpoints, progress)

@@ -29,15 +29,17 @@ class Muon(Adam):
         keeps_scales: bool = False,
     ) -> None:
         self._momentum, self._dtype = momentum, dtype
-        weights = [weight for group in groups if not group.get("plain") for weight in group["params"]]
+        shares = [group | {"lr_share": _ADAM_SHARE} for group in groups]
+        super().__init__(shares, betas=_ADAM_BETAS, weight_decay=weight_decay, fused=fused)
+        weights = [
+            weight for group in self.param_groups if not group.get("plain") for weight in group["params"]
+        ]
         scales = {
             weight: float(weight.detach().norm()) / len(weight) ** 0.5 if keeps_scales else 1.0
             for weight in weights
             if weight.dim() == 4
         }
         self._scales = {kernel: scale for kernel, scale in scales.items() if scale}
-        shares = [group | {"lr_share": _ADAM_SHARE} for group in groups]
-        super().__init__(shares, betas=_ADAM_BETAS, weight_decay=weight_decay, fused=fused)
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:

@@ -12,14 +12,13 @@ from robustbench_nas.defenses.protocol import TwoPartLoss, is_adversarial
 from robustbench_nas.defenses.state import state_of
 from robustbench_nas.models.borrowing import kept_as_it_is
 from robustbench_nas.training.held_out import Answers, HeldOutCheck
-from robustbench_nas.training.settings import TrainSettings
 from robustbench_nas.training.trainer import Trainer
 
 FEWEST_HELD_OUT = 100
 """With fewer held-out images, a review reads training images, since so few could mislead it."""
 _CLASSIFIED, _ATTACKED, _FEWEST_ATTACKED = 512, 128, 16
 _TRAINED_FOR_EACH_ATTACKED = 100
-_SQUARE_QUERIES = 100
+PGD_STEPS, _SQUARE_QUERIES = 10, 100
 _LITTLE_LEFT = 0.15  # Below this accuracy, a stronger attack could show no large gap.
 
 
@@ -29,7 +28,7 @@ class Robustness(NamedTuple):
     own: float
     """Under the defense's own attack, or else as `quick`."""
     quick: float
-    """Under each epoch's check."""
+    """Under PGD."""
     strong: float
     """Under that, many small steps and Square together."""
 
@@ -41,8 +40,8 @@ class Review(NamedTuple):
 
 
 class Reviewer:
-    def __init__(self, trainer: Trainer, images: Images, settings: TrainSettings) -> None:
-        self._trainer, self._settings = trainer, settings
+    def __init__(self, trainer: Trainer, images: Images) -> None:
+        self._trainer = trainer
         order = in_turns(images.labels)
         # The attacks' cost stays in proportion to a short training's.
         attacked = max(_FEWEST_ATTACKED, trainer.epochs * trainer.images // _TRAINED_FOR_EACH_ATTACKED)
@@ -50,7 +49,7 @@ class Reviewer:
             HeldOutCheck(
                 images.subset(order[:count]),
                 trainer.threat,
-                batch_size=settings.batch_size,
+                batch_size=trainer.settings.batch_size,
                 seed=trainer.seed,
                 device=trainer.device,
                 balanced=True,
@@ -62,7 +61,7 @@ class Reviewer:
         answers = self._clean.answers(model)
         if answers.is_at_chance or not is_adversarial(self._trainer.defense):
             return Review(answers, None)
-        check, steps = self._attacked, self._settings.check_steps
+        check, steps = self._attacked, PGD_STEPS
         strong = quick = check.accuracy(model, pgd_steps=steps)
         if thorough and quick > _LITTLE_LEFT:
             strong = check.accuracy(model, pgd_steps=steps, small_steps=True, queries=_SQUARE_QUERIES)

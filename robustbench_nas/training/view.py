@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from robustbench_nas.attacks.ascent import loss_and_gradient
-from robustbench_nas.attacks.losses import cross_entropy
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.data.images import Images
 from robustbench_nas.evaluation.batching import BatchSize, image_shape
@@ -80,7 +79,7 @@ def _view(subject: Subject, x: Tensor, threat: ThreatModel, classes: int) -> Vie
         if remedies.logits and differs_in_scale_only(standing_in(subject, remedies)(x), subject.model(x)):
             remedies = replace(remedies, logits=None)
     seen = standing_in(subject, remedies)
-    _, gradient = loss_and_gradient(lambda point: cross_entropy(seen(point), x.new_zeros(len(x)).long()), x)
+    _, gradient = loss_and_gradient(lambda point: seen(point)[:, -1], x)
     assert isinstance(subject.model, Classifier)
     return View(
         classes=classes,

@@ -35,4 +35,4 @@ def test_the_sample_has_all_nine_classes_and_can_be_divided(data_dir):
     dataset = opened(data_dir, "folder=imagenet-sample,test_share=0.4")
     train, test = dataset.load("train"), dataset.load("test")
     assert set(train.labels.tolist()) == set(test.labels.tolist()) == set(range(9))
-    assert not set(train._paths) & set(test._paths)
+    assert not set(train.paths) & set(test.paths)

@@ -124,11 +124,11 @@ def test_each_form_gets_the_closed_form_verdict_and_stays_as_it_was(form):
     assert misfit(model, info, exact=False) is None
 
 
-def test_training_still_needs_plain_logits_of_the_right_count():
+def test_training_needs_scores_of_the_right_count():
     linear, _, _ = linear_problem(11, shape=(1, 8, 8))
     info = Digits.info
     assert "11 classes, not 10" in misfit(linear, info)
-    assert "returns a tuple" in misfit(FORMS["tuple"](linear, None), info)
+    assert "11 classes, not 10" in misfit(FORMS["tuple"](linear, None), info)
     assert count_classes(FORMS["tuple"](linear, None), info) == 11
     assert "12 classes" in misfit(linear_problem(12, shape=(1, 8, 8))[0], info, exact=False)
 

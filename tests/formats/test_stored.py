@@ -20,7 +20,9 @@ def run(tmp_path):
 
 
 def bench(run):
-    return rbnas("bench", "--grid", STORED / "grid.toml", "--out", run, "--workers", 1)
+    return rbnas(
+        "bench", "--grid", STORED / "grid.toml", "--out", run, "--workers", 1, "--set=defaults=fixed"
+    )
 
 
 def test_the_run_folder_gives_its_figures(run):

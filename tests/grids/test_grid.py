@@ -42,7 +42,7 @@ def test_inner_levels_win_then_the_profile_then_set(tmp_path):
 def test_a_grid_can_take_a_built_in_grids_settings_without_its_tables(tmp_path):
     content = 'extends = "paper_tables"\nsetup = "mnist"\neps = 0.2\nprofiles.laptop.train.epochs = 2'
     block = only_block(grid_from(tmp_path, content, "laptop"))
-    assert (block.dataset, block.eps, block.train.epochs, block.train.optimizer) == ("mnist", 0.2, 2, "muon")
+    assert (block.dataset, block.eps, block.train.epochs, block.train.held_out) == ("mnist", 0.2, 2, 500)
 
 
 def test_a_grids_own_profile_wins_over_the_setups_of_an_inherited_one(tmp_path):
@@ -62,9 +62,9 @@ profiles.laptop.aliases.defenses.pgd = "pgd:steps=5"
     ("profile", "settings", "replaced"),
     [
         ("paper", [], set()),
-        ("laptop", [], {"train.lr", "train.clip"}),
-        ("laptop", ["train.lr=0.5"], {"train.clip"}),
-        ("demo", [], {"train.lr", "train.epochs", "eps"}),
+        ("laptop", [], {"train.epoch_images", "train.held_out"}),
+        ("laptop", ["train.epoch_images=640"], {"train.held_out"}),
+        ("demo", [], {"train.held_out", "train.epochs", "eps"}),
     ],
 )
 def test_keys_that_lose_to_an_inherited_profile_are_found(tmp_path, profile, settings, replaced):
@@ -72,7 +72,7 @@ def test_keys_that_lose_to_an_inherited_profile_are_found(tmp_path, profile, set
 extends = "paper_tables"
 setup = "mnist"
 eps = 0.2
-tables.main.rows.slow.train = { lr = 0.003, epochs = 50, clip = 1 }
+tables.main.rows.slow.train = { epoch_images = 640, epochs = 50, held_out = 10 }
 profiles.laptop.train.epochs = 2
 """
     assert grid_from(tmp_path, content, profile, settings).tables[0].replaced == replaced

@@ -18,6 +18,7 @@ PINNED = json.loads(Path(__file__).with_name("numbers.json").read_text(encoding=
 MODEL = next(Path(__file__).parents[1].glob("formats/v1/run/stages/*/model.safetensors"))
 # Other kinds of CPU sum in another order.
 ROUNDING = 1e-3
+FIXED = "--set=defaults=fixed"
 
 TRAINING = ["epochs=2", "batch_size=16", "epoch_images=48", "held_out=16", "check_steps=1", "lr=0.05"]
 AUGMENTATION = ["pad=1", "flip=true", "cutout=2", "eps_warmup=0.5"]
@@ -31,7 +32,14 @@ def training_losses(case, folder):
     defense, norm, *settings = case.split()
     keys = dict(setting.split("=") for setting in (*TRAINING, *AUGMENTATION, *settings))
     flags = [f"--set=train.{key}={value}" for key, value in keys.items()]
-    flags += ["--dataset=digits", "--eps=0.2", f"--norm={norm}", f"--defense={defense}", "--device=cpu"]
+    flags += [
+        "--dataset=digits",
+        "--eps=0.2",
+        f"--norm={norm}",
+        f"--defense={defense}",
+        "--device=cpu",
+        FIXED,
+    ]
     done = rbnas("train", f"{Path(__file__).with_name('network.py')}:smooth", "--out", folder, *flags)
     return [epoch["loss"] for epoch in result_of(done.out.strip())["epochs"]]
 
@@ -58,14 +66,14 @@ def verdicts(case):
 
 def search_trials(folder):
     (folder / "grid.toml").write_text(TINY_GRID)
-    rbnas("bench", "--grid", folder / "grid.toml", "--out", folder, "--workers=1", "--device=cpu")
+    rbnas("bench", "--grid", folder / "grid.toml", "--out", folder, "--workers=1", "--device=cpu", FIXED)
     result = result_of(next(folder.glob("stages/search-*/result.json")))
     return {"trials": result["trials"], "genotype": result["genotype"]}
 
 
 def recipe_losses(recipe, folder):
     keys = {"train.epochs": 2, "train.epoch_images": 64, "train.batch_size": 16, "train.held_out": 16}
-    keys |= {"train.precision": "fp32", "train.flip": True}
+    keys |= {"train.precision": "fp32", "train.flip": True, "defaults": "fixed"}
     rb.train(None, recipe=recipe, dataset="digits", set=keys, out=folder, device="cpu", progress=False)
     return [epoch["loss"] for epoch in result_of(next(folder.glob("stages/train-*/spec.json")))["epochs"]]
 
@@ -73,6 +81,7 @@ def recipe_losses(recipe, folder):
 def scored_trials(case, folder):
     space, scorer = case.split()
     keys = {"search.space": space, "search.scorer": scorer, "search.trials": 2, "search.held_out": 16}
+    keys["defaults"] = "fixed"
     if scorer.startswith("training"):
         keys |= {"search.precision": "fp32", "search.batch_size": 16}
     if not space.startswith("residual"):

@@ -187,7 +187,8 @@ class Data:
     info = rb.DataInfo(name="own", channels=1, height=4, width=4, classes=2, mean=[0.5], std=[0.3])
     def __init__(self, data_dir, count=8): self.count = count
     def load(self, split):
-        return torch.linspace(0, 1, self.count * 16).view(-1, 1, 4, 4), torch.arange(self.count) % 2
+        pixels = torch.linspace(0, 1 if split == "train" else 0.9, self.count * 16)
+        return pixels.view(-1, 1, 4, 4), torch.arange(self.count) % 2
 
 def recipe(epochs=1):
     return {"defenses": "own.py:Halving", "train": {"epochs": epochs}}

@@ -25,7 +25,7 @@ from robustbench_nas.store.claims import claim
 from robustbench_nas.store.run_folder import RunFolder
 from robustbench_nas.store.status import read_status
 from robustbench_nas.strategies.driver import start_strategy
-from robustbench_nas.training.held_out import HeldOutCheck
+from robustbench_nas.training.held_out import Answers, HeldOutCheck
 from tests.command import rbnas
 from tests.training.helpers import DIGITS
 
@@ -242,7 +242,8 @@ def test_losses_under_unlike_attacks_share_no_table(tmp_path, keys, words):
 def test_an_epoch_that_was_not_kept_does_not_show_the_kept_ones_loss(tmp_path, monkeypatch):
     falling = count(1)
     monkeypatch.setattr(HeldOutCheck, "accuracy", lambda *_, **__: 1 / next(falling))
-    train = {"epochs": 2, "epoch_images": 64, "held_out": 32, "check_steps": 1}
+    monkeypatch.setattr(Answers, "is_at_chance", False)
+    train = {"epochs": 2, "epoch_images": 64, "held_out": 32, "check_steps": 1, "keep": "best"}
     top = {"models": "lenet:width=0.25", "judge_epochs": ["best", "last"], "train": train}
     grid = {"dataset": "digits", "eps": 0.1, "test_images": 20, "ranking_attack": "fgsm"} | top
     rb.bench(grid, out=tmp_path, workers=1, progress=False)

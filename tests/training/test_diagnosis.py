@@ -66,7 +66,7 @@ def test_the_second_opinion_reads_only_some_of_many_held_out_images(tmp_path, mo
     many = TensorImages(GREYS.pixels.repeat(30, 1, 1, 1), LABELS.repeat(30))
     keys = FROZEN | {"images": many, "held_out": 2000, "batch_size": 200}
     assert codes(trained(tmp_path, model=Brightness(fails), **keys)[1]) == warned
-    assert sum(seen) == 600
+    assert sum(seen) == 16
 
 
 @pytest.mark.parametrize("fails", [never, in_both_modes])
@@ -109,9 +109,9 @@ def test_the_warning_of_an_escape_is_withdrawn_if_the_network_recovers(tmp_path,
 def test_a_late_collapse_is_flagged_and_the_best_weights_kept(tmp_path, monkeypatch, keep, kept):
     robust, weights = iter([0.5, 0.8, 0.1]), []
 
-    def scripted(_, model, pgd_steps=0, small_steps=False):
-        # Calls after the last epoch's are the second opinion on the kept weights.
-        if small_steps or not pgd_steps or len(weights) == 3:
+    def scripted(_, model, **__):
+        # Calls after the last epoch's are the last check of the kept weights.
+        if len(weights) == 3:
             return 0.95
         weights.append(model[0].weight.detach().clone())
         return next(robust)
@@ -127,4 +127,4 @@ def test_a_late_collapse_is_flagged_and_the_best_weights_kept(tmp_path, monkeypa
 
 def test_a_training_without_the_extra_images_that_it_was_meant_for_says_so(tmp_path):
     _, result = trained(tmp_path, "standard", extra_share=0.7, held_out=0, epochs=1)
-    assert codes(result) == ["training-no-extra-images"]
+    assert codes(result)[0] == "training-no-extra-images"

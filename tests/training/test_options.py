@@ -163,7 +163,7 @@ def test_awp_from_starts_then_and_adds_one_pass():
 
 def test_with_nothing_held_out_every_image_trains_and_the_last_epoch_is_kept(tmp_path):
     model, sizes = small_network(), []
-    model.register_forward_hook(lambda _, inputs, __: sizes.append(len(inputs[0])))
+    model.register_forward_hook(lambda layer, inputs, _: sizes.append(len(inputs[0]) * layer.training))
     _, result = trained(
         tmp_path, "standard", model=model, held_out=0, epochs=2, epoch_images=None, batch_size=999
     )

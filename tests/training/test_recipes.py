@@ -19,9 +19,9 @@ def recipe(name):
         ("wong2020-mnist", 10, {0: 0, 2: 0.0025, 4: 0.005, 7: 0.0025, 10: 0}),
         ("rice2020", 200, {0: 0.1, 99.99: 0.1, 100.01: 0.01, 149.99: 0.01, 150.01: 0.001}),
         ("pang2021", 110, {99.99: 0.1, 100.01: 0.01, 104.99: 0.01, 105.01: 0.001}),
-        ("zhang2019", 76, {74.99: 0.1, 75.01: 0.01}),
-        ("wang2020", 120, {74.99: 0.01, 75.01: 1e-3, 89.99: 1e-3, 90.01: 1e-4, 99.99: 1e-4, 100.01: 1e-5}),
-        ("wu2020", 200, {99.99: 0.1, 100.01: 0.01, 149.99: 0.01, 150.01: 0.001}),
+        ("zhang2019", 76, {73.99: 0.1, 74.01: 0.01}),
+        ("wang2020", 120, {73.99: 0.01, 74.01: 1e-3, 88.99: 1e-3, 89.01: 1e-4, 98.99: 1e-4, 99.01: 1e-5}),
+        ("wu2020", 200, {98.99: 0.1, 99.01: 0.01, 148.99: 0.01, 149.01: 0.001}),
         ("wang2023", 400, {5: 0.1, 10: 0.2, 140: 0.15, 205: 0.1, 400: 0}),
     ],
 )
@@ -44,7 +44,8 @@ def test_the_usual_attack_takes_ten_steps_of_two_levels(name):
 def test_a_recipe_names_its_source_and_trains_a_small_network(tmp_path, name):
     keys = recipe(name)
     assert keys["source"]
-    resolve("models", keys["models"][0])
+    for model in keys.get("models", ()):
+        resolve("models", model)
     short = {"epochs": 2, "epoch_images": 16, "batch_size": 8, "pad": 0}
     _, result = trained(tmp_path, keys["defenses"][0], **keys["train"] | short)
     assert np.isfinite([epoch.loss for epoch in result.epochs]).tolist() == [True, True]

@@ -103,7 +103,7 @@ def test_bf16_trains_in_bf16_and_checks_in_float32(tmp_path):
             seen.add((module.training, output.dtype))
 
     with nn.modules.module.register_module_forward_hook(watch):
-        trained(tmp_path, precision="bf16")
+        trained(tmp_path, "standard", precision="bf16")
     assert seen == {(True, torch.bfloat16), (False, torch.float32)}
 
 
@@ -163,6 +163,6 @@ def test_eps_scale_widens_the_training_attack_after_the_warm_up_too():
         budgets.append(threat.eps)
         return nn.functional.cross_entropy(model(x), y)
 
-    trainer.defense = recording
+    trainer._objective.defense = recording
     trainer.run_epoch(0)
     assert budgets == pytest.approx([0.0375, 0.1125, 0.15, 0.15])

@@ -27,7 +27,7 @@ class Header(Frozen):
     data: DataInfo
     defense: StoredComponent | None = None
     """It is set only if it wraps the network, or if the file holds the attacker that it trained."""
-    new_head: bool = Field(False, exclude_if=lambda is_new: not is_new)
+    new_head: bool = Field(False, exclude_if=lambda is_new: not is_new, repr=False)
     """Whether the architecture's last layer was replaced by one for the data's classes."""
 
 
