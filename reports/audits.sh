@@ -15,4 +15,4 @@ case ${1:-} in
     ;;
   *) echo "Say which audit: cells or residual." >&2 && exit 2 ;;
 esac
-exec "${PYTHON:-python3}" -m robustbench_nas audit-search --recipe fast --set train.epochs=1 "${own[@]}" "${@:2}"
+exec "${PYTHON:-python3}" -m robustbench_nas audit-search --recipe fast --set defaults=fixed --set train.epochs=1 "${own[@]}" "${@:2}"

@@ -19,7 +19,8 @@ def launch(run: Run, *, dry_run: bool, yes: bool) -> Summary:
     seconds = run.estimate(stdout() if dry_run else stderr(), list_stages=dry_run)
     if dry_run:
         raise typer.Exit
-    if seconds > ASK_ABOVE_HOURS * 3600 and not yes:
+    # A grid's profile for the CPU is its author's answer to that question.
+    if seconds > ASK_ABOVE_HOURS * 3600 and not (yes or run.grid.is_for_cpu):
         _confirm(run.grid, seconds)
     return run.start(command_line(), stderr())
 
