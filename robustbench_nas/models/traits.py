@@ -9,7 +9,7 @@ from robustbench_nas.models.cost import count_parameters
 
 _NORMS = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LayerNorm, nn.RMSNorm)
 _LEAST_SIDE, _MOST_SIDE, _MATRICES_READ = 8, 256, 8
-_BEYOND_RANDOM = 1.25
+_BEYOND_THE_EDGE, _BEYOND_CHANCE = 1.25, 6
 
 
 @dataclass(frozen=True)
@@ -74,8 +74,12 @@ def _varies(vector: Tensor | None) -> bool:
 
 
 def _has_structure(matrix: Tensor) -> bool:
-    """Independent entries have no singular value beyond std * (sqrt(rows) + sqrt(columns))."""
-    if not matrix.isfinite().all():
+    """Independent entries have no singular value beyond a known edge, and neighbours do not correlate."""
+    scores = (matrix - matrix.mean()) / matrix.std()
+    if not scores.isfinite().all():
         return False
-    edge = matrix.std() * sum(side**0.5 for side in matrix.shape)
-    return bool(torch.linalg.matrix_norm(matrix - matrix.mean(), 2) > _BEYOND_RANDOM * edge)
+    edge, neighbours = sum(side**0.5 for side in matrix.shape), scores[:, 1:] * scores[:, :-1]
+    return bool(
+        torch.linalg.matrix_norm(scores, 2) > _BEYOND_THE_EDGE * edge
+        or neighbours.sum() > _BEYOND_CHANCE * neighbours.numel() ** 0.5
+    )

@@ -19,6 +19,7 @@ _EPOCHS, _FEWEST_EPOCHS, _MOST_EPOCHS = 30, 3, 100
 _FEWEST_IMAGES, _MOST_IMAGES = 40_000, 1_500_000
 _DEEP = 8  # With more layers than this and no norm, a network depends on the scale of its weights.
 _USUAL_TRIALS = 50
+_ADAMS_RATE = 0.005
 
 
 def is_large(threat: ThreatModel) -> bool:
@@ -80,9 +81,9 @@ def for_shared_weights(written: LoopSettings, data: DataTraits) -> Keys:
     """A trial trains few ops for few steps, so they must learn quickly and meet eps slowly."""
     batch_size = _batch_size(_USUAL_TRIALS * written.images_per_epoch(data.images), data)
     keys: Keys = {"batch_size": batch_size, "eps_warmup": 0.5, "flip": data.is_symmetric}
-    optimizer = _taking(written, "adam")
+    optimizer = _taking(written, "adam", _ADAMS_RATE)
     if optimizer == "adam":
-        keys |= {"lr": 0.005, "weight_decay": 0.0}
+        keys |= {"lr": _ADAMS_RATE, "weight_decay": 0.0}
     return _left_out(written, {"optimizer": optimizer} | keys) | for_data(written, data)
 
 
@@ -110,27 +111,30 @@ def _optimizer(written: LoopSettings, network: NetworkTraits, batch_size: int) -
         and (network.has_norms or not is_deep)
         and not network.is_trained
     )
-    optimizer = _taking(written, "muon" if suits_muon else "adam")
-    keys: Keys = {"optimizer": optimizer}
-    if optimizer == "muon":
-        # Adam trains the other layers at an eighth of this rate, which must be lower if they are large.
-        lr = 0.1 * math.sqrt(batch_size / 128) * (1 if network.kernel_share > 0.5 else 0.7)
-        keys |= {"lr": _rounded(lr / (5 if network.is_trained else 1)), "momentum": 0.8, "clip": 0.0}
-    elif optimizer == "adam":
-        lr = min(0.01, 2 / math.sqrt(network.parameters)) / (2 if is_deep else 1)
-        keys["lr"] = _rounded(min(0.001, 3 * lr) if network.is_trained else lr)
-    return _left_out(written, keys if optimizer == "sgd" else keys | {"weight_decay": 0.0})
+    # With Muon, Adam trains the other layers at an eighth of the rate, which must be lower if they are large.
+    muon = 0.1 * math.sqrt(batch_size / 128) * (1 if network.kernel_share > 0.5 else 0.7)
+    adam = min(0.01, 2 / math.sqrt(network.parameters)) / (2 if is_deep else 1)
+    if network.is_trained:
+        muon, adam = muon / 4, min(0.001, 3 * adam)
+    optimizer = _taking(written, *(("muon", muon) if suits_muon else ("adam", adam)))
+    keys: dict[str, Keys] = {
+        "muon": {"lr": _rounded(muon), "momentum": 0.8, "clip": 0.0, "weight_decay": 0.0},
+        "adam": {"lr": _rounded(adam), "weight_decay": 0.0},
+        "sgd": {},
+    }
+    return _left_out(written, {"optimizer": optimizer} | keys[optimizer])
 
 
-def _taking(written: LoopSettings, best: str) -> str:
-    """The user's optimiser, or else one that takes a rate such as the user's, or else `best`."""
+def _taking(written: LoopSettings, best: str, its_rate: float) -> str:
+    """The user's optimiser; or else `best`, unless the user's rate is plainly meant for another."""
     if "optimizer" in written.model_fields_set:
         return written.optimizer
-    if "lr" not in written.model_fields_set:
-        return best
-    if written.lr <= 0.005 or (best == "adam" and written.lr <= 0.01):
-        return "adam"
-    return "muon" if best == "muon" and written.lr <= 0.2 else "sgd"
+    if "lr" in written.model_fields_set:
+        if written.lr <= _ADAMS_RATE:
+            return "adam"
+        if written.lr > 4 * its_rate:
+            return "sgd"
+    return best
 
 
 def _rounded(value: float) -> float:

@@ -34,6 +34,14 @@ def short_reach(defense: Defense, threat: ThreatModel) -> list[Caveat]:
     return [Caveat(code="training-short-reach", message=message)]
 
 
+def idle_parameters(count: int | None) -> list[Caveat]:
+    message = (
+        f"The loss depends on {count} parameters that rbnas does not train, since neither the network nor "
+        "the defense holds them. Make the defense an nn.Module with them as attributes, or freeze them."
+    )
+    return [Caveat(code="training-idle-parameters", message=message)] if count else []
+
+
 def missing_extra_images(settings: TrainSettings) -> Caveat:
     message = (
         f"{settings.extra_share:.0%} of each batch was meant to be extra images, but no file is named, so "

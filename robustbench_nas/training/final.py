@@ -289,6 +289,7 @@ class _Training:
     def _warnings(self, kept: int, review: Review | None) -> list[Caveat]:
         trainer, history = self.trainer, self.history
         warnings = diagnosis.short_reach(trainer.defense, trainer.threat) + history.warnings
+        warnings += diagnosis.idle_parameters(trainer.idle_parameters)
         warnings += self.recovery.warnings if self.recovery else []
         if history.adversarial:
             warnings += diagnosis.collapse(history.epochs, kept, history.best, history.at_chance)

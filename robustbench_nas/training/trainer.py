@@ -16,6 +16,7 @@ from robustbench_nas.core.values import derive_seed
 from robustbench_nas.data.images import Images
 from robustbench_nas.defenses.protocol import Defense
 from robustbench_nas.defenses.state import parameters_to_train, state_of
+from robustbench_nas.evaluation.gradient_errors import graph_nodes
 from robustbench_nas.plugins.components import create
 from robustbench_nas.runtime.devices import autotuned
 from robustbench_nas.runtime.precision import uses_bf16
@@ -96,6 +97,8 @@ class Trainer:
             if settings.batch_norm_momentum and isinstance(layer, nn.modules.batchnorm._BatchNorm):
                 layer.momentum = settings.batch_norm_momentum
         self.adjustment = Adjustment()
+        self.idle_parameters: int | None = None
+        """How many parameters in the first step's loss belong to neither the network nor the defense."""
         self.after_step: Callable[[], None] = lambda: None
 
     def compile(self) -> None:
@@ -144,6 +147,8 @@ class Trainer:
         awp = settings.awp if done >= (settings.awp_from or 0) else 0
         with worsened(self._parameters, self._checked(objective()), awp) if awp else nullcontext():
             loss = self._checked(objective())
+            if self.idle_parameters is None:
+                self.idle_parameters = self._count_idle(loss)
             # This comes after the defense, whose attack may have called backward. Gradients become None
             # rather than zero, so that momentum and weight decay don't move the ops that weren't sampled.
             self.optimizer.zero_grad(set_to_none=True)
@@ -159,6 +164,11 @@ class Trainer:
         self.optimizer.step()
         self.after_step()
         return loss.detach()
+
+    def _count_idle(self, loss: Tensor) -> int:
+        known = {*self._parameters, *self._defense_state.parameters()}
+        leaves = {getattr(node, "variable", None) for node in graph_nodes(loss)}
+        return sum(leaf.numel() for leaf in leaves - known if isinstance(leaf, nn.Parameter))
 
     def _checked(self, loss: object) -> Tensor:
         if not (isinstance(loss, Tensor) and loss.dim() == 0 and loss.requires_grad):
