@@ -21,11 +21,16 @@ from robustbench_nas.runtime.devices import hardware_name
 MODEL, EPS, EPOCHS, SIZES, JUDGED, BATCH = "resnet18.a1_in1k", 4 / 255, 12, (200, 70, 30), 100, 32
 
 
-def images_of(data_dir: Path, split: str, sizes: tuple[int, ...], skipped: int = 0):
+def images_of(data_dir: Path, split: str, classes: list[int], sizes: tuple[int, ...], skipped: int = 0):
     images = load_split(open_dataset(resolve_dataset("cifar10"), data_dir), split, None)
-    by_class = [(images.labels == label).nonzero()[skipped:, 0][:size] for label, size in enumerate(sizes)]
+    by_class = [
+        (images.labels == label).nonzero()[skipped:, 0][:size]
+        for label, size in zip(classes, sizes, strict=True)
+    ]
     rows = torch.cat(by_class)
-    return F.interpolate(images.batch(rows, "cpu"), 64, mode="bilinear"), images.labels[rows]
+    return F.interpolate(images.batch(rows, "cpu"), 64, mode="bilinear"), torch.arange(
+        len(sizes)
+    ).repeat_interleave(torch.tensor(sizes))
 
 
 def ours(x, y, seed):
@@ -56,12 +61,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--data-dir", type=Path, required=True)
     parser.add_argument("--seed", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--classes", type=int, nargs=3, default=[0, 1, 2])
     parser.add_argument("--held-out", action="store_true", help="Judge on other training images, for tuning.")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
-    x, y = images_of(arguments.data_dir, "train", SIZES)
+    x, y = images_of(arguments.data_dir, "train", arguments.classes, SIZES)
     split, skipped = ("train", max(SIZES)) if arguments.held_out else ("test", 0)
-    judged = images_of(arguments.data_dir, split, (JUDGED,) * len(SIZES), skipped)
+    judged = images_of(arguments.data_dir, split, arguments.classes, (JUDGED,) * len(SIZES), skipped)
     for train in (ours, plain):
         figures = []
         for seed in arguments.seed:

@@ -19,6 +19,7 @@ _EPOCHS, _FEWEST_EPOCHS, _MOST_EPOCHS = 30, 3, 100
 _FEWEST_IMAGES, _MOST_IMAGES = 40_000, 1_500_000
 _DEEP = 8  # With more layers than this and no norm, a network depends on the scale of its weights.
 _USUAL_TRIALS = 50
+_FEW_STEPS = 200
 _ADAMS_RATE = 0.005
 
 
@@ -53,12 +54,13 @@ def for_training(
     keys |= _left_out(written, {"batch_size": _batch_size(images, data)})
     batch_size = keys.get("batch_size", written.batch_size)
     steps, passes = images / batch_size, images / available
-    keys |= _optimizer(written, network, batch_size) | for_data(written, data)
+    keys |= _optimizer(written, network, batch_size, steps) | for_data(written, data)
     rest = {
         "schedule": "linear",
         "warmup": 0.05,
-        "eps_warmup": round(min(0.5, max(0.15, 200 / steps)), 2),
-        "eps_scale": 1.15,
+        # A new network must first learn the classes. A trained one knows them, and has more to lose.
+        "eps_warmup": 0.1 if network.is_trained else round(min(0.5, max(0.15, _FEW_STEPS / steps)), 2),
+        "eps_scale": 1.0 if network.is_trained and not is_large(threat) else 1.15,
         "average": round(min(0.999, 1 - 30 / steps), 3) if steps >= 100 else 0.0,
         "flip": data.is_symmetric,
         # Crops cost a short training more than they gain.
@@ -103,20 +105,23 @@ def _batch_size(images: int, data: DataTraits) -> int:
     return min(size, 64) if data.side > 128 else size
 
 
-def _optimizer(written: LoopSettings, network: NetworkTraits, batch_size: int) -> Keys:
+def _optimizer(written: LoopSettings, network: NetworkTraits, batch_size: int, steps: float) -> Keys:
     is_deep = network.kernels + network.matrices > _DEEP
     suits_muon = (
         network.kernels >= max(1, network.matrices - 1)
         and network.has_plain_kernels
         and (network.has_norms or not is_deep)
-        and not network.is_trained
     )
     # With Muon, Adam trains the other layers at an eighth of the rate, which must be lower if they are large.
     muon = 0.1 * math.sqrt(batch_size / 128) * (1 if network.kernel_share > 0.5 else 0.7)
     adam = min(0.01, 2 / math.sqrt(network.parameters)) / (2 if is_deep else 1)
     if network.is_trained:
-        muon, adam = muon / 4, min(0.001, 3 * adam)
-    optimizer = _taking(written, *(("muon", muon) if suits_muon else ("adam", adam)))
+        # Few steps must be long to buy any robustness. Many long ones would undo what the network knows.
+        care = min(1, math.sqrt(_FEW_STEPS / steps))
+        muon, adam = care * muon / 8, care * min(0.002, adam * (7 if suits_muon else 2))
+    optimizer = _taking(
+        written, *(("muon", muon) if suits_muon and not network.is_trained else ("adam", adam))
+    )
     keys: dict[str, Keys] = {
         "muon": {"lr": _rounded(muon), "momentum": 0.8, "clip": 0.0, "weight_decay": 0.0},
         "adam": {"lr": _rounded(adam), "weight_decay": 0.0},
