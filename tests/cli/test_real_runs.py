@@ -79,7 +79,7 @@ def test_a_few_steps_of_each_kind_of_paper_stage_run_on_cifar10(tmp_path, data_d
     few = [f"{part}.{key}=2" for part in ("search", "train") for key in ("epoch_images", "held_out")]
     few += ["search.trials=2", "train.epochs=1", "train.check_steps=1", "test_images=8"]
     few += ["ranking_attack=cascade:effort=0.02", "models=[]", "strategies=ABanditNAS"]
-    flags = ["--only", "table3", "--out", tmp_path, "--data-dir", data_dir, "--workers", 1]
+    flags = ["--profile=paper", "--only=table3", "--out", tmp_path, "--data-dir", data_dir, "--workers", 1]
     result = rbnas("bench", "--grid", "paper_tables", *flags, *(f"--set={setting}" for setting in few))
     assert result.code == 0, result.err
     assert "7 computed" in result.err
@@ -92,7 +92,7 @@ def test_a_few_steps_of_the_papers_black_box_rows_run_on_cifar10(tmp_path, data_
     few = ["train.epoch_images=2", "train.held_out=2", "train.epochs=1", "train.check_steps=1"]
     few += ["test_images=2", "ranking_attack=fgsm", "attacks=PGD (black-box)", "setup=cifar10"]
     few += ["models=ABanditNAS-6", "strategies=[]", "transfer_from=ResNet-18"]
-    flags = ["--only", "table2", "--out", tmp_path, "--data-dir", data_dir, "--workers", 1]
+    flags = ["--profile=paper", "--only=table2", "--out", tmp_path, "--data-dir", data_dir, "--workers", 1]
     result = rbnas("bench", "--grid", "paper_tables", *flags, *(f"--set={setting}" for setting in few))
     assert "5 computed, 0 reused, 0 failed" in result.err
 
