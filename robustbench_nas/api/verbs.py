@@ -29,6 +29,7 @@ from robustbench_nas.grids.reading import checked_document
 from robustbench_nas.plugins.objects import is_repeatable, label, without_numbers
 from robustbench_nas.reporting.report import Report
 from robustbench_nas.stages.inputs import finished_model
+from robustbench_nas.stages.training import WHERE_IT_IS
 
 PathLike = str | os.PathLike[str]
 
@@ -197,7 +198,8 @@ def _alone(
         summary = run.start(f"rb.{kind}(...)", console)
         if (record := run.last_record()) is None:
             log = run.folder.stage(run.last_key).log_file
-            error = RuntimeError(" ".join(failure.message for failure in summary.failed.values()))
+            message = " ".join(failure.message for failure in summary.failed.values())
+            error = RuntimeError(message if out else message.partition(WHERE_IT_IS)[0])  # The folder goes.
             error.add_note(log.read_text(encoding="utf-8", errors="replace")[-4000:] if log.exists() else "")
             raise error
         for warning in record.result.warnings:

@@ -106,6 +106,14 @@ def load_split(dataset: Dataset, split: Split, limit: int | None) -> Images:
     return images if limit is None or limit >= len(images) else images.subset(torch.arange(limit))
 
 
+def any_test_images(dataset: Dataset) -> Images | None:
+    """None if there is none. A plugin may say so with any error."""
+    try:
+        return load_split(dataset, "test", None)
+    except Exception:
+        return None
+
+
 @cache
 def _open(component_json: str, data_dir: Path) -> "CheckedDataset":
     component = Component.model_validate_json(component_json)

@@ -19,7 +19,8 @@ from torch import Tensor
 from robustbench_nas.core.data_info import DataInfo
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.values import digest
-from robustbench_nas.data.images import as_floats
+from robustbench_nas.data.images import Images, as_floats
+from robustbench_nas.data.overlap import rows_not_in
 
 # A member's data follows these 30 bytes, and a name and a note whose lengths they end with.
 _ZIP_MEMBER_HEADER = struct.Struct("<26xHH")
@@ -40,17 +41,27 @@ class ExtraImages:
         self._path, self._info = path, info
         with self._archive() as archive:
             self._image, self._label = (self._described(archive, name) for name in ("image", "label"))
+        self._kept: Tensor | None = None
+        self.left_out = 0
         self._check_shapes()
 
     def __len__(self) -> int:
-        return self._image.shape[0]
+        return self._image.shape[0] if self._kept is None else len(self._kept)
+
+    def leave_out(self, test: Images) -> None:
+        """From now on, any that is one of `test` is not among them. It reads the whole file."""
+        count, kept = len(self), rows_not_in(test, self)
+        if not len(kept):
+            raise InputError(f"Every image in {self._path} is a test image. Give other extra images.")
+        self.left_out = count - len(kept)
+        self._kept = kept if self.left_out else None
 
     def digest(self) -> str:
         """It comes from the archive's own checksums, since hashing 150 GB would stall every plan."""
         return digest([(array.member.CRC, array.shape) for array in (self._image, self._label)])
 
     def labels_at(self, rows: Tensor) -> Tensor:
-        labels = torch.from_numpy(self._labels[rows.numpy()].astype(np.int64).reshape(-1))
+        labels = torch.from_numpy(self._labels[self._in_the_file(rows)].astype(np.int64).reshape(-1))
         if len(wrong := labels[(labels < 0) | (labels >= self._info.classes)]):
             raise InputError(
                 f"{self._path} has the label {int(wrong[0])}, but those of {self._info.name} run from 0 to "
@@ -58,10 +69,13 @@ class ExtraImages:
             )
         return labels
 
-    def batch(self, rows: Tensor, device: torch.device) -> Tensor:
-        pixels = torch.from_numpy(self._pixels[rows.numpy()])
+    def batch(self, rows: Tensor, device: torch.device | str) -> Tensor:
+        pixels = torch.from_numpy(self._pixels[self._in_the_file(rows)])
         pixels = pixels.reshape(len(rows), self._info.height, self._info.width, self._info.channels)
         return as_floats(pixels.permute(0, 3, 1, 2).contiguous().to(device))
+
+    def _in_the_file(self, rows: Tensor) -> np.ndarray:
+        return (rows if self._kept is None else self._kept[rows]).numpy()
 
     @cached_property
     def _pixels(self) -> np.ndarray:

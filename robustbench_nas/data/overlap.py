@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Hashable, Iterator
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -12,7 +13,13 @@ from robustbench_nas.data.images import Images, TensorImages
 _AT_A_TIME = 64
 
 
-def rows_not_in(test: Images, train: Images) -> Tensor:
+class Pixels(Protocol):
+    def __len__(self) -> int: ...
+
+    def batch(self, rows: Tensor, device: torch.device | str) -> Tensor: ...
+
+
+def rows_not_in(test: Images, train: Pixels) -> Tensor:
     """Files are compared by their bytes, since decoding a large folder would take hours. Others by pixels."""
     if isinstance(test, FileImages) and isinstance(train, FileImages):
         sizes = {path.stat().st_size for path in test.paths}
@@ -32,7 +39,7 @@ def rows_not_in(test: Images, train: Images) -> Tensor:
     return torch.tensor(is_new).nonzero()[:, 0]
 
 
-def _digests(images: Images, as_stored: bool) -> Iterator[bytes]:
+def _digests(images: Pixels, as_stored: bool) -> Iterator[bytes]:
     for rows in torch.arange(len(images)).split(_AT_A_TIME):
         pixels = (
             images.pixels[rows]

@@ -28,7 +28,7 @@ def with_recipe(values: Layer, folder: Path) -> Layer:
 
 
 def _for_these(values: Layer, keys: Layer, name: str) -> Layer:
-    """The recipe's `keys`, without what holds only for its own threat model or its own images."""
+    """The recipe's `keys`, without what holds only for its own threat model, images or held-out set."""
     own_norm = str(keys.get("norm", "linf")).lower()
     has_another_norm = str(values.get("norm", own_norm)).lower() != own_norm
     if has_another_norm and "eps" in keys and "eps" not in values:
@@ -37,6 +37,8 @@ def _for_these(values: Layer, keys: Layer, name: str) -> Layer:
         )
     if has_another_norm and "test_eps" in keys and "test_eps" not in values:
         keys = {"test_norm": own_norm} | keys
+    if values.get("train", {}).get("held_out") == 0 and keys.get("train", {}).get("keep") == "best":
+        keys = merged(keys, {"train": {"keep": "last"}})
     if values.get("defaults") == "fixed":
         return keys
     if has_another_norm and isinstance(keys.get("defenses"), list):

@@ -20,7 +20,7 @@ from robustbench_nas.models.genotype_files import SUFFIXES, read_genotype
 from robustbench_nas.models.genotype_networks import genotype_network
 from robustbench_nas.models.layout import use_fastest_layout
 from robustbench_nas.models.normalize import Normalized
-from robustbench_nas.models.probing import count_classes, misfit
+from robustbench_nas.models.probing import misfit
 from robustbench_nas.plugins import components, objects
 from robustbench_nas.runtime.seeding import seeded_globals
 
@@ -73,9 +73,10 @@ def build_network(
         if not isinstance(network, nn.Module):
             raise InputError(f"{name} must be a torch.nn.Module, not {type(network).__name__}.")
         network.cpu()
-        if new_head and (classes := count_classes(network, info)):
-            replace_last_layer(network, classes, info.classes)
-        if check and (reason := misfit(network, info)):
+        if new_head:
+            replace_last_layer(network, info)
+        # Weights of another precision fail on our images, and are tried again in float32.
+        if check and misfit(network, info) and (reason := misfit(network.float(), info)):
             raise InputError(f"{name} does not fit {info.name}: {reason}.")
         use_fastest_layout(network, info)
         return network

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -17,12 +18,21 @@ class Normalized(nn.Module):
 
     mean: Tensor
     std: Tensor
+    frozen: tuple[str, ...] = ()
+    """The parts of `model` that stay in eval mode, and so keep their statistics."""
 
     def __init__(self, model: nn.Module, mean: PerChannel | None, std: PerChannel | None) -> None:
         super().__init__()
         self.model = model
         self.training = getattr(model, "training", False)  # A frozen TorchScript module has no mode.
         self._register(mean, std)
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        for name, part in self.model.named_modules() if self.frozen else ():
+            if name in self.frozen:
+                part.eval()
+        return self
 
     def normalise_by(self, mean: Sequence[float], std: Sequence[float]) -> None:
         """Its tensors keep their shape, so that its weights still fit a newly built model."""

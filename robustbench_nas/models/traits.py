@@ -61,12 +61,10 @@ def bears_marks_of_training(network: nn.Module) -> bool:
     ):
         return True
     matrices = [weight.flatten(1) for weight in network.parameters() if weight.dim() > 1]
-    large = [
-        matrix[:_MOST_SIDE, : 4 * _MOST_SIDE].float()
-        for matrix in matrices
-        if min(matrix.shape) >= _LEAST_SIDE
-    ]
-    return any(map(_has_structure, large[:_MATRICES_READ]))
+    large = [matrix for matrix in matrices if min(matrix.shape) >= _LEAST_SIDE][:_MATRICES_READ]
+    read = [matrix[:_MOST_SIDE, : 4 * _MOST_SIDE].real.float() for matrix in large]
+    # A fixed filter or a table of positions has structure too, but is a small part of a network.
+    return 3 * sum(matrix.numel() for matrix in filter(_has_structure, read)) > sum(map(Tensor.numel, read))
 
 
 def _varies(vector: Tensor | None) -> bool:

@@ -8,6 +8,7 @@ from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.data.traits import DataTraits
 from robustbench_nas.grids.schema import Block
 from robustbench_nas.models.traits import NetworkTraits
+from robustbench_nas.planning.plugins import TRAINED
 from robustbench_nas.plugins.objects import label
 from robustbench_nas.training.defaults import Keys, for_training
 from robustbench_nas.training.settings import LoopSettings, TrainSettings
@@ -31,6 +32,10 @@ def training_settings(
 
 def note_on(threat: ThreatModel, defense: Component, chosen: Keys, findings: Sequence[str] = ()) -> str:
     options = _written({key: value for key, value in defense.options.items() if value is not None})
+    findings = [
+        *findings,
+        *(["the defense's own parameters are trained too"] if TRAINED in defense.uses else []),
+    ]
     parts = [f"{threat}, with {label(defense.name)}{f' ({options})' if options else ''}", *findings]
     return "; ".join([*parts, f"chosen: {_written(chosen)}"] if chosen else parts)
 

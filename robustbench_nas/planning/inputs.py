@@ -11,7 +11,7 @@ from robustbench_nas.core.data_info import DataInfo
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.data.corruptions import Corruptions
-from robustbench_nas.data.datasets import Split, load_split, open_dataset
+from robustbench_nas.data.datasets import Split, any_test_images, load_split, open_dataset
 from robustbench_nas.data.images import Images
 from robustbench_nas.data.overlap import rows_not_in
 from robustbench_nas.data.traits import DataTraits, data_traits
@@ -81,10 +81,7 @@ class Inputs:
     def _without_test_images(self, component: Component) -> tuple[DataRef, Images]:
         dataset = open_dataset(component, self.data_dir)
         images, name = load_split(dataset, "train", None), dataset.info.name
-        try:
-            test = load_split(dataset, "test", None)
-        except Exception:  # A plugin without test images may say so in any way.
-            test = None
+        test = any_test_images(dataset)
         rows = range(len(images)) if test is None else rows_not_in(test, images)
         shared, all_shared = len(images) - len(rows), f"Every training image of {name} is a test image too"
         if not len(rows) and self.is_tested:

@@ -17,6 +17,7 @@ from robustbench_nas.evaluation.evaluator import setting_caveats
 from robustbench_nas.evaluation.learned_attack import new_attacker
 from robustbench_nas.grids.schema import BLACK_BOX, COPY, Block
 from robustbench_nas.models.building import Architecture, resolve_model
+from robustbench_nas.models.io.files import Header, read_header
 from robustbench_nas.models.io.loading import LIBRARIES
 from robustbench_nas.planning.plugins import resolve_defense, resolve_plugin
 from robustbench_nas.planning.searches import ResolvedSearch, resolve_search
@@ -24,6 +25,8 @@ from robustbench_nas.planning.user_code import with_its_files
 from robustbench_nas.plugins.components import (
     create,
     in_a_file,
+    is_users_code,
+    names_a_plugin,
     trusted,
 )
 from robustbench_nas.plugins.objects import is_object, label
@@ -60,6 +63,7 @@ class ResolvedBlock:
 
 
 def resolve_block(block: Block, folder: Path) -> ResolvedBlock:
+    block = _from_a_model_file(block, folder)
     _check_combination(block)
     columns = [name for name in block.attacks if name != block.ranking_attack]
     columns += [block.ranking_attack] if block.ranking_attack else []
@@ -164,8 +168,36 @@ def _teacher(block: Block, folder: Path, attack: Component) -> Component | None:
     return resolve_defense(block, folder, named) if named else None
 
 
+def _header(text: str, folder: Path) -> Header | None:
+    """That of the model file which `text` names, if it names one."""
+    if names_a_plugin("models", text) or not text.lower().endswith(".safetensors"):
+        return None
+    header = read_header(user_path(text, folder))
+    if header is None or (
+        isinstance(own := header.architecture, Component) and is_users_code("models", own.name)
+    ):
+        raise InputError(
+            f"{text} lacks its network's code. Name the network, and give this as train.start_from."
+        )
+    return header
+
+
+def _from_a_model_file(block: Block, folder: Path) -> Block:
+    """A model file that is trained is its network, and the weights to start from."""
+    texts = [block.aliases.models.get(name, name) for name in block.models]
+    if block.is_given or not any(_header(text, folder) for text in texts):
+        return block
+    if len(texts) + len(block.strategies) > 1 or block.train.start_from:
+        raise InputError(
+            "A model file starts from its own weights. Give it rows of its own, without start_from."
+        )
+    return block.model_copy(update={"train": block.train.model_copy(update={"start_from": texts[0]})})
+
+
 def _model(block: Block, name: str, folder: Path) -> Architecture:
     text = block.aliases.models.get(name, name)
+    if header := _header(text, folder):
+        return header.architecture
     model = resolve_model(text, block.network, folder)
     if (
         not (block.chooses and isinstance(model, Component) and model.name in LIBRARIES)

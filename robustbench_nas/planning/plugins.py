@@ -7,7 +7,6 @@ from robustbench_nas.core.component import Component, UsedFile
 from robustbench_nas.core.errors import InputError, suggest
 from robustbench_nas.core.keys import LEFT_OUT_OPTIONS
 from robustbench_nas.core.threat import ThreatModel
-from robustbench_nas.defenses.state import parameters_to_train
 from robustbench_nas.grids.schema import Block
 from robustbench_nas.planning.user_code import with_its_files
 from robustbench_nas.plugins.components import create, names_a_plugin, resolve
@@ -15,8 +14,9 @@ from robustbench_nas.plugins.options import split_options
 from robustbench_nas.plugins.registry import Kind, available, singular
 from robustbench_nas.runtime.seeding import seeded_globals
 from robustbench_nas.training.defaults import attack_options
+from robustbench_nas.training.defense_state import parameters_to_train
 
-_TRAINED = UsedFile(name="the parameters that the trainer updates", digest="1")
+TRAINED = UsedFile(name="the parameters that the trainer updates", digest="1")
 
 
 def resolve_plugin(block: Block, folder: Path, kind: Kind, name: str) -> Component:
@@ -35,7 +35,7 @@ def resolve_defense(block: Block, folder: Path, name: str) -> Component:
     if defense.is_users:
         with suppress(Exception, SystemExit), seeded_globals(0):  # A broken plugin fails its own stages.
             if parameters_to_train(create("defenses", defense)):
-                return defense.model_copy(update={"uses": (*defense.uses, _TRAINED)})
+                return defense.model_copy(update={"uses": (*defense.uses, TRAINED)})
         return defense
     written = split_options(block.aliases.defenses.get(name, name).partition(":")[2])
     known = defense.options.keys() | LEFT_OUT_OPTIONS.get(("defenses", defense.name), {})

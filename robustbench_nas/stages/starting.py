@@ -9,7 +9,6 @@ from robustbench_nas.core.component import UsedFile
 from robustbench_nas.core.data_info import DataInfo
 from robustbench_nas.models.building import Architecture, build_model
 from robustbench_nas.models.defended import defended
-from robustbench_nas.models.fine_tuning import keep_in_eval_mode
 from robustbench_nas.models.io.checkpoints import split_key
 from robustbench_nas.models.io.files import read_header
 from robustbench_nas.models.io.weights import Loaded, load_weights
@@ -36,5 +35,5 @@ def starting_model(
         loaded = load_weights(saved, path, info.channels, new_classes=info.classes)
     if intake.mean and intake.std:
         model.normalise_by(intake.mean, intake.std)
-    keep_in_eval_mode(model.model, intake.frozen)
+    model.frozen = intake.frozen
     return Start(model, loaded)

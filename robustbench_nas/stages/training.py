@@ -14,14 +14,17 @@ from robustbench_nas.core.errors import DivergedError, InputError, UselessModelE
 from robustbench_nas.core.genotype import GenotypeNetwork
 from robustbench_nas.core.results import ModelResult
 from robustbench_nas.core.values import derive_seed
+from robustbench_nas.data.datasets import any_test_images, open_dataset
+from robustbench_nas.data.extra_images import ExtraImages
 from robustbench_nas.data.images import Images
 from robustbench_nas.data.splits import in_turns
 from robustbench_nas.defenses.protocol import is_adversarial
-from robustbench_nas.models.defended import defended, wraps
+from robustbench_nas.models.defended import with_wrapper, wraps
 from robustbench_nas.models.genotype_networks import within_cap
 from robustbench_nas.models.io.files import read_header, save_model
 from robustbench_nas.models.io.restoring import check_restores, restore
 from robustbench_nas.plugins.components import create
+from robustbench_nas.runtime.seeding import seeded_globals
 from robustbench_nas.runtime.self_check import collected_self_checks
 from robustbench_nas.stages.epochs import epoch_file
 from robustbench_nas.stages.inputs import architecture_of, open_data, read_spec
@@ -33,8 +36,9 @@ from robustbench_nas.store.run_folder import StageFolder
 from robustbench_nas.training.checkpoints import Checkpoints
 from robustbench_nas.training.final import Trained, train
 from robustbench_nas.training.settings import TrainSettings
-from robustbench_nas.training.view import View, find_view
+from robustbench_nas.training.view import View, find_view, for_defense
 
+WHERE_IT_IS = " Its weights are in "
 _WORTH_A_REHEARSAL = 10  # A training of no more steps than this comes to its ending as soon.
 log = logging.getLogger("robustbench_nas")
 
@@ -42,17 +46,31 @@ log = logging.getLogger("robustbench_nas")
 def train_stage(spec: TrainSpec, context: Context) -> tuple[ModelResult, float | None]:
     """The result, and the seconds of an epoch."""
     settings, (_, images) = spec.settings, open_data(spec.data, context.data_dir)
+    extra_images = _extra_images(spec, context)
     steps = settings.epochs * settings.images_per_epoch(len(images)) / settings.batch_size
     if steps > _WORTH_A_REHEARSAL and not context.checkpoints.path.exists():
-        _rehearse(spec, context, images)
+        _rehearse(spec, context, images, extra_images)
         log.info("The training begins.")
-    trained = _train(spec, context, images, settings, context.folder, context.checkpoints, context.progress)
+    trained = _train(
+        spec, context, images, extra_images, settings, context.folder, context.checkpoints, context.progress
+    )
     if trained.failure:
-        raise UselessModelError(f"{trained.failure} Its weights are in {context.folder.model_file}.")
+        raise UselessModelError(f"{trained.failure}{WHERE_IT_IS}{context.folder.model_file}.")
     return trained.result, trained.seconds_per_epoch
 
 
-def _rehearse(spec: TrainSpec, context: Context, images: Images) -> None:
+def _extra_images(spec: TrainSpec, context: Context) -> ExtraImages | None:
+    """Planning reads none of them, so those that are test images are left out here."""
+    if spec.extra_images is None:
+        return None
+    dataset = open_dataset(spec.data.dataset, context.data_dir)
+    images, test = open_extra_images(spec.extra_images, dataset.info), any_test_images(dataset)
+    if test is not None:
+        images.leave_out(test)
+    return images
+
+
+def _rehearse(spec: TrainSpec, context: Context, images: Images, extra_images: ExtraImages | None) -> None:
     """One step, the check, saving and loading, on another copy. What would fail after hours fails now."""
     log.info("Rehearsing one step and the ending.")
     held_out = min(2, spec.settings.held_out_images(len(images)))
@@ -69,6 +87,7 @@ def _rehearse(spec: TrainSpec, context: Context, images: Images) -> None:
             spec,
             context,
             few,
+            extra_images,
             settings,
             folder,
             Checkpoints(folder.checkpoint_file),
@@ -81,6 +100,7 @@ def _train(
     spec: TrainSpec,
     context: Context,
     images: Images,
+    extra_images: ExtraImages | None,
     settings: TrainSettings,
     folder: StageFolder,
     checkpoints: Checkpoints,
@@ -92,7 +112,8 @@ def _train(
     if isinstance(architecture, GenotypeNetwork):
         architecture = within_cap(architecture, info)
     start = starting_model(architecture, info, spec.start_from, intake, derive_seed(spec.seed, "weights"))
-    model = defended(start.model, spec.defense, seed=spec.seed).to(context.device)
+    model, wrapper = with_wrapper(start.model, spec.defense, seed=spec.seed)
+    model.to(context.device)
     trained = train(
         model,
         images,
@@ -104,9 +125,10 @@ def _train(
         checkpoints=checkpoints,
         progress=progress,
         classes=info.classes,
-        extra_images=open_extra_images(spec.extra_images, info) if spec.extra_images else None,
+        extra_images=extra_images,
         view=_view(model, images, info.classes, spec, context),
         keeps_scales=intake.keeps_scales,
+        wrapper=wrapper,
         last_check=is_real,
     )
     result, weights = trained.result, trained.weights
@@ -133,11 +155,11 @@ def _view(model: nn.Module, images: Images, classes: int, spec: TrainSpec, conte
     parts = (spec.network, maker.space, *maker.ops, spec.defense if wraps(spec.defense) else None)
     may_mask = any(isinstance(part, Component) and part.is_users for part in parts)
     view = find_view(model, images, spec.threat, classes, may_mask=may_mask)
-    if (
-        not view.has_gradient
-        and not spec.defense.is_users
-        and is_adversarial(create("defenses", spec.defense))
-    ):
+    with seeded_globals(0):
+        defense = create("defenses", spec.defense)
+    if spec.defense.is_users:
+        return for_defense(view, model, defense, images, spec.threat)
+    if not view.has_gradient and is_adversarial(defense):
         raise InputError(
             f"The network gives no gradient with respect to its images, so the attack of {spec.defense.name} "
             "would only add noise. Make it differentiable, or train it with the defense standard."

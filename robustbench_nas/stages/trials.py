@@ -10,7 +10,7 @@ from robustbench_nas.core.values import derive_seed
 from robustbench_nas.data.images import Images
 from robustbench_nas.data.splits import hold_out
 from robustbench_nas.models.building import build_model
-from robustbench_nas.models.defended import defended
+from robustbench_nas.models.defended import with_wrapper
 from robustbench_nas.plugins.components import create
 from robustbench_nas.runtime.seeding import seeded_globals
 from robustbench_nas.runtime.self_check import proven
@@ -57,7 +57,8 @@ def _trained(
 ) -> tuple[TrialResult, float | None]:
     """A divergence is a verdict on the network, and must not end its search."""
     device = context.device
-    model = defended(network, training.defense, seed=spec.seed).to(device)
+    model, wrapper = with_wrapper(network, training.defense, seed=spec.seed)
+    model.to(device)
     may_mask = any(plugin and plugin.is_users for plugin in (spec.space, *spec.ops))
     view = find_view(model, rest, spec.threat, classes, may_mask=may_mask)
     try:
@@ -73,6 +74,7 @@ def _trained(
             progress=context.progress,
             classes=classes,
             view=view,
+            wrapper=wrapper,
             last_check=training.settings.held_out != 0,
         )
         seconds, batch_size = context.checkpoints.seconds(), training.settings.batch_size

@@ -17,6 +17,7 @@ class WeightAverage:
 
     def __init__(self, model: nn.Module, settings: TrainSettings) -> None:
         self._model, self._settings, self._steps = model.train(), settings, 0
+        self._names = _averaged(model, settings.average_statistics)
         self._averages = {name: tensor.detach().clone() for name, tensor in self._tensors()}
 
     @torch.no_grad()
@@ -50,6 +51,12 @@ class WeightAverage:
             average.copy_(state.get(f"module.{name}", average))
 
     def _tensors(self) -> Iterator[tuple[str, Tensor]]:
-        buffers = self._model.named_buffers() if self._settings.average_statistics else ()
-        tensors = chain(self._model.named_parameters(), buffers)
-        return ((name, tensor) for name, tensor in tensors if tensor.is_floating_point())
+        tensors = chain(self._model.named_parameters(), self._model.named_buffers())
+        return ((name, tensor) for name, tensor in tensors if name in self._names)
+
+
+def _averaged(model: nn.Module, with_statistics: bool) -> set[str]:
+    """Other buffers are masks, caches and counts, of which an average means nothing."""
+    names = {name for name, weight in model.named_parameters() if weight.requires_grad}
+    statistics = (name for name, _ in model.named_buffers() if name.endswith(("running_mean", "running_var")))
+    return names.union(statistics) if with_statistics else names

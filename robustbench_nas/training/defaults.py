@@ -71,6 +71,8 @@ def for_training(
     }
     if written.schedule == "one-cycle":
         del rest["warmup"]  # That schedule has its own.
+    if written.model_fields_set & {"milestones", "step_factor"}:
+        rest["schedule"] = "step"
     keys |= _left_out(written, rest)
     if keys.get("average", written.average):
         keys |= _left_out(written, {"average_warmup": True})
@@ -119,9 +121,10 @@ def _optimizer(written: LoopSettings, network: NetworkTraits, batch_size: int, s
         # Few steps must be long to buy any robustness. Many long ones would undo what the network knows.
         care = min(1, math.sqrt(_FEW_STEPS / steps))
         muon, adam = care * muon / 8, care * min(0.002, adam * (7 if suits_muon else 2))
-    optimizer = _taking(
-        written, *(("muon", muon) if suits_muon and not network.is_trained else ("adam", adam))
-    )
+    # Muon's kernels have no decay, so a user who wants some gets another optimiser.
+    decays = "weight_decay" in written.model_fields_set and written.weight_decay
+    takes_muon = suits_muon and not (network.is_trained or decays)
+    optimizer = _taking(written, "muon", muon) if takes_muon else _taking(written, "adam", adam)
     keys: dict[str, Keys] = {
         "muon": {"lr": _rounded(muon), "momentum": 0.8, "clip": 0.0, "weight_decay": 0.0},
         "adam": {"lr": _rounded(adam), "weight_decay": 0.0},
@@ -131,9 +134,11 @@ def _optimizer(written: LoopSettings, network: NetworkTraits, batch_size: int, s
 
 
 def _taking(written: LoopSettings, best: str, its_rate: float) -> str:
-    """The user's optimiser; or else `best`, unless the user's rate is plainly meant for another."""
+    """The user's optimiser; or else `best`, unless the user's keys are plainly meant for another."""
     if "optimizer" in written.model_fields_set:
         return written.optimizer
+    if written.nesterov or written.cycle_momentum:
+        return "sgd"
     if "lr" in written.model_fields_set:
         if written.lr <= _ADAMS_RATE:
             return "adam"

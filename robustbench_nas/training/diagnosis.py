@@ -36,10 +36,15 @@ def short_reach(defense: Defense, threat: ThreatModel) -> list[Caveat]:
 
 def idle_parameters(count: int | None) -> list[Caveat]:
     message = (
-        f"The loss depends on {count} parameters that rbnas does not train, since neither the network nor "
-        "the defense holds them. Make the defense an nn.Module with them as attributes, or freeze them."
+        f"The loss depends on {count} parameters that nothing trains. To train them, make them attributes of "
+        "the defense when it is built. If they are a teacher's, freeze them with requires_grad_(False)."
     )
     return [Caveat(code="training-idle-parameters", message=message)] if count else []
+
+
+def leaked_extra_images(count: int) -> Caveat:
+    message = f"{count} of the extra images are test images. They were left out of the training."
+    return Caveat(code="training-left-out-images", message=message)
 
 
 def missing_extra_images(settings: TrainSettings) -> Caveat:

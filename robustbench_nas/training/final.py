@@ -12,6 +12,7 @@ from torch import nn
 
 from robustbench_nas.attacks.learned.attacker import attacker_of
 from robustbench_nas.core.component import Component
+from robustbench_nas.core.errors import DivergedError
 from robustbench_nas.core.results import Caveat, Epoch, ModelResult
 from robustbench_nas.core.stopwatch import Stopwatch
 from robustbench_nas.core.threat import ThreatModel
@@ -19,7 +20,7 @@ from robustbench_nas.core.values import derive_seed
 from robustbench_nas.data.extra_images import ExtraImages
 from robustbench_nas.data.images import Images
 from robustbench_nas.data.splits import hold_out
-from robustbench_nas.defenses.protocol import TwoPartLoss, is_adversarial
+from robustbench_nas.defenses.protocol import Defense, TwoPartLoss, is_adversarial
 from robustbench_nas.models.borrowing import kept_as_it_is
 from robustbench_nas.models.cost import count_parameters
 from robustbench_nas.runtime.self_check import proven
@@ -68,6 +69,7 @@ def train(
     extra_images: ExtraImages | None = None,
     view: View = View(),  # noqa: B008 (It is frozen.)
     keeps_scales: bool = False,
+    wrapper: Defense | None = None,
     last_check: bool = True,
 ) -> Trained:
     """Train `model` in place. It ends with the kept epoch's weights. Curves go beside the checkpoint.
@@ -93,6 +95,7 @@ def train(
         extra=ExtraShare(extra_images, settings.extra_share) if extra_images else None,
         view=view,
         keeps_scales=keeps_scales,
+        wrapper=wrapper,
     )
     reviewed = held if held and held_out >= FEWEST_HELD_OUT else images
     with (
@@ -102,6 +105,8 @@ def train(
         training = _Training(trainer, check, cache(partial(Reviewer, trainer, reviewed)), settings)
         if settings.extra_share and not extra_images:
             training.history.warnings.append(diagnosis.missing_extra_images(settings))
+        if extra_images and extra_images.left_out:
+            training.history.warnings.append(diagnosis.leaked_extra_images(extra_images.left_out))
         training.run(checkpoints, progress)
         return training.finish(checkpoints, last_check)
 
@@ -138,19 +143,17 @@ class _Training:
                 self._attack_in_train_mode()
             log.info("Resuming after epoch %d.", len(history.epochs))
         checkpoints.leave_out_warm_up()
-        went_back = True
-        while went_back:
-            went_back = False
+        while len(history.epochs) < settings.epochs:
             with curves_in(checkpoints.path.parent, settings, history.epochs) as write_curves:
-                while not went_back and (number := len(history.epochs) + 1) <= settings.epochs:
-                    epoch = self._run_epoch(number)
-                    log.info("Epoch %d of %d: %s", number, settings.epochs, epoch)
-                    history.add(epoch, self._weights)
-                    write_curves(number, epoch)
-                    went_back = self._recovered(number)
+                for number in range(len(history.epochs) + 1, settings.epochs + 1):
+                    self._advance(number)
+                    if went_on := len(history.epochs) == number:
+                        write_curves(number, history.epochs[-1])
                     if checkpoints.due():
                         self._save(checkpoints)
                     progress(len(history.epochs) / settings.epochs)
+                    if not went_on:
+                        break
 
     def finish(self, checkpoints: Checkpoints, last_check: bool) -> Trained:
         trainer, history, check, last = self.trainer, self.history, self.check, self.settings.epochs
@@ -226,6 +229,19 @@ class _Training:
                 self.history.warnings.append(warning)
             return None
 
+    def _advance(self, number: int) -> None:
+        """Add this epoch to the history, or go back to an earlier one."""
+        try:
+            epoch = self._run_epoch(number)
+        except DivergedError:
+            if self.recovery is None or self.recovery.is_spent:
+                raise
+            self.recovery.go_back(number, "unstable", "the loss was not finite")
+            return
+        log.info("Epoch %d of %d: %s", number, self.settings.epochs, epoch)
+        self.history.add(epoch, self._weights)
+        self._go_back_if_failed(number)
+
     def _run_epoch(self, number: int) -> Epoch:
         network, check, settings = self.trainer.network, self.check, self.settings
         with self.stopwatch.lap():
@@ -250,23 +266,21 @@ class _Training:
         log.info("%s", review)
         return review
 
-    def _recovered(self, number: int) -> bool:
-        """Review the epoch if that is due, and go back if it has failed."""
+    def _go_back_if_failed(self, number: int) -> None:
         recovery, is_last = self.recovery, number == self.settings.epochs
         fall = self.check and diagnosis.fall(self.history, len(self.check.images))
         if not (recovery and recovery.is_due(number, has_fallen=bool(fall and recovery.can_strengthen))):
-            return False
+            return
         with self._judged():
             # Under a small eps, a network hardly ever hides from PGD what other attacks would find.
             review = self._review(thorough=is_last or is_large(self.trainer.threat))
         if review and review.answers.is_constant and review.answers.is_at_chance:
-            recovery.go_back(number, "constant", "the network gave one answer for all images")
+            recovery.go_back(number, "unstable", "the network gave one answer for all images")
         elif recovery.can_strengthen and (sign := fall or (review and diagnosis.fooling(review))):
             recovery.go_back(number, "fooled", sign)
         else:
             recovery.approve(number)
             self._last_review = review if is_last else None
-        return len(self.history.epochs) < number
 
     def _watch_for_escape(self, check: HeldOutCheck, number: int) -> None:
         """The warning names the epoch in which the escape began, and is withdrawn if the network recovers."""

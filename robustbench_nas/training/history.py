@@ -57,7 +57,7 @@ class History:
 
     def load_state_dict(self, state: dict[str, Any], *, keeps_best: bool) -> None:
         self.epochs = [Epoch(**epoch) for epoch in state["epochs"]]
-        self.at_chance = state.get("at_chance", [])
+        self.at_chance = list(state.get("at_chance", []))
         if "kept" in state:
             # A checkpoint of format 1 has only the weights that `keep` named.
             self.best_weights = state["kept"] if keeps_best or self.best == len(self.epochs) else None

@@ -62,7 +62,7 @@ def _adam(groups: Groups, settings: LoopSettings, device: torch.device) -> Optim
         lr=settings.lr,
         betas=(settings.momentum, 0.999),
         weight_decay=settings.weight_decay,
-        fused=(settings.fused and device.type == "cuda") or device.type == "cpu" or None,
+        fused=_fuses(groups, settings, device),
     )
 
 
@@ -73,5 +73,10 @@ def _muon(groups: Groups, settings: LoopSettings, device: torch.device, keeps_sc
         weight_decay=settings.weight_decay,
         keeps_scales=keeps_scales,
         dtype=torch.bfloat16 if uses_bf16(settings.precision, device) else torch.float32,
-        fused=(settings.fused and device.type == "cuda") or device.type == "cpu" or None,
+        fused=_fuses(groups, settings, device),
     )
+
+
+def _fuses(groups: Groups, settings: LoopSettings, device: torch.device) -> bool | None:
+    is_real = all(weight.is_floating_point() for group in groups for weight in group["params"])
+    return (is_real and (device.type == "cpu" or (settings.fused and device.type == "cuda"))) or None

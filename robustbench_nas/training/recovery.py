@@ -10,8 +10,8 @@ from robustbench_nas.core.results import Caveat
 from robustbench_nas.defenses.protocol import TwoPartDefense, is_adversarial
 from robustbench_nas.training.trainer import Adjustment, Trainer
 
-Fault = Literal["constant", "fooled"]
-"""The network gives one answer for all images, or has learned to beat weak attacks alone."""
+Fault = Literal["unstable", "fooled"]
+"""An unstable network has diverged, or gives one answer for all. A fooled one beats weak attacks alone."""
 RECOVERED = "training-recovered"
 _MOST_TIMES = 3
 _MOST_REVIEWS, _FEWEST_IMAGES_BETWEEN = 10, 20_000
@@ -34,12 +34,18 @@ class Recovery:
     @property
     def can_strengthen(self) -> bool:
         defense = self._trainer.defense
-        return is_adversarial(defense) and isinstance(defense, TwoPartDefense)
+        return (
+            is_adversarial(defense) and isinstance(defense, TwoPartDefense) and self._trainer.steps_on_logits
+        )
+
+    @property
+    def is_spent(self) -> bool:
+        return len(self.warnings) == _MOST_TIMES
 
     def is_due(self, epoch: int, *, has_fallen: bool) -> bool:
         """Whether to review the network after this epoch. Before eps is whole, it need not be robust."""
         trainer = self._trainer
-        if len(self.warnings) == _MOST_TIMES or trainer.eps_share(epoch / trainer.epochs) < 1:
+        if self.is_spent or trainer.eps_share(epoch / trainer.epochs) < 1:
             return False
         return has_fallen or epoch == trainer.epochs or epoch % self._stride == 0
 

@@ -9,8 +9,8 @@ from torch import nn
 from robustbench_nas.data.images import Images
 from robustbench_nas.data.splits import in_turns
 from robustbench_nas.defenses.protocol import TwoPartLoss, is_adversarial
-from robustbench_nas.defenses.state import state_of
 from robustbench_nas.models.borrowing import kept_as_it_is
+from robustbench_nas.training.defense_state import state_of
 from robustbench_nas.training.held_out import Answers, HeldOutCheck
 from robustbench_nas.training.trainer import Trainer
 

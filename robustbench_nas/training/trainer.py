@@ -7,21 +7,22 @@ from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from robustbench_nas.attacks.randomness import ImageGenerator
 from robustbench_nas.core.component import Component
-from robustbench_nas.core.errors import DivergedError, PluginError
+from robustbench_nas.core.errors import DivergedError, InputError, PluginError
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.core.values import derive_seed
 from robustbench_nas.data.images import Images
 from robustbench_nas.defenses.protocol import Defense
-from robustbench_nas.defenses.state import parameters_to_train, state_of
 from robustbench_nas.evaluation.gradient_errors import graph_nodes
 from robustbench_nas.plugins.components import create
 from robustbench_nas.runtime.devices import autotuned
 from robustbench_nas.runtime.precision import uses_bf16
 from robustbench_nas.runtime.seeding import seeded_globals
 from robustbench_nas.training.batches import Batch, BatchSource, ExtraShare
+from robustbench_nas.training.defense_state import optimised_by, parameters_to_train, state_of
 from robustbench_nas.training.objective import Objective, check_defense
 from robustbench_nas.training.optimizers import make_optimizer
 from robustbench_nas.training.settings import LoopSettings
@@ -49,7 +50,7 @@ class _InBFloat16(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         with torch.autocast(x.device.type, torch.bfloat16):
-            return self.model(x).float()
+            return tree_map_only(Tensor, Tensor.float, self.model(x))
 
 
 class Trainer:
@@ -74,8 +75,12 @@ class Trainer:
         extra: ExtraShare | None = None,
         view: View = View(),  # noqa: B008 (It is frozen.)
         keeps_scales: bool = False,
+        wrapper: Defense | None = None,
     ) -> None:
-        """`classes` is the number of the model's outputs. By default it is as many as the labels need."""
+        """`classes` is the number of the model's outputs. By default it is as many as the labels need.
+
+        `wrapper` is the instance of the defense that wrapped the model, if one did.
+        """
         self.model, self.threat, self.settings = model.to(device), threat, settings
         self.epochs, self.seed, self.device = epochs, seed, device
         self.images = settings.images_per_epoch(len(images))
@@ -84,21 +89,31 @@ class Trainer:
         self._batches = BatchSource(images, settings, classes=classes, extra=extra, seed=seed, device=device)
         self._defense_name = defense.name
         with seeded_globals(derive_seed(seed, "defense"), device):
-            self.defense: Defense = create("defenses", defense)
+            # A part that is both in the wrapper and in the loss must be the same part.
+            self.defense: Defense = (
+                wrapper
+                if wrapper is not None and parameters_to_train(wrapper)
+                else create("defenses", defense)
+            )
         check_defense(self.defense, defense.name, settings)
         self._defense_state = state_of(self.defense).to(device)
         self.network = view.of(model)
         """What gives the model's logits."""
-        stepped = _InBFloat16(self.network) if uses_bf16(settings.precision, device) else self.network
+        self.steps_on_logits = not view.defense_reads_all
+        stepped = self.network if self.steps_on_logits else model
+        stepped = _InBFloat16(stepped) if uses_bf16(settings.precision, device) else stepped
         self._objective = Objective(self.defense, stepped, settings, classes)
-        self._parameters, self._others = list(model.parameters()), parameters_to_train(self.defense)
+        self._parameters, own = list(model.parameters()), set(model.parameters())
+        self._others = [weight for weight in parameters_to_train(self.defense) if weight not in own]
+        if not any(weight.requires_grad for weight in (*own, *self._others)):
+            raise InputError("Every weight of the network is frozen. Unfreeze some, with requires_grad_().")
         self.optimizer = make_optimizer(model, self._others, settings, device, keeps_scales)
         for layer in model.modules():
             if settings.batch_norm_momentum and isinstance(layer, nn.modules.batchnorm._BatchNorm):
                 layer.momentum = settings.batch_norm_momentum
         self.adjustment = Adjustment()
         self.idle_parameters: int | None = None
-        """How many parameters in the first step's loss belong to neither the network nor the defense."""
+        """How many parameters in the first step's loss no optimiser has."""
         self.after_step: Callable[[], None] = lambda: None
 
     def compile(self) -> None:
@@ -166,7 +181,7 @@ class Trainer:
         return loss.detach()
 
     def _count_idle(self, loss: Tensor) -> int:
-        known = {*self._parameters, *self._defense_state.parameters()}
+        known = {*self._parameters, *self._others, *optimised_by(self.defense)}
         leaves = {getattr(node, "variable", None) for node in graph_nodes(loss)}
         return sum(leaf.numel() for leaf in leaves - known if isinstance(leaf, nn.Parameter))
 

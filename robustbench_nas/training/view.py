@@ -9,8 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from robustbench_nas.attacks.ascent import loss_and_gradient
+from robustbench_nas.attacks.randomness import ImageGenerator
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.data.images import Images
+from robustbench_nas.defenses.protocol import Defense
 from robustbench_nas.evaluation.batching import BatchSize, image_shape
 from robustbench_nas.evaluation.see_through.choosing import choose_remedies, standing_in
 from robustbench_nas.evaluation.see_through.stand_in import Remedies, StandIn
@@ -21,6 +23,7 @@ from robustbench_nas.models.classifier import Classifier
 from robustbench_nas.runtime.devices import device_of
 from robustbench_nas.runtime.seeding import seeded_globals
 from robustbench_nas.training.batches import first_images
+from robustbench_nas.training.defense_state import state_of
 
 _NUDGE = 0.05
 
@@ -35,6 +38,8 @@ class View:
     gives_probabilities: bool = False
     remedies: Remedies = field(default_factory=Remedies)
     has_gradient: bool = True
+    defense_reads_all: bool = False
+    """Whether the defense gets the network's whole output, which it knows how to read."""
 
     @property
     def sees_through(self) -> bool:
@@ -88,3 +93,18 @@ def _view(subject: Subject, x: Tensor, threat: ThreatModel, classes: int) -> Vie
         remedies=remedies,
         has_gradient=bool(gradient.nan_to_num().any()) or threat.eps == 0,
     )
+
+
+def for_defense(view: View, model: nn.Module, defense: Defense, images: Images, threat: ThreatModel) -> View:
+    """A user's defense may be written for its network, and use the features beside the logits."""
+    if view.classes is None or view.sees_through:
+        return view
+    x = first_images(images).to(device_of(model))
+    y, ids = images.labels[: len(x)].to(x.device), torch.arange(len(x), device=x.device)
+    state_of(defense).to(x.device)
+    try:
+        with seeded_globals(0, x.device), kept_as_it_is(model):
+            defense(model, x, y, threat, ImageGenerator(0, ids))
+    except Exception:
+        return view
+    return replace(view, defense_reads_all=True)

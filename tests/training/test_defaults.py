@@ -218,3 +218,34 @@ def test_the_paper_profile_trains_as_the_paper_does_on_mnist():
         False
     ] * 8
     assert specs[0].threat == ThreatModel.parse(0.3)
+
+
+def test_digits_anywhere_on_a_canvas_are_not_symmetric():
+    canvas = F.pad(IMAGES.pixels, [0, 24, 0, 24])
+    shifts = torch.randint(25, (len(canvas), 2)).tolist()
+    moved = torch.stack([image.roll(shift, (1, 2)) for image, shift in zip(canvas, shifts, strict=True)])
+    assert not data_traits(TensorImages(moved, IMAGES.labels)).is_symmetric
+
+
+def test_one_small_class_with_a_direction_forbids_flips():
+    pixels, others = IMAGES.pixels.clone(), torch.rand(len(IMAGES)) < 0.5
+    others &= IMAGES.labels != 3
+    pixels[others] = pixels[others].flip(3)
+    rows = ((IMAGES.labels != 3) | (torch.arange(len(IMAGES)) < 400)).nonzero()[:, 0]
+    assert not data_traits(TensorImages(pixels, IMAGES.labels).subset(rows)).is_symmetric
+
+
+@pytest.mark.parametrize(
+    ("written", "implied"),
+    [
+        ({"nesterov": True}, {"optimizer": "sgd"}),
+        ({"lr": 0.1, "weight_decay": 5e-4}, {"optimizer": "sgd"}),
+        ({"milestones": [0.5]}, {"schedule": "step"}),
+    ],
+)
+def test_nothing_is_chosen_that_would_leave_a_users_key_idle(written, implied):
+    assert implied.items() <= chosen(**written).items()
+
+
+def test_a_recipe_that_keeps_the_best_epoch_can_train_on_every_image(tmp_path):
+    assert planned("train", tmp_path, "train.held_out=0", recipe="rice2020").settings.keep == "last"

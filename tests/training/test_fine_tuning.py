@@ -130,3 +130,30 @@ def test_a_trained_body_under_a_new_head_does(norm):
 def test_a_name_of_published_weights_starts_from_them(tmp_path, name, is_pretrained):
     resolved = resolve_block(Block(dataset="digits", eps=0.1, models=name), tmp_path)
     assert resolved.models[name].options["pretrained"] == is_pretrained
+
+
+def test_a_model_file_is_trained_from_its_own_weights(tmp_path):
+    start = tuned("lenet:width=0.1", out=tmp_path, **{"train.lr": 0.003})
+    torch.testing.assert_close(tuned(next(tmp_path.glob("stages/*/model.safetensors")))(X), start(X))
+
+
+def test_a_checkpoint_without_a_head_gets_a_new_one(tmp_path):
+    start = fitted(X)
+    torch.save(start[:4].state_dict(), tmp_path / "body.pth")
+    model = tuned(network, **{"train.start_from": tmp_path / "body.pth"})
+    torch.testing.assert_close(model.model[0].weight, start[0].weight)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_frozen_layers_of_torchscript_keep_their_statistics():
+    start = fitted(X)
+    start[:2].requires_grad_(False)
+    model = tuned(lambda: torch.jit.script(deepcopy(start)), (X.flip(3), Y))
+    assert torch.equal(model.state_dict()["model.1.running_mean"], start[1].running_mean)
+
+
+def test_a_fixed_filter_or_a_table_of_positions_is_no_mark_of_training():
+    model = nn.Sequential(nn.Conv2d(8, 8, 3, groups=8), nn.Linear(64, 64))
+    model[0].weight.data[:] = torch.tensor([1.0, 2, 1]).outer(torch.tensor([1.0, 2, 1])) / 16
+    model.positions = nn.Parameter((torch.arange(16.0)[:, None] / 1.3 ** torch.arange(32)).sin())
+    assert not bears_marks_of_training(model)

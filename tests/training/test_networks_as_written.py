@@ -13,9 +13,11 @@ from torch.nn import functional as F
 
 import robustbench_nas as rb
 from robustbench_nas.data.datasets import resolve_dataset
+from robustbench_nas.data.extra_images import ExtraImages
 from robustbench_nas.planning.inputs import Inputs
 from robustbench_nas.stages.inputs import open_data
-from tests.training.helpers import IMAGES, trainer_of
+from robustbench_nas.training.defense_state import parameters_to_train
+from tests.training.helpers import DIGITS, IMAGES, trainer_of
 
 X, Y = IMAGES.batch(torch.arange(400), "cpu"), IMAGES.labels[:400]
 pytestmark = pytest.mark.filterwarnings("ignore:training-")
@@ -219,3 +221,73 @@ def test_training_images_that_are_test_images_too_are_left_out(tmp_path, caplog,
 def test_a_test_set_that_holds_all_training_images_is_refused(tmp_path):
     with pytest.raises(rb.InputError, match="test image"):
         Inputs(None).training_images(resolve_dataset(str(as_arrays(tmp_path, list(range(40))))))
+
+
+def test_extra_images_that_are_test_images_are_left_out(tmp_path):
+    pixels = IMAGES.pixels[20:40].permute(0, 2, 3, 1).numpy()
+    np.savez(tmp_path / "extra.npz", image=pixels, label=Y[20:40])
+    extra = ExtraImages(tmp_path / "extra.npz", DIGITS.info)
+    extra.leave_out(IMAGES.subset(torch.arange(25)))
+    rows = torch.arange(len(extra))
+    assert torch.equal(extra.batch(rows, "cpu"), X[25:40]) and torch.equal(extra.labels_at(rows), Y[25:40])
+    data = {"train": (X[100:], Y[100:]), "test": (X[:25], Y[:25])}
+    with pytest.warns(UserWarning, match="training-left-out-images: 5 "):
+        train(Written, dataset=data, extra_images=tmp_path / "extra.npz", extra_share=0.5)
+
+
+def test_an_average_leaves_masks_and_caches_alone():
+    class Masked(Written):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("mask", torch.tensor([0, -torch.inf]))
+            self.register_buffer("cache", torch.zeros(1).expand(3), persistent=False)
+
+    assert train(Masked, average=0.5).model.mask.tolist() == [0, -torch.inf]
+
+
+@pytest.mark.parametrize("reads_features", [False, True])
+def test_a_users_loss_gets_the_logits_or_the_whole_output_that_it_was_written_for(reads_features):
+    def loss(model, x, y, threat, generator):
+        logits, features = model(x) if reads_features else (model(x), x)
+        return F.cross_entropy(logits, y) + 0 * features.mean()
+
+    model = train(partial(Written, **FORMS["auxiliary head"]), loss, epochs=3)
+    assert (model(X).argmax(1) == Y).float().mean() > 0.8
+
+
+def test_a_part_that_is_in_both_a_defenses_wrapper_and_its_loss_is_one_part():
+    class Brightening(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.front = nn.Conv2d(1, 1, 1)
+
+        def wrap(self, model):
+            return nn.Sequential(self.front, model)
+
+        def forward(self, model, x, y, threat, generator):
+            return 0 * model(x).sum() + (self.front.bias - 3).square().sum()
+
+    assert train(Written, Brightening, momentum=0, epochs=3)[0].bias.item() == pytest.approx(3, abs=0.3)
+
+
+def test_a_trained_teacher_stays_as_it_is_in_any_mode_and_a_new_part_learns_in_any():
+    defense = nn.ModuleDict({"teacher": train(Written).train(), "head": nn.Linear(10, 10)})
+    for mode in (True, False):
+        assert parameters_to_train(defense.train(mode)) == list(defense["head"].parameters())
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float64])
+def test_a_network_of_another_precision_trains_in_float32(dtype):
+    assert train(lambda: Written().to(dtype))(X).dtype == torch.float32
+
+
+def test_a_network_with_complex_weights_trains():
+    class Filtering(Written):
+        def __init__(self):
+            super().__init__()
+            self.filter = nn.Parameter(torch.ones(8, 5, dtype=torch.complex64))
+
+        def forward(self, x):
+            return super().forward(torch.fft.irfft2(torch.fft.rfft2(x) * self.filter))
+
+    assert train(Filtering, optimizer="adam", lr=0.01).model.filter.imag.any()

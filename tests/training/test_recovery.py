@@ -168,3 +168,17 @@ def test_a_model_that_cannot_be_loaded_again_fails_before_its_first_epoch():
         patch.setattr(Trainer, "run_epoch", lambda trainer, _: starts_of_epochs.append(trainer.images) or 1.0)
         rb.train(Unsaved, dataset="digits", eps=0.1, progress=False)
     assert starts_of_epochs == [32]
+
+
+def test_a_training_that_diverges_goes_back_with_half_the_rate(tmp_path, reviews, monkeypatch):
+    run_epoch = Trainer.run_epoch
+
+    def diverging(trainer, epoch):
+        if epoch == 1 and trainer.adjustment.lr_share == 1:
+            trainer.model[0].weight.data.fill_(torch.nan)
+        return run_epoch(trainer, epoch)
+
+    monkeypatch.setattr(Trainer, "run_epoch", diverging)
+    model, result = trained(tmp_path, "fgsm-rs", **KEYS)
+    assert (codes(result), len(result.epochs)) == (["training-recovered"], 3)
+    assert model[0].weight.isfinite().all()

@@ -53,14 +53,14 @@ class Match:
         return bool(self.state) and not self.missing and not self.misshapen
 
     def with_own_last_layer(self, classes: int) -> "Match":
-        """With the network's own tensors in place of those that differ only in their number of classes."""
-        for name in self.misshapen:
-            own, saved = _shape(self.own[name]), _shape(self.state[name])
-            if not (own and saved and own[1:] == saved[1:] and max(2, own[0]) == classes):
+        """With the network's own last layer, if the file's is for other classes or is missing."""
+        head = next(reversed(list(self.own)), "").rpartition(".")[0]
+        new = [*self.misshapen, *(name for name in self.missing if head and name.rpartition(".")[0] == head)]
+        for name in new:
+            own, saved = _shape(self.own[name]), _shape(self.state.get(name, self.own[name]))
+            if not (self.state and own and saved and own[1:] == saved[1:] and max(2, own[0]) == classes):
                 return self
-        return replace(
-            self, entries={**self.entries, **{self.key_of[name]: self.own[name] for name in self.misshapen}}
-        )
+        return replace(self, entries={**self.entries, **{self.key_of[name]: self.own[name] for name in new}})
 
     def has_same_values(self, other: "Match") -> bool:
         return all(

@@ -17,7 +17,7 @@ from robustbench_nas.runtime.seeding import seeded_globals
 
 def restore(file: Path, header: Header, architecture: Architecture) -> nn.Module:
     """The model, in eval mode. `architecture` is the header's, or the Python file that the user named."""
-    if isinstance(architecture, Component) and architecture.options.get("pretrained"):
+    if isinstance(architecture, Component) and architecture.options.get("pretrained") is True:
         # The file has every weight, so none is downloaded.
         architecture = architecture.model_copy(
             update={"options": architecture.options | {"pretrained": False}}

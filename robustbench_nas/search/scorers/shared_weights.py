@@ -14,7 +14,7 @@ from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.core.values import derive_seed
 from robustbench_nas.data.images import Images
 from robustbench_nas.data.splits import hold_out
-from robustbench_nas.models.defended import defended
+from robustbench_nas.models.defended import with_wrapper
 from robustbench_nas.runtime.seeding import seeded_globals
 from robustbench_nas.runtime.self_check import proven
 from robustbench_nas.search.scorers.protocol import Objective, reward_of
@@ -47,8 +47,9 @@ class SharedTraining:
         )
         with seeded_globals(derive_seed(seed, "supernet"), device):
             self._supernet = Supernet(info, settings)
+        model, wrapper = with_wrapper(self._supernet, defense, seed=seed)
         self.trainer = Trainer(
-            defended(self._supernet, defense, seed=seed),
+            model,
             self._rest,
             defense,
             threat,
@@ -57,6 +58,7 @@ class SharedTraining:
             seed=seed,
             device=device,
             classes=info.classes,
+            wrapper=wrapper,
         )
         self._check = HeldOutCheck(
             held, threat, batch_size=settings.batch_size, seed=seed, device=device, balanced=settings.balance
