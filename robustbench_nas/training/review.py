@@ -14,8 +14,6 @@ from robustbench_nas.training.defense_state import state_of
 from robustbench_nas.training.held_out import Answers, HeldOutCheck
 from robustbench_nas.training.trainer import Trainer
 
-FEWEST_HELD_OUT = 100
-"""With fewer held-out images, a review reads training images, since so few could mislead it."""
 _CLASSIFIED, _ATTACKED, _FEWEST_ATTACKED = 512, 128, 16
 _TRAINED_FOR_EACH_ATTACKED = 100
 PGD_STEPS, _SQUARE_QUERIES = 10, 100
