@@ -83,7 +83,13 @@ class HeldOutCheck:
         )
 
     def accuracy(
-        self, model: nn.Module, *, pgd_steps: int, small_steps: bool = False, queries: int = 0
+        self,
+        model: nn.Module,
+        *,
+        pgd_steps: int,
+        small_steps: bool = False,
+        queries: int = 0,
+        is_random: bool = False,
     ) -> float:
         """An image must also withstand many `small_steps`, and Square with that many `queries`, if asked.
 
@@ -97,13 +103,18 @@ class HeldOutCheck:
                     model, pgd_examples(model, x, y, self.threat, generator, steps=pgd_steps), y
                 )
                 if small_steps:
-                    correct &= self._withstands_small_steps(model, x, y, generator)
+                    correct &= self._withstands_small_steps(model, x, y, generator, is_random)
                 if queries:
                     correct &= _correct(
                         model, Square(queries=queries)(model, x, y, self.threat, generator), y
                     )
                 verdicts.append(correct)
         return self._mean(torch.cat(verdicts))
+
+    def is_random(self, model: nn.Module) -> bool:
+        with self._checking(model), torch.no_grad():
+            x, _, _ = next(self._batches())
+            return not torch.allclose(model(x), model(x), rtol=1e-3, atol=1e-4, equal_nan=True)
 
     def accuracy_under(self, model: nn.Module, attack: Callable[..., Tensor]) -> float:
         with self._checking(model):
@@ -163,9 +174,12 @@ class HeldOutCheck:
         return zip(pixel_batches(self.images, self._rows, self.device), self._labels, generators, strict=True)
 
     def _withstands_small_steps(
-        self, model: nn.Module, x: Tensor, y: Tensor, generator: ImageGenerator
+        self, model: nn.Module, x: Tensor, y: Tensor, generator: ImageGenerator, is_random: bool
     ) -> Tensor:
-        """Whether each image is classified correctly at every point of the attack's path."""
+        """Whether each image is classified correctly at every point of the attack's path.
+
+        A random model errs by chance at some point of any path, so there only the last counts.
+        """
         verdicts = []
 
         def loss(x_adv: Tensor) -> Tensor:
@@ -175,7 +189,7 @@ class HeldOutCheck:
 
         start, step = self.threat.sample(x, generator), _SMALL_STEP * self.threat.eps
         last = ascend(loss, x, start, self.threat, steps=SMALL_STEPS, step=step)
-        return torch.stack([*verdicts, _correct(model, last, y)]).all(0)
+        return torch.stack([*([] if is_random else verdicts), _correct(model, last, y)]).all(0)
 
 
 @torch.no_grad()

@@ -62,7 +62,13 @@ class Reviewer:
         check, steps = self._attacked, PGD_STEPS
         strong = quick = check.accuracy(model, pgd_steps=steps)
         if thorough and quick > _LITTLE_LEFT:
-            strong = check.accuracy(model, pgd_steps=steps, small_steps=True, queries=_SQUARE_QUERIES)
+            strong = check.accuracy(
+                model,
+                pgd_steps=steps,
+                small_steps=True,
+                queries=_SQUARE_QUERIES,
+                is_random=check.is_random(model),
+            )
         defense, own = self._trainer.defense, quick
         if isinstance(defense, TwoPartLoss):  # A user's attack may keep a state that cannot be put back.
             own = check.accuracy_under(model, partial(_own_examples, defense))
