@@ -9,6 +9,7 @@ from robustbench_nas.attacks.gradient import reach_caveats
 from robustbench_nas.core.results import Caveat, Epoch, ModelResult
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.defenses.protocol import Defense
+from robustbench_nas.training.defaults import is_large
 from robustbench_nas.training.held_out import SMALL_STEPS, HeldOutCheck
 from robustbench_nas.training.history import History
 from robustbench_nas.training.review import PGD_STEPS, Review
@@ -84,19 +85,21 @@ def fall(history: History, held_out: int) -> str | None:
     return f"held-out PGD accuracy had fallen from {peak:.1%} to {now:.1%}" if has_fallen else None
 
 
-def fooling(review: Review) -> str | None:
-    """The sign that a weak attack hardly hurts the network any more, while a strong one does."""
+def fooling(review: Review, threat: ThreatModel) -> str | None:
+    """The sign that a strong attack leaves under half of what a weak one does."""
     if (found := review.robustness) is None:
         return None
     weak = max(found.own, found.quick)
-    if weak < _HARDLY_HURT * review.answers.class_mean or weak - found.strong <= max(ALARMING_GAP, weak / 2):
+    # Under a small eps, such a gap closes by itself for as long as the weak attack still hurts.
+    is_learning = not is_large(threat) and weak < _HARDLY_HURT * review.answers.class_mean
+    if is_learning or weak - found.strong <= max(ALARMING_GAP, weak / 2):
         return None
     return (
         f"the network withstood a weak attack on {weak:.1%} of images, but a strong one on {found.strong:.1%}"
     )
 
 
-def uselessness(review: Review, *, was_strengthened: bool) -> str | None:
+def uselessness(review: Review, threat: ThreatModel, *, was_strengthened: bool) -> str | None:
     """Without a stronger attack, a fooled network is the defense's honest result, and gets a warning."""
     answers, robustness = review
     if answers.is_at_chance:
@@ -105,7 +108,12 @@ def uselessness(review: Review, *, was_strengthened: bool) -> str | None:
             f"where guessing gives {answers.chance:.1%}. Train for longer, lower train.lr or eps, or check "
             "the labels."
         )
-    if was_strengthened and robustness and robustness.strong < answers.chance and (sign := fooling(review)):
+    if (
+        was_strengthened
+        and robustness
+        and robustness.strong < answers.chance
+        and (sign := fooling(review, threat))
+    ):
         return (
             f"The training failed, although its attack was strengthened: {sign}. Give the defense more "
             "steps, or lower eps."

@@ -160,7 +160,9 @@ class _Training:
         warnings += diagnosis.of_the_kept_weights(review, is_short=self.is_short) if review else []
         failure = None
         if review and not self.is_short:
-            failure = diagnosis.uselessness(review, was_strengthened=trainer.adjustment.added_steps > 0)
+            failure = diagnosis.uselessness(
+                review, trainer.threat, was_strengthened=trainer.adjustment.added_steps > 0
+            )
         if failure:
             self._save(checkpoints)  # The same command then fails at once, and not after another training.
         result = ModelResult(
@@ -237,7 +239,9 @@ class _Training:
             review = self.watch.review(thorough=is_last or is_large(self.trainer.threat))
         if review and review.answers.is_constant and review.answers.is_at_chance:
             recovery.go_back(number, "unstable", "the network gave one answer for all images")
-        elif recovery.can_strengthen and (sign := fall or (review and diagnosis.fooling(review))):
+        elif recovery.can_strengthen and (
+            sign := fall or (review and diagnosis.fooling(review, self.trainer.threat))
+        ):
             recovery.go_back(number, "fooled", sign)
         else:
             recovery.approve(number)

@@ -8,6 +8,7 @@ from torch import nn
 import robustbench_nas as rb
 from robustbench_nas.core.results import Epoch
 from robustbench_nas.training import final, recovery
+from robustbench_nas.training.diagnosis import fooling
 from robustbench_nas.training.held_out import Answers, HeldOutCheck
 from robustbench_nas.training.history import History
 from robustbench_nas.training.review import Review, Reviewer, Robustness
@@ -182,3 +183,12 @@ def test_a_training_that_diverges_goes_back_with_half_the_rate(tmp_path, reviews
     model, result = trained(tmp_path, "fgsm-rs", **KEYS)
     assert (codes(result), len(result.epochs)) == (["training-recovered"], 3)
     assert model[0].weight.isfinite().all()
+
+
+@pytest.mark.parametrize(
+    ("eps", "own", "strong", "is_fooled"),
+    [(0.3, 0.7, 0.15, True), (0.3, 0.85, 0.65, False), (0.01, 0.7, 0.15, False), (0.01, 0.88, 0.0, True)],
+)
+def test_what_counts_as_fooled(eps, own, strong, is_fooled):
+    review = Review(LEARNING, Robustness(own, strong, strong))
+    assert bool(fooling(review, rb.ThreatModel.parse(eps))) == is_fooled
