@@ -31,6 +31,7 @@ from robustbench_nas.reporting.report import Report, load_report, write_report
 from robustbench_nas.runtime.devices import hardware_name, pick_device
 from robustbench_nas.search.settings import DEFAULT_STRATEGY
 from robustbench_nas.stages.inputs import forget_images
+from robustbench_nas.stages.searching import forget_searches
 from robustbench_nas.store.run_folder import RunFolder
 
 _NEEDED = {"models": "a model", "dataset": "a dataset", "eps": "eps"}
@@ -212,4 +213,5 @@ def prepare_folder(out: Path, grid: Grid, execution: Execution) -> RunFolder:
     # A notebook's process outlives changes to its files.
     forget_datasets()
     forget_images()
+    forget_searches()
     return RunFolder(out, grid=grid.name)

@@ -1,8 +1,9 @@
-"""A search whose trials are judged elsewhere, each on its own. It is replayed until all of them are there."""
+"""A search whose trials are judged elsewhere, each on its own. It stops whenever it lacks one."""
 
 import random
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 from robustbench_nas.core.errors import DivergedError, PluginError
@@ -13,6 +14,7 @@ from robustbench_nas.strategies.driver import CheckedStrategy, replay
 from robustbench_nas.strategies.protocol import Choice
 
 _MOST_AT_ONCE = 256
+_GROWTH_BETWEEN_LOOKS = 1.5
 
 
 class Unjudged(NamedTuple):
@@ -31,18 +33,24 @@ class TrialSearch:
     """A network's reward at a rung: None if it has yet to be judged, and 0 if its training diverged."""
     finalists: Sequence[int] = ()
     """How many networks go on to each later rung."""
+    _trials: list[Trial] = field(default_factory=list)
+    _asked: Choice | None = None
+    _next_look: float = 0
+
+    @cached_property
+    def _strategy(self) -> CheckedStrategy:
+        return self.start()
 
     def run(self) -> tuple[SearchResult, list[AnyGenotype]] | Unjudged:
-        """The result, with the networks from the best down."""
-        strategy, trials = self.start(), list[Trial]()
+        """The result, with the networks from the best down. After `Unjudged`, a further call goes on."""
+        strategy, trials = self._strategy, self._trials
         while len(trials) < strategy.trials:
-            choice = strategy.ask()
+            choice = self._asked = self._asked or strategy.ask()
             if (reward := self.reward(self._genotype(choice), 0)) is None:
-                return self._waiting(
-                    [self._genotype(next_up) for next_up in self._certain(trials, choice)], 0
-                )
+                return self._waiting([self._genotype(next_up) for next_up in self._next_up(choice)], 0)
             strategy.tell(choice, reward)
             trials.append(Trial(choice=choice, reward=reward))
+            self._asked = None
         if not any(trial.reward for trial in trials):
             raise DivergedError("No trial earned any reward. If they diverged, try a lower search.lr.")
         tried = [self._genotype(trial.choice) for trial in sorted(trials, key=lambda trial: -trial.reward)]
@@ -68,6 +76,14 @@ class TrialSearch:
 
     def _waiting(self, genotypes: Sequence[AnyGenotype], rung: int) -> Unjudged:
         return Unjudged([one for one in _distinct(genotypes) if self.reward(one, rung) is None], rung)
+
+    def _next_up(self, choice: Choice) -> list[Choice]:
+        """Looking ahead replays the whole search, so it gets rarer for as long as it finds nothing."""
+        if len(self._trials) < self._next_look:
+            return [choice]
+        if len(certain := self._certain(self._trials, choice)) == 1:
+            self._next_look = _GROWTH_BETWEEN_LOOKS * len(self._trials)
+        return certain
 
     def _certain(self, trials: Sequence[Trial], choice: Choice) -> list[Choice]:
         """`choice`, and those after it that the strategy makes whatever rewards come. They can run at once.

@@ -13,6 +13,7 @@ from robustbench_nas.core.results import CorruptionResult, DistanceResult, Outco
 from robustbench_nas.core.stopwatch import Stopwatch
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.data.corruptions import Corruptions
+from robustbench_nas.data.datasets import open_dataset, reading_of
 from robustbench_nas.evaluation.attacker_files import with_attacker_from
 from robustbench_nas.evaluation.corruptions import measure_corruptions
 from robustbench_nas.evaluation.distances import measure_distances
@@ -53,7 +54,12 @@ def evaluate_stage(spec: EvaluateSpec, context: Context) -> tuple[Outcome, float
             _store(
                 context.folder.per_image_file, {"label": images.labels, "predicted": session.clean.predicted}
             )
-            return inspect_in(session), None
+            outcome, reading = (
+                inspect_in(session),
+                reading_of(open_dataset(spec.data.dataset, context.data_dir)),
+            )
+            warnings = tuple(dict.fromkeys([*outcome.warnings, *reading.warnings]))
+            return outcome.model_copy(update={"warnings": warnings}), None
         attack, source, targets = spec.attack, None, None
         if spec.attacker:
             attack = with_attacker_from(context.run.stage(spec.attacker).model_file, attack)

@@ -1,6 +1,7 @@
 """The search stage. With shared weights it trains; with any other scorer it asks for trials as stages."""
 
 from functools import partial
+from pathlib import Path
 
 from robustbench_nas.core.component import Component
 from robustbench_nas.core.data_info import DataInfo
@@ -19,6 +20,13 @@ from robustbench_nas.stages.judging import Context
 from robustbench_nas.stages.specs import SearchSpec, TrialSpec, TrialTraining
 from robustbench_nas.store.atomic import write_atomically
 from robustbench_nas.strategies.driver import start_strategy
+
+_waiting: dict[Path, "_Trials"] = {}
+"""The searches that this process has left waiting for trials. Another process replays them."""
+
+
+def forget_searches() -> None:
+    _waiting.clear()
 
 
 def search_stage(spec: SearchSpec, context: Context) -> tuple[SearchResult, float]:
@@ -41,7 +49,13 @@ def search_stage(spec: SearchSpec, context: Context) -> tuple[SearchResult, floa
         )
         seconds = context.checkpoints.seconds()
     else:
-        result, seconds = _Trials(spec, info, len(images), context).search()
+        place = context.folder.path
+        trials = _waiting.pop(place, None) or _Trials(spec, info, len(images), context)
+        try:
+            result, seconds = trials.search()
+        except StagesNeededError:
+            _waiting[place] = trials
+            raise
     if isinstance(result.genotype, DartsGenotype):
         write_atomically(context.folder.genotype_file.with_suffix(".txt"), f"{result.genotype}\n")
     write_atomically(context.folder.genotype_file, result.genotype.model_dump_json(indent=1))
@@ -100,9 +114,7 @@ class _Trials:
         self._scorer, self._space = open_scorer(spec.scorer), open_space(spec.space, spec.settings, info)
         self._seconds: dict[str, float] = {}
         """What each trial that the search has used cost, whichever search ran it."""
-
-    def search(self) -> tuple[SearchResult, float]:
-        spec, seed = self._spec, derive_seed(self._spec.seed, "search")
+        seed = derive_seed(spec.seed, "search")
         start = partial(
             start_strategy,
             spec.strategy,
@@ -110,10 +122,13 @@ class _Trials:
             spec.settings.trials,
             derive_seed(seed, "strategy"),
         )
-        sizes = rung_sizes(start().trials, self._scorer)
-        outcome = TrialSearch(start, self._space, seed, self._reward, sizes[1:]).run()
+        self._sizes = rung_sizes(start().trials, self._scorer)
+        self._search = TrialSearch(start, self._space, seed, self._reward, self._sizes[1:])
+
+    def search(self) -> tuple[SearchResult, float]:
+        spec, outcome = self._spec, self._search.run()
         if isinstance(outcome, Unjudged):
-            raise StagesNeededError(self._stored(outcome), len(self._seconds) / sum(sizes))
+            raise StagesNeededError(self._stored(outcome), len(self._seconds) / sum(self._sizes))
         result, ranked = outcome
         self._list_trials([])
         if spec.cap:

@@ -24,7 +24,7 @@ from robustbench_nas.search.trials import TrialSearch, Unjudged
 from robustbench_nas.store.claims import claim
 from robustbench_nas.store.run_folder import RunFolder
 from robustbench_nas.store.status import read_status
-from robustbench_nas.strategies.driver import start_strategy
+from robustbench_nas.strategies.driver import CheckedStrategy, start_strategy
 from robustbench_nas.training.held_out import Answers, HeldOutCheck
 from tests.command import rbnas
 from tests.training.helpers import DIGITS
@@ -251,3 +251,14 @@ def test_an_epoch_that_was_not_kept_does_not_show_the_kept_ones_loss(tmp_path, m
     assert kept["result"]["held_out_loss"] > 0
     assert other["result"]["kept_epoch"] != kept["result"]["kept_epoch"]
     assert other["result"].get("held_out_loss") is None
+
+
+def test_a_strategys_work_grows_in_step_with_its_trials(monkeypatch):
+    asks, ask = count(), CheckedStrategy.ask
+    monkeypatch.setattr(CheckedStrategy, "ask", lambda strategy: (next(asks), ask(strategy))[1])
+    keys = {"search.space": "darts:nodes=1", "search.scorer": "parameters", "search.trials": 40}
+    keys |= {"search.cells": 3, "search.channels": 2}
+    rb.search(
+        dataset="digits", eps=0.1, strategy="evolution:population=3,tournament=2", set=keys, progress=False
+    )
+    assert next(asks) <= 15 * 40

@@ -291,3 +291,17 @@ def test_a_network_with_complex_weights_trains():
             return super().forward(torch.fft.irfft2(torch.fft.rfft2(x) * self.filter))
 
     assert train(Filtering, optimizer="adam", lr=0.01).model.filter.imag.any()
+
+
+def test_a_doubt_about_the_data_reaches_the_row_of_a_trained_model(tmp_path):
+    np.savez(
+        tmp_path / "dark.npz", x_train=X[:40] / 255, y_train=Y[:40], x_test=X[40:50] / 255, y_test=Y[40:50]
+    )
+    grid = {
+        "dataset": tmp_path / "dark.npz",
+        "eps": 0.001,
+        "models": "lenet:width=0.1",
+        "ranking_attack": "fgsm",
+    }
+    report = rb.bench(grid, out=tmp_path, set={"train.epochs": 1}, workers=1, progress=False)
+    assert "dark-images" in report.records()[0]["warnings"]
