@@ -10,8 +10,10 @@ import argparse
 import time
 from pathlib import Path
 from statistics import fmean
+from typing import Literal
 
 import torch
+from torch import Tensor, nn
 from torch.nn import functional as F
 
 import robustbench_nas as rb
@@ -21,24 +23,29 @@ from robustbench_nas.runtime.devices import hardware_name
 MODEL, EPS, EPOCHS, SIZES, JUDGED, BATCH = "resnet18.a1_in1k", 4 / 255, 12, (200, 70, 30), 100, 32
 
 
-def images_of(data_dir: Path, split: str, classes: list[int], sizes: tuple[int, ...], skipped: int = 0):
+def images_of(
+    data_dir: Path,
+    split: Literal["train", "test"],
+    classes: list[int],
+    sizes: tuple[int, ...],
+    skipped: int = 0,
+) -> tuple[Tensor, Tensor]:
     images = load_split(open_dataset(resolve_dataset("cifar10"), data_dir), split, None)
     by_class = [
         (images.labels == label).nonzero()[skipped:, 0][:size]
         for label, size in zip(classes, sizes, strict=True)
     ]
     rows = torch.cat(by_class)
-    return F.interpolate(images.batch(rows, "cpu"), 64, mode="bilinear"), torch.arange(
-        len(sizes)
-    ).repeat_interleave(torch.tensor(sizes))
+    labels = torch.arange(len(sizes)).repeat_interleave(torch.tensor(sizes))
+    return F.interpolate(images.batch(rows, "cpu"), 64, mode="bilinear"), labels
 
 
-def ours(x, y, seed):
+def ours(x: Tensor, y: Tensor, seed: int) -> nn.Module:
     keys = {"defense": "pgd:steps=2", "set": {"train.epochs": EPOCHS}, "device": "cpu", "progress": False}
     return rb.train(f"timm:{MODEL}", dataset=(x, y), eps=EPS, seed=seed, **keys)
 
 
-def plain(x, y, seed):
+def plain(x: Tensor, y: Tensor, seed: int) -> nn.Module:
     """AdamW at 0.001, balanced batches, and two steps of eps from a random start."""
     torch.manual_seed(seed)
     model = rb.create_model(f"timm:{MODEL},pretrained=true", dataset=(x, y), seed=seed).train()

@@ -93,7 +93,7 @@ def search_trial(work: Workload) -> list[Side]:
 
     def our_trial(trainer: Trainer) -> float:
         trainer.run_epoch(0)
-        return check.accuracy(trainer.model)
+        return check.answers(trainer.model).accuracy
 
     ours = [
         Side(name, partial(our_trial, trainer), *rest) for name, trainer, *rest in training.our_trainers()

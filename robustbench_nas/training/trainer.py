@@ -90,19 +90,19 @@ class Trainer:
         self._defense_name = defense.name
         with seeded_globals(derive_seed(seed, "defense"), device):
             # A part that is both in the wrapper and in the loss must be the same part.
-            self.defense: Defense = (
+            instance: Defense = (
                 wrapper
                 if wrapper is not None and parameters_to_train(wrapper)
                 else create("defenses", defense)
             )
-        check_defense(self.defense, defense.name, settings)
-        self._defense_state = state_of(self.defense).to(device)
+        check_defense(instance, defense.name, settings)
+        self._defense_state = state_of(instance).to(device)
         self.network = view.of(model)
         """What gives the model's logits."""
         self.steps_on_logits = not view.defense_reads_all
         stepped = self.network if self.steps_on_logits else model
         stepped = _InBFloat16(stepped) if uses_bf16(settings.precision, device) else stepped
-        self._objective = Objective(self.defense, stepped, settings, classes)
+        self.objective = Objective(instance, stepped, settings, classes)
         self._parameters, own = list(model.parameters()), set(model.parameters())
         self._others = [weight for weight in parameters_to_train(self.defense) if weight not in own]
         if not any(weight.requires_grad for weight in (*own, *self._others)):
@@ -116,10 +116,14 @@ class Trainer:
         """How many parameters in the first step's loss no optimiser has."""
         self.after_step: Callable[[], None] = lambda: None
 
+    @property
+    def defense(self) -> Defense:
+        return self.objective.defense
+
     def compile(self) -> None:
         """Compile the network for the steps. In torch 2.11, `Module.compile` skips an `nn.Sequential`."""
-        self._objective.model = cast(nn.Module, torch.compile(self._objective.model))
-        self._objective.frozen_in_attacks = self._parameters
+        self.objective.model = cast(nn.Module, torch.compile(self.objective.model))
+        self.objective.frozen_in_attacks = self._parameters
 
     def eps_share(self, done: float) -> float:
         share = self.settings.eps_share(done)
@@ -129,7 +133,7 @@ class Trainer:
 
     def run_epoch(self, epoch: int) -> float:
         """Train epoch number `epoch`, counted from 0, and give its mean loss."""
-        self._objective.model.train()
+        self.objective.model.train()
         steps, attack_seed = len(self._batches), derive_seed(self.seed, "attack", epoch)
         losses = []
         with seeded_globals(derive_seed(self.seed, "dropout", epoch), self.device), autotuned(self.device):
@@ -158,7 +162,7 @@ class Trainer:
         if hasattr(self.defense, "set_progress"):
             self.defense.set_progress(done)
         threat = self.threat.with_eps(self.threat.eps * settings.eps_scale * self.eps_share(done))
-        objective = self._objective.of(batch, threat, generator, self.adjustment.added_steps)
+        objective = self.objective.of(batch, threat, generator, self.adjustment.added_steps)
         awp = settings.awp if done >= (settings.awp_from or 0) else 0
         with worsened(self._parameters, self._checked(objective()), awp) if awp else nullcontext():
             loss = self._checked(objective())

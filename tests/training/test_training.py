@@ -163,6 +163,6 @@ def test_eps_scale_widens_the_training_attack_after_the_warm_up_too():
         budgets.append(threat.eps)
         return nn.functional.cross_entropy(model(x), y)
 
-    trainer._objective.defense = recording
+    trainer.objective.defense = recording
     trainer.run_epoch(0)
     assert budgets == pytest.approx([0.0375, 0.1125, 0.15, 0.15])
