@@ -3,9 +3,7 @@
 The names in `__all__` are the whole public Python interface.
 """
 
-import sys
 from importlib import import_module
-from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from robustbench_nas.core.errors import InputError
@@ -25,8 +23,8 @@ if TYPE_CHECKING:
     from robustbench_nas.evaluation.result import Evaluation
     from robustbench_nas.models.api import create_model, load_model
     from robustbench_nas.reporting.report import Report
-    from robustbench_nas.search.scorers.protocol import Scorer
-    from robustbench_nas.search.spaces.protocol import Space
+    from robustbench_nas.searching.scorers.protocol import Scorer
+    from robustbench_nas.searching.spaces.protocol import Space
     from robustbench_nas.strategies.api import optimize
     from robustbench_nas.strategies.protocol import Strategy
 
@@ -64,8 +62,8 @@ _HOMES = {
     "Evaluation": "evaluation.result",
     "ImageGenerator": "attacks.randomness",
     "Report": "reporting.report",
-    "Scorer": "search.scorers.protocol",
-    "Space": "search.spaces.protocol",
+    "Scorer": "searching.scorers.protocol",
+    "Space": "searching.spaces.protocol",
     "Strategy": "strategies.protocol",
     "ThreatModel": "core.threat",
     "bench": "api.verbs",
@@ -88,13 +86,3 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return [*__all__, "__version__"]
-
-
-class _Package(ModuleType):
-    def __setattr__(self, name: str, value: Any) -> None:
-        # Importing the folder search/ would otherwise put it in the place of the function `search`.
-        if not (name in _HOMES and isinstance(value, ModuleType)):
-            super().__setattr__(name, value)
-
-
-sys.modules[__name__].__class__ = _Package

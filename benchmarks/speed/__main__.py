@@ -17,8 +17,8 @@ from benchmarks.speed.training_races import learned_optimizer, pgd_training, sea
 from benchmarks.speed.workloads import Workload
 from robustbench_nas.plugins.components import resolve
 from robustbench_nas.runtime.devices import hardware_name, pick_device
-from robustbench_nas.search.settings import SearchSettings
-from robustbench_nas.search.spaces.cells import CellSpace
+from robustbench_nas.searching.settings import SearchSettings
+from robustbench_nas.searching.spaces.cells import CellSpace
 from robustbench_nas.strategies.driver import start_strategy
 
 

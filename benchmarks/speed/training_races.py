@@ -20,9 +20,9 @@ from robustbench_nas.data.downloads import CIFAR10, MNIST
 from robustbench_nas.data.images import TensorImages
 from robustbench_nas.models.zoo.published import SIX_CELLS
 from robustbench_nas.plugins.components import resolve
-from robustbench_nas.search.scorers.supernet import Supernet
-from robustbench_nas.search.settings import SearchSettings
-from robustbench_nas.search.spaces.cells import CellSpace
+from robustbench_nas.searching.scorers.supernet import Supernet
+from robustbench_nas.searching.settings import SearchSettings
+from robustbench_nas.searching.spaces.cells import CellSpace
 from robustbench_nas.training.held_out import HeldOutCheck
 from robustbench_nas.training.settings import LoopSettings, TrainSettings
 from robustbench_nas.training.trainer import Trainer

@@ -17,7 +17,7 @@ from robustbench_nas.planning.audit import AuditPlan, AuditPlanner
 from robustbench_nas.reporting.audit.findings import BASELINES, Audit, Scores, Truth, audit
 from robustbench_nas.reporting.audit.writing import write_audit
 from robustbench_nas.reporting.results.tables import describe_hardware
-from robustbench_nas.search.scorers.trained import Training
+from robustbench_nas.searching.scorers.trained import Training
 from robustbench_nas.stages.searching import open_scorer, trial_reward
 from robustbench_nas.stages.specs import SearchSpec, TrialSpec, TrialTraining
 from robustbench_nas.store.samples import TrainedNetwork, TrainedSample

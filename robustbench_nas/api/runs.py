@@ -29,7 +29,7 @@ from robustbench_nas.planning.stage_graph import Plan
 from robustbench_nas.planning.storing import store_manifest, store_specs
 from robustbench_nas.reporting.report import Report, load_report, write_report
 from robustbench_nas.runtime.devices import hardware_name, pick_device
-from robustbench_nas.search.settings import DEFAULT_STRATEGY
+from robustbench_nas.searching.settings import DEFAULT_STRATEGY
 from robustbench_nas.stages.inputs import forget_images
 from robustbench_nas.stages.searching import forget_searches
 from robustbench_nas.store.run_folder import RunFolder

@@ -8,7 +8,6 @@ from typing import Literal
 
 import torch
 from torch import Tensor, nn
-from torch._dynamo.exc import BackendCompilerFailed
 
 from robustbench_nas.core.values import Frozen
 from robustbench_nas.ops.building import build_op
@@ -18,6 +17,7 @@ from robustbench_nas.runtime.devices import autotuned
 from robustbench_nas.runtime.precision import full_precision
 from robustbench_nas.runtime.seeding import seeded_globals
 from robustbench_nas.runtime.self_check import collected_self_checks, proven
+from robustbench_nas.runtime.torch_internals import is_compiler_failure
 
 _CHANNELS, _IMAGES = 8, (4, 3, 16, 16)
 # One ReLU that rounding tips the other way moves the gradient of so small a network by about 1%.
@@ -59,7 +59,7 @@ def _outcome(
         return result(state="failed", detail=str(error))
     except Exception as error:
         # A machine with no compiler cannot use that switch, but it computes nothing wrong.
-        state = "unavailable" if isinstance(error, BackendCompilerFailed) else "failed"
+        state = "unavailable" if is_compiler_failure(error) else "failed"
         return result(state=state, detail=f"{type(error).__name__}: {error}".splitlines()[0])
 
 

@@ -46,17 +46,6 @@ def paired_interval(gaps: Sequence[float], *searches: Sequence[str | None]) -> t
     return fmean(draws) - margin, fmean(draws) + margin
 
 
-def _add_masks(masks: Sequence[int]) -> list[int]:
-    """Each image's count of set bits, in binary: bit i of item k is digit k of image i's count."""
-    digits: list[int] = []
-    for carry in masks:
-        for place, digit in enumerate(digits):
-            digits[place], carry = digit ^ carry, digit & carry
-        if carry:
-            digits.append(carry)
-    return digits
-
-
 class Sample:
     """Which of `images` images each seed's model gets right, one bit mask a seed.
 
@@ -75,32 +64,27 @@ class Sample:
         deviation = spread(draws)
         between_seeds = t_critical(len(draws) - 1) * deviation if deviation else 0.0
         # The spread between seeds has the noise in it already.
-        self._seed_margin = max(between_seeds / sqrt(len(draws)), _Z * noise / sqrt(self.seeds))
-        self._digits = _add_masks(masks)
+        self.seed_margin = max(between_seeds / sqrt(len(draws)), _Z * noise / sqrt(self.seeds))
+        self.counts = np.zeros(images, np.min_scalar_type(self.seeds))
+        """For each image, how many seeds get it right."""
+        for mask in masks:
+            packed = np.frombuffer(mask.to_bytes(-(-images // 8), "little"), np.uint8)
+            self.counts += np.unpackbits(packed, count=images, bitorder="little")
 
     def interval(self) -> tuple[float, float]:
         """Wilson's interval over the images, widened by Student's over the seeds."""
         pull = _Z**2 / self.images
         centre = (self.mean + pull / 2) / (1 + pull)
         half = sqrt(pull * self.mean * (1 - self.mean) + pull**2 / 4) / (1 + pull)
-        below = hypot(self.mean - (centre - half), self._seed_margin)
-        above = hypot(centre + half - self.mean, self._seed_margin)
+        below = hypot(self.mean - (centre - half), self.seed_margin)
+        above = hypot(centre + half - self.mean, self.seed_margin)
         return max(0.0, self.mean - below), min(1.0, self.mean + above)
 
     def differs_from(self, other: "Sample") -> bool:
         """The paired test. With one seed each, it is McNemar's with continuity correction."""
-        squared_differences = max(0.0, self._dot(self) - 2 * self._dot(other) + other._dot(other))
-        gap, seed_margin = abs(self.mean - other.mean), hypot(self._seed_margin, other._seed_margin)
-        return _is_clear(gap, squared_differences, seed_margin, self.images)
-
-    def _dot(self, other: "Sample") -> float:
-        """The sum, over images, of the product of both samples' means over seeds."""
-        products = sum(
-            (mine & theirs).bit_count() << (i + j)
-            for i, mine in enumerate(self._digits)
-            for j, theirs in enumerate(other._digits)
-        )
-        return products / (self.seeds * other.seeds)
+        squared_differences = np.square(self.counts / self.seeds - other.counts / other.seeds).sum()
+        gap, seed_margin = abs(self.mean - other.mean), hypot(self.seed_margin, other.seed_margin)
+        return bool(_is_clear(gap, squared_differences, seed_margin, self.images))
 
 
 def _is_clear(lead: Any, squared_differences: Any, seed_margin: Any, images: int) -> Any:
@@ -116,14 +100,11 @@ def rank_ranges(samples: Sequence[Sample]) -> list[tuple[int, int]]:
     if not samples:
         return []
     images = samples[0].images
-    means, margins, squares, seeds = np.array(
-        [(sample.mean, sample._seed_margin, sample._dot(sample), sample.seeds) for sample in samples]
+    means, margins, seeds = np.array(
+        [(sample.mean, sample.seed_margin, sample.seeds) for sample in samples]
     ).T
-    counts = np.zeros((len(samples), images), np.min_scalar_type(int(seeds.max())))
-    for row, sample in zip(counts, samples, strict=True):
-        for place, digit in enumerate(sample._digits):
-            packed = np.frombuffer(digit.to_bytes(-(-images // 8), "little"), np.uint8)
-            row += np.unpackbits(packed, count=images, bitorder="little").astype(counts.dtype) << place
+    counts = np.stack([sample.counts for sample in samples])
+    squares = np.einsum("ij,ij->i", counts, counts, dtype=np.int64) / seeds**2
     # Sums of whole numbers are exact in float32 up to 2**24.
     exact: type[np.floating] = np.float32 if seeds.max() ** 2 * images <= 2**24 else np.float64
     best, worst = np.ones(len(samples), int), np.full(len(samples), len(samples))

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from robustbench_nas.attacks.losses import cross_entropy
 from robustbench_nas.attacks.randomness import ImageGenerator
 from robustbench_nas.core.threat import ThreatModel
+from robustbench_nas.runtime.torch_internals import is_batch_norm
 
 AttackMode = Literal["train", "eval", "batch"]
 """A network with batch norm can learn to tell the modes apart, and escape an attack made in eval mode.
@@ -80,7 +81,7 @@ def is_adversarial(defense: Defense) -> bool:
 def attacked_in(mode: AttackMode, model: nn.Module) -> Iterator[None]:
     model.train(mode != "eval")
     layers = model.modules() if mode == "batch" else ()
-    momenta = {norm: norm.momentum for norm in layers if isinstance(norm, nn.modules.batchnorm._BatchNorm)}
+    momenta = {norm: norm.momentum for norm in layers if is_batch_norm(norm)}
     for norm in momenta:
         norm.momentum = 0.0
     try:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from robustbench_nas.models.classifier import is_models_own
+from robustbench_nas.runtime.torch_internals import all_saved
 
 _TRIES = 3
 
@@ -62,9 +63,7 @@ def _graph_explains(error: Exception, logits: Tensor) -> bool:
 def _lost_its_tensors(node: Any) -> bool:
     """Whether the model has overwritten or freed what `node` saved for the backward pass."""
     try:
-        for name in dir(node):
-            if name.startswith("_saved_") or name == "saved_tensors":
-                getattr(node, name)
+        all_saved(node)
     except RuntimeError:
         return True
     return False

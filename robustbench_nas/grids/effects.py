@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 from robustbench_nas.grids.reading import Layer, flattened
 from robustbench_nas.grids.schema import BLACK_BOX, Block
 from robustbench_nas.models.building import names_a_genotype
-from robustbench_nas.search.settings import CELL_SPACES, SHARED_WEIGHTS
+from robustbench_nas.searching.settings import CELL_SPACES, SHARED_WEIGHTS
 from robustbench_nas.training.settings import LoopSettings
 
 LoneStage = Literal["search", "train", "audit"]

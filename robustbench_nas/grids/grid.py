@@ -29,7 +29,7 @@ from robustbench_nas.grids.recipes import with_recipe
 from robustbench_nas.grids.schema import Block, GridHead, TableHead
 from robustbench_nas.grids.sweep import substituted
 from robustbench_nas.plugins.objects import without_numbers
-from robustbench_nas.search.settings import DEFAULT_SPACE
+from robustbench_nas.searching.settings import DEFAULT_SPACE
 
 Model = TypeVar("Model", bound=BaseModel)
 MAX_SWEPT_ROWS = 2000

@@ -9,7 +9,7 @@ from robustbench_nas.core.genotype import NetworkSize
 from robustbench_nas.core.manifest import Layout, TableName
 from robustbench_nas.core.values import Count, Frozen, Number
 from robustbench_nas.plugins.options import split_options, unquoted
-from robustbench_nas.search.settings import CELL_KEYS, PAPERS_STRATEGIES, SHARED_WEIGHTS, SearchSettings
+from robustbench_nas.searching.settings import CELL_KEYS, PAPERS_STRATEGIES, SHARED_WEIGHTS, SearchSettings
 from robustbench_nas.training.settings import TrainSettings
 
 BLACK_BOX = " (black-box)"

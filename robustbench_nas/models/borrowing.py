@@ -8,7 +8,8 @@ from functools import partial
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
+
+from robustbench_nas.runtime.torch_internals import forget_optimised_graphs, leaves_of
 
 
 @contextmanager
@@ -66,9 +67,8 @@ def _unoptimised(scripts: list[torch.jit.ScriptModule], undo: ExitStack) -> None
     undo.enter_context(torch.jit.optimized_execution(False))
     for script in scripts:
         if isinstance(forward := getattr(script, "forward", None), torch.ScriptMethod):
-            flush = forward._debug_flush_compilation_cache  # type: ignore[attr-defined]
-            flush()
-            undo.callback(flush)
+            forget_optimised_graphs(forward)
+            undo.callback(forget_optimised_graphs, forward)
 
 
 def _restore_weight(weight: Tensor, data: Tensor, gradient: Tensor | None, requires_grad: bool) -> None:
@@ -88,7 +88,7 @@ def _roots(model: nn.Module) -> list[nn.Module]:
     for root in roots:  # The list grows while the loop runs.
         for module in root.modules():
             held = [value for name, value in vars(module).items() if name not in _BOOKKEEPING]
-            for value in tree_leaves(held):
+            for value in leaves_of(held):
                 if isinstance(value, nn.Module) and value not in known:
                     roots.append(value)
                     known.update(value.modules())

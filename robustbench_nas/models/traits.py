@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from robustbench_nas.models.cost import count_parameters
+from robustbench_nas.runtime.torch_internals import is_batch_or_instance_norm
 
-_NORMS = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LayerNorm, nn.RMSNorm)
 _LEAST_SIDE, _MOST_SIDE, _MATRICES_READ = 8, 256, 8
 _BEYOND_THE_EDGE, _BEYOND_CHANCE = 1.25, 6
 
@@ -42,7 +42,7 @@ def network_traits(network: nn.Module, *, is_trained: bool = False) -> NetworkTr
         kernels=len(kernels),
         matrices=len(others),
         kernel_share=sum(kernel.numel() for kernel in kernels) / parameters,
-        has_norms=any(isinstance(layer, _NORMS) for layer in network.modules()),
+        has_norms=any(_is_norm(layer) for layer in network.modules()),
         has_plain_kernels=all(weight.dim() != 4 for weight in others)
         and all(kernel.is_meta or bool(kernel.any()) for kernel in kernels),
         is_trained=is_trained,
@@ -52,9 +52,9 @@ def network_traits(network: nn.Module, *, is_trained: bool = False) -> NetworkTr
 @torch.no_grad()
 def bears_marks_of_training(network: nn.Module) -> bool:
     """Initialisers give a norm's scales one value, and draw a matrix's entries independently."""
-    scales = [getattr(layer, "weight", None) for layer in network.modules() if isinstance(layer, _NORMS)]
+    scales = [getattr(layer, "weight", None) for layer in network.modules() if _is_norm(layer)]
     # DCGAN's initialiser draws the scales, but like all others it leaves the shifts at zero.
-    shifts = [getattr(layer, "bias", None) for layer in network.modules() if isinstance(layer, _NORMS)]
+    shifts = [getattr(layer, "bias", None) for layer in network.modules() if _is_norm(layer)]
     if any(
         _varies(scale) and (shift is None or _varies(shift))
         for scale, shift in zip(scales, shifts, strict=True)
@@ -81,3 +81,7 @@ def _has_structure(matrix: Tensor) -> bool:
         torch.linalg.matrix_norm(scores, 2) > _BEYOND_THE_EDGE * edge
         or neighbours.sum() > _BEYOND_CHANCE * neighbours.numel() ** 0.5
     )
+
+
+def _is_norm(layer: nn.Module) -> bool:
+    return is_batch_or_instance_norm(layer) or isinstance(layer, nn.GroupNorm | nn.LayerNorm | nn.RMSNorm)

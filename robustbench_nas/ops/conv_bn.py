@@ -2,9 +2,9 @@
 
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torch.nn.modules.module import _has_any_global_hook
 
 from robustbench_nas.ops.strided import make_safe_for_channels_last, subsampled
+from robustbench_nas.runtime.torch_internals import is_hooked
 
 # Folding batch norm into the kernel costs a pass over the kernel, and saves one over the output. The two are
 # compared for a typical batch, so that an image's logits don't depend on the size of the batch that it is in.
@@ -25,7 +25,8 @@ class ConvBN(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         conv = self.conv
-        if _is_hooked(conv):
+        # Hooks, as FLOP counters and Grad-CAM set them, fire only if the layer itself is called.
+        if is_hooked(conv):
             return self.bn(conv(x))
         return conv_bn(
             x,
@@ -51,25 +52,8 @@ def conv_bn(
     if stride > 1 and kernel.shape[2:] == (1, 1):
         x, stride = subsampled(x, stride), 1
     worth_folding = kernel.shape[1:].numel() <= _TYPICAL_BATCH * x.shape[2] * x.shape[3]
-    if (
-        bn.training
-        or bn.running_mean is None
-        or bn.running_var is None
-        or not worth_folding
-        or _is_hooked(bn)
-    ):
+    if bn.training or bn.running_mean is None or bn.running_var is None or not worth_folding or is_hooked(bn):
         return bn(F.conv2d(x, kernel, None, stride, padding, dilation, groups))
     scale = bn.weight * (bn.running_var + bn.eps).rsqrt()
     shift = bn.bias - bn.running_mean * scale
     return F.conv2d(x, kernel * scale.view(-1, 1, 1, 1), shift, stride, padding, dilation, groups)
-
-
-def _is_hooked(module: nn.Module) -> bool:
-    """Hooks, as FLOP counters and Grad-CAM set them, fire only if the module itself is called."""
-    return bool(
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or _has_any_global_hook()
-    )

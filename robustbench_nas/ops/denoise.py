@@ -36,13 +36,13 @@ def non_local_means(x: Tensor) -> Tensor:
         rows = x.to(torch.promote_types(x.dtype, torch.float32)).permute(0, 2, 3, 1).flatten(1, 2)
         size = channels * height * width
         if channels <= height * width:
-            product = rows @ (_Gram.apply(rows) / size)
+            product = rows @ (Gram.apply(rows) / size)
         else:
             product = (rows @ rows.mT / size) @ rows
     return product.view(count, height, width, channels).permute(0, 3, 1, 2)
 
 
-class _Gram(torch.autograd.Function):
+class Gram(torch.autograd.Function):
     """XᵀX. Its gradient is one product in X's layout, where autograd takes two and a transposed sum."""
 
     @staticmethod

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from robustbench_nas.ops.denoise import Denoise, _Gram
+from robustbench_nas.ops.denoise import Denoise, Gram
 
 
 def can_fold(module: nn.Module) -> bool:
@@ -21,8 +21,8 @@ class FoldedDenoise(Denoise):
         shift, scale = bn.bias - bn.running_mean * scale, scale / (channels * height * width)
         rows = x.permute(0, 2, 3, 1).flatten(1, 2)
         if channels <= height * width:
-            mixing = torch.addcmul(torch.eye(channels, device=x.device), _Gram.apply(rows), scale)
+            mixing = torch.addcmul(torch.eye(channels, device=x.device), Gram.apply(rows), scale)
             rows = torch.baddbmm(shift, rows, mixing)
         else:
-            rows = torch.baddbmm(rows + shift, _Gram.apply(rows.mT), rows * scale)
+            rows = torch.baddbmm(rows + shift, Gram.apply(rows.mT), rows * scale)
         return rows.view(count, height, width, channels).permute(0, 3, 1, 2)

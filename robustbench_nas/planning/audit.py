@@ -17,8 +17,8 @@ from robustbench_nas.planning.names import resolve_block
 from robustbench_nas.planning.searches import resolve_search, search_spec, with_space
 from robustbench_nas.planning.stage_graph import Plan
 from robustbench_nas.plugins.objects import label
-from robustbench_nas.search.scorers.trained import SharedWeights
-from robustbench_nas.search.settings import SHARED_WEIGHTS
+from robustbench_nas.searching.scorers.trained import SharedWeights
+from robustbench_nas.searching.settings import SHARED_WEIGHTS
 from robustbench_nas.stages.inputs import trust_plugins
 from robustbench_nas.stages.searching import network_trial, open_scorer, trial_spec
 from robustbench_nas.stages.specs import ScoresSpec, SearchSpec, TrialTraining

@@ -22,10 +22,10 @@ from robustbench_nas.planning.speed import Speed, SpeedMeter
 from robustbench_nas.planning.stage_graph import Plan
 from robustbench_nas.plugins.components import create
 from robustbench_nas.runtime.devices import free_memory
-from robustbench_nas.search.scorers.trained import SharedWeights, rung_sizes
-from robustbench_nas.search.spaces.base import SearchSpace
-from robustbench_nas.search.spaces.cells import CellSpace
-from robustbench_nas.search.spaces.opening import open_space
+from robustbench_nas.searching.scorers.trained import SharedWeights, rung_sizes
+from robustbench_nas.searching.spaces.base import SearchSpace
+from robustbench_nas.searching.spaces.cells import CellSpace
+from robustbench_nas.searching.spaces.opening import open_space
 from robustbench_nas.stages.inputs import open_data, open_given, trust_plugins
 from robustbench_nas.stages.searching import open_scorer, trial_spec
 from robustbench_nas.stages.specs import (

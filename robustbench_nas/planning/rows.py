@@ -22,7 +22,7 @@ from robustbench_nas.planning.stage_graph import Plan
 from robustbench_nas.planning.trainings import TrainingPlanner
 from robustbench_nas.plugins.components import create
 from robustbench_nas.plugins.objects import label
-from robustbench_nas.search.spaces.base import SearchSpace
+from robustbench_nas.searching.spaces.base import SearchSpace
 from robustbench_nas.stages.inputs import open_given
 from robustbench_nas.stages.specs import (
     CorruptionSpec,

@@ -14,11 +14,16 @@ from robustbench_nas.planning.plugins import resolve_defense
 from robustbench_nas.planning.user_code import space_with_its_files, with_its_files
 from robustbench_nas.plugins.components import resolve
 from robustbench_nas.plugins.objects import label, without_numbers
-from robustbench_nas.search.scorers.trained import SharedWeights, Training, default_defense, with_fast_recipe
-from robustbench_nas.search.settings import CELL_SPACES, SHARED_WEIGHTS, SearchSettings
-from robustbench_nas.search.size_cap import SizeCap
-from robustbench_nas.search.spaces.base import SearchSpace
-from robustbench_nas.search.spaces.opening import open_space
+from robustbench_nas.searching.scorers.trained import (
+    SharedWeights,
+    Training,
+    default_defense,
+    with_fast_recipe,
+)
+from robustbench_nas.searching.settings import CELL_SPACES, SHARED_WEIGHTS, SearchSettings
+from robustbench_nas.searching.size_cap import SizeCap
+from robustbench_nas.searching.spaces.base import SearchSpace
+from robustbench_nas.searching.spaces.opening import open_space
 from robustbench_nas.stages.searching import open_scorer
 from robustbench_nas.stages.specs import DataRef, SearchSpec
 from robustbench_nas.training.defaults import Keys, for_data, for_shared_weights

@@ -12,7 +12,7 @@ from robustbench_nas.planning.intake import Network
 from robustbench_nas.planning.names import ResolvedBlock, ops_of
 from robustbench_nas.planning.stage_graph import Plan
 from robustbench_nas.planning.user_code import space_of
-from robustbench_nas.search.spaces.opening import open_space
+from robustbench_nas.searching.spaces.opening import open_space
 from robustbench_nas.stages.inputs import trust_plugins
 from robustbench_nas.stages.specs import DataRef, Intake, SearchedNetwork, SearchSpec, TrainSpec
 from robustbench_nas.stages.training_files import TrainingFiles, training_files

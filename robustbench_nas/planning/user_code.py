@@ -15,7 +15,7 @@ from robustbench_nas.plugins.components import create, in_a_file, is_users_code,
 from robustbench_nas.plugins.objects import is_object
 from robustbench_nas.plugins.registry import Kind
 from robustbench_nas.runtime.seeding import seeded_globals
-from robustbench_nas.search.spaces.opening import as_search_space
+from robustbench_nas.searching.spaces.opening import as_search_space
 
 _TRIAL_ARGUMENTS: dict[Kind, tuple[Any, ...]] = {"ops": (4, 1), "strategies": ((2,), None, 0)}
 

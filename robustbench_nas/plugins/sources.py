@@ -89,7 +89,7 @@ class Source:
             reason = re.sub(rf"{self.package}\.?", "", f"{type(error).__name__}: {error}")
             raise InputError(f"{self.file}{name and ':'}{name} failed: {reason}") from error
         finally:
-            self._folders = self._search_path()
+            self._folders = self.search_path()
             sys.path[:], self._outer_path = self._outer_path, None
             self._evict(sys.modules.keys() - modules)
 
@@ -113,7 +113,7 @@ class Source:
         loader.exec_module(module)
         return module
 
-    def _search_path(self) -> list[str]:
+    def search_path(self) -> list[str]:
         """The file's folders, with those that its code has added to `sys.path`."""
         if self._outer_path is None:
             return self._folders
@@ -122,7 +122,7 @@ class Source:
 
     def _own(self, name: str) -> ModuleSpec | None:
         """The top-level module `name`, if the file's folders have one."""
-        spec = None if name in sys.stdlib_module_names else PathFinder.find_spec(name, self._search_path())
+        spec = None if name in sys.stdlib_module_names else PathFinder.find_spec(name, self.search_path())
         if spec is None or not is_users(spec):
             return None
         # As in Python, a plain folder such as data/ or wandb/ doesn't hide an installed package.
@@ -183,7 +183,7 @@ class _Finder:
         package, _, inner = name.partition(".")
         if package not in _loaded:
             return None
-        spec = PathFinder.find_spec(name, path if "." in inner else _loaded[package]._search_path())
+        spec = PathFinder.find_spec(name, path if "." in inner else _loaded[package].search_path())
         if spec and isinstance(spec.loader, SourceFileLoader):
             spec.loader = _Loader(name, spec.loader.path)
         return spec

@@ -94,7 +94,7 @@ def _hear(event: str, arguments: tuple[Any, ...]) -> None:
     path = Path(os.fsdecode(arguments[0])).absolute()
     if arguments[2] & (os.O_WRONLY | os.O_RDWR):
         _written.add(path)
-    elif not is_library(path) and not _is_about_the_machine(path) and not _during_import(sys._getframe(1)):
+    elif not is_library(path) and not _is_about_the_machine(path) and not _during_import(sys._getframe(1)):  # noqa: SLF001
         notice(path)
 
 

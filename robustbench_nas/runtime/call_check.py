@@ -14,7 +14,8 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+
+from robustbench_nas.runtime.torch_internals import flattened, leaves_of, unflattened, write_count
 
 _CPU = torch.device("cpu")
 # Rounding in float32 stays far below this, even in the Winograd and FFT forms of a convolution.
@@ -57,7 +58,7 @@ class CallCheck(TorchFunctionMode):
             model(x)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        leaves, structure = tree_flatten((args, kwargs or {}))
+        leaves, structure = flattened((args, kwargs or {}))
         name = getattr(func, "__name__", str(func))
         floats = _floats(leaves)
         draws = any(isinstance(leaf, torch.Generator) and leaf.device != _CPU for leaf in leaves)
@@ -124,18 +125,18 @@ class _Call:
     def _repeat(self, *, on_cpu: bool) -> dict[tuple[str, int], Tensor]:
         """The call's results and gradients, computed from copies, since it may write to its inputs."""
         leaves = [self._copy(leaf, on_cpu) for leaf in self.leaves]
-        versions = [(tensor, tensor._version) for tensor in _floats(leaves)]
+        versions = [(tensor, write_count(tensor)) for tensor in _floats(leaves)]
         # Where the call overwrites an input, the gradient is wanted for the value that it had before.
         edges = [get_gradient_edge(tensor) for tensor, _ in versions if tensor.requires_grad]
-        args, kwargs = tree_unflatten(leaves, self.structure)
-        results = _floats(tree_leaves(self.function(*args, **kwargs)))
+        args, kwargs = unflattened(leaves, self.structure)
+        results = _floats(leaves_of(self.function(*args, **kwargs)))
         # Where a call has several results, such as an SVD's, the later ones or their signs may be arbitrary.
         if len(results) != 1:
             return {}
         parts = {("result", -1): results[0]}
         for index, (tensor, version) in enumerate(versions):
             # An input that the CPU has written to is a result too.
-            if not on_cpu or tensor._version != version:
+            if not on_cpu or write_count(tensor) != version:
                 parts["result", index] = tensor
         if edges and results[0].requires_grad:
             direction = torch.randn(results[0].shape, generator=torch.Generator().manual_seed(0))

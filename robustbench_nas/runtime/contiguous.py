@@ -8,8 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torch.overrides import TorchFunctionMode, _get_current_function_mode, _pop_mode
-from torch.utils._pytree import tree_map_only
+from torch.overrides import TorchFunctionMode
+
+from robustbench_nas.runtime.torch_internals import (
+    function_mode_count,
+    innermost_function_mode,
+    leave_function_mode,
+    map_tensors,
+)
 
 KNOWN_FAULTS: dict[str, tuple[Callable[..., Any], ...]] = {
     # With padding, the gradient is wrong in torch 2.11 (pytorch/pytorch#188344).
@@ -37,7 +43,7 @@ class ContiguousInputs(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in self.functions:
-            args, kwargs = tree_map_only(Tensor, in_default_layout, (args, kwargs))
+            args, kwargs = map_tensors(in_default_layout, (args, kwargs))
         return func(*args, **(kwargs or {}))
 
 
@@ -53,12 +59,12 @@ def avoid_known_faults(module: nn.Module, kinds: Collection[str] = tuple(KNOWN_F
 @contextmanager
 def no_guard_left_on() -> Iterator[None]:
     """torch skips the hook that leaves a guard when Ctrl-C, or any such `BaseException`, ends the call."""
-    depth = torch._C._len_torch_function_stack()
+    depth = function_mode_count()
     try:
         yield
     finally:
-        while torch._C._len_torch_function_stack() > depth:
-            _pop_mode()
+        while function_mode_count() > depth:
+            leave_function_mode()
 
 
 def _enter(kinds: Collection[str], module: nn.Module, args: tuple[Any, ...]) -> None:
@@ -68,8 +74,8 @@ def _enter(kinds: Collection[str], module: nn.Module, args: tuple[Any, ...]) -> 
 
 def _leave(kinds: Collection[str], module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
     # This also runs when an earlier hook has failed, so that the guard was never entered.
-    if _guarded_kind(kinds, args) and getattr(_get_current_function_mode(), "owner", None) is module:
-        _pop_mode()
+    if _guarded_kind(kinds, args) and getattr(innermost_function_mode(), "owner", None) is module:
+        leave_function_mode()
 
 
 def _guarded_kind(kinds: Collection[str], args: tuple[Any, ...]) -> str | None:

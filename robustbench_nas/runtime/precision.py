@@ -6,7 +6,6 @@ from operator import attrgetter
 from typing import Any
 
 import torch
-import torch.backends.cudnn.rnn
 from torch import backends
 
 # A switch that is set to "none" follows a more general one, which comes earlier here.

@@ -7,7 +7,6 @@ from contextvars import ContextVar
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from robustbench_nas.core.errors import DeviceError
 from robustbench_nas.core.records import SelfCheck
@@ -16,6 +15,7 @@ from robustbench_nas.runtime.contiguous import KNOWN_FAULTS, ContiguousInputs, n
 from robustbench_nas.runtime.devices import selected
 from robustbench_nas.runtime.precision import full_precision
 from robustbench_nas.runtime.seeding import seeded_globals
+from robustbench_nas.runtime.torch_internals import leaves_of
 
 _IMAGES = 4
 # Through a whole network, rounding can tip a ReLU or a max pool, which moves the gradient by a visible step.
@@ -123,7 +123,7 @@ def _results(
 ) -> dict[str, Tensor]:
     """The logits, and the gradients if the model has any."""
     x = x.detach().requires_grad_()
-    outputs = [leaf.flatten() for leaf in tree_leaves(model(x.clone())) if isinstance(leaf, Tensor)]
+    outputs = [leaf.flatten() for leaf in leaves_of(model(x.clone())) if isinstance(leaf, Tensor)]
     if not outputs:
         return {}
     logits = torch.cat(outputs).float()
@@ -166,7 +166,7 @@ def _left_untouched(model: nn.Module) -> Iterator[None]:
 def _tensor_left_behind(model: nn.Module) -> str | None:
     for prefix, module in model.named_modules():
         for name, value in vars(module).items():
-            if any(isinstance(leaf, Tensor) and leaf.is_cpu and leaf.dim() for leaf in tree_leaves(value)):
+            if any(isinstance(leaf, Tensor) and leaf.is_cpu and leaf.dim() for leaf in leaves_of(value)):
                 return f"{prefix}.{name}".lstrip(".")
     return None
 

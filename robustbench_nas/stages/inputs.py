@@ -6,7 +6,6 @@ from pathlib import Path
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from robustbench_nas.core.component import Component
 from robustbench_nas.core.data_info import DataInfo
@@ -23,6 +22,7 @@ from robustbench_nas.models.io.files import read_header
 from robustbench_nas.models.io.loading import identity_of, open_model
 from robustbench_nas.models.io.restoring import restore
 from robustbench_nas.plugins.components import trust
+from robustbench_nas.runtime.torch_internals import leaves_of
 from robustbench_nas.stages.specs import (
     SPEC,
     DataRef,
@@ -75,7 +75,7 @@ def open_given(given: GivenModel, dataset: Dataset) -> tuple[nn.Module, str]:
 
 def _packed_weights(model: nn.Module) -> list[Tensor]:
     """Quantised layers keep their weights in neither parameters nor buffers."""
-    tensors = [leaf for leaf in tree_leaves(model.state_dict()) if isinstance(leaf, Tensor)]
+    tensors = [leaf for leaf in leaves_of(model.state_dict()) if isinstance(leaf, Tensor)]
     is_quantised = any(tensor.is_quantized for tensor in tensors)
     return [tensor.dequantize() for tensor in tensors] if is_quantised else []
 

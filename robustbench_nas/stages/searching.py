@@ -10,11 +10,11 @@ from robustbench_nas.core.manifest import PlannedStage, StagesNeededError
 from robustbench_nas.core.results import SearchResult, TrialResult
 from robustbench_nas.core.values import derive_seed
 from robustbench_nas.plugins.components import create
-from robustbench_nas.search.loop import search
-from robustbench_nas.search.scorers.protocol import reward_of, squashed
-from robustbench_nas.search.scorers.trained import SharedWeights, Training, rung_sizes
-from robustbench_nas.search.spaces.opening import open_space
-from robustbench_nas.search.trials import TrialSearch, Unjudged
+from robustbench_nas.searching.loop import search
+from robustbench_nas.searching.scorers.protocol import reward_of, squashed
+from robustbench_nas.searching.scorers.trained import SharedWeights, Training, rung_sizes
+from robustbench_nas.searching.spaces.opening import open_space
+from robustbench_nas.searching.trials import TrialSearch, Unjudged
 from robustbench_nas.stages.inputs import open_data
 from robustbench_nas.stages.judging import Context
 from robustbench_nas.stages.specs import SearchSpec, TrialSpec, TrialTraining

@@ -4,9 +4,9 @@ from copy import deepcopy
 
 from robustbench_nas.core.results import SharedScores
 from robustbench_nas.core.values import derive_seed
-from robustbench_nas.search.scorers.shared_weights import SharedTraining
-from robustbench_nas.search.scorers.trained import SharedWeights
-from robustbench_nas.search.spaces.cells import CellSpace
+from robustbench_nas.searching.scorers.shared_weights import SharedTraining
+from robustbench_nas.searching.scorers.trained import SharedWeights
+from robustbench_nas.searching.spaces.cells import CellSpace
 from robustbench_nas.stages.inputs import open_data
 from robustbench_nas.stages.judging import Context
 from robustbench_nas.stages.searching import open_scorer

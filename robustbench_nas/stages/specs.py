@@ -11,8 +11,8 @@ from robustbench_nas.core.keys import identity
 from robustbench_nas.core.norms import NormName
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.core.values import Frozen, digest
-from robustbench_nas.search.settings import SearchSettings
-from robustbench_nas.search.size_cap import SizeCap
+from robustbench_nas.searching.settings import SearchSettings
+from robustbench_nas.searching.size_cap import SizeCap
 from robustbench_nas.training.settings import TrainSettings
 
 

@@ -14,7 +14,7 @@ from robustbench_nas.models.defended import with_wrapper
 from robustbench_nas.plugins.components import create
 from robustbench_nas.runtime.seeding import seeded_globals
 from robustbench_nas.runtime.self_check import proven
-from robustbench_nas.search.scorers.protocol import checked_score
+from robustbench_nas.searching.scorers.protocol import checked_score
 from robustbench_nas.stages.inputs import open_data
 from robustbench_nas.stages.judging import Context
 from robustbench_nas.stages.specs import TrialSpec, TrialTraining

@@ -148,7 +148,7 @@ class StageFolder:
             except FileNotFoundError:
                 return f"its {called} is missing"
         for parent, used in record.made_from.items():
-            if not StageFolder(self.path.with_name(parent))._still_has(used):
+            if not StageFolder(self.path.with_name(parent)).still_has(used):
                 return "the model or genotype that it was made from has changed"
         return record
 
@@ -165,7 +165,7 @@ class StageFolder:
         used = _digests_used(stages, stages.stat().st_mtime_ns).get(self.path.name, set())
         return found in used or (stated is None and not used)
 
-    def _still_has(self, used: str) -> bool:
+    def still_has(self, used: str) -> bool:
         """Whether a child that read the digest `used` still belongs to this stage."""
         stated = _read_digest(self.digest_file)
         if stated == used:

@@ -8,8 +8,8 @@ from torch import nn
 from robustbench_nas.core.errors import PluginError
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.runtime.seeding import seeded_globals
-from robustbench_nas.search.scorers.protocol import checked_score
-from robustbench_nas.search.scorers.trained import SharedWeights, Training
+from robustbench_nas.searching.scorers.protocol import checked_score
+from robustbench_nas.searching.scorers.trained import SharedWeights, Training
 from robustbench_nas.testing.faults import Cases, Factory, FaultError, generator_for, require
 
 

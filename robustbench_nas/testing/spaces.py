@@ -12,8 +12,8 @@ from robustbench_nas.core.genotype import AnyGenotype, GenotypeNetwork, NetworkS
 from robustbench_nas.models.genotype_networks import genotype_network
 from robustbench_nas.models.layout import use_fastest_layout
 from robustbench_nas.runtime.seeding import seeded_globals
-from robustbench_nas.search.spaces.base import SearchSpace
-from robustbench_nas.search.spaces.opening import as_search_space
+from robustbench_nas.searching.spaces.base import SearchSpace
+from robustbench_nas.searching.spaces.opening import as_search_space
 from robustbench_nas.testing.faults import Cases, Factory, FaultError, require
 
 _INFO = DataInfo(name="check", channels=3, height=32, width=32, classes=10, mean=(0.5,) * 3, std=(0.25,) * 3)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from robustbench_nas.models.borrowing import kept_as_it_is
+from robustbench_nas.runtime.torch_internals import lerp_all
 from robustbench_nas.training.settings import TrainSettings
 
 
@@ -30,7 +31,7 @@ class WeightAverage:
             by_dtype[current.dtype].append((self._averages[name], current))
         for pairs in by_dtype.values():
             averages, currents = map(list, zip(*pairs, strict=True))
-            torch._foreach_lerp_(averages, currents, 1 - decay)
+            lerp_all(averages, currents, 1 - decay)
         self._steps += 1
 
     @contextmanager

@@ -7,6 +7,7 @@ from torch import nn
 from torch.optim import SGD, Adam, Optimizer
 
 from robustbench_nas.runtime.precision import uses_bf16
+from robustbench_nas.runtime.torch_internals import is_batch_norm
 from robustbench_nas.training.muon import Muon
 from robustbench_nas.training.settings import LoopSettings
 
@@ -32,7 +33,7 @@ def make_optimizer(
 def _decay_groups(model: nn.Module, settings: LoopSettings) -> Groups:
     if settings.decay_batch_norm:
         return [{"params": list(model.parameters())}]
-    norms = (layer for layer in model.modules() if isinstance(layer, nn.modules.batchnorm._BatchNorm))
+    norms = filter(is_batch_norm, model.modules())
     exempt = {parameter for layer in norms for parameter in layer.parameters()}
     return [
         {"params": [parameter for parameter in model.parameters() if parameter not in exempt]},

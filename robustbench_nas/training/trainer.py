@@ -7,7 +7,6 @@ from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from robustbench_nas.attacks.randomness import ImageGenerator
 from robustbench_nas.core.component import Component
@@ -21,6 +20,7 @@ from robustbench_nas.plugins.components import create
 from robustbench_nas.runtime.devices import autotuned
 from robustbench_nas.runtime.precision import uses_bf16
 from robustbench_nas.runtime.seeding import seeded_globals
+from robustbench_nas.runtime.torch_internals import is_batch_norm, map_tensors
 from robustbench_nas.training.batches import Batch, BatchSource, ExtraShare
 from robustbench_nas.training.defense_state import optimised_by, parameters_to_train, state_of
 from robustbench_nas.training.objective import Objective, check_defense
@@ -50,7 +50,7 @@ class _InBFloat16(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         with torch.autocast(x.device.type, torch.bfloat16):
-            return tree_map_only(Tensor, Tensor.float, self.model(x))
+            return map_tensors(Tensor.float, self.model(x))
 
 
 class Trainer:
@@ -109,7 +109,7 @@ class Trainer:
             raise InputError("Every weight of the network is frozen. Unfreeze some, with requires_grad_().")
         self.optimizer = make_optimizer(model, self._others, settings, device, keeps_scales)
         for layer in model.modules():
-            if settings.batch_norm_momentum and isinstance(layer, nn.modules.batchnorm._BatchNorm):
+            if settings.batch_norm_momentum and is_batch_norm(layer):
                 layer.momentum = settings.batch_norm_momentum
         self.adjustment = Adjustment()
         self.idle_parameters: int | None = None

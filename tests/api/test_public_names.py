@@ -12,7 +12,7 @@ STORED = Path(__file__).parents[1] / "formats/v1/run"
 
 
 def test_the_folder_search_does_not_hide_the_function():
-    from robustbench_nas.search import loop  # noqa: F401
+    from robustbench_nas.searching import loop  # noqa: F401
 
     assert inspect.isfunction(rb.search)
 

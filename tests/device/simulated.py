@@ -19,7 +19,6 @@ from types import SimpleNamespace
 from unittest.mock import patch
 
 import torch
-import torch._dynamo  # Optimisers import it late, and on import it must find the machine as it really is.
 
 from tests.device.calls import Calls
 from tests.device.faults import mps_failures, padded_pooling

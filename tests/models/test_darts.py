@@ -12,7 +12,7 @@ from robustbench_nas.models.genotype_files import read_genotype
 from robustbench_nas.models.genotype_networks import within_cap
 from robustbench_nas.models.zoo.darts_family import GENOTYPES
 from robustbench_nas.models.zoo.published import SIX_CELLS
-from robustbench_nas.search.spaces.darts import DartsSpace
+from robustbench_nas.searching.spaces.darts import DartsSpace
 
 CIFAR = DataInfo(name="c", channels=3, height=32, width=32, classes=10, mean=[0.5] * 3, std=[0.25] * 3)
 PUBLISHED = {"darts": 3_349_342, "advrush": 4_158_046, "racl": 3_571_174, "nasnet-a": 3_830_950}

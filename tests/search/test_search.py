@@ -8,11 +8,11 @@ from robustbench_nas.data.datasets import open_dataset, resolve_dataset
 from robustbench_nas.models.building import build_model
 from robustbench_nas.models.cost import count_parameters
 from robustbench_nas.plugins.components import resolve
-from robustbench_nas.search.loop import search
-from robustbench_nas.search.scorers.supernet import Supernet
-from robustbench_nas.search.settings import SearchSettings
-from robustbench_nas.search.size_cap import SizeCap
-from robustbench_nas.search.spaces.cells import CellSpace
+from robustbench_nas.searching.loop import search
+from robustbench_nas.searching.scorers.supernet import Supernet
+from robustbench_nas.searching.settings import SearchSettings
+from robustbench_nas.searching.size_cap import SizeCap
+from robustbench_nas.searching.spaces.cells import CellSpace
 from robustbench_nas.training.checkpoints import Checkpoints
 from robustbench_nas.training.trainer import Trainer
 

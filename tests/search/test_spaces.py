@@ -15,9 +15,9 @@ from robustbench_nas.models.cost import count_multiply_adds, count_parameters
 from robustbench_nas.models.zoo.residual import Head
 from robustbench_nas.plugins.components import resolve
 from robustbench_nas.plugins.registry import available
-from robustbench_nas.search.settings import SearchSettings
-from robustbench_nas.search.spaces.opening import open_space
-from robustbench_nas.search.spaces.residual import Residual
+from robustbench_nas.searching.settings import SearchSettings
+from robustbench_nas.searching.spaces.opening import open_space
+from robustbench_nas.searching.spaces.residual import Residual
 from tests.command import rbnas
 
 PLUGINS = Path(__file__).with_name("plugins.py")

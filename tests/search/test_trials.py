@@ -17,10 +17,10 @@ import robustbench_nas as rb
 from robustbench_nas.core.errors import PluginError
 from robustbench_nas.core.uncertainty import Sample
 from robustbench_nas.plugins.components import resolve
-from robustbench_nas.search.scorers.protocol import squashed
-from robustbench_nas.search.settings import SearchSettings
-from robustbench_nas.search.spaces.opening import open_space
-from robustbench_nas.search.trials import TrialSearch, Unjudged
+from robustbench_nas.searching.scorers.protocol import squashed
+from robustbench_nas.searching.settings import SearchSettings
+from robustbench_nas.searching.spaces.opening import open_space
+from robustbench_nas.searching.trials import TrialSearch, Unjudged
 from robustbench_nas.store.claims import claim
 from robustbench_nas.store.run_folder import RunFolder
 from robustbench_nas.store.status import read_status

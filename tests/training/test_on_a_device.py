@@ -6,8 +6,8 @@ from torch import nn
 
 from robustbench_nas.core.errors import DeviceError
 from robustbench_nas.plugins.components import resolve
-from robustbench_nas.search.loop import search
-from robustbench_nas.search.settings import SearchSettings
+from robustbench_nas.searching.loop import search
+from robustbench_nas.searching.settings import SearchSettings
 from robustbench_nas.training.batches import equal_batches
 from robustbench_nas.training.checkpoints import Checkpoints
 from robustbench_nas.training.trainer import Trainer

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from robustbench_nas.evaluation.gradient_errors import graph_nodes, has_no_derivative
+from robustbench_nas.runtime.torch_internals import saved, switches_autograd
 
 # These are all of autograd's nodes whose derivative is zero everywhere. The two divisions can round.
 _STEPS = {
@@ -29,8 +30,8 @@ def pass_through_steps(output: Tensor) -> bool:
     for node in graph_nodes(output):
         if node.name() in _STEPS:
             node.register_hook(partial(straight, 1))
-        elif node.name() in _DIVISIONS and node._saved_rounding_mode and not node.next_functions[-1][0]:
-            node.register_hook(partial(straight, node._saved_other))
+        elif node.name() in _DIVISIONS and saved(node, "rounding_mode") and not node.next_functions[-1][0]:
+            node.register_hook(partial(straight, saved(node, "other")))
         else:
             continue
         found = True
@@ -78,7 +79,7 @@ class GapFinder(TorchFunctionMode):
         result = func(*args, **(kwargs or {}))
         if _has_gradient(args):
             self.found |= func in _DETACHING or (_is_cast(args[0], result) and result.dtype != torch.bool)
-        self.found |= func is torch._C._set_grad_enabled and not args[0]
+        self.found |= switches_autograd(func) and not args[0]
         return result
 
 

@@ -14,6 +14,7 @@ from torch import Tensor
 from robustbench_nas.evaluation.gradient_errors import graph_nodes
 from robustbench_nas.evaluation.see_through.gaps import as_if, straight
 from robustbench_nas.evaluation.see_through.tail import agreeing
+from robustbench_nas.runtime.torch_internals import saved
 
 _FLOAT = torch.finfo(torch.float32)
 _SOFTMAX = "SoftmaxBackward0"
@@ -45,5 +46,5 @@ def _nodes(output: Tensor, name: str) -> list[Any]:
     # The logarithm of a mean of softmaxes has a sound gradient, so only a last softmax counts.
     nodes: Any = [output.grad_fn] if name == _SOFTMAX else graph_nodes(output)
     return [
-        node for node in nodes if node and node.name() == name and node._saved_result.shape == output.shape
+        node for node in nodes if node and node.name() == name and saved(node, "result").shape == output.shape
     ]

@@ -1,7 +1,6 @@
 """Loading a checkpoint, in the forms that people save them, strictly and without running code."""
 
 import logging
-from collections import OrderedDict
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -22,6 +21,7 @@ from robustbench_nas.models.io.stored_normalisation import (
     find_noted_normalisation,
 )
 from robustbench_nas.models.normalize import Normalized
+from robustbench_nas.runtime.torch_internals import with_layout_versions
 
 # Of several sets of weights, the one under these keys is the model itself, and not a copy or a teacher.
 _USUAL_KEYS = ("state_dict", "model", "model_state_dict", "net")
@@ -94,9 +94,7 @@ def fill(model: nn.Module, weights: Path, channels: int = 1, new_classes: int | 
     loaded.warnings += warnings
     loaded.has_new_head = is_for_others
     loaded.noted_normalisation = find_noted_normalisation(content, channels)
-    state = OrderedDict({**chosen.own, **_usual_first(whole)[0].state, **chosen.state})
-    # Quantised layers read the version of their layout here.
-    state._metadata = getattr(chosen.own, "_metadata", None)  # type: ignore[attr-defined]
+    state = with_layout_versions({**chosen.own, **_usual_first(whole)[0].state, **chosen.state}, chosen.own)
     try:
         network.load_state_dict(state)
     except (RuntimeError, TypeError, KeyError, AttributeError) as error:

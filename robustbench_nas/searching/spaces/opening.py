@@ -12,9 +12,9 @@ from robustbench_nas.core.genotype import SpaceGenotype
 from robustbench_nas.models.genotype_networks import blamed_on
 from robustbench_nas.plugins.components import create
 from robustbench_nas.plugins.objects import label
-from robustbench_nas.search.settings import SearchSettings
-from robustbench_nas.search.spaces.base import SearchSpace
-from robustbench_nas.search.spaces.cells import CellSpace
+from robustbench_nas.searching.settings import SearchSettings
+from robustbench_nas.searching.spaces.base import SearchSpace
+from robustbench_nas.searching.spaces.cells import CellSpace
 
 
 def open_space(component: Component | None, settings: SearchSettings, info: DataInfo) -> SearchSpace:

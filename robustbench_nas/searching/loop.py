@@ -12,11 +12,11 @@ from robustbench_nas.core.results import SearchResult, Trial
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.core.values import derive_seed
 from robustbench_nas.data.images import Images
-from robustbench_nas.search.scorers.protocol import Objective
-from robustbench_nas.search.scorers.shared_weights import SharedTraining
-from robustbench_nas.search.settings import SearchSettings
-from robustbench_nas.search.size_cap import SizeCap
-from robustbench_nas.search.spaces.cells import CellSpace
+from robustbench_nas.searching.scorers.protocol import Objective
+from robustbench_nas.searching.scorers.shared_weights import SharedTraining
+from robustbench_nas.searching.settings import SearchSettings
+from robustbench_nas.searching.size_cap import SizeCap
+from robustbench_nas.searching.spaces.cells import CellSpace
 from robustbench_nas.strategies.driver import replay, start_strategy
 from robustbench_nas.training.checkpoints import Checkpoints
 

@@ -11,7 +11,7 @@ from robustbench_nas.core.genotype import Genotype
 from robustbench_nas.models.cells.network import CellNetwork, edge_stride
 from robustbench_nas.models.normalize import Normalized
 from robustbench_nas.ops.building import build_op
-from robustbench_nas.search.settings import SearchSettings
+from robustbench_nas.searching.settings import SearchSettings
 
 
 class _SharedEdge(nn.Module):

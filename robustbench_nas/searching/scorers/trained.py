@@ -7,8 +7,8 @@ from typing import Annotated, Any, ClassVar
 from pydantic import Field
 
 from robustbench_nas.core.values import Count
-from robustbench_nas.search.scorers.protocol import Objective
-from robustbench_nas.search.settings import SearchSettings
+from robustbench_nas.searching.scorers.protocol import Objective
+from robustbench_nas.searching.settings import SearchSettings
 from robustbench_nas.training.recipes.fast import fast
 from robustbench_nas.training.settings import LoopSettings, TrainSettings
 

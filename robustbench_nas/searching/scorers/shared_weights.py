@@ -17,9 +17,9 @@ from robustbench_nas.data.splits import hold_out
 from robustbench_nas.models.defended import with_wrapper
 from robustbench_nas.runtime.seeding import seeded_globals
 from robustbench_nas.runtime.self_check import proven
-from robustbench_nas.search.scorers.protocol import Objective, reward_of
-from robustbench_nas.search.scorers.supernet import Supernet
-from robustbench_nas.search.settings import SearchSettings
+from robustbench_nas.searching.scorers.protocol import Objective, reward_of
+from robustbench_nas.searching.scorers.supernet import Supernet
+from robustbench_nas.searching.settings import SearchSettings
 from robustbench_nas.training.batches import first_images
 from robustbench_nas.training.held_out import HeldOutCheck
 from robustbench_nas.training.trainer import Trainer

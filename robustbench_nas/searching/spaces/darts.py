@@ -9,7 +9,7 @@ from pydantic import Field
 from robustbench_nas.core.data_info import DataInfo
 from robustbench_nas.core.genotype import DartsGenotype, DartsOp
 from robustbench_nas.core.values import Count
-from robustbench_nas.search.spaces.base import SearchSpace
+from robustbench_nas.searching.spaces.base import SearchSpace
 
 _OPS: tuple[DartsOp, ...] = (
     "max_pool_3x3",

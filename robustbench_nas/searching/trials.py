@@ -9,7 +9,7 @@ from typing import NamedTuple
 from robustbench_nas.core.errors import DivergedError, PluginError
 from robustbench_nas.core.genotype import AnyGenotype
 from robustbench_nas.core.results import Caveat, SearchResult, Trial
-from robustbench_nas.search.spaces.base import SearchSpace
+from robustbench_nas.searching.spaces.base import SearchSpace
 from robustbench_nas.strategies.driver import CheckedStrategy, replay
 from robustbench_nas.strategies.protocol import Choice
 

@@ -6,8 +6,8 @@ from itertools import groupby
 
 from robustbench_nas.core.data_info import DataInfo
 from robustbench_nas.core.genotype import Cell, Edge, Genotype
-from robustbench_nas.search.settings import SearchSettings
-from robustbench_nas.search.spaces.base import SearchSpace
+from robustbench_nas.searching.settings import SearchSettings
+from robustbench_nas.searching.spaces.base import SearchSpace
 
 
 class CellSpace(SearchSpace):

@@ -1,0 +1,101 @@
+"""Every private name of torch's that rbnas uses. Each has a test, which says what a new torch has changed.
+
+The names are looked up when they are used, so that losing one stops only the feature that needs it.
+"""
+
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
+from typing import Any, TypeGuard
+
+import torch
+from torch import Tensor, nn
+
+
+def leaves_of(nested: Any) -> list[Any]:
+    """What nested tuples, lists, dicts and libraries' output classes hold."""
+    return torch.utils._pytree.tree_leaves(nested)
+
+
+def flattened(nested: Any) -> tuple[list[Any], Any]:
+    """The leaves, and the structure that `unflattened` takes."""
+    return torch.utils._pytree.tree_flatten(nested)
+
+
+def unflattened(leaves: list[Any], structure: Any) -> Any:
+    return torch.utils._pytree.tree_unflatten(leaves, structure)
+
+
+def map_tensors(function: Callable[[Tensor], Any], nested: Any) -> Any:
+    return torch.utils._pytree.tree_map_only(Tensor, function, nested)
+
+
+def is_batch_norm(layer: nn.Module) -> "TypeGuard[nn.modules.batchnorm._BatchNorm]":
+    return isinstance(layer, nn.modules.batchnorm._BatchNorm)
+
+
+def is_batch_or_instance_norm(layer: nn.Module) -> bool:
+    return isinstance(layer, nn.modules.batchnorm._NormBase)
+
+
+def is_hooked(module: nn.Module) -> bool:
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or nn.modules.module._has_any_global_hook()
+    )
+
+
+def with_layout_versions(state: Mapping[str, Any], source: Mapping[str, Any]) -> OrderedDict[str, Any]:
+    """`state`, with the notes of the state dict `source` in which quantised layers read their version."""
+    noted = OrderedDict(state)
+    noted._metadata = getattr(source, "_metadata", None)  # type: ignore[attr-defined]
+    return noted
+
+
+def lerp_all(tensors: list[Tensor], ends: list[Tensor], share: float) -> None:
+    """`Tensor.lerp_` for each pair, in one call."""
+    torch._foreach_lerp_(tensors, ends, share)
+
+
+def write_count(tensor: Tensor) -> int:
+    """It rises whenever the tensor is changed in place."""
+    return tensor._version
+
+
+def saved(node: Any, name: str) -> Any:
+    """What a node of autograd's graph has kept for the backward pass."""
+    return getattr(node, f"_saved_{name}")
+
+
+def all_saved(node: Any) -> list[Any]:
+    """It raises RuntimeError if one of them was overwritten or freed."""
+    return [getattr(node, name) for name in dir(node) if name.startswith(("_saved_", "saved_tensors"))]
+
+
+def switches_autograd(function: Callable[..., Any]) -> bool:
+    """Whether it is what `no_grad` and `enable_grad` call, as a `TorchFunctionMode` sees it."""
+    return function is torch._C._set_grad_enabled
+
+
+def function_mode_count() -> int:
+    return torch._C._len_torch_function_stack()
+
+
+def innermost_function_mode() -> object:
+    return torch.overrides._get_current_function_mode()
+
+
+def leave_function_mode() -> None:
+    torch.overrides._pop_mode()
+
+
+def forget_optimised_graphs(method: torch.ScriptMethod) -> None:
+    method._debug_flush_compilation_cache()  # type: ignore[attr-defined]
+
+
+def is_compiler_failure(error: Exception) -> bool:
+    from torch._dynamo.exc import BackendCompilerFailed  # It takes a second to import.
+
+    return isinstance(error, BackendCompilerFailed)
