@@ -11,6 +11,7 @@ import pytest
 import typer
 
 import robustbench_nas as rb
+from docs import make_reference
 from robustbench_nas.cli.main import app
 from robustbench_nas.core.genotype import Genotype
 from robustbench_nas.grids.grid import load_grid
@@ -20,7 +21,7 @@ from tests.attacks.linear import linear_problem
 from tests.command import TINY_GRID, rbnas
 
 ROOT = Path(__file__).parents[1]
-PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("reports/*.md")]
+PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), *ROOT.glob("reports/*.md")]
 
 
 def blocks(page, language):
@@ -38,6 +39,12 @@ def test_every_grid_key_is_documented():
     sections = [Block.model_fields[name].annotation for name in ("search", "train", "network")]
     keys = {key for model in (Block, TableHead, *sections) for key in model.model_fields}
     assert [key for key in keys if not re.search(rf"[`\[]{key}\b", page)] == []
+
+
+@pytest.mark.parametrize("name", make_reference.PAGES)
+def test_the_reference_is_what_the_code_gives(name):
+    """If not, run `python -m docs.make_reference`."""
+    assert (make_reference.FOLDER / name).read_text(encoding="utf-8") == make_reference.PAGES[name]()
 
 
 def test_the_example_genotype_is_valid():

@@ -10,9 +10,10 @@ from pathlib import Path
 
 from rich.console import Console
 
+from robustbench_nas.core.caveats import Code
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.manifest import Manifest
-from robustbench_nas.core.records import Record, pooling_fault_warning
+from robustbench_nas.core.records import Record
 from robustbench_nas.core.text import printable
 from robustbench_nas.data.datasets import forget_datasets
 from robustbench_nas.execution.display import clock_time
@@ -145,8 +146,9 @@ class Run:
 
     def _warn_of_reused(self, console: Console) -> None:
         records = (self.folder.stage(key).record() for key in self.plan.specs.keys() - self.pending)
-        if warning := pooling_fault_warning(filter(None, records)):
-            console.print(f"Warning: {warning}", style="yellow", soft_wrap=True)
+        warnings = (warning for record in filter(None, records) for warning in record.result.warnings)
+        if fault := next((warning for warning in warnings if warning.code == Code.POOLING_FAULT), None):
+            console.print(f"Warning: {fault.message}", style="yellow", soft_wrap=True)
 
     def _longest_chain(self) -> float:
         ends: dict[str, float] = {}

@@ -10,11 +10,11 @@ from robustbench_nas.attacks.ascent import ascend
 from robustbench_nas.attacks.best_iterate import BestIterate, drops_fooled, until_fooled
 from robustbench_nas.attacks.losses import log_odds, margin
 from robustbench_nas.attacks.randomness import ImageGenerator
+from robustbench_nas.core.caveats import Code
 from robustbench_nas.core.norms import per_image
 from robustbench_nas.core.results import AttackFamily, Caveat
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.core.values import Count, NonNegative, Positive
-from robustbench_nas.core.verdict import SHORT_REACH
 
 
 def reach_caveats(steps: int, step: float | None, threat: ThreatModel) -> list[Caveat]:
@@ -24,7 +24,7 @@ def reach_caveats(steps: int, step: float | None, threat: ThreatModel) -> list[C
         f"Its steps ({steps} of {step:g}) cover a distance of {steps * step:g} at most, "
         f"less than eps ({threat.eps:g}), so this attack overstates robustness."
     )
-    return [Caveat(code=SHORT_REACH, message=message)]
+    return [Code.SHORT_REACH(message)]
 
 
 @dataclass(frozen=True, kw_only=True)

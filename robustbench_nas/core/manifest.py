@@ -106,7 +106,7 @@ class Table(Frozen):
 
 
 class Manifest(Frozen):
-    format: Literal[1, 2] = 2
+    format: Literal[2] = 2
     grid: str
     profile: str | None
     grid_digest: str

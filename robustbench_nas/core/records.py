@@ -1,7 +1,5 @@
 """What a stage leaves behind: a record of its result, or of its failure."""
 
-import re
-from collections.abc import Iterable
 from typing import Literal
 
 from pydantic import Field
@@ -28,7 +26,7 @@ class SelfCheck(Frozen):
 
 
 class Record(Frozen):
-    format: Literal[1, 2] = 2
+    format: Literal[2] = 2
     key: str
     result: Result
     seconds: float
@@ -41,28 +39,10 @@ class Record(Frozen):
     made_from: dict[str, str] = Field(default_factory=dict)
     """The digest that each parent's model or genotype had. Other hardware trains other weights."""
     self_checks: tuple[SelfCheck, ...] = ()
-    """There are none on the CPU, and none in format 1."""
+    """There are none on the CPU."""
 
 
 class Failure(Frozen):
     format: Literal[1] = 1
     cause: Literal["error", "diverged", "killed", "disk"]
     message: str
-
-
-def pooling_fault_warning(records: Iterable[Record]) -> str | None:
-    """A warning if CUDA's wrong pooling gradient may have touched any of these records, and else None."""
-    count = sum(map(may_have_pooling_fault, records))
-    if not count:
-        return None
-    return (
-        f"{count} stored stage{'s' * (count > 1)} ran on CUDA with a torch before 2.14 and no self-check. "
-        "There a padded average pool, as in the op avg3, can get wrong gradients (pytorch/pytorch#188344), "
-        "which weakens attacks and harms training. If your networks have one, run again with a new --out."
-    )
-
-
-def may_have_pooling_fault(record: Record) -> bool:
-    # Every record of format 2 was computed by code that avoids the fault.
-    version = tuple(map(int, re.findall(r"\d+", record.environment.versions.get("torch", ""))[:2]))
-    return record.format == 1 and record.environment.device == "cuda" and version < (2, 14)

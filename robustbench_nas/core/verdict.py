@@ -6,10 +6,9 @@ from functools import reduce
 from math import erfc, sqrt
 from operator import and_
 
+from robustbench_nas.core.caveats import Code
 from robustbench_nas.core.results import AttackFamily, Caveat, Outcome
 
-SHORT_REACH = "short-reach"
-"""The code of the warning that an attack's steps cannot add up to eps."""
 GRADIENT_FREE_GAIN = 0.002
 """The share of images that only a gradient-free attack may break before that is a warning."""
 _SIGNIFICANCE = 0.01
@@ -21,17 +20,20 @@ class _Upset:
 
     family: AttackFamily
     lead: float
-    code: str
+    code: Code
     meaning: str
 
 
 _MASKED = "The model's gradients mislead attacks, so its true robustness may be lower than any figure here."
 _UPSETS = (
-    _Upset("gradient-free", GRADIENT_FREE_GAIN, "gradient-free-wins", f"It uses no gradients. {_MASKED}"),
-    _Upset("transfer", 0.01, "transfer-wins", f"Its images were made on another model. {_MASKED}"),
-    _Upset("one-step", 0.01, "one-step-wins", f"It takes a single step. {_MASKED}"),
+    _Upset("gradient-free", GRADIENT_FREE_GAIN, Code.GRADIENT_FREE_WINS, f"It uses no gradients. {_MASKED}"),
+    _Upset("transfer", 0.01, Code.TRANSFER_WINS, f"Its images were made on another model. {_MASKED}"),
+    _Upset("one-step", 0.01, Code.ONE_STEP_WINS, f"It takes a single step. {_MASKED}"),
     _Upset(
-        "suite", 0.10, "pgd-gap", "Figures from PGD and its kin flatter this model; do not report them alone."
+        "suite",
+        0.10,
+        Code.PGD_GAP,
+        "Figures from PGD and its kin flatter this model; do not report them alone.",
     ),
 )
 
@@ -53,7 +55,8 @@ def compare_outcomes(outcomes: Sequence[Outcome]) -> list[Caveat]:
     yardsticks = [
         outcome
         for outcome in outcomes
-        if outcome.family == "iterative" and all(caveat.code != SHORT_REACH for caveat in outcome.warnings)
+        if outcome.family == "iterative"
+        and all(caveat.code != Code.SHORT_REACH for caveat in outcome.warnings)
     ]
     if not yardsticks:
         return []
@@ -67,7 +70,7 @@ def compare_outcomes(outcomes: Sequence[Outcome]) -> list[Caveat]:
                 f"{best.attack} leaves {best.accuracy:.1%} correct, where the iterative gradient attacks "
                 f"together leave {survivors.bit_count() / best.images:.1%}. {upset.meaning}"
             )
-            caveats.append(Caveat(code=upset.code, message=message))
+            caveats.append(upset.code(message))
     return caveats
 
 

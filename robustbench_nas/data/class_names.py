@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from robustbench_nas.core.caveats import Code
 from robustbench_nas.core.errors import InputError, suggest
 from robustbench_nas.core.results import Caveat
 from robustbench_nas.data.label_files import read_lines
@@ -100,7 +101,7 @@ def _guessed(names: Sequence[str]) -> ClassLabels:
             f"Every image is in the one class {names[0]!r}, and so got the label 0. If the images have "
             "labels of their own, name their file: add :label_file=FILE to the dataset's path."
         )
-        labels.warnings.append(Caveat(code="one-class", message=message))
+        labels.warnings.append(Code.ONE_CLASS(message))
     for position, (name, other) in enumerate(zip(names, sorted(names, key=_naturally), strict=True)):
         if name != other:
             message = (
@@ -108,7 +109,7 @@ def _guessed(names: Sequence[str]) -> ClassLabels:
                 f"sorts them, but a person would put {other!r} there. Add :labels=sorted or :labels=natural "
                 "to the dataset's path, or :class_names=FILE with one class on each line."
             )
-            labels.warnings.append(Caveat(code="class-order", message=message))
+            labels.warnings.append(Code.CLASS_ORDER(message))
             break
     return labels
 

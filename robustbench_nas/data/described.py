@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from robustbench_nas.core.caveats import Code
 from robustbench_nas.core.data_info import DataInfo
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.results import Caveat
@@ -75,7 +76,7 @@ def darkness(images: Images) -> list[Caveat]:
         f"The brightest pixel seen is {highest:.3f}, where white is 1. If the images were divided by too "
         "much, or use only their lower bits, scale them to their full range: ε is a share of it."
     )
-    return [Caveat(code="dark-images", message=message)]
+    return [Code.DARK_IMAGES(message)]
 
 
 def _sample(images: Images) -> torch.Tensor:

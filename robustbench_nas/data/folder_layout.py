@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from robustbench_nas.core.caveats import Code
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.results import Caveat
 from robustbench_nas.data import label_files
@@ -87,7 +88,7 @@ class Layout:
                 f"{table.path.name} has {len(table.absent)} rows whose image is not there, such as "
                 f"{table.absent[0]!r}. They were left out."
             )
-            self.warnings.append(Caveat(code="missing-images", message=message))
+            self.warnings.append(Code.MISSING_IMAGES(message))
         classes = defaultdict(list)
         for image, label in table.label_of.items():
             classes[label].append(image)
@@ -141,7 +142,7 @@ class Layout:
                         "images otherwise. If it has the labels, add "
                         f":label_file={file.relative_to(self.root)} to the dataset's path."
                     )
-                    self.warnings.append(Caveat(code="label-file-ignored", message=message))
+                    self.warnings.append(Code.LABEL_FILE_IGNORED(message))
 
 
 def image_files(folder: Path) -> list[Path]:

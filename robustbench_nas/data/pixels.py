@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 import numpy as np
 from pydantic import Field
 
+from robustbench_nas.core.caveats import Code
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.results import Caveat
 from robustbench_nas.core.values import Count
@@ -13,9 +14,8 @@ Background = Literal["white", "black", "ignore"]
 BackgroundOption = Background | None
 BitsOption = Annotated[Count, Field(le=16)] | None
 
-TRANSPARENCY_IGNORED = Caveat(
-    code="transparent-images",
-    message="Some images have transparent pixels. Their alpha channel was dropped, as torchvision does, so "
+TRANSPARENCY_IGNORED = Code.TRANSPARENT_IMAGES(
+    "Some images have transparent pixels. Their alpha channel was dropped, as torchvision does, so "
     "whatever is stored under it shows. Add :background=white or :background=black to the dataset's path "
     "to put them on that colour, or :background=ignore if this is right.",
 )
@@ -32,7 +32,7 @@ def guess_bits(highest: int) -> tuple[int, list[Caveat]]:
         f"The images have room for 16 bits, but the brightest pixel seen is {highest}. They were read as "
         f"{bits}-bit images, in which {2**bits - 1} is white. Add :bits=N to the dataset's path to settle it."
     )
-    return bits, [Caveat(code="bit-depth", message=message)]
+    return bits, [Code.BIT_DEPTH(message)]
 
 
 def in_unit_range(values: np.ndarray, bits: int, source: object) -> np.ndarray:

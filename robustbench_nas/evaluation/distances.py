@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from robustbench_nas.attacks.nearest.search import PASSES, nearest_points
 from robustbench_nas.attacks.protocol import Pool
 from robustbench_nas.attacks.randomness import ImageGenerator
+from robustbench_nas.core.caveats import Code
 from robustbench_nas.core.norms import NORMS
 from robustbench_nas.core.results import Caveat
 from robustbench_nas.core.threat import ThreatModel
@@ -87,7 +88,7 @@ def measure_distances(
         caveats += inspect_in(session, screen_first=True).warnings
     if unbroken := int(found.isinf().sum()):
         message = f"No perturbation of any size was found for {unbroken} of the {len(found)} images."
-        caveats.append(Caveat(code="no-distance", message=message))
+        caveats.append(Code.NO_DISTANCE(message))
     return found, caveats
 
 

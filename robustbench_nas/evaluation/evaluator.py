@@ -9,6 +9,7 @@ from torch import Tensor
 
 from robustbench_nas.attacks.protocol import Attack, Findings, Pool
 from robustbench_nas.attacks.randomness import ImageGenerator
+from robustbench_nas.core.caveats import Code
 from robustbench_nas.core.component import Component
 from robustbench_nas.core.errors import PluginError
 from robustbench_nas.core.results import AttackFamily, Caveat, Outcome
@@ -148,12 +149,12 @@ def _masking_caveats(found: Columns, images: int) -> list[Caveat]:
             "The model's gradients are useless to an attacker, so the gradient-free attack decided. "
             "It is weaker than an attack designed for this model: the true robustness may be much lower."
         )
-        return [Caveat(code="useless-gradients", message=message)]
+        return [Code.USELESS_GRADIENTS(message)]
     if (count := int(found["gradient_free_only"].sum())) > max(1, GRADIENT_FREE_GAIN * images):
         message = (
             f"The gradient-free Square attack broke {count} of the {images} images "
             "after the gradient attacks had failed on them. The model's gradients mislead attacks, so "
             "its true robustness may be lower still."
         )
-        return [Caveat(code="gradient-masking", message=message)]
+        return [Code.GRADIENT_MASKING(message)]
     return []

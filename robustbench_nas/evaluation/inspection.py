@@ -11,6 +11,7 @@ from robustbench_nas.attacks.gradient import MarginPGD
 from robustbench_nas.attacks.gradient_faults import FAULTY_SHARE, gradient_faults
 from robustbench_nas.attacks.losses import margin
 from robustbench_nas.attacks.randomness import ImageGenerator
+from robustbench_nas.core.caveats import Code
 from robustbench_nas.core.results import Caveat, Outcome
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.core.values import derive_seed
@@ -25,20 +26,17 @@ _UNBOUNDED_SHARE = 0.25
 _SATURATED_LEAD = 100  # In float32, exp(-104) is zero.
 _ANY_IMAGE = ThreatModel(norm="linf", eps=1.0)
 
-_RANDOM = Caveat(
-    code="random-model",
-    message="The model's output is random. Attacks saw the mean of several passes, and an "
+_RANDOM = Code.RANDOM_MODEL(
+    "The model's output is random. Attacks saw the mean of several passes, and an "
     f"image counts as correct if most of {VOTING_PASSES} passes are. An attack designed for this model "
     "may do better.",
 )
-_PROBABILITIES = Caveat(
-    code="probabilities",
-    message="The model returns probabilities. An attack that did not see through them saw their logarithm, "
+_PROBABILITIES = Code.PROBABILITIES(
+    "The model returns probabilities. An attack that did not see through them saw their logarithm, "
     "which hides the gradient where one rounds to zero. Return logits instead.",
 )
-_BATCH_DEPENDENT = Caveat(
-    code="batch-dependent",
-    message="An image's output depends on the other images in its batch, as with batch norm that keeps no "
+_BATCH_DEPENDENT = Code.BATCH_DEPENDENT(
+    "An image's output depends on the other images in its batch, as with batch norm that keeps no "
     "running statistics. Every figure depends on how the images were batched.",
 )
 
@@ -95,7 +93,7 @@ def _output_caveats(places: tuple[str, ...]) -> list[Caveat]:
         f"The model returns several tensors that could be its logits: {', '.join(places)}. {places[0]} was "
         "judged. To judge another, return it alone or under the key 'logits'."
     )
-    return [Caveat(code="several-outputs", message=message)]
+    return [Code.SEVERAL_OUTPUTS(message)]
 
 
 def _probe(session: Session, screen_first: bool) -> list[Caveat]:
@@ -137,30 +135,30 @@ def _caveats(traits: Traits, signs: _Signs) -> list[Caveat]:
         else f"The model's gradient is zero at {among(zero)}."
     )
     findings = {
-        "zero-gradients": (
+        Code.ZERO_GRADIENTS: (
             zero.sum() > FAULTY_SHARE * len(lead),
             f"{no_gradient} {overstated}",
         ),
-        "nan-gradients": (
+        Code.NAN_GRADIENTS: (
             nan.any(),
             f"The model's gradient is NaN or infinite at {among(nan)}. {overstated}",
         ),
-        "misleading-gradients": (
+        Code.MISLEADING_GRADIENTS: (
             misled.sum() > max(1, _MISLED_SHARE * len(lead)) and not traits.is_random,
             f"At {among(misled)}, going against the gradient does more harm than following it. {overstated}",
         ),
-        "saturated-logits": (
+        Code.SATURATED_LOGITS: (
             lead.median() > _SATURATED_LEAD and not traits.gives_probabilities,
             f"The top logit leads by a median of {lead.median():.0f}, so the gradient of the cross-entropy "
             "rounds to zero. Attacks that use it overstate robustness; go by cascade or cw.",
         ),
-        "robust-at-huge-eps": (
+        Code.ROBUST_AT_HUGE_EPS: (
             unbroken.sum() > max(1, _UNBOUNDED_SHARE * len(lead)),
             f"{among(unbroken)} stay correct under PGD even when it may replace the whole image. "
             "The model's gradients mislead attacks, or it ignores its input.",
         ),
     }
-    return [Caveat(code=code, message=message) for code, (found, message) in findings.items() if found]
+    return [code(message) for code, (found, message) in findings.items() if found]
 
 
 def _measure(

@@ -7,6 +7,7 @@ from math import sqrt
 import torch
 from torch import Tensor
 
+from robustbench_nas.core.caveats import Code
 from robustbench_nas.core.results import Caveat
 from robustbench_nas.evaluation.see_through.front import find_exits
 from robustbench_nas.evaluation.see_through.stand_in import batch_for
@@ -46,9 +47,9 @@ def mismatch_caveats(session: Session) -> list[Caveat]:
             "in the model's order, and that the images get the normalisation (mean and std) of its training."
         )
         message = f"Clean accuracy is {accuracy:.1%}, about what guessing gives. {cause or unknown}"
-        return [Caveat(code="near-chance", message=message)]
+        return [Code.NEAR_CHANCE(message)]
     message = f"Clean accuracy is only {accuracy:.1%}. {cause}"
-    return [Caveat(code="mismatched-input", message=message)] if cause else []
+    return [Code.MISMATCHED_INPUT(message)] if cause else []
 
 
 def _is_near_chance(predicted: Tensor, labels: Tensor, accuracy: float) -> bool:
@@ -197,4 +198,4 @@ def _normalised_twice(session: Session) -> Caveat | None:
         f"{len(rows)} images is {with_it.float().mean():.0%} with them and {without.float().mean():.0%} "
         f"without. {suspect.cure}"
     )
-    return Caveat(code="normalised-twice", message=message)
+    return Code.NORMALISED_TWICE(message)

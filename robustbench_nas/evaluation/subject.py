@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from robustbench_nas.core.caveats import Code
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.results import Caveat
 from robustbench_nas.data.images import Images
@@ -240,4 +241,4 @@ def outputs_differ(first: Tensor, second: Tensor, share: float) -> bool:
 
 def nan_caveats(count: int, kind: str) -> list[Caveat]:
     message = f"The model returned NaN for {count} of the {kind} images. They count as misclassified."
-    return [Caveat(code="nan-logits", message=message)] if count else []
+    return [Code.NAN_LOGITS(message)] if count else []

@@ -3,7 +3,6 @@
 from dataclasses import dataclass, field
 
 from robustbench_nas.core.manifest import PlannedStage, Table
-from robustbench_nas.planning.earlier_keys import under_earlier_key
 from robustbench_nas.stages.specs import (
     Spec,
 )
@@ -22,7 +21,7 @@ class Plan:
     """For each search and training: its threat model, and what was chosen for it."""
 
     def add(self, spec: Spec, title: str, note: str = "") -> str:
-        spec = under_earlier_key(spec, self.run) if self.run else spec
+        spec = self.run.as_stored(spec) if self.run else spec
         if spec.key not in self.specs:
             self.specs[spec.key] = spec
             self.stages.append(PlannedStage(key=spec.key, label=title, parents=spec.parents))

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
+from robustbench_nas.core.caveats import Code
 from robustbench_nas.core.errors import DivergedError, PluginError
 from robustbench_nas.core.genotype import AnyGenotype
 from robustbench_nas.core.results import Caveat, SearchResult, Trial
@@ -116,8 +117,8 @@ def _distinct(genotypes: Sequence[AnyGenotype]) -> list[AnyGenotype]:
 def _doubts(rewards: Sequence[float], networks: int) -> tuple[Caveat, ...]:
     if networks > 1 and len(set(rewards)) == 1:
         message = "Every trial got the same reward, so the network found is no better than a random one."
-        return (Caveat(code="search-equal-rewards", message=message),)
+        return (Code.SEARCH_EQUAL_REWARDS(message),)
     if failed := rewards.count(0):
         message = f"{failed} of {len(rewards)} trials diverged or earned nothing. Try a lower search.lr."
-        return (Caveat(code="search-failed-trials", message=message),)
+        return (Code.SEARCH_FAILED_TRIALS(message),)
     return ()

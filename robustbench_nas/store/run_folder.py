@@ -13,8 +13,9 @@ from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.manifest import STAGE_KEY, Manifest, PlannedStage
 from robustbench_nas.core.values import digest
 from robustbench_nas.store.atomic import remove_leftovers, write_atomically
+from robustbench_nas.store.migrations.from_format_1 import Spec, spec_as_stored
 from robustbench_nas.store.stage_folder import StageFolder
-from robustbench_nas.store.versions import refuse_newer
+from robustbench_nas.store.versions import read_stored, refuse_newer
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,10 @@ class RunFolder:
 
     def stage(self, key: str) -> StageFolder:
         return StageFolder(self.root / "stages" / key)
+
+    def as_stored(self, spec: Spec) -> Spec:
+        """`spec`, or the one under whose key an earlier release stored the same stage here."""
+        return spec_as_stored(spec, self.root / "stages")
 
     def stored_keys(self) -> list[str]:
         """Every stage that has a folder, whether or not a plan uses it."""
@@ -128,11 +133,10 @@ class RunFolder:
 
     def _read(self, file: Path) -> Manifest:
         try:
-            return Manifest.model_validate_json(file.read_bytes())
+            return read_stored(file, Manifest)
         except (FileNotFoundError, NotADirectoryError):
             raise InputError(f"{self.root} is not a run folder: it has no run.json.") from None
         except ValidationError:
-            refuse_newer(file, Manifest)
             raise InputError(
                 f"{file} is damaged. Run the command that made it again: "
                 "that rewrites the file and keeps every finished stage."

@@ -15,7 +15,7 @@ from robustbench_nas.core.manifest import STAGE_KEY
 from robustbench_nas.core.records import Failure, Record
 from robustbench_nas.store.atomic import write_atomically
 from robustbench_nas.store.digests import file_digest
-from robustbench_nas.store.versions import refuse_newer
+from robustbench_nas.store.versions import read_stored
 
 
 class StageFolder:
@@ -132,11 +132,10 @@ class StageFolder:
     def _checked_record(self) -> Record | str | None:
         """The record, or the reason that it doesn't count, or None if there is none."""
         try:
-            record = Record.model_validate_json(self.record_file.read_bytes())
+            record = read_stored(self.record_file, Record)
         except FileNotFoundError:
             return None
         except ValidationError:
-            refuse_newer(self.record_file, Record)
             return "its record is damaged"
         for name, size in record.files.items():
             file = self.path / name
@@ -188,7 +187,7 @@ def _digests_used(stages: Path, _modified: int) -> dict[str, set[str]]:
     """For each stage, the digests that its children recorded. One scan serves many damaged stages."""
     used: dict[str, set[str]] = {}
     for file in stages.glob("*/result.json"):
-        with suppress(OSError, ValidationError):
-            for parent, digest in Record.model_validate_json(file.read_bytes()).made_from.items():
+        with suppress(OSError, ValidationError, InputError):
+            for parent, digest in read_stored(file, Record).made_from.items():
                 used.setdefault(parent, set()).add(digest)
     return used

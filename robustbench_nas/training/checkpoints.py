@@ -10,10 +10,9 @@ from typing import Any
 
 import torch
 
-from robustbench_nas.core.errors import InputError
 from robustbench_nas.store.atomic import write_atomically
+from robustbench_nas.store.versions import CHECKPOINT_FORMAT, checkpoint_state
 
-FORMAT = 2
 log = logging.getLogger("robustbench_nas")
 
 
@@ -47,20 +46,24 @@ class Checkpoints:
         except (zipfile.BadZipFile, RuntimeError, EOFError) as error:
             log.warning("The checkpoint is damaged (%s); starting this stage again.", error)
             return None
-        if saved["format"] > FORMAT:
-            raise InputError(f"{self.path} was written by a newer rbnas. Upgrade to resume it.")
+        state = checkpoint_state(saved, self.path)
         if saved.get("made_from", self.made_from) != self.made_from:
             log.warning("The network has since changed; starting this stage again.")
             return None
         self._earlier = saved["seconds"]
-        return saved["state"]
+        return state
 
     def due(self) -> bool:
         return time.monotonic() >= self._next_save
 
     def save(self, state: dict[str, Any]) -> None:
         buffer = io.BytesIO()
-        saved = {"format": FORMAT, "seconds": self.seconds(), "made_from": self.made_from, "state": state}
+        saved = {
+            "format": CHECKPOINT_FORMAT,
+            "seconds": self.seconds(),
+            "made_from": self.made_from,
+            "state": state,
+        }
         torch.save(saved, buffer)
         write_atomically(self.path, buffer.getvalue())
         self._next_save = time.monotonic() + self.interval

@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 from torch import nn
 
 from robustbench_nas.attacks.gradient import reach_caveats
+from robustbench_nas.core.caveats import Code
 from robustbench_nas.core.results import Caveat, Epoch, ModelResult
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.defenses.protocol import Defense
@@ -15,9 +16,6 @@ from robustbench_nas.training.history import History
 from robustbench_nas.training.review import PGD_STEPS, Review
 from robustbench_nas.training.settings import TrainSettings
 
-ESCAPED, SWITCHED = "training-escaped-attack", "training-switched-mode"
-_COLLAPSED, _NEAR_CHANCE, _FOOLED = "training-collapsed", "training-near-chance", "training-check-fooled"
-_NOT_ROBUST = "training-not-robust"
 _CURE = "Give the defense mode=train."
 ALARMING_GAP = 0.2
 """Two held-out accuracies that should be alike are taken to disagree if they differ by more than this."""
@@ -32,7 +30,7 @@ def short_reach(defense: Defense, threat: ThreatModel) -> list[Caveat]:
         f"The training attack's steps ({steps} of {step:g}) add up to less than eps ({threat.eps:g}), "
         "so the network met a weaker attack than eps allows. Raise steps or step."
     )
-    return [Caveat(code="training-short-reach", message=message)]
+    return [Code.TRAINING_SHORT_REACH(message)]
 
 
 def idle_parameters(count: int | None) -> list[Caveat]:
@@ -40,12 +38,12 @@ def idle_parameters(count: int | None) -> list[Caveat]:
         f"The loss depends on {count} parameters that nothing trains. To train them, make them attributes of "
         "the defense when it is built. If they are a teacher's, freeze them with requires_grad_(False)."
     )
-    return [Caveat(code="training-idle-parameters", message=message)] if count else []
+    return [Code.TRAINING_IDLE_PARAMETERS(message)] if count else []
 
 
 def leaked_extra_images(count: int) -> Caveat:
     message = f"{count} of the extra images are test images. They were left out of the training."
-    return Caveat(code="training-left-out-images", message=message)
+    return Code.TRAINING_LEFT_OUT_IMAGES(message)
 
 
 def missing_extra_images(settings: TrainSettings) -> Caveat:
@@ -53,7 +51,7 @@ def missing_extra_images(settings: TrainSettings) -> Caveat:
         f"{settings.extra_share:.0%} of each batch was meant to be extra images, but no file is named, so "
         "the training has only the dataset's own. Set train.extra_images, or train.extra_share = 0."
     )
-    return Caveat(code="training-no-extra-images", message=message)
+    return Code.TRAINING_NO_EXTRA_IMAGES(message)
 
 
 def collapse(epochs: Sequence[Epoch], kept: int, best: int, at_chance: Collection[int] = ()) -> list[Caveat]:
@@ -70,7 +68,7 @@ def collapse(epochs: Sequence[Epoch], kept: int, best: int, at_chance: Collectio
                 f"Held-out PGD accuracy fell from {peak:.1%} to {epoch.robust:.1%} in epoch {number}: "
                 f"it learned to beat its training attack alone. {outcome}"
             )
-            return [Caveat(code=_COLLAPSED, message=message)]
+            return [Code.TRAINING_COLLAPSED(message)]
         if number not in at_chance:  # One answer for all images is robust, and nothing to fall from.
             peak = max(peak, epoch.robust)
     return []
@@ -128,27 +126,27 @@ def of_the_kept_weights(review: Review, *, is_short: bool) -> list[Caveat]:
             f"The kept weights classify only {answers.class_mean:.1%} of each class on average, which is "
             "near chance. Train for longer, or raise eps_warmup."
         )
-        return [Caveat(code=_NEAR_CHANCE, message=message)]
+        return [Code.TRAINING_NEAR_CHANCE(message)]
     if found and found.quick - found.strong > ALARMING_GAP:
         message = (
             f"The kept weights have {found.quick:.1%} under {PGD_STEPS} PGD steps, but {found.strong:.1%} "
             f"under {SMALL_STEPS} small steps and Square: the network learned to beat large steps alone. "
             'Set train.check = "thorough" to choose the epoch by small steps too, or train with more steps.'
         )
-        return [Caveat(code=_FOOLED, message=message)]
+        return [Code.TRAINING_CHECK_FOOLED(message)]
     if found and found.strong < answers.chance / 2 and not is_short:
         message = (
             f"The kept weights have {found.strong:.1%} under attack, where guessing gives "
             f"{answers.chance:.1%}. The defense gave no robustness at this eps."
         )
-        return [Caveat(code=_NOT_ROBUST, message=message)]
+        return [Code.TRAINING_NOT_ROBUST(message)]
     return []
 
 
 def failed_check(name: str, error: Exception) -> Caveat:
     reason = str(error).partition("\n")[0]
     message = f"The training went on without {name}, which failed ({type(error).__name__}: {reason})."
-    return Caveat(code="training-unchecked", message=message)
+    return Code.TRAINING_UNCHECKED(message)
 
 
 def escape(
@@ -166,7 +164,7 @@ def escape(
         f"{in_train_mode:.1%} in train mode, so the network trained on examples that hardly hurt it. "
         f"{_CURE}"
     )
-    return Caveat(code=ESCAPED, message=message)
+    return Code.TRAINING_ESCAPED_ATTACK(message)
 
 
 def switched(escape: Caveat) -> Caveat:
@@ -174,7 +172,7 @@ def switched(escape: Caveat) -> Caveat:
         f"{escape.message.removesuffix(_CURE)}From then on the attack ran in train mode. "
         'Give the defense mode=train to start so, or set train.on_escape = "warn" to keep eval mode.'
     )
-    return Caveat(code=SWITCHED, message=message)
+    return Code.TRAINING_SWITCHED_MODE(message)
 
 
 def for_another_epoch(result: ModelResult, number: int) -> tuple[Caveat, ...]:
@@ -183,8 +181,12 @@ def for_another_epoch(result: ModelResult, number: int) -> tuple[Caveat, ...]:
         return result.warnings
     warnings = []
     for warning in result.warnings:
-        if warning.code == _COLLAPSED:
+        if warning.code == Code.TRAINING_COLLAPSED:
             warnings += collapse(result.epochs, number, result.best_epoch or number)
-        elif warning.code not in (_NEAR_CHANCE, _FOOLED, _NOT_ROBUST):
+        elif warning.code not in (
+            Code.TRAINING_NEAR_CHANCE,
+            Code.TRAINING_CHECK_FOOLED,
+            Code.TRAINING_NOT_ROBUST,
+        ):
             warnings.append(warning)
     return tuple(warnings)

@@ -194,7 +194,7 @@ class _Training:
         self.trainer.load_state_dict(state["trainer"])
         if self.average:
             self.average.load_state_dict(state["average"])
-        self.history.load_state_dict(state, keeps_best=self.settings.keep == "best")
+        self.history.load_state_dict(state)
 
     def _go_back_to(self, state: dict[str, Any]) -> None:
         """The warnings stay, as does a switch of the attack's mode that one of them tells of."""

@@ -55,12 +55,8 @@ class History:
             "warnings": [warning.model_dump() for warning in self.warnings],
         }
 
-    def load_state_dict(self, state: dict[str, Any], *, keeps_best: bool) -> None:
+    def load_state_dict(self, state: dict[str, Any]) -> None:
         self.epochs = [Epoch(**epoch) for epoch in state["epochs"]]
         self.at_chance = list(state.get("at_chance", []))
-        if "kept" in state:
-            # A checkpoint of format 1 has only the weights that `keep` named.
-            self.best_weights = state["kept"] if keeps_best or self.best == len(self.epochs) else None
-        else:
-            self.best_weights = state["best"]
-            self.warnings = [Caveat(**warning) for warning in state["warnings"]]
+        self.best_weights = state["best"]
+        self.warnings = [Caveat(**warning) for warning in state["warnings"]]

@@ -6,13 +6,13 @@ from collections.abc import Callable
 from copy import deepcopy
 from typing import Any, Literal
 
+from robustbench_nas.core.caveats import Code
 from robustbench_nas.core.results import Caveat
 from robustbench_nas.defenses.protocol import TwoPartDefense, is_adversarial
 from robustbench_nas.training.trainer import Adjustment, Trainer
 
 Fault = Literal["unstable", "fooled"]
 """An unstable network has diverged, or gives one answer for all. A fooled one beats weak attacks alone."""
-RECOVERED = "training-recovered"
 _MOST_TIMES = 3
 _MOST_REVIEWS, _FEWEST_IMAGES_BETWEEN = 10, 20_000
 _MOST_STEPS = 40
@@ -69,7 +69,7 @@ class Recovery:
         where = f"epoch {self._good_epoch}" if self._good_epoch else "its start"
         message = f"After epoch {epoch}, {sign}. The training went back to {where}. From there on, {cure}."
         log.warning("%s", message)
-        self.warnings.append(Caveat(code=RECOVERED, message=message))
+        self.warnings.append(Code.TRAINING_RECOVERED(message))
 
     def state_dict(self) -> dict[str, Any]:
         return {

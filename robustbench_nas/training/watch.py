@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import cached_property, partial
 from typing import TypeVar
 
+from robustbench_nas.core.caveats import Code
 from robustbench_nas.core.results import Caveat, Epoch
 from robustbench_nas.data.images import Images
 from robustbench_nas.defenses.protocol import TwoPartLoss
@@ -74,7 +75,7 @@ class Watch:
             return
         look = partial(diagnosis.escape, trainer.network, trainer.defense, self._check, settings, number)
         if (escape := self._optional("the check for an escape", look)) is None:
-            warnings[:] = [warning for warning in warnings if warning.code != diagnosis.ESCAPED]
+            warnings[:] = [warning for warning in warnings if warning.code != Code.TRAINING_ESCAPED_ATTACK]
         elif all(warning.code != escape.code for warning in warnings):
             # A plugin's `mode` may mean anything, so only our own defenses are switched.
             is_ours = isinstance(trainer.defense, TwoPartLoss)
@@ -85,7 +86,7 @@ class Watch:
             self.switch_mode_if_escaped()
 
     def switch_mode_if_escaped(self) -> None:
-        if any(warning.code == diagnosis.SWITCHED for warning in self._history.warnings):
+        if any(warning.code == Code.TRAINING_SWITCHED_MODE for warning in self._history.warnings):
             object.__setattr__(self._trainer.defense, "mode", "train")  # Most defenses are frozen.
 
     def warnings(self, kept: int) -> list[Caveat]:

@@ -1,5 +1,4 @@
 import doctest
-import inspect
 from pathlib import Path
 
 import pytest
@@ -9,12 +8,6 @@ import robustbench_nas as rb
 from benchmarks.reference_models import first_test_images
 
 STORED = Path(__file__).parents[1] / "formats/v1/run"
-
-
-def test_the_folder_search_does_not_hide_the_function():
-    from robustbench_nas.searching import loop  # noqa: F401
-
-    assert inspect.isfunction(rb.search)
 
 
 @pytest.mark.filterwarnings("ignore")

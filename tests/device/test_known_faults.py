@@ -2,6 +2,7 @@
 
 import copy
 import io
+import json
 import time
 from types import SimpleNamespace
 
@@ -11,13 +12,14 @@ from torch import nn
 from torch.nn import functional as F
 from torch.overrides import _get_current_function_mode_stack as active_modes
 
-from robustbench_nas.core.records import Environment, Record, pooling_fault_warning
+from robustbench_nas.core.records import Environment, Record
 from robustbench_nas.core.results import ModelResult
 from robustbench_nas.evaluation.see_through.gaps import Reconnected
 from robustbench_nas.ops.building import build_op
 from robustbench_nas.planning import speed
 from robustbench_nas.runtime.contiguous import avoid_known_faults
 from robustbench_nas.runtime.self_check import proven
+from robustbench_nas.store.stage_folder import StageFolder
 from tests.device.faults import padded_pooling
 from tests.device.simulated import simulated
 from tests.models.helpers import built, disturbed, register
@@ -147,10 +149,10 @@ def test_a_guarded_network_compiles(monkeypatch):
     ],
 )
 def test_stored_results_that_the_pooling_fault_may_have_touched_get_a_warning(
-    stored, device, version, warned
+    tmp_path, stored, device, version, warned
 ):
     environment = Environment(device=device, hardware="", threads=1, versions={"torch": version})
-    record = Record(
-        format=stored, key="", result=ModelResult(parameters=1), seconds=0, environment=environment
-    )
-    assert ("2 stored stages" in (pooling_fault_warning([record, record]) or "")) == warned
+    record = Record(key="", result=ModelResult(parameters=1), seconds=0, environment=environment)
+    (tmp_path / "result.json").write_text(json.dumps(record.model_dump(mode="json") | {"format": stored}))
+    codes = [warning.code for warning in StageFolder(tmp_path).record().result.warnings]
+    assert codes == (["pooling-fault"] if warned else [])

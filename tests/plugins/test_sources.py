@@ -11,10 +11,10 @@ from safetensors.torch import save_file
 
 import robustbench_nas as rb
 from robustbench_nas.grids.grid import load_grid
-from robustbench_nas.planning import earlier_keys
 from robustbench_nas.planning.plan import make_plan
 from robustbench_nas.planning.storing import store_specs
 from robustbench_nas.plugins import components
+from robustbench_nas.store.migrations.from_format_1 import without_uses
 from robustbench_nas.store.run_folder import RunFolder
 from tests.command import TINY_GRID, rbnas
 
@@ -145,9 +145,7 @@ def test_a_stage_keyed_without_its_imports_counts_until_one_of_them_changes():
     run, _ = RunFolder(Path("run")), keys('models = ["net.py:Net"]')
     plan = make_plan(load_grid("grid.toml"), (), None)
     spec = plan.specs[plan.stages[0].key]
-    stored = type(spec)(
-        **{name: earlier_keys._without_uses(getattr(spec, name), []) for name in type(spec).model_fields}
-    )
+    stored = without_uses(spec, [])
     plan.specs = {stored.key: stored}
     store_specs(run, plan)
     run.stage(stored.key).checkpoint_file.touch()

@@ -15,6 +15,7 @@ from robustbench_nas.attacks.adapters.common import (
 )
 from robustbench_nas.attacks.gradient import reach_caveats
 from robustbench_nas.attacks.randomness import ImageGenerator
+from robustbench_nas.core.caveats import Code
 from robustbench_nas.core.errors import InputError, PluginError, suggest
 from robustbench_nas.core.results import AttackFamily, Caveat
 from robustbench_nas.core.threat import ThreatModel
@@ -85,7 +86,7 @@ class Torchattacks:
                 f"torchattacks' {self._name} knows no eps. Its images were projected into the ball, which "
                 "weakens it, so this attack overstates robustness."
             )
-            return [Caveat(code="unbounded-attack", message=message)]
+            return [Code.UNBOUNDED_ATTACK(message)]
         if threat.norm == "l1":
             raise InputError(f"torchattacks:{self._name} does not work in l1. Use cascade or autoattack.")
         own_norm = "l2" if self._name in _L2_ONLY else "linf"

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, nn
 
+from robustbench_nas.core.caveats import Code
 from robustbench_nas.core.results import Caveat
 from robustbench_nas.evaluation.see_through.front import Bridge, Bridged
 from robustbench_nas.evaluation.see_through.gaps import Reconnected, as_if, pass_through_steps
@@ -51,9 +52,8 @@ class Remedies:
 
 
 def seen_through(stand_in: str) -> Caveat:
-    return Caveat(
-        code="seen-through",
-        message=f"The attack followed {stand_in}. The model itself gave every verdict. To attack it as it "
+    return Code.SEEN_THROUGH(
+        f"The attack followed {stand_in}. The model itself gave every verdict. To attack it as it "
         "is, give see_through=False (--no-see-through).",
     )
 

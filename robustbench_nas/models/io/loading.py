@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from robustbench_nas.core.caveats import Code
 from robustbench_nas.core.component import Component
 from robustbench_nas.core.data_info import DataInfo
 from robustbench_nas.core.errors import InputError
@@ -162,7 +163,7 @@ class _Request:
                     "the images have other channels" if is_another_size else "the model normalises by itself"
                 )
                 message = f"The checkpoint's {keys} were not used, since {reason}."
-                self.warnings.append(Caveat(code="unused-weights", message=message))
+                self.warnings.append(Code.UNUSED_WEIGHTS(message))
             return model
         if stored.was_for_bytes or not loaded.normalisation:
             message = f"Images were normalised with the checkpoint's {keys}."
@@ -170,7 +171,7 @@ class _Request:
                 message += " They were taken to be for pixels from 0 to 255."
             if not loaded.normalisation:
                 message += " If the model takes plain pixels, give --mean 0 --std 1."
-            self.warnings.append(Caveat(code="stored-normalisation", message=message))
+            self.warnings.append(Code.STORED_NORMALISATION(message))
         normalised = model if isinstance(model, Normalized) else Normalized(model, None, None)
         normalised.mean, normalised.std = stored.mean, stored.std
         return normalised
@@ -199,7 +200,7 @@ def _with_more_classes(request: _Request, error: Mismatch, info: DataInfo, readi
         "was taken for a class that no image has, such as 'reject', so choosing it is a mistake. "
         f"{reading.cure(classes, info)}"
     )
-    request.warnings.append(Caveat(code="extra-output", message=message.rstrip()))
+    request.warnings.append(Code.EXTRA_OUTPUT(message.rstrip()))
     return model
 
 

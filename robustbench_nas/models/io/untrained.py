@@ -6,6 +6,7 @@ from collections.abc import Iterable
 import torch
 from torch import nn
 
+from robustbench_nas.core.caveats import Code
 from robustbench_nas.core.results import Caveat
 from robustbench_nas.models.borrowing import all_modules
 
@@ -40,7 +41,7 @@ def untrained_warnings(model: nn.Module, text: str) -> list[Caveat]:
         f"{text} looks untrained. {sign}. Give trained weights with --weights, and if its code loads some, "
         "check that strict=False skips none."
     )
-    return [Caveat(code="untrained-weights", message=message)]
+    return [Code.UNTRAINED_WEIGHTS(message)]
 
 
 def _is_as_torch_makes_it(layer: nn.Linear | nn.Conv2d) -> bool:

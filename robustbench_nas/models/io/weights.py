@@ -6,6 +6,7 @@ from pathlib import Path
 
 from torch import Tensor, nn
 
+from robustbench_nas.core.caveats import Code
 from robustbench_nas.core.errors import InputError, suggest
 from robustbench_nas.core.results import Caveat
 from robustbench_nas.models.io.checkpoints import (
@@ -121,7 +122,7 @@ def _choose(sets: list[Match], file: Path, key: str | None) -> tuple[Match, list
         f"{sets_found} The one under {first.name!r} was used. To pick one, give the weights as "
         f"{file}:{others[0]} or {file}:{first.name}"
     )
-    return first, [Caveat(code="several-weight-sets", message=message)]
+    return first, [Code.SEVERAL_WEIGHT_SETS(message)]
 
 
 def _usual_first(sets: list[Match]) -> list[Match]:
@@ -180,7 +181,7 @@ def _account_for_the_rest(
             f"{file} has values that this model has no place for: {listed(list(unused))}. If the saved model "
             "used them in its answers, this is another model."
         )
-        loaded.warnings.append(Caveat(code="unused-weights", message=message))
+        loaded.warnings.append(Code.UNUSED_WEIGHTS(message))
     return loaded
 
 

@@ -10,8 +10,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from robustbench_nas.core.caveats import Code
 from robustbench_nas.core.data_info import DataInfo
-from robustbench_nas.core.results import Caveat
 from robustbench_nas.models.normalize import Normalized
 
 
@@ -62,7 +62,7 @@ def warn_of_another_size(network: nn.Module, info: DataInfo, published: tuple[in
             f"{info.height}x{info.width}, and ε is measured on these. To compare with published figures, "
             f"give images of that size. A folder of photographs gets it with :size={published[0]}."
         )
-        vars(network)["rbnas_warnings"] = [Caveat(code="other-image-size", message=message)]
+        vars(network)["rbnas_warnings"] = [Code.OTHER_IMAGE_SIZE(message)]
 
 
 def _in_colour(_: nn.Module, inputs: tuple[Tensor]) -> Tensor:

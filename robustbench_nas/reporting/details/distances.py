@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from robustbench_nas.core.caveats import Code
 from robustbench_nas.core.results import Caveat
 from robustbench_nas.reporting.details.judged import JudgedRow, over_seeds
 from robustbench_nas.reporting.details.table import Curve, DetailRow, DetailTable, Quantity
@@ -65,7 +66,7 @@ def _beaten(eps: float, left: float) -> Caveat:
     message = (
         f"At eps {eps:.4g} the distances leave only {left:.1%}, so the attacks there overstate robustness."
     )
-    return Caveat(code="distances-win", message=message)
+    return Code.DISTANCES_WIN(message)
 
 
 def _medians(distances: np.ndarray) -> dict[str, float]:

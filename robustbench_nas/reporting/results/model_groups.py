@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from robustbench_nas.core.caveats import Code
 from robustbench_nas.core.manifest import Manifest, Row
 from robustbench_nas.core.results import Caveat
 from robustbench_nas.core.threat import ThreatModel
@@ -12,9 +13,8 @@ from robustbench_nas.reporting.results.stage_results import StageResults
 from robustbench_nas.reporting.results.statistic import Missing, distinct
 
 _CHECK_GAP = 0.3
-_LOST_RECORD = Caveat(
-    code="lost-record",
-    message="The record of this model's search or training is missing or damaged, so any warning in it "
+_LOST_RECORD = Code.LOST_RECORD(
+    "The record of this model's search or training is missing or damaged, so any warning in it "
     "can't be shown. Run the same bench command again to rebuild it.",
 )
 
@@ -93,7 +93,7 @@ def _fooled_check(held_out: float, tested: float) -> list[Caveat]:
         "may have learned to beat coarse ones alone. Then its figures say more about its training than "
         "about its architecture: train with more and smaller steps."
     )
-    return [Caveat(code="training-check-fooled", message=message)]
+    return [Code.TRAINING_CHECK_FOOLED(message)]
 
 
 class ModelGroups:

@@ -1,11 +1,12 @@
 """The result of each of a run's stages, or the reason that it has none. Each record is read once."""
 
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TypeVar
 
+from robustbench_nas.core.caveats import Code
 from robustbench_nas.core.manifest import Manifest
-from robustbench_nas.core.records import Environment, Record, may_have_pooling_fault, pooling_fault_warning
+from robustbench_nas.core.records import Environment, Record
 from robustbench_nas.core.results import Caveat, CorruptionResult, DistanceResult, ModelResult, Outcome
 from robustbench_nas.core.verdict import worst_case, worst_case_accuracy
 from robustbench_nas.reporting.results.statistic import Missing, Statistic, most_telling
@@ -35,12 +36,13 @@ class StageResults:
         self._paces: dict[str, float | None] = {}
         self._missing: dict[str, Missing] = {}
         self._environments: dict[str, Environment] = {}
-        suspects: list[Record] = []
+        faults: dict[str, Caveat] = {}
         for stage in manifest.stages:
             folder = run.stage(stage.key)
+            if inherited := next(filter(None, map(faults.get, stage.parents)), None):
+                faults[stage.key] = inherited
             if record := folder.record():
-                self._keep(stage.key, record)
-                suspects += [record] * may_have_pooling_fault(record)
+                self._keep(stage.key, _with_fault(record, faults))
             elif failure := folder.failure():
                 self._missing[stage.key] = Missing(
                     status="diverged" if failure.cause == "diverged" else "failed",
@@ -48,19 +50,6 @@ class StageResults:
                 )
             else:
                 self._missing[stage.key] = self._why_missing(*stage.parents)
-        if message := pooling_fault_warning(suspects):
-            self._warn_with_descendants(suspects, manifest, Caveat(code="pooling-fault", message=message))
-
-    def _warn_with_descendants(self, records: list[Record], manifest: Manifest, warning: Caveat) -> None:
-        touched = {record.key for record in records}
-        for stage in manifest.stages:
-            if not touched.isdisjoint(stage.parents):
-                touched.add(stage.key)
-        for key in touched:
-            if outcome := self._outcomes.get(key):
-                self._outcomes[key] = outcome.model_copy(update={"warnings": (*outcome.warnings, warning)})
-            elif summary := self._summaries.get(key):
-                self._summaries[key] = replace(summary, warnings=(*summary.warnings, warning))
 
     def _keep(self, key: str, record: Record) -> None:
         environment = self._environments.setdefault(record.environment.model_dump_json(), record.environment)
@@ -153,3 +142,14 @@ def _once(seeds: Mapping[int, _Stages]) -> dict[int, _Stages]:
     for seed, stages in seeds.items():
         first.setdefault(stages, seed)
     return {seed: stages for stages, seed in first.items()}
+
+
+def _with_fault(record: Record, faults: dict[str, Caveat]) -> Record:
+    """A device's fault touches all that is made from a stage. `faults` has the stages touched so far."""
+    warnings = record.result.warnings
+    if own := next((warning for warning in warnings if warning.code == Code.POOLING_FAULT), None):
+        faults[record.key] = own
+    elif inherited := faults.get(record.key):
+        result = record.result.model_copy(update={"warnings": (*warnings, inherited)})
+        return record.model_copy(update={"result": result})
+    return record

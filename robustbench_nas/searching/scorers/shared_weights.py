@@ -6,6 +6,7 @@ from statistics import median
 
 import torch
 
+from robustbench_nas.core.caveats import Code
 from robustbench_nas.core.component import Component
 from robustbench_nas.core.data_info import DataInfo
 from robustbench_nas.core.genotype import Genotype
@@ -95,4 +96,4 @@ class SharedTraining:
             "found is no better than a random one. Train each trial on more images, or raise "
             "search.eps_warmup."
         )
-        return (Caveat(code="search-near-chance", message=message),)
+        return (Code.SEARCH_NEAR_CHANCE(message),)
