@@ -146,8 +146,8 @@ class Run:
 
     def _warn_of_reused(self, console: Console) -> None:
         records = (self.folder.stage(key).record() for key in self.plan.specs.keys() - self.pending)
-        warnings = (warning for record in filter(None, records) for warning in record.result.warnings)
-        if fault := next((warning for warning in warnings if warning.code == Code.POOLING_FAULT), None):
+        faults = (record.warning(Code.POOLING_FAULT) for record in filter(None, records))
+        if fault := next(filter(None, faults), None):
             console.print(f"Warning: {fault.message}", style="yellow", soft_wrap=True)
 
     def _longest_chain(self) -> float:

@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from robustbench_nas.core.results import Result
+from robustbench_nas.core.results import Caveat, Result
 from robustbench_nas.core.values import Frozen
 
 
@@ -40,6 +40,13 @@ class Record(Frozen):
     """The digest that each parent's model or genotype had. Other hardware trains other weights."""
     self_checks: tuple[SelfCheck, ...] = ()
     """There are none on the CPU."""
+
+    def warning(self, code: str) -> Caveat | None:
+        return next((warning for warning in self.result.warnings if warning.code == code), None)
+
+    def with_warning(self, warning: Caveat) -> "Record":
+        result = self.result.model_copy(update={"warnings": (*self.result.warnings, warning)})
+        return self.model_copy(update={"result": result})
 
 
 class Failure(Frozen):

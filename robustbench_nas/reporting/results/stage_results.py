@@ -146,10 +146,8 @@ def _once(seeds: Mapping[int, _Stages]) -> dict[int, _Stages]:
 
 def _with_fault(record: Record, faults: dict[str, Caveat]) -> Record:
     """A device's fault touches all that is made from a stage. `faults` has the stages touched so far."""
-    warnings = record.result.warnings
-    if own := next((warning for warning in warnings if warning.code == Code.POOLING_FAULT), None):
+    if own := record.warning(Code.POOLING_FAULT):
         faults[record.key] = own
     elif inherited := faults.get(record.key):
-        result = record.result.model_copy(update={"warnings": (*warnings, inherited)})
-        return record.model_copy(update={"result": result})
+        return record.with_warning(inherited)
     return record

@@ -29,8 +29,7 @@ def record(stored: dict[str, Any]) -> Record:
     torch_version = tuple(map(int, re.findall(r"\d+", found.environment.versions.get("torch", ""))[:2]))
     if found.environment.device != "cuda" or torch_version >= (2, 14):
         return found
-    result = found.result.model_copy(update={"warnings": (*found.result.warnings, _POOLING_FAULT)})
-    return found.model_copy(update={"result": result})
+    return found.with_warning(_POOLING_FAULT)
 
 
 def checkpoint_state(state: dict[str, Any], spec_file: Path) -> dict[str, Any]:
@@ -81,7 +80,8 @@ def without_uses(value: Any, uses: list[UsedFile]) -> Any:
         uses += value.uses
         return value.model_copy(update={"uses": ()})
     if isinstance(value, BaseModel):
-        # A copy would keep a spec's cached key.
+        before = len(uses)
         fields = {name: without_uses(getattr(value, name), uses) for name in type(value).model_fields}
-        return type(value).model_construct(**fields)
+        # A copy would keep a spec's cached key.
+        return type(value).model_construct(**fields) if len(uses) > before else value
     return tuple(without_uses(item, uses) for item in value) if isinstance(value, tuple) else value
