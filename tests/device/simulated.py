@@ -34,10 +34,11 @@ def simulated(kind="cuda", gpus=1, faults=()):
     device = SimulatedDevice(kind, gpus, [*faults, *([mps_failures] if kind == "mps" else [])])
     replacements = [(getattr(torch, kind), *item) for item in _device_module(device).items()]
     with ExitStack() as stack:
+        # This imports the compiler, which must see torch's real functions.
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
         for owner, name, replacement in (*replacements, *_rest_of_torch(device)):
             if hasattr(owner, name):
                 stack.enter_context(patch.object(owner, name, replacement))
-        stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(Calls(device))
         stack.enter_context(Kernels(device))
         yield device
