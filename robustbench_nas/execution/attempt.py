@@ -20,7 +20,8 @@ from robustbench_nas.core.manifest import StagesNeededError
 from robustbench_nas.core.records import Failure, Record
 from robustbench_nas.execution.messages import Assignment, Report
 from robustbench_nas.store.claims import ClaimedError, claim, this_process
-from robustbench_nas.store.run_folder import RunFolder, StageFolder
+from robustbench_nas.store.run_folder import RunFolder
+from robustbench_nas.store.stage_folder import StageFolder
 
 MAX_MESSAGE_LENGTH = 2000
 # A plugin that calls sys.exit fails its own stage, not the run.

@@ -20,7 +20,8 @@ from robustbench_nas.execution.ready_queue import ReadyQueue
 from robustbench_nas.execution.worker_pool import WorkerPool
 from robustbench_nas.store.atomic import remove_leftovers
 from robustbench_nas.store.claims import ClaimedError, claim, holder
-from robustbench_nas.store.run_folder import RunFolder, StageFolder
+from robustbench_nas.store.run_folder import RunFolder
+from robustbench_nas.store.stage_folder import StageFolder
 
 MAX_LOSSES = 4
 """How many workers in a row a stage may lose without getting further."""

@@ -13,7 +13,7 @@ from torch.nn.modules import module as every_module
 
 from robustbench_nas.core.data_info import DataInfo
 from robustbench_nas.core.errors import InputError
-from robustbench_nas.evaluation.batching import is_out_of_memory
+from robustbench_nas.models.classifier import is_out_of_memory
 from robustbench_nas.models.cost import count_multiply_adds, image_shape
 from robustbench_nas.runtime.contiguous import no_guard_left_on
 

@@ -7,7 +7,8 @@ from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.results import ModelResult
 from robustbench_nas.stages.specs import EpochSpec
 from robustbench_nas.store.atomic import write_atomically
-from robustbench_nas.store.run_folder import RunFolder, StageFolder
+from robustbench_nas.store.run_folder import RunFolder
+from robustbench_nas.store.stage_folder import StageFolder
 from robustbench_nas.training.diagnosis import for_another_epoch
 
 

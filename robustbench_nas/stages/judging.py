@@ -25,7 +25,8 @@ from robustbench_nas.evaluation.targets import TARGETED, choose_targets
 from robustbench_nas.stages.inputs import corruptions_digest, finished_model, open_data
 from robustbench_nas.stages.specs import CorruptionSpec, DistanceSpec, EvaluateSpec
 from robustbench_nas.store.arrays import write_arrays
-from robustbench_nas.store.run_folder import RunFolder, StageFolder
+from robustbench_nas.store.run_folder import RunFolder
+from robustbench_nas.store.stage_folder import StageFolder
 from robustbench_nas.training.checkpoints import Checkpoints
 
 

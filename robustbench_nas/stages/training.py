@@ -32,7 +32,7 @@ from robustbench_nas.stages.judging import Context
 from robustbench_nas.stages.specs import Intake, SearchedNetwork, SearchSpec, TrainSpec
 from robustbench_nas.stages.starting import starting_model
 from robustbench_nas.stages.training_files import open_extra_images
-from robustbench_nas.store.run_folder import StageFolder
+from robustbench_nas.store.stage_folder import StageFolder
 from robustbench_nas.training.checkpoints import Checkpoints
 from robustbench_nas.training.final import Trained, train
 from robustbench_nas.training.settings import TrainSettings

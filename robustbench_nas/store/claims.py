@@ -10,7 +10,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from robustbench_nas.store.atomic import remove_leftovers
-from robustbench_nas.store.run_folder import StageFolder
+from robustbench_nas.store.stage_folder import StageFolder
 
 # This wait is long enough to outlast another process that only looks at the lock.
 PATIENCE_SECONDS = 0.02

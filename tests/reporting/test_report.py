@@ -2,7 +2,7 @@ import json
 from collections import Counter
 
 from robustbench_nas.core.uncertainty import Sample
-from robustbench_nas.store.run_folder import StageFolder
+from robustbench_nas.store.stage_folder import StageFolder
 from tests.reporting.runs import paper_like, span
 
 

@@ -5,7 +5,7 @@ from unittest.mock import Mock
 import pytest
 
 from robustbench_nas.store.claims import ClaimedError, claim, holder
-from robustbench_nas.store.run_folder import StageFolder
+from robustbench_nas.store.stage_folder import StageFolder
 
 
 def test_a_stage_has_one_holder_at_a_time(tmp_path, monkeypatch):
