@@ -11,7 +11,7 @@ from robustbench_nas.core.results import Caveat, Epoch, ModelResult
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.defenses.protocol import Defense
 from robustbench_nas.training.defaults import is_large
-from robustbench_nas.training.held_out import SMALL_STEPS, HeldOutCheck
+from robustbench_nas.training.held_out import HeldOutCheck
 from robustbench_nas.training.history import History
 from robustbench_nas.training.review import PGD_STEPS, Review
 from robustbench_nas.training.settings import TrainSettings
@@ -83,14 +83,17 @@ def fall(history: History, held_out: int) -> str | None:
     return f"held-out PGD accuracy had fallen from {peak:.1%} to {now:.1%}" if has_fallen else None
 
 
-def fooling(review: Review, threat: ThreatModel) -> str | None:
-    """The sign that a strong attack leaves under half of what a weak one does."""
+def fooling(review: Review, threat: ThreatModel, to_beat: float = 0.0) -> str | None:
+    """The sign that a strong attack leaves far fewer images than a weak one does.
+
+    Such a gap often closes by itself. Unless it is vast, it passes while the strong figure is over `to_beat`.
+    """
     if (found := review.robustness) is None:
         return None
     weak = max(found.own, found.quick)
-    # Under a small eps, such a gap closes by itself for as long as the weak attack still hurts.
+    # Under a small eps, the gap closes for as long as the weak attack still hurts.
     is_learning = not is_large(threat) and weak < _HARDLY_HURT * review.answers.class_mean
-    if is_learning or weak - found.strong <= max(ALARMING_GAP, weak / 2):
+    if is_learning or weak - found.strong <= ALARMING_GAP or found.strong > max(to_beat, weak / 3):
         return None
     return (
         f"the network withstood a weak attack on {weak:.1%} of images, but a strong one on {found.strong:.1%}"
@@ -130,7 +133,7 @@ def of_the_kept_weights(review: Review, *, is_short: bool) -> list[Caveat]:
     if found and found.quick - found.strong > ALARMING_GAP:
         message = (
             f"The kept weights have {found.quick:.1%} under {PGD_STEPS} PGD steps, but {found.strong:.1%} "
-            f"under {SMALL_STEPS} small steps and Square: the network learned to beat large steps alone. "
+            "under a short cascade: the network learned to beat large steps alone. "
             'Set train.check = "thorough" to choose the epoch by small steps too, or train with more steps.'
         )
         return [Code.TRAINING_CHECK_FOOLED(message)]

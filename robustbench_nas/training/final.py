@@ -16,8 +16,8 @@ from robustbench_nas.core.results import Epoch, ModelResult
 from robustbench_nas.core.stopwatch import Stopwatch
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.core.values import derive_seed
-from robustbench_nas.data.extra_images import ExtraImages
 from robustbench_nas.data.images import Images
+from robustbench_nas.data.reading.extra_images import ExtraImages
 from robustbench_nas.data.splits import hold_out
 from robustbench_nas.defenses.protocol import Defense, is_adversarial
 from robustbench_nas.models.borrowing import kept_as_it_is
@@ -240,9 +240,10 @@ class _Training:
         if review and review.answers.is_constant and review.answers.is_at_chance:
             recovery.go_back(number, "unstable", "the network gave one answer for all images")
         elif recovery.can_strengthen and (
-            sign := fall or (review and diagnosis.fooling(review, self.trainer.threat))
+            sign := fall
+            or (review and diagnosis.fooling(review, self.trainer.threat, recovery.to_beat(is_last)))
         ):
             recovery.go_back(number, "fooled", sign)
         else:
-            recovery.approve(number)
+            recovery.approve(number, review.robustness.strong if review and review.robustness else 0.0)
             self._last_review = review if is_last else None

@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from robustbench_nas.attacks.ascent import ascend
 from robustbench_nas.attacks.losses import cross_entropy, log_odds
 from robustbench_nas.attacks.randomness import ImageGenerator
-from robustbench_nas.attacks.square import Square
 from robustbench_nas.core.errors import DivergedError
 from robustbench_nas.core.results import Measures
 from robustbench_nas.core.threat import ThreatModel
@@ -25,7 +24,7 @@ from robustbench_nas.runtime.devices import autotuned
 from robustbench_nas.runtime.seeding import seeded_globals
 from robustbench_nas.training.batches import even_batches, on_device, pixel_batches
 
-SMALL_STEPS = 40
+_SMALL_STEPS = 40
 _SMALL_STEP = 1 / 30  # This is a share of eps. On MNIST it gives the usual 40 steps of 0.01.
 
 _NEARLY_ALL = 0.95
@@ -82,16 +81,8 @@ class HeldOutCheck:
             is_constant=bool(predicted.bincount().max() >= _NEARLY_ALL * len(predicted)),
         )
 
-    def accuracy(
-        self,
-        model: nn.Module,
-        *,
-        pgd_steps: int,
-        small_steps: bool = False,
-        queries: int = 0,
-        is_random: bool = False,
-    ) -> float:
-        """An image must also withstand many `small_steps`, and Square with that many `queries`, if asked.
+    def accuracy(self, model: nn.Module, *, pgd_steps: int, small_steps: bool = False) -> float:
+        """An image must also withstand many `small_steps`, if asked.
 
         A network that was trained on a few large steps can learn to beat those alone, and so fool a check
         that takes large steps too.
@@ -103,18 +94,9 @@ class HeldOutCheck:
                     model, pgd_examples(model, x, y, self.threat, generator, steps=pgd_steps), y
                 )
                 if small_steps:
-                    correct &= self._withstands_small_steps(model, x, y, generator, is_random)
-                if queries:
-                    correct &= _correct(
-                        model, Square(queries=queries)(model, x, y, self.threat, generator), y
-                    )
+                    correct &= self._withstands_small_steps(model, x, y, generator)
                 verdicts.append(correct)
         return self._mean(torch.cat(verdicts))
-
-    def is_random(self, model: nn.Module) -> bool:
-        with self._checking(model), torch.no_grad():
-            x, _, _ = next(self._batches())
-            return not torch.allclose(model(x), model(x), rtol=1e-3, atol=1e-4, equal_nan=True)
 
     def accuracy_under(self, model: nn.Module, attack: Callable[..., Tensor]) -> float:
         with self._checking(model):
@@ -174,12 +156,9 @@ class HeldOutCheck:
         return zip(pixel_batches(self.images, self._rows, self.device), self._labels, generators, strict=True)
 
     def _withstands_small_steps(
-        self, model: nn.Module, x: Tensor, y: Tensor, generator: ImageGenerator, is_random: bool
+        self, model: nn.Module, x: Tensor, y: Tensor, generator: ImageGenerator
     ) -> Tensor:
-        """Whether each image is classified correctly at every point of the attack's path.
-
-        A random model errs by chance at some point of any path, so there only the last counts.
-        """
+        """Whether each image is classified correctly at every point of the attack's path."""
         verdicts = []
 
         def loss(x_adv: Tensor) -> Tensor:
@@ -188,8 +167,8 @@ class HeldOutCheck:
             return log_odds(logits, y)
 
         start, step = self.threat.sample(x, generator), _SMALL_STEP * self.threat.eps
-        last = ascend(loss, x, start, self.threat, steps=SMALL_STEPS, step=step)
-        return torch.stack([*([] if is_random else verdicts), _correct(model, last, y)]).all(0)
+        last = ascend(loss, x, start, self.threat, steps=_SMALL_STEPS, step=step)
+        return torch.stack([*verdicts, _correct(model, last, y)]).all(0)
 
 
 @torch.no_grad()

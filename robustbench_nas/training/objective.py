@@ -67,7 +67,7 @@ class Objective:
             if not added_steps:
                 return own
             with attacked_in("batch", model), torch.no_grad():
-                other = pgd_examples(model, x, y, threat, generator, steps=added_steps, start="mixed")
+                other = pgd_examples(model, x, y, threat, generator, steps=added_steps, start="patches")
                 is_worse = cross_entropy(model(other), y) > cross_entropy(model(own), y)
         return torch.where(is_worse.view(-1, 1, 1, 1), other, own)
 

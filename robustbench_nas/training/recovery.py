@@ -49,8 +49,12 @@ class Recovery:
             return False
         return has_fallen or epoch == trainer.epochs or epoch % self._stride == 0
 
-    def approve(self, epoch: int) -> None:
-        self._good_epoch, self._good = epoch, deepcopy(self._save())
+    def to_beat(self, is_last: bool) -> float:
+        """The last good state's accuracy under a strong attack. At the end, no gap has time left to close."""
+        return 1.0 if is_last and not self._trainer.adjustment.added_steps else self._good_accuracy
+
+    def approve(self, epoch: int, accuracy: float = 0.0) -> None:
+        self._good_epoch, self._good, self._good_accuracy = epoch, deepcopy(self._save()), accuracy
 
     def go_back(self, epoch: int, fault: Fault, sign: str) -> None:
         trainer, before = self._trainer, self._trainer.adjustment
@@ -73,12 +77,12 @@ class Recovery:
 
     def state_dict(self) -> dict[str, Any]:
         return {
-            "good": (self._good_epoch, self._good),
+            "good": (self._good_epoch, self._good, self._good_accuracy),
             "adjustment": tuple(self._trainer.adjustment),
             "warnings": [warning.model_dump() for warning in self.warnings],
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._good_epoch, self._good = state["good"]
+        self._good_epoch, self._good, self._good_accuracy = state["good"]
         self._trainer.adjustment = Adjustment(*state["adjustment"])
         self.warnings = [Caveat(**warning) for warning in state["warnings"]]

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
+from robustbench_nas.attacks.cascade.attack import Cascade
 from robustbench_nas.data.images import Images
 from robustbench_nas.data.splits import in_turns
 from robustbench_nas.defenses.protocol import TwoPartLoss, is_adversarial
@@ -16,7 +17,7 @@ from robustbench_nas.training.trainer import Trainer
 
 _CLASSIFIED, _ATTACKED, _FEWEST_ATTACKED = 512, 128, 16
 _TRAINED_FOR_EACH_ATTACKED = 100
-PGD_STEPS, _SQUARE_QUERIES = 10, 100
+PGD_STEPS, _EFFORT = 10, 0.3
 _LITTLE_LEFT = 0.15  # Below this accuracy, a stronger attack could show no large gap.
 
 
@@ -28,7 +29,7 @@ class Robustness(NamedTuple):
     quick: float
     """Under PGD."""
     strong: float
-    """Under that, many small steps and Square together."""
+    """Under a short cascade."""
 
 
 class Review(NamedTuple):
@@ -62,13 +63,7 @@ class Reviewer:
         check, steps = self._attacked, PGD_STEPS
         strong = quick = check.accuracy(model, pgd_steps=steps)
         if thorough and quick > _LITTLE_LEFT:
-            strong = check.accuracy(
-                model,
-                pgd_steps=steps,
-                small_steps=True,
-                queries=_SQUARE_QUERIES,
-                is_random=check.is_random(model),
-            )
+            strong = min(quick, check.accuracy_under(model, Cascade(effort=_EFFORT)))
         defense, own = self._trainer.defense, quick
         if isinstance(defense, TwoPartLoss):  # A user's attack may keep a state that cannot be put back.
             own = check.accuracy_under(model, partial(_own_examples, defense))
