@@ -9,7 +9,7 @@ from typing import Any
 import typer
 
 from robustbench_nas.cli.main import app
-from robustbench_nas.core.caveats import Code, Topic
+from robustbench_nas.core.caveats import Code
 
 FOLDER = Path(__file__).with_name("reference")
 _MADE = "<!-- python -m docs.make_reference writes this page. -->"
@@ -21,10 +21,12 @@ def warnings() -> str:
         "# Warnings",
         "A warning is a reason to doubt a figure. Its code never changes, and its message gives the details.",
     ]
-    for topic in Topic:
-        title, introduction = topic.value
-        rows = ((f"`{code}`", code.when) for code in Code if code.topic is topic)
-        parts += [f"## {title}", introduction, _table(("Code", "When"), rows)]
+    # In the catalogue a comment starts each topic, and each code has a docstring.
+    for comment, entries in re.findall(r"((?:    # .*\n)+)((?:    [^#].*\n)+)", inspect.getsource(Code)):
+        title, _, introduction = " ".join(comment.replace("#", "").split()).partition(". ")
+        codes = re.findall(r'(\w+) = auto\(\)\s+"""(.*?)"""', entries, re.DOTALL)
+        rows = ((f"`{Code[name]}`", " ".join(when.split())) for name, when in codes)
+        parts += [f"## {title.rstrip('.')}", introduction, _table(("Code", "When"), rows)]
     return _page(parts)
 
 

@@ -10,6 +10,9 @@ from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.version import VERSION
 
 if TYPE_CHECKING:
+    from robustbench_nas.api.audit import audit_search
+    from robustbench_nas.api.comparison import compare_strategies
+    from robustbench_nas.api.evaluation import compare_attacks, distances, evaluate
     from robustbench_nas.api.reports import load_report
     from robustbench_nas.api.verbs import bench, search, train
     from robustbench_nas.attacks.protocol import Attack
@@ -18,12 +21,11 @@ if TYPE_CHECKING:
     from robustbench_nas.core.threat import ThreatModel
     from robustbench_nas.data.datasets import Dataset
     from robustbench_nas.defenses.protocol import Defense
-    from robustbench_nas.evaluation.api import evaluate
-    from robustbench_nas.evaluation.distances import distances
     from robustbench_nas.evaluation.result import Evaluation
     from robustbench_nas.models.api import create_model, load_model
     from robustbench_nas.reporting.report import Report
     from robustbench_nas.searching.scorers.protocol import Scorer
+    from robustbench_nas.searching.scorers.trained import TrainingScorer
     from robustbench_nas.searching.spaces.protocol import Space
     from robustbench_nas.strategies.api import optimize
     from robustbench_nas.strategies.protocol import Strategy
@@ -42,7 +44,11 @@ __all__ = [
     "Space",
     "Strategy",
     "ThreatModel",
+    "TrainingScorer",
+    "audit_search",
     "bench",
+    "compare_attacks",
+    "compare_strategies",
     "create_model",
     "distances",
     "evaluate",
@@ -54,28 +60,28 @@ __all__ = [
 ]
 
 # These are imported on first use: torch takes seconds to load, and listing or reporting never needs it.
-_HOMES = {
-    "Attack": "attacks.protocol",
-    "DataInfo": "core.data_info",
-    "Dataset": "data.datasets",
-    "Defense": "defenses.protocol",
-    "Evaluation": "evaluation.result",
-    "ImageGenerator": "attacks.randomness",
-    "Report": "reporting.report",
-    "Scorer": "searching.scorers.protocol",
-    "Space": "searching.spaces.protocol",
-    "Strategy": "strategies.protocol",
-    "ThreatModel": "core.threat",
-    "bench": "api.verbs",
-    "create_model": "models.api",
-    "distances": "evaluation.distances",
-    "evaluate": "evaluation.api",
-    "load_model": "models.api",
-    "load_report": "api.reports",
-    "optimize": "strategies.api",
-    "search": "api.verbs",
-    "train": "api.verbs",
+_MODULES = {
+    "api.audit": ["audit_search"],
+    "api.comparison": ["compare_strategies"],
+    "api.evaluation": ["compare_attacks", "distances", "evaluate"],
+    "api.reports": ["load_report"],
+    "api.verbs": ["bench", "search", "train"],
+    "attacks.protocol": ["Attack"],
+    "attacks.randomness": ["ImageGenerator"],
+    "core.data_info": ["DataInfo"],
+    "core.threat": ["ThreatModel"],
+    "data.datasets": ["Dataset"],
+    "defenses.protocol": ["Defense"],
+    "evaluation.result": ["Evaluation"],
+    "models.api": ["create_model", "load_model"],
+    "reporting.report": ["Report"],
+    "searching.scorers.protocol": ["Scorer"],
+    "searching.scorers.trained": ["TrainingScorer"],
+    "searching.spaces.protocol": ["Space"],
+    "strategies.api": ["optimize"],
+    "strategies.protocol": ["Strategy"],
 }
+_HOMES = {name: module for module, names in _MODULES.items() for name in names}
 
 
 def __getattr__(name: str) -> Any:

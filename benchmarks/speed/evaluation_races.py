@@ -11,7 +11,7 @@ from benchmarks.reference_models import reference_case
 from benchmarks.speed.timing import Side
 from benchmarks.speed.training_races import abanditnas_6
 from benchmarks.speed.workloads import Workload, made_up_images
-from robustbench_nas.data.downloads import CIFAR10
+from robustbench_nas.data.built_in.downloads import CIFAR10
 
 _EPS, _STEP, _STEPS = 8 / 255, 2 / 255, 20
 _TOLERANCE = 0.04  # The two sides start from other random points, which can tip an image in 32.

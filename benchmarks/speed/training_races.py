@@ -16,7 +16,7 @@ from benchmarks.speed.timing import Side
 from benchmarks.speed.workloads import Workload, made_up_images, model_and_images
 from robustbench_nas.core.genotype import Genotype
 from robustbench_nas.core.threat import ThreatModel
-from robustbench_nas.data.downloads import CIFAR10, MNIST
+from robustbench_nas.data.built_in.downloads import CIFAR10, MNIST
 from robustbench_nas.data.images import TensorImages
 from robustbench_nas.models.zoo.published import SIX_CELLS
 from robustbench_nas.plugins.components import resolve

@@ -3,29 +3,26 @@
 import json
 import os
 import re
+import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import fields
 from typing import Any
 
 import numpy as np
+import torch
+from rich.console import Console
 
-from robustbench_nas.core.errors import InputError
+from robustbench_nas.core.errors import InputError, suggest
+from robustbench_nas.core.paths import PathLike, user_path
 from robustbench_nas.data.in_memory import in_memory
+from robustbench_nas.execution.options import Execution, SlurmOptions
 from robustbench_nas.grids.reading import Layer
-from robustbench_nas.plugins.objects import name_of, named
+from robustbench_nas.plugins.objects import is_repeatable, label, name_of, named
 from robustbench_nas.plugins.registry import KINDS, Kind
 
-_KIND_OF_KEY: dict[str, Kind] = {
-    **{kind: kind for kind in KINDS if kind not in ("datasets", "recipes", "spaces", "scorers")},
-    "dataset": "datasets",
-    "recipe": "recipes",
-    "space": "spaces",
-    "scorer": "scorers",
-    "defense": "defenses",
-    "ranking_attack": "attacks",
-    "transfer_from": "models",
-    "stand_in": "models",
-}
+_KIND_OF_KEY = {key: kind for kind, about in KINDS.items() for key in about.keys}
 _NAMED_BY_THE_USER = ("tables", "rows", "setups", "profiles")
 # A genotype names its ops or its space, and may be built long after the search that found it.
 _in_genotypes: list[str] = []
@@ -51,6 +48,38 @@ class Arguments:
     def settings(self, changes: Mapping[str, Any] | None) -> list[str]:
         """`changes`, each as KEY=VALUE."""
         return list(_assignments(self.layer({} if changes is None else changes, "set"), ""))
+
+    def execution(
+        self, device: object, data_dir: PathLike | None, workers: int | None, slurm: Mapping[str, Any] | None
+    ) -> Execution:
+        if self.objects and (slurm is not None or workers not in (None, 1)):
+            raise InputError(
+                f"The object {label(self.objects[0])} exists only in this process, so other workers cannot "
+                "use it. Leave workers and slurm out, or put it in a file and name it as file.py:name."
+            )
+        known = [field.name for field in fields(SlurmOptions)]
+        if unknown := [name for name in slurm or () if name not in known]:
+            raise InputError(f"slurm has no key {unknown[0]!r}. {suggest(unknown[0], known)}")
+        return Execution(
+            device=str(device),
+            data_dir=None if data_dir is None else user_path(data_dir).absolute(),
+            workers=1 if self.objects else workers,
+            slurm=None if slurm is None else SlurmOptions(**slurm),
+        )
+
+    @contextmanager
+    def calling(self, progress: bool, *, stored: bool) -> Iterator[Console]:
+        """Gives the console for progress. A stage in this process sets the thread count, which is undone."""
+        for name in self.objects:
+            if stored and not is_repeatable(name):
+                message = f"{label(name)} cannot be fingerprinted, so no later call will reuse its results."
+                warnings.warn(message, stacklevel=4)
+        threads = torch.get_num_threads()
+        try:
+            with torch.inference_mode(False), torch.enable_grad():
+                yield Console(markup=False, highlight=False, emoji=False, stderr=True, quiet=not progress)
+        finally:
+            torch.set_num_threads(threads)
 
     def _plain(self, value: Any, path: tuple[str, ...]) -> Any:
         kind = _kind_at(path)

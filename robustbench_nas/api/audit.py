@@ -1,12 +1,18 @@
 """An audit of a search's scorers: planning it, and gathering its finished stages."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
+from typing import Any, get_args
 
+import torch
+
+from robustbench_nas.api.arguments import Arguments
 from robustbench_nas.api.runs import Run, prepare_folder, settle_alone
+from robustbench_nas.core.caveats import Code
 from robustbench_nas.core.errors import InputError
+from robustbench_nas.core.paths import PathLike, user_path
 from robustbench_nas.core.records import Record
 from robustbench_nas.core.results import SharedScores, TrialResult
 from robustbench_nas.data.datasets import open_dataset
@@ -14,20 +20,33 @@ from robustbench_nas.execution.options import Execution
 from robustbench_nas.grids.grid import Grid
 from robustbench_nas.grids.reading import Layer
 from robustbench_nas.planning.audit import AuditPlan, AuditPlanner
+from robustbench_nas.plugins.options import PluginRef
+from robustbench_nas.plugins.registry import Kind, available, singular
 from robustbench_nas.reporting.audit.findings import BASELINES, Audit, Scores, Truth, audit
 from robustbench_nas.reporting.audit.writing import write_audit
 from robustbench_nas.reporting.results.tables import describe_hardware
-from robustbench_nas.searching.scorers.trained import Training
-from robustbench_nas.stages.searching import open_scorer, trial_reward
+from robustbench_nas.searching.scorers.trained import open_scorer
 from robustbench_nas.stages.specs import SearchSpec, TrialSpec, TrialTraining
-from robustbench_nas.store.samples import TrainedNetwork, TrainedSample
+from robustbench_nas.store.samples import (
+    FEWEST_NETWORKS,
+    MOST_NETWORKS,
+    TrainedNetwork,
+    TrainedSample,
+    read_sample,
+)
 
 
 @dataclass(frozen=True)
 class Sampling:
-    networks: int
-    seeds: int
+    space: str | None
+    scorers: Sequence[str]
+    """Without any, it audits the one that a search of the space would use."""
+    networks: int | None
+    seeds: int | None
     held_out: int | None
+    stored: Path | None
+    """An earlier audit's sample, in place of new trainings."""
+    seed: int
 
 
 @dataclass
@@ -87,25 +106,99 @@ class AuditRun:
             if isinstance(result, SharedScores):
                 values += result.rewards
             elif isinstance(result, TrialResult):
-                values.append(trial_reward(result, scorer) if result.score is None else result.score)
+                values.append(
+                    scorer.reward(result) if scorer.trains or result.score is None else result.score
+                )
         seconds = sum(record.seconds for record in records) / len(values)
-        trains = isinstance(scorer, Training)
-        failed = ("search-failed-trials",) * (trains and 0 in values)
+        trains = scorer.trains and not scorer.shares_weights
+        failed = (Code.SEARCH_FAILED_TRIALS.value,) if trains and 0 in values else ()
         return Scores(values, seconds, _hardware(records), trains, _codes(records) + failed)
 
 
-def plan_audit(
-    keys: Layer,
-    settings: Sequence[str],
-    scorers: Sequence[str],
-    sample: Sampling | TrainedSample,
+def audit_search(
     *,
-    seed: int,
-    out: Path,
-    execution: Execution,
+    dataset: Any = None,
+    eps: float | str | None = None,
+    norm: str | None = None,
+    space: Any = None,
+    scorers: Sequence[Any] = (),
+    recipe: Any = None,
+    defense: Any = None,
+    networks: int | None = None,
+    seeds: int | None = None,
+    held_out: int | None = None,
+    sample: PathLike | None = None,
+    objective: Truth = "loss",
+    seed: int = 0,
+    set: Mapping[str, Any] | None = None,
+    out: PathLike = "runs/audit",
+    device: str | torch.device = "auto",
+    data_dir: PathLike | None = None,
+    workers: int | None = None,
+    slurm: Mapping[str, Any] | None = None,
+    progress: bool = True,
+) -> dict[str, Any]:
+    """Train sampled networks properly, and say whether each scorer would have ranked them so.
+
+    The arguments are the flags of `rbnas audit-search`, and the result is what its `--json` prints.
+
+    >>> small = {"space": "residual:max_multiply_adds=2e4", "set": {"train.epochs": 1}}
+    >>> found = rb.audit_search(dataset="digits", eps=0.1, scorers=["parameters"], networks=5, seeds=1,
+    ...                         workers=1, progress=False, **small)
+    >>> [row["scorer"] for row in found["scorers"]]
+    ['parameters', 'multiply-adds']
+    """
+    arguments = Arguments(lone_split="train")
+    given = {"dataset": dataset, "eps": eps, "norm": norm, "recipe": recipe, "defenses": defense}
+    keys, settings = arguments.layer(given, "The arguments"), arguments.settings(set)
+    named = arguments.layer({"space": space, "scorer": scorers}, "The arguments")
+    if objective not in get_args(Truth) or not FEWEST_NETWORKS <= (networks or 30) <= MOST_NETWORKS:
+        raise InputError(
+            f"Audit by loss, robust or clean, on {FEWEST_NETWORKS} to {MOST_NETWORKS:,} networks."
+        )
+    stored, names = user_path(sample) if sample else None, named["scorer"]
+    sampling = Sampling(
+        named.get("space"),
+        [names] if isinstance(names, str) else names,
+        networks,
+        seeds,
+        held_out,
+        stored,
+        seed,
+    )
+    execution = arguments.execution(device, data_dir, workers, slurm)
+    with arguments.calling(progress, stored=True) as console:
+        audit = plan_audit(keys, settings, sampling, user_path(out), execution)
+        audit.run.estimate(console)
+        if failed := audit.run.start("rb.audit_search(...)", console).failed:
+            raise RuntimeError(" ".join(failure.message for failure in failed.values()))
+        return audit.report(objective, "rb.audit_search(...)").model_dump(mode="json")
+
+
+def plan_audit(
+    keys: Layer, settings: Sequence[str], sampling: Sampling, out: Path, execution: Execution
 ) -> AuditRun:
-    """Without `scorers`, it audits the one that a search of the space would use."""
-    grid = settle_alone("audit", keys | {"strategies": "random"}, settings, seed)
+    space, seed, stored = (
+        sampling.space,
+        sampling.seed,
+        read_sample(sampling.stored) if sampling.stored else None,
+    )
+    if stored:
+        trains = any(setting.strip().startswith(("train.", "network.")) for setting in settings)
+        if (
+            trains
+            or keys.get("recipe")
+            or keys.get("defenses")
+            or sampling.networks
+            or sampling.seeds
+            or sampling.held_out
+        ):
+            raise InputError("The networks of --sample are trained already. Leave out what describes that.")
+        space = space or _installed("spaces", stored.space)
+        keys = keys | {name: keys.get(name) or value for name, value in stored.threat}
+        keys["dataset"] = keys.get("dataset") or _installed("datasets", stored.dataset)
+    keys = keys | {"strategies": "random", "search": {"space": space} if space else None}
+    grid = settle_alone("audit", keys, settings, seed)
     execution = replace(execution, threads=grid.threads(()))
     (block,) = grid.tables[0].blocks.values()
     folder = prepare_folder(out, grid, execution)
@@ -113,18 +206,30 @@ def plan_audit(
     def planned(grid: Grid) -> AuditPlan:
         (block,) = grid.tables[0].blocks.values()
         planner = AuditPlanner(block, grid.folder, execution.data_dir, seed)
-        if isinstance(sample, Sampling):
-            genotypes = planner.train_a_sample(sample.networks, sample.seeds, sample.held_out)
+        if stored:
+            genotypes = planner.reuse(stored)
         else:
-            genotypes = planner.reuse(sample)
-        for scorer in dict.fromkeys([*(scorers or [block.search.scorer_name]), *BASELINES]):
+            genotypes = planner.train_a_sample(
+                sampling.networks or 30, sampling.seeds or 2, sampling.held_out
+            )
+        for scorer in dict.fromkeys([*(sampling.scorers or [block.search.scorer_name]), *BASELINES]):
             planner.score(scorer, genotypes)
         planner.refuse_idle_keys()
         return planner.audit
 
     own = planned(grid)
     run = Run(folder, grid, own.plan, execution, lambda: planned(grid.with_fixed_defaults()).plan)
-    return AuditRun(run, own, block.search.space, None if isinstance(sample, Sampling) else sample)
+    return AuditRun(run, own, block.search.space, stored)
+
+
+def _installed(kind: Kind, stored: str) -> str:
+    """A sample may come from anyone, so it cannot name a file to run."""
+    if PluginRef.parse(stored).name not in available(kind):
+        raise InputError(
+            f"The sample's {singular(kind)} is {stored!r}, which is not installed. "
+            f"Name it with --{singular(kind)}."
+        )
+    return stored
 
 
 def _codes(records: Sequence[Record]) -> tuple[str, ...]:

@@ -4,7 +4,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -20,7 +20,7 @@ from robustbench_nas.execution.display import clock_time
 from robustbench_nas.execution.options import Execution, check_execution, worker_devices
 from robustbench_nas.execution.scheduler import Summary, run_stages
 from robustbench_nas.grids.effects import LoneStage
-from robustbench_nas.grids.grid import FIXED_DEFAULTS, Grid, settle_grid
+from robustbench_nas.grids.grid import FIXED_DEFAULTS, Grid, load_grid, settle_grid
 from robustbench_nas.grids.reading import Layer, flattened, read_overrides
 from robustbench_nas.planning.estimate import estimate_seconds
 from robustbench_nas.planning.inputs import Inputs
@@ -158,7 +158,18 @@ class Run:
         return max(ends.values())
 
 
+def open_grid(
+    name: str,
+    profile: str | None,
+    settings: Sequence[str],
+    seeds: int | list[int] | None,
+    execution: Execution,
+) -> Grid:
+    return load_grid(name, profile, settings, seeds, execution.will_use_gpu)
+
+
 def plan_grid(grid: Grid, only: Sequence[str], out: Path | None, execution: Execution) -> Run:
+    execution = replace(execution, threads=grid.threads(only))
     folder = prepare_folder(
         out or Path("runs", "-".join(filter(None, [grid.name, grid.profile]))), grid, execution
     )
@@ -200,11 +211,11 @@ def settle_alone(kind: LoneStage, keys: Layer, settings: Sequence[str], seed: in
     changed = flattened(read_overrides(settings))
     if twice := sorted(changed.keys() & {"seeds", *flattened(keys)}):
         raise InputError(f"{twice[0]} has an argument of its own, which a setting cannot replace. Use that.")
-    given = {*keys, *changed, *["models"] * (kind == "audit")}
+    given = {*keys, *changed, *(["models"] if kind != "train" else [])}
     if kind == "search":
         keys = {"strategies": "abandit" if changed.get("defaults") == "fixed" else DEFAULT_STRATEGY} | keys
-    elif "recipe" not in given and (missing := [_NEEDED[key] for key in _NEEDED if key not in given]):
-        raise InputError(f"Give {' and '.join(missing)}, or a recipe.")
+    if "recipe" not in given and (missing := [_NEEDED[key] for key in _NEEDED if key not in given]):
+        raise InputError(f"Give {' and '.join(missing)}{'' if kind == 'search' else ', or a recipe'}.")
     return settle_grid(keys, Path(f"rbnas {kind}"), None, settings, [seed], lone=kind)
 
 

@@ -5,33 +5,25 @@ import tempfile
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import fields
-from functools import partial
-from numbers import Integral
 from pathlib import Path
 from typing import Any
 
 import torch
-from rich.console import Console
 from torch import nn
 
 from robustbench_nas.api.arguments import Arguments
 from robustbench_nas.api.runs import Run, plan_alone, plan_grid
-from robustbench_nas.core.errors import InputError, suggest
 from robustbench_nas.core.genotype import GenotypeNetwork
-from robustbench_nas.core.paths import user_path
+from robustbench_nas.core.paths import PathLike, user_path
 from robustbench_nas.core.records import Record
 from robustbench_nas.core.results import SearchResult
-from robustbench_nas.execution.options import Execution, SlurmOptions, will_use_gpu
 from robustbench_nas.grids.effects import LoneStage
 from robustbench_nas.grids.grid import load_grid, settle_grid
 from robustbench_nas.grids.reading import checked_document
-from robustbench_nas.plugins.objects import is_repeatable, label, without_numbers
+from robustbench_nas.plugins.objects import without_numbers
 from robustbench_nas.reporting.report import Report
 from robustbench_nas.stages.inputs import finished_model
 from robustbench_nas.stages.training import WHERE_IT_IS
-
-PathLike = str | os.PathLike[str]
 
 
 def bench(
@@ -62,7 +54,7 @@ def bench(
     """
     arguments = Arguments(lone_split="test")
     settings, seeds = arguments.settings(set), arguments.layer({"seeds": seeds}, "seeds").get("seeds")
-    has_gpu = partial(will_use_gpu, str(device), on_slurm=slurm is not None)
+    has_gpu = arguments.execution(device, data_dir, workers, slurm).will_use_gpu
     if isinstance(grid, str | os.PathLike):
         shown, settled = repr(os.fspath(grid)), load_grid(os.fspath(grid), profile, settings, seeds, has_gpu)
     else:
@@ -73,22 +65,11 @@ def bench(
         )
     for warning in settled.warnings:
         warnings.warn(warning, stacklevel=2)
-    if arguments.objects and (slurm is not None or workers not in (None, 1)):
-        raise InputError(
-            f"The object {label(arguments.objects[0])} exists only in this process, so other workers cannot "
-            "use it. Leave workers and slurm out, or put it in a file and name it as file.py:name."
-        )
+    execution = arguments.execution(device, data_dir, workers, slurm)
     tables = [only] if isinstance(only, str) else list(only)
-    execution = Execution(
-        device=str(device),
-        data_dir=_absolute(data_dir),
-        workers=1 if arguments.objects else workers,
-        threads=settled.threads(tables),
-        slurm=None if slurm is None else _slurm_options(slurm),
-    )
     keywords = {"profile": profile, "set": arguments.layer(set or {}, "set"), "seeds": seeds, "only": tables}
     call = ", ".join([shown, *(f"{key}={value!r}" for key, value in keywords.items() if value)])
-    with _calling(arguments, progress, stored=True) as console:
+    with arguments.calling(progress, stored=True) as console:
         run = plan_grid(settled, tables, None if out is None else user_path(out), execution)
         run.estimate(console)
         summary = run.start(without_numbers(f"rb.bench({call})"), console)
@@ -189,11 +170,13 @@ def _alone(
     """The finished stage. Without `out`, its folder lasts until the block ends."""
     arguments = Arguments(lone_split="train")
     layer, settings = arguments.layer(keys, "The arguments"), arguments.settings(changes)
-    execution = Execution(device=str(device), data_dir=_absolute(data_dir), workers=1)
+    execution = arguments.execution(device, data_dir, 1, None)
     with ExitStack() as stack:
-        console = stack.enter_context(_calling(arguments, progress, stored=out is not None))
+        console = stack.enter_context(arguments.calling(progress, stored=out is not None))
         folder = user_path(out or stack.enter_context(tempfile.TemporaryDirectory(prefix="rbnas-")))
-        run = plan_alone(kind, layer, settings, _plain(seed), folder, execution)
+        run = plan_alone(
+            kind, layer, settings, arguments.layer({"seed": seed}, "seed")["seed"], folder, execution
+        )
         run.describe(console)
         summary = run.start(f"rb.{kind}(...)", console)
         if (record := run.last_record()) is None:
@@ -205,33 +188,3 @@ def _alone(
         for warning in record.result.warnings:
             warnings.warn(f"{warning.code}: {warning.message}", stacklevel=4)
         yield run, record
-
-
-@contextmanager
-def _calling(arguments: Arguments, progress: bool, *, stored: bool) -> Iterator[Console]:
-    """Gives the console for progress. A stage in this process sets the number of threads, which is undone."""
-    for name in arguments.objects:
-        if stored and not is_repeatable(name):
-            message = f"{label(name)} cannot be fingerprinted, so no later call will reuse its results."
-            warnings.warn(message, stacklevel=4)
-    threads = torch.get_num_threads()
-    try:
-        with torch.inference_mode(False), torch.enable_grad():
-            yield Console(markup=False, highlight=False, emoji=False, stderr=True, quiet=not progress)
-    finally:
-        torch.set_num_threads(threads)
-
-
-def _plain(seed: Any) -> Any:
-    return int(seed) if isinstance(seed, Integral) else seed
-
-
-def _absolute(folder: PathLike | None) -> Path | None:
-    return None if folder is None else user_path(folder).absolute()
-
-
-def _slurm_options(options: Mapping[str, Any]) -> SlurmOptions:
-    known = [field.name for field in fields(SlurmOptions)]
-    if unknown := [name for name in options if name not in known]:
-        raise InputError(f"slurm has no key {unknown[0]!r}. {suggest(unknown[0], known)}")
-    return SlurmOptions(**options)

@@ -7,6 +7,7 @@ import typer
 from robustbench_nas.cli.options import stdout
 from robustbench_nas.core.errors import InputError, suggest
 from robustbench_nas.core.text import printable
+from robustbench_nas.plugins.options import PluginRef
 from robustbench_nas.plugins.registry import available, singular
 
 _KINDS = "op, strategy, space, scorer, defense or attack"
@@ -24,7 +25,7 @@ def check(
     if not kinds:
         raise InputError(f"There is no contract for {kind!r}. Choose from {_KINDS}.")
     if not (found := [group for group in kinds if names_a_plugin(group, name)]):
-        bare, known = name.partition(":")[0].strip(), [known for group in kinds for known in available(group)]
+        bare, known = PluginRef.parse(name).name, [known for group in kinds for known in available(group)]
         raise InputError(f"There is no {kind or 'plugin'} {bare!r} to check. {suggest(bare, known)}")
     if len(found) > 1 and in_a_file(found[0], name):
         raise InputError(f"Say what {name} is: add --kind with {_KINDS}.")

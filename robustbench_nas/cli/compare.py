@@ -1,17 +1,13 @@
 """The command that compares search strategies without training anything."""
 
-from collections.abc import Sequence
+import json
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated, Any
 
 import typer
 
-from robustbench_nas.cli.options import Json, stderr, stdout
-from robustbench_nas.core.errors import InputError, suggest
-
-if TYPE_CHECKING:
-    from robustbench_nas.strategies.comparison.problem import Problem
+from robustbench_nas.cli.options import Json, stdout
 
 
 class Unit(StrEnum):
@@ -56,49 +52,20 @@ def compare_strategies(
     as_json: Json = False,
 ) -> None:
     """Compare search strategies at equal budgets, on a table of architectures or synthetic problems."""
-    from rich.progress import Progress
+    from robustbench_nas.api.comparison import compare_strategies
+    from robustbench_nas.reporting.comparison import print_comparison
 
-    from robustbench_nas.cli.compare_output import print_comparison, save_comparison
-    from robustbench_nas.strategies.comparison.compare import compare
-
-    if not 0 <= noise <= 100:
-        raise InputError(f"--noise is {noise}. Give points of accuracy, from 0 to 100.")
-    loaded = _load(problems or ["interacting"], decisions, column or [], unit)
-    if out:
-        out.mkdir(parents=True, exist_ok=True)
-    console = stderr()
-    with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
-        task = bar.add_task("Searching", total=1)
-        comparison = compare(
-            strategy or ["surrogate", "evolution", "abandit"],
-            loaded,
-            budget=budget,
-            seeds=range(first_seed, first_seed + seeds),
-            noise=noise / 100,
-            progress=lambda share: bar.update(task, completed=share),
-        )
+    named = {
+        "strategies": strategy,
+        "budget": budget,
+        "seeds": seeds,
+        "first_seed": first_seed,
+        "noise": noise,
+    }
+    table = {"decisions": decisions, "columns": column, "unit": unit, "out": out}
+    given: dict[str, Any] = {key: value for key, value in (named | table).items() if value is not None}
+    found = compare_strategies(problems or "interacting", **given)
     if as_json:
-        typer.echo(comparison.model_dump_json(indent=2))
+        typer.echo(json.dumps(found, indent=2))
     else:
-        print_comparison(comparison, stdout())
-    if out:
-        save_comparison(comparison, out)
-
-
-def _load(names: Sequence[str], decisions: str, columns: Sequence[str], unit: Unit | None) -> list["Problem"]:
-    from robustbench_nas.strategies.comparison.synthetic import SYNTHETIC
-    from robustbench_nas.strategies.comparison.table import load_table
-
-    problems = []
-    for name in names:
-        if name in SYNTHETIC:
-            problems.append(SYNTHETIC[name])
-        elif Path(name).is_file():
-            problems += load_table(Path(name), decisions, columns, unit)
-        else:
-            raise InputError(f"{name!r} is neither a file nor a built-in problem. {suggest(name, SYNTHETIC)}")
-    if len({problem.name for problem in problems}) < len(problems):
-        raise InputError(
-            "Two problems have the same name. Rename a column, or compare on one table at a time."
-        )
-    return problems
+        print_comparison(found, stdout())

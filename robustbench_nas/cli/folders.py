@@ -7,9 +7,8 @@ from typing import Annotated
 import typer
 from rich.filesize import decimal
 
-from robustbench_nas.cli.options import stderr, stdout
+from robustbench_nas.cli.options import stdout, tell
 from robustbench_nas.cli.reports import RunDir
-from robustbench_nas.core.text import printable
 
 
 def merge(
@@ -17,8 +16,8 @@ def merge(
     out: Annotated[Path, typer.Option(metavar="DIR", help="A new folder, or a run folder to add to.")],
 ) -> None:
     """Join run folders, such as those of one grid's seeds or tables from several machines."""
+    from robustbench_nas.core.text import counted
     from robustbench_nas.reporting.report import load_report, write_report
-    from robustbench_nas.reporting.tables.legend import counted
     from robustbench_nas.reporting.terminal import print_summary
     from robustbench_nas.store.merging import merge_runs
     from robustbench_nas.store.run_folder import RunFolder
@@ -37,14 +36,14 @@ def merge(
         )
     if merged.busy:
         lines.append(f"Left {counted(len(merged.busy), 'stage')} to the command that is running in {out}.")
-    stderr().print(printable("\n".join(lines)), soft_wrap=True)
+    tell("\n".join(lines))
 
 
 def clean(
     folder: RunDir, yes: Annotated[bool, typer.Option("--yes", help="Remove them without asking.")] = False
 ) -> None:
     """List the stages that no plan in a run folder uses, then remove them if you agree."""
-    from robustbench_nas.reporting.tables.legend import counted
+    from robustbench_nas.core.text import counted
     from robustbench_nas.store.cleaning import remove_stages, unused_stages
     from robustbench_nas.store.run_folder import RunFolder
 

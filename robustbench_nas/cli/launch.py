@@ -1,39 +1,51 @@
-"""Showing a plan, and asking before a long one starts. Every command that runs stages shares this."""
+"""Showing a plan, and asking before a long one starts. Every command that plans a grid shares this."""
 
 import shlex
 import sys
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from robustbench_nas.api.runs import Run
 from robustbench_nas.cli.options import stderr, stdout
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.text import printable
-from robustbench_nas.execution.scheduler import Summary
-from robustbench_nas.grids.grid import Grid
+
+if TYPE_CHECKING:
+    from robustbench_nas.api.runs import Run
 
 ASK_ABOVE_HOURS = 4
 
 
-def launch(run: Run, *, dry_run: bool, yes: bool) -> Summary:
-    seconds = run.estimate(stdout() if dry_run else stderr(), list_stages=dry_run)
-    if dry_run:
-        raise typer.Exit
-    # A grid's profile for the CPU is its author's answer to that question.
-    if seconds > ASK_ABOVE_HOURS * 3600 and not (yes or run.grid.is_for_cpu):
-        _confirm(run.grid, seconds)
-    return run.start(command_line(), stderr())
+@dataclass(frozen=True, kw_only=True)
+class Launch:
+    settings: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--set", metavar="KEY=VALUE", help="Change a grid key, such as train.epochs=5. Repeatable."
+        ),
+    ] = None
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Print the plan and a time estimate; run nothing.")
+    ] = False
+    yes: Annotated[bool, typer.Option("--yes", help="Start a plan of many hours without asking.")] = False
+
+    def start(self, run: "Run") -> bool:
+        """Whether every stage ended well."""
+        seconds = run.estimate(stdout() if self.dry_run else stderr(), list_stages=self.dry_run)
+        if self.dry_run:
+            raise typer.Exit
+        # A grid's profile for the CPU is its author's answer to that question.
+        if seconds > ASK_ABOVE_HOURS * 3600 and not (self.yes or run.grid.is_for_cpu):
+            others = " or ".join(f"--profile {name}" for name in run.grid.smaller_profiles)
+            advice = f" For a shorter run, try {others}." if others else ""
+            message = f"This plan will take about {seconds / 3600:,.0f} hours.{advice}"
+            if not sys.stdin.isatty():
+                raise InputError(f"{message} To start it as it is, add --yes.")
+            if not typer.confirm(f"{printable(message)} Start it?", err=True):
+                raise typer.Exit(2)
+        return not run.start(command_line(), stderr()).failed
 
 
 def command_line() -> str:
     return shlex.join(["rbnas", *sys.argv[1:]])
-
-
-def _confirm(grid: Grid, seconds: float) -> None:
-    others = " or ".join(f"--profile {name}" for name in grid.smaller_profiles)
-    advice = f" For a shorter run, try {others}." if others else ""
-    message = f"This plan will take about {seconds / 3600:,.0f} hours.{advice}"
-    if not sys.stdin.isatty():
-        raise InputError(f"{message} To start it as it is, add --yes.")
-    if not typer.confirm(f"{printable(message)} Start it?", err=True):
-        raise typer.Exit(2)

@@ -2,7 +2,6 @@
 
 import io
 import sys
-from functools import partial
 from typing import Annotated, NoReturn
 
 import typer
@@ -12,7 +11,6 @@ from robustbench_nas.cli import (
     bench,
     check,
     compare,
-    compare_attacks,
     doctor,
     evaluate,
     folders,
@@ -21,8 +19,8 @@ from robustbench_nas.cli import (
     single_stage,
     status,
 )
+from robustbench_nas.cli.declaring import add_command
 from robustbench_nas.cli.options import stderr
-from robustbench_nas.cli.repeats import OneValueEach
 from robustbench_nas.core.errors import DeviceError, InputError, PluginError
 from robustbench_nas.core.text import printable
 from robustbench_nas.core.version import VERSION
@@ -30,23 +28,13 @@ from robustbench_nas.core.version import VERSION
 app = typer.Typer(
     add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
 )
-command = partial(app.command, cls=OneValueEach)
-command()(bench.bench)
-command()(evaluate.evaluate)
-command()(reports.leaderboard)
-command()(reports.report)
-command()(reports.export)
-command()(status.status)
-command()(folders.merge)
-command()(folders.clean)
-command()(single_stage.search)
-command()(single_stage.train)
-command()(audit.audit_search)
-command()(compare.compare_strategies)
-command()(compare_attacks.compare_attacks)
-command()(check.check)
-command()(doctor.doctor)
-command("list")(listing.list_names)
+for function in (
+    *(bench.bench, evaluate.evaluate, single_stage.train, single_stage.search),
+    *(reports.leaderboard, reports.report, reports.export, status.status, folders.merge, folders.clean),
+    *(audit.audit_search, compare.compare_strategies, evaluate.compare_attacks, check.check, doctor.doctor),
+):
+    add_command(app, function)
+add_command(app, listing.list_names, "list")
 
 
 def _print_version(asked: bool) -> None:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from robustbench_nas.cli.options import Json, stderr, stdout
+from robustbench_nas.cli.options import Json, stdout, tell
 from robustbench_nas.core.text import printable
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ def open_run(folder: Path, grid: str | None) -> "RunFolder":
     if grid is None and run.has_several_grids():
         run = RunFolder(folder, run.manifest().grid)
         note = f"This folder has several grids. This is {run.grid!r}; choose another with --grid NAME."
-        stderr().print(printable(note), soft_wrap=True)
+        tell(note)
     return run
 
 

@@ -12,7 +12,6 @@ from pydantic import BaseModel
 NOT_KEYED = "not keyed"
 """Marks a setting that keys always leave out: a file's path, or a choice that changes no number."""
 
-_ATTACKING = {"see_through": None, "stand_in": None, "averaged_passes": None, "batch_size": None}
 _LOOP = {
     "warmup": 0.0,
     "milestones": (0.5, 0.75),
@@ -47,15 +46,14 @@ LEFT_OUT_FIELDS: dict[str, dict[str, Any]] = {
         "recover": False,
     },
     "SearchSpec": {"version": 1, "space": None, "scorer": None},
+    "TrialTraining": {"scorer": None},
     "TrialSpec": {"version": 1},
     "ScoresSpec": {"version": 1},
     "TrainSpec": {"version": 1, "space": None, "start_from": None, "extra_images": None, "intake": None},
     "EpochSpec": {"version": 1},
     "LoadSpec": {"version": 1},
-    "EvaluateSpec": _ATTACKING
+    "EvaluateSpec": dict.fromkeys(("see_through", "stand_in", "averaged_passes", "batch_size"))
     | {"version": 1, "attacker": None, "target": None, "counts_passes": False, "keeps_images": False},
-    "DistanceSpec": _ATTACKING,
-    "CorruptionSpec": {"version": 1},
 }
 """By the name of the class."""
 

@@ -12,8 +12,10 @@ STAGE_KEY = "[a-z]+-[0-9a-f]{16}"
 StageKey = Annotated[str, Field(pattern=f"^{STAGE_KEY}$")]
 TABLE_NAME = r"^[A-Za-z0-9][A-Za-z0-9_-]{0,63}$"
 TableName = Annotated[str, Field(pattern=TABLE_NAME)]
-EVALUATIONS = "rbnas evaluate"
-"""The grid of that command. Its rows have one run each, to which later commands add."""
+DETAILS = ("norms", "classes", "targeted", "attacks")
+"""The tables of details that are no measurement's."""
+Target = str | int | tuple[int, ...]
+"""It is "random", "next", a class, or a class for each image."""
 Layout = Literal["attacks", "cross", "time"]
 """A column for each attack; networks down and defenses across; or seconds in place of accuracies."""
 
@@ -42,24 +44,23 @@ class SeedRun(Frozen):
     """The stage of each attack, by its column's name. A column that the row lacks is absent."""
     counted: dict[str, StageKey] = Field(default_factory=dict)
     """Those of the attacks whose passes are counted."""
-    distances: StageKey | None = None
-    corruptions: StageKey | None = None
+    targeted: dict[str, str] = Field(default_factory=dict)
+    """For the column of each targeted attack, that of the same attack without a target."""
+    measurements: dict[TableName, StageKey] = Field(default_factory=dict)
 
     @property
     def keys(self) -> list[str]:
-        named = (self.search, self.model, self.clean, self.distances, self.corruptions)
+        named = (self.search, self.model, self.clean, *self.measurements.values())
         return [*filter(None, named), *self.attacks.values(), *self.counted.values()]
 
     def after(self, earlier: "SeedRun") -> "SeedRun":
         """With whatever else `earlier` measured, which must be of the same weights on the same images."""
-        return self.model_copy(
-            update={
-                "attacks": earlier.attacks | self.attacks,
-                "counted": earlier.counted | self.counted,
-                "distances": self.distances or earlier.distances,
-                "corruptions": self.corruptions or earlier.corruptions,
-            }
-        )
+        names = (*ADDING_UP, "targeted")
+        return self.model_copy(update={name: getattr(earlier, name) | getattr(self, name) for name in names})
+
+
+ADDING_UP = ("attacks", "counted", "measurements")
+"""The fields of a `SeedRun` to which further evaluations add stages."""
 
 
 class SweepPoint(Frozen):
@@ -106,7 +107,7 @@ class Table(Frozen):
 
 
 class Manifest(Frozen):
-    format: Literal[2] = 2
+    format: Literal[3] = 3
     grid: str
     profile: str | None
     grid_digest: str
@@ -115,6 +116,8 @@ class Manifest(Frozen):
     command: str
     reduced: str | None
     """How the run falls short of the full settings. Every table repeats it."""
+    adds_up: bool = False
+    """Whether later commands add to its rows, as evaluations do. Those have one run each."""
     tables: tuple[Table, ...]
     stages: tuple[PlannedStage, ...]
     """Parents come before their children."""

@@ -5,6 +5,8 @@ from pathlib import Path
 
 from robustbench_nas.core.errors import InputError
 
+PathLike = str | os.PathLike[str]
+
 
 def user_path(written: str | os.PathLike[str], base: Path = Path()) -> Path:
     """`written`, from `base` and with ~ expanded. It need not exist, but it is safe to ask."""

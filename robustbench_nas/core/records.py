@@ -26,7 +26,7 @@ class SelfCheck(Frozen):
 
 
 class Record(Frozen):
-    format: Literal[2] = 2
+    format: Literal[3] = 3
     key: str
     result: Result
     seconds: float

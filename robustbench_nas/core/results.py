@@ -115,23 +115,27 @@ class ModelResult(Frozen):
     warnings: tuple[Caveat, ...] = ()
 
 
-class DistanceResult(Frozen):
-    """The distances themselves are in the stage's file of per-image results."""
-
-    kind: Literal["distances"] = "distances"
-    warnings: tuple[Caveat, ...] = ()
+Unit = Literal["percent", "count", "distance", "number"]
+"""A share is stored as a fraction, and shown in percent."""
 
 
-class CorruptionResult(Frozen):
-    kind: Literal["corruptions"] = "corruptions"
-    images: int
-    """How many there are at each severity."""
-    accuracy: dict[str, tuple[float, ...]]
-    """For each kind of corruption, from the mildest severity up."""
+class Measured(Frozen):
+    """What a measurement found, with all that a report needs to show it."""
+
+    kind: Literal["measured"] = "measured"
+    title: str
+    scope: str
+    """What the figures hold for, such as "linf eps 0.3, 500 test images"."""
+    figures: dict[str, dict[str, float]]
+    """By line and column. A measurement that gives one line for a model calls it ""."""
+    unit: Unit = "number"
+    subject: str = "Model"
+    """What its lines are."""
+    notes: tuple[str, ...] = ()
     warnings: tuple[Caveat, ...] = ()
 
 
 Result = Annotated[
-    SearchResult | TrialResult | SharedScores | ModelResult | Outcome | DistanceResult | CorruptionResult,
+    SearchResult | TrialResult | SharedScores | ModelResult | Outcome | Measured,
     Field(discriminator="kind"),
 ]

@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, RandomSampler
 
 from robustbench_nas.core.errors import InputError
-from robustbench_nas.data.decoding import eight_bit
 from robustbench_nas.data.images import Images, TensorImages
+from robustbench_nas.data.reading.decoding import eight_bit
 from robustbench_nas.data.spooled import Spool, SpooledImages
 from robustbench_nas.runtime.seeding import seeded_globals
 

@@ -18,11 +18,11 @@ from robustbench_nas.core.component import Component
 from robustbench_nas.core.data_info import DataInfo
 from robustbench_nas.core.errors import InputError, PluginError, suggest
 from robustbench_nas.core.paths import user_path
-from robustbench_nas.data import archives, label_files
 from robustbench_nas.data.checking import images_from
-from robustbench_nas.data.described import Reading
-from robustbench_nas.data.folder_layout import image_files
 from robustbench_nas.data.images import Images
+from robustbench_nas.data.reading import archives, label_files
+from robustbench_nas.data.reading.described import Reading
+from robustbench_nas.data.reading.folder_layout import image_files
 from robustbench_nas.plugins import components
 from robustbench_nas.plugins.registry import available
 

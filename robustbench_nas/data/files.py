@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from robustbench_nas.data.decoding import Decoder
 from robustbench_nas.data.images import Images, TensorImages, as_floats
+from robustbench_nas.data.reading.decoding import Decoder
 
 _MOST_BYTES_KEPT = 2**30
 _FEWEST_THREADS, _MOST_THREADS = 2, 16

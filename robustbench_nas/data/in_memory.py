@@ -5,8 +5,8 @@ from typing import Any
 
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.data.checking import images_from
-from robustbench_nas.data.described import describe
 from robustbench_nas.data.images import Images
+from robustbench_nas.data.reading.described import describe
 
 
 def in_memory(value: Any, lone_split: str) -> Any:
@@ -20,9 +20,9 @@ def in_memory(value: Any, lone_split: str) -> Any:
 
 
 class Tensors:
-    def __init__(self, splits: Mapping[str, Images]) -> None:
+    def __init__(self, splits: Mapping[str, Images], classes: int = 0) -> None:
         self._splits = splits
-        classes = 1 + max(int(images.labels.max()) for images in splits.values())
+        classes = max(classes, *(1 + int(images.labels.max()) for images in splits.values()))
         self.info = describe("tensors", next(iter(splits.values())), classes_found=classes, classes=None)
 
     def __getstate__(self) -> object:

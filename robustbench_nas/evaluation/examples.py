@@ -13,6 +13,7 @@ from torch import Tensor
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.data.images import Images
 from robustbench_nas.evaluation.batching import image_shape, pooled
+from robustbench_nas.evaluation.evaluator import Receiver
 
 ARCHIVE, PICTURE = "adversarial.npz", "examples.png"
 _SHOWN = 8
@@ -64,8 +65,8 @@ class Examples:
 
 
 @contextmanager
-def collecting(images: Images, folder: Path) -> Iterator[Examples]:
-    """Nothing in `folder` changes until `save` is called."""
+def collecting(images: Images, folder: Path) -> Iterator[Receiver]:
+    """Nothing in `folder` changes unless the block ends well."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         scratch = tempfile.TemporaryDirectory(dir=folder, prefix=".partial", ignore_cleanup_errors=True)
@@ -74,4 +75,6 @@ def collecting(images: Images, folder: Path) -> Iterator[Examples]:
             f"Cannot save images in {folder}: {error.strerror}. Name a writable folder."
         ) from None
     with scratch as path:
-        yield Examples(images, folder, Path(path))
+        examples = Examples(images, folder, Path(path))
+        yield examples.receive
+        examples.save()

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 
-from robustbench_nas.evaluation.gradient_errors import graph_nodes
+from robustbench_nas.evaluation.probes.gradient_errors import graph_nodes
 from robustbench_nas.ops.conv_bn import ConvBN
 from robustbench_nas.ops.folded_denoise import FoldedDenoise, can_fold
 from robustbench_nas.ops.strided import make_safe_for_channels_last

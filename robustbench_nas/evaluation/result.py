@@ -2,13 +2,18 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from robustbench_nas.core.results import Caveat, Outcome
+from robustbench_nas.core.results import Caveat, Measured, Outcome
+from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.core.uncertainty import Sample
 from robustbench_nas.core.verdict import compare_outcomes, worst_case, worst_case_accuracy
+from robustbench_nas.evaluation.evaluator import Judged
+from robustbench_nas.evaluation.measurements.protocol import Finding
+from robustbench_nas.evaluation.targets import TARGETED
 
 
 @dataclass(frozen=True)
@@ -48,39 +53,82 @@ class Evaluation:
     """The robust accuracy of each class that has images."""
     success_rate: dict[str, float] = field(default_factory=dict, repr=False)
     """With targets: of the correct images of other classes, the share that each attack took to the target."""
+    measurements: dict[str, dict[str, float]] = field(default_factory=dict, repr=False)
+    """Each measurement's figures, by their titles."""
+    per_image: dict[str, dict[str, Tensor]] = field(default_factory=dict, repr=False)
+    """Each measurement's values for every image, if it has any."""
+
+
+class AttackRun(NamedTuple):
+    name: str
+    threat: ThreatModel
+    is_targeted: bool
+    judged: Judged
 
 
 def summarise(
-    clean: Outcome, by_threat: Sequence[Sequence[Outcome]], targeted: Mapping[str, Outcome]
+    labels: Tensor,
+    clean: Judged,
+    runs: Sequence[AttackRun],
+    findings: Mapping[tuple[str, ThreatModel], Finding],
 ) -> Evaluation:
-    """What outcomes alone say. An image that a targeted attack breaks is not robust either."""
-    attacked = [*(outcome for outcomes in by_threat for outcome in outcomes), *targeted.values()]
-    everything = [clean, *attacked]
-    mask = worst_case(everything)
-    own = [
-        Caveat(code=caveat.code, message=f"{outcome.attack}: {caveat.message}")
-        for outcome in attacked
-        for caveat in outcome.warnings
-    ]
-    compared = [caveat for outcomes in by_threat for caveat in compare_outcomes([clean, *outcomes])]
-    broken_by: list[str | None] = [None] * clean.images
-    for outcome in reversed(everything):
+    """An image that a targeted attack breaks is not robust either."""
+    threats = {run.threat for run in runs} | {threat for _, threat in findings}
+
+    def called(name: str, threat: ThreatModel) -> str:
+        return f"{name} ({threat.norm})" if len(threats) > 1 else name
+
+    robust, predictions = torch.tensor(clean.outcome.flags), clean.per_image.get("predicted", labels).clone()
+    broken_by = [None if right else "clean" for right in clean.outcome.flags]
+    attacked: dict[str, Outcome] = {}
+    untargeted: dict[ThreatModel, list[Outcome]] = {}
+    for name, threat, is_targeted, (outcome, per_image) in sorted(runs, key=lambda run: run.is_targeted):
+        name = called(name, threat) + (TARGETED if is_targeted else "")
+        attacked[name] = outcome.model_copy(update={"attack": name})
+        if not is_targeted:
+            untargeted.setdefault(threat, [clean.outcome]).append(attacked[name])
+        correct = torch.tensor(outcome.flags)
+        changed = robust & ~correct if is_targeted else robust
+        predictions = torch.where(changed, per_image.get("predicted", predictions), predictions)
         broken_by = [
-            name if right else outcome.attack for name, right in zip(broken_by, outcome.flags, strict=True)
+            old or (None if right else name) for old, right in zip(broken_by, outcome.flags, strict=True)
         ]
+        robust = robust & correct
+    measured = {called(*place): finding for place, finding in findings.items()}
+    everything, warnings = [clean.outcome, *attacked.values()], list(clean.outcome.warnings)
+    parts: dict[str, Outcome | Measured] = attacked | {name: one.measured for name, one in measured.items()}
+    warnings += (
+        Caveat(code=caveat.code, message=f"{name}: {caveat.message}")
+        for name, part in parts.items()
+        for caveat in part.warnings
+        if caveat not in clean.outcome.warnings
+    )
+    warnings += (caveat for outcomes in untargeted.values() for caveat in compare_outcomes(outcomes))
+    totals, right = labels.bincount(), labels[robust].bincount(minlength=int(labels.max()) + 1)
     return Evaluation(
-        clean_accuracy=clean.accuracy,
+        clean_accuracy=clean.outcome.accuracy,
         robust_accuracy=worst_case_accuracy(everything),
-        attack_accuracy={outcome.attack: worst_case_accuracy([clean, outcome]) for outcome in attacked},
-        warnings=[*clean.warnings, *own, *compared],
-        robust=torch.tensor([name is None for name in broken_by]),
-        interval=Sample([mask], clean.images, max(outcome.noise for outcome in everything)).interval(),
+        attack_accuracy={name: worst_case_accuracy([clean.outcome, one]) for name, one in attacked.items()},
+        warnings=warnings,
+        robust=robust,
+        interval=Sample(
+            [worst_case(everything)], len(labels), max(one.noise for one in everything)
+        ).interval(),
         broken_by=broken_by,
-        success_rate={name: found.success for name, found in targeted.items() if found.success is not None},
+        predictions=predictions,
+        per_class={label: int(right[label]) / total for label, total in enumerate(totals.tolist()) if total},
+        success_rate={
+            called(run.name, run.threat): rate
+            for run in runs
+            if (rate := run.judged.outcome.success) is not None
+        },
+        measurements={name: _flat(one.measured) for name, one in measured.items()},
+        per_image={name: one.per_image for name, one in measured.items()},
     )
 
 
-def class_accuracies(correct: Tensor, labels: Tensor) -> dict[int, float]:
-    totals = labels.bincount().tolist()
-    right = labels[correct].bincount(minlength=len(totals)).tolist()
-    return {label: right[label] / total for label, total in enumerate(totals) if total}
+def _flat(measured: Measured) -> dict[str, float]:
+    lines = measured.figures.items()
+    return {
+        f"{line}, {title}" if line else title: value for line, row in lines for title, value in row.items()
+    }

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from robustbench_nas.core.errors import InputError
+from robustbench_nas.core.request import Request
 from robustbench_nas.core.results import Caveat
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.core.values import derive_seed
@@ -37,6 +38,17 @@ class Conditions:
     see_through: bool = True
     stand_in: nn.Module | None = None
     averaged_passes: int | None = None
+
+    @classmethod
+    def of(cls, request: Request, device: torch.device, stand_in: nn.Module | None) -> "Conditions":
+        return cls(
+            seed=int(request.seed),
+            device=device,
+            batch_size=request.batch_size,
+            see_through=request.see_through,
+            stand_in=stand_in,
+            averaged_passes=request.averaged_passes,
+        )
 
     def __post_init__(self) -> None:
         if self.stand_in is not None and not self.see_through:

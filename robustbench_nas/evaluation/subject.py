@@ -17,7 +17,7 @@ from robustbench_nas.core.results import Caveat
 from robustbench_nas.data.images import Images
 from robustbench_nas.evaluation.batching import BatchSize
 from robustbench_nas.evaluation.counting import PassCounter
-from robustbench_nas.evaluation.gradient_errors import gradient_error
+from robustbench_nas.evaluation.probes.gradient_errors import gradient_error
 from robustbench_nas.models.classifier import CannotClassify, Classifier, as_classifier
 from robustbench_nas.runtime.seeding import seeded_globals
 from robustbench_nas.runtime.self_check import proven

@@ -2,12 +2,14 @@
 
 import copy
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import NamedTuple
 
 from rich.console import Console
 from rich.live import Live
+from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeRemainingColumn
 from rich.progress_bar import ProgressBar
 from rich.table import Column, Table
 from rich.text import Text
@@ -147,3 +149,21 @@ def clock_time(seconds: float) -> str:
     """Like 0:04:05, or like 3.2 days."""
     days = round(seconds) / (24 * 3600)
     return f"{days:,.1f} days" if days >= 1 else str(timedelta(seconds=round(seconds)))
+
+
+@contextmanager
+def progress_bars(console: Console) -> Iterator[Callable[[str, float], None]]:
+    """A bar for each attack on a terminal; elsewhere a line as each one starts."""
+    columns = (TextColumn("{task.description}", markup=False), BarColumn(), TimeRemainingColumn())
+    bars = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
+    tasks: dict[str, TaskID] = {}
+
+    def update(attack: str, share: float) -> None:
+        if attack not in tasks:
+            tasks[attack] = bars.add_task(printable(attack), total=1)
+            if bars.disable:
+                console.print(f"Running {printable(attack)}", soft_wrap=True)
+        bars.update(tasks[attack], completed=share)
+
+    with bars:
+        yield update

@@ -59,6 +59,10 @@ class Execution:
     """How many threads one stage uses."""
     slurm: SlurmOptions | None = None
 
+    def will_use_gpu(self) -> bool:
+        """A login node may lack the GPUs that its jobs will have."""
+        return self.slurm is not None or _devices(self.device) != ["cpu"]
+
 
 def check_execution(execution: Execution) -> None:
     """Raise InputError now for whatever would stop every stage later."""
@@ -112,10 +116,3 @@ def _check_slurm(device: str, options: SlurmOptions) -> None:
 def _check_range(what: str, value: int, low: int, high: int) -> None:
     if not low <= value <= high:
         raise InputError(f"{what} must be from {low} to {high:,}, not {value}.")
-
-
-def will_use_gpu(device: str, *, on_slurm: bool) -> bool:
-    """A login node may lack the GPUs that its jobs will have."""
-    from robustbench_nas.runtime.devices import pick_device  # Importing torch takes seconds.
-
-    return on_slurm or pick_device(device).type != "cpu"

@@ -6,6 +6,10 @@ from typing import Literal, NamedTuple
 from robustbench_nas.grids.reading import Layer, flattened
 from robustbench_nas.grids.schema import BLACK_BOX, Block
 from robustbench_nas.models.building import names_a_genotype
+from robustbench_nas.plugins.components import resolve
+from robustbench_nas.plugins.options import PluginRef
+from robustbench_nas.plugins.registry import available
+from robustbench_nas.searching.scorers.trained import open_scorer
 from robustbench_nas.searching.settings import CELL_SPACES, SHARED_WEIGHTS
 from robustbench_nas.training.settings import LoopSettings
 
@@ -22,6 +26,7 @@ _ABOUT_JUDGING = {
     "stand_in",
     "averaged_passes",
     "target",
+    "measurements",
     "distances",
     "corruptions",
     "per_class",
@@ -75,16 +80,15 @@ class KeyEffects:
         key, _, inner = whole_key.partition(".")
         if self._lone and key in _UNUSED_ALONE[self._lone]:
             return f"this is {_CALLED[self._lone]} alone. Leave it out."
-        has_black_box = any(name.endswith(BLACK_BOX) for name in (*block.attacks, block.ranking_attack))
         models = [block.aliases.models.get(name, name) for name in (*block.models, block.transfer_from)]
-        space = block.search.space.partition(":")[0].strip()
+        space = PluginRef.parse(block.search.space).name
         finds_cells = block.strategies and space in (*CELL_SPACES, "darts")
         if key == "network" and not (finds_cells or any(map(names_a_genotype, models))):
             return (
                 "it sizes searched cells and genotype files alone. Leave it out; a named model takes "
                 "options, as in abanditnas-6:channels=8."
             )
-        if key in ("defenses", "train") and block.is_given and not has_black_box:
+        if key in ("defenses", "train") and block.is_given and not block.has_black_box:
             return (
                 "a model that comes with weights is judged as it is. Leave it out or, to train from those "
                 "weights, give them as train.start_from."
@@ -98,19 +102,19 @@ class KeyEffects:
             and (reason := why_no_search_uses(inner, space, block.search.scorer_name))
         ):
             return reason
-        if key == "transfer_from" and not has_black_box:
+        if key == "transfer_from" and not block.has_black_box:
             return f'no attack is black-box. Leave it out, or add one such as "pgd{BLACK_BOX}".'
         return None
 
 
 def why_no_search_uses(key: str, space: str, scorer: str) -> str | None:
-    scorer = scorer.partition(":")[0].strip()
+    scorer = PluginRef.parse(scorer).name
     sizes = () if space == "darts" else ("channels", "cells", "stem_stride")
     if key in ("ops", "nodes", "reductions", *sizes) and space not in CELL_SPACES:
         return "it describes the paper's cells. Leave it out; other spaces take options, as in darts:nodes=3."
     if key == "robust_weight" and scorer != SHARED_WEIGHTS:
         return "it is for shared weights. Leave it out, or write training:objective=robust."
     trains = key in ("defense", "check_steps", *LoopSettings.model_fields) and key != "held_out"
-    if trains and scorer not in (SHARED_WEIGHTS, "training"):
+    if trains and scorer in available("scorers") and not open_scorer(resolve("scorers", scorer)).trains:
         return "this scorer trains nothing. Leave it out."
     return None

@@ -9,7 +9,7 @@ from robustbench_nas.grids.reading import Layer, check_keys, merged
 from robustbench_nas.grids.schema import Setup
 from robustbench_nas.plugins.components import create, resolve
 from robustbench_nas.plugins.objects import label
-from robustbench_nas.plugins.options import split_options
+from robustbench_nas.plugins.options import PluginRef
 from robustbench_nas.plugins.registry import available
 
 
@@ -51,10 +51,10 @@ def _for_these(values: Layer, keys: Layer, name: str) -> Layer:
 
 def _without_step(defense: Any) -> Any:
     """Without one, a built-in defense takes a step that follows from eps."""
-    if not isinstance(defense, str) or (parts := defense.partition(":"))[0] not in available("defenses"):
+    if not isinstance(defense, str) or (named := PluginRef.parse(defense)).name not in available("defenses"):
         return defense
-    options = [f"{key}={value}" for key, value in split_options(parts[2]).items() if key != "step"]
-    return f"{parts[0]}:{','.join(options)}".rstrip(":")
+    options = [f"{key}={value}" for key, value in named.options.items() if key != "step"]
+    return f"{named.name}:{','.join(options)}".rstrip(":")
 
 
 def recipe_keys(name: Any, folder: Path = Path()) -> Layer:

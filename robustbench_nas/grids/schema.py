@@ -1,14 +1,15 @@
 """The keys of a grid file."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BeforeValidator, Field
 
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.genotype import NetworkSize
-from robustbench_nas.core.manifest import Layout, TableName
+from robustbench_nas.core.manifest import Layout, TableName, Target
 from robustbench_nas.core.values import Count, Frozen, Number
-from robustbench_nas.plugins.options import split_options, unquoted
+from robustbench_nas.plugins.objects import label
+from robustbench_nas.plugins.options import PluginRef, unquoted
 from robustbench_nas.searching.settings import CELL_KEYS, PAPERS_STRATEGIES, SHARED_WEIGHTS, SearchSettings
 from robustbench_nas.training.settings import TrainSettings
 
@@ -22,13 +23,29 @@ def _as_list(value: Any) -> Any:
 
 
 def _target(value: Any) -> Any:
-    if value not in (None, "random", "next") and (type(value) is not int or value < 0):
-        raise ValueError('a target is "random", "next" or the number of a class')
+    classes = value if isinstance(value, list) else [value]
+    if value not in (None, "random", "next") and any(type(one) is not int or one < 0 for one in classes):
+        raise ValueError('a target is "random", "next", the number of a class, or one for each image')
     return value
 
 
 Names = Annotated[tuple[str, ...], BeforeValidator(_as_list)]
 Numbers = Annotated[tuple[Number, ...], BeforeValidator(_as_list)]
+
+
+class AttackColumn(NamedTuple):
+    attack: str
+    is_black_box: bool = False
+    target: Target | None = None
+
+    @classmethod
+    def parse(cls, text: str) -> "AttackColumn":
+        return cls(text.removesuffix(BLACK_BOX), True) if text.endswith(BLACK_BOX) else cls(text)
+
+    def __str__(self) -> str:
+        name = label(self.attack) + (BLACK_BOX if self.is_black_box else "")
+        target = "given" if isinstance(self.target, tuple) else self.target
+        return name if target is None else f"{name} (target {target})"
 
 
 class Aliases(Frozen):
@@ -59,7 +76,8 @@ class Setup(Frozen):
     see_through: bool = True
     stand_in: str | None = None
     averaged_passes: Annotated[Count, Field(le=1000)] | None = None
-    target: Annotated[str | int | None, BeforeValidator(_target)] = None
+    target: Annotated[Target | None, BeforeValidator(_target)] = None
+    measurements: Names = ()
     distances: bool = False
     corruptions: Annotated[str, Field(min_length=1)] | None = None
     per_class: bool = False
@@ -97,6 +115,16 @@ class Block(Setup):
         return self.pretrained or self.weights is not None
 
     @property
+    def columns(self) -> list[AttackColumn]:
+        """The ranking attack comes last."""
+        names = [*(name for name in self.attacks if name != self.ranking_attack), self.ranking_attack]
+        return [AttackColumn.parse(name) for name in names if name]
+
+    @property
+    def has_black_box(self) -> bool:
+        return any(column.is_black_box for column in self.columns)
+
+    @property
     def speaks_of_the_papers_search(self) -> bool:
         """Whether it names one of the paper's strategies, its scorer, or a key of its cells."""
         names = [
@@ -104,14 +132,14 @@ class Block(Setup):
             self.search.scorer or "",
         ]
         return bool(
-            {name.partition(":")[0].strip() for name in names} & {*PAPERS_STRATEGIES, SHARED_WEIGHTS}
+            {PluginRef.parse(name).name for name in names} & {*PAPERS_STRATEGIES, SHARED_WEIGHTS}
             or self.search.model_fields_set.intersection(CELL_KEYS)
             or self.network.model_fields_set
         )
 
     def names_used(self) -> dict[str, set[str]]:
         """By kind, the names that an alias could stand behind."""
-        attacks = {name.removesuffix(BLACK_BOX) for name in (*self.attacks, self.ranking_attack) if name}
+        attacks = {column.attack for column in self.columns}
         teachers = filter(None, (_teacher(self.aliases.attacks.get(name, name)) for name in attacks))
         return {
             "strategies": {*self.strategies},
@@ -124,7 +152,7 @@ class Block(Setup):
 def _teacher(attack: str) -> str | None:
     """The defense that a learned attack names."""
     try:
-        return unquoted(split_options(attack.partition(":")[2]).get("defense", ""))
+        return unquoted(PluginRef.parse(attack).options.get("defense", ""))
     except InputError:
         return None  # Planning reports it, with its place in the file.
 

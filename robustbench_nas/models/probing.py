@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -89,11 +88,14 @@ def _is_used(module: nn.Module, name: str, model: nn.Module, shape: Sequence[int
     value = getattr(module, name)
     nans = torch.as_tensor(value) * torch.nan
     # An entry here hides a buffer or a parameter of the same name.
-    with patch.dict(vars(module), {name: nans if isinstance(value, Tensor) else nans.tolist()}):
-        try:
-            return bool(_scores(model, shape).isnan().any())
-        except Exception:
-            return True
+    attributes, own = vars(module), vars(module).get(name)
+    attributes[name] = nans if isinstance(value, Tensor) else nans.tolist()
+    try:
+        return bool(_scores(model, shape).isnan().any())
+    except Exception:
+        return True
+    finally:
+        attributes.pop(name) if own is None else attributes.update({name: own})
 
 
 def _scores(model: nn.Module, shape: Sequence[int], classes: int = 2) -> Tensor:

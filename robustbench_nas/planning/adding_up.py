@@ -4,7 +4,7 @@ import logging
 from contextlib import suppress
 
 from robustbench_nas.core.errors import InputError
-from robustbench_nas.core.manifest import Manifest, PlannedStage, Row
+from robustbench_nas.core.manifest import ADDING_UP, Manifest, PlannedStage, Row
 from robustbench_nas.core.text import printable
 from robustbench_nas.stages.specs import SPEC, LoadSpec
 from robustbench_nas.store.run_folder import RunFolder
@@ -55,15 +55,9 @@ def _weights(run: RunFolder, row: Row) -> str | None:
 def _finished_part(run: RunFolder, row: Row) -> Row:
     """An attack that failed or was given up would otherwise leave its row without a worst case for good."""
     stages = row.runs[0]
-
-    def done(key: str | None) -> str | None:
-        return key if key and run.stage(key).record() else None
-
     kept = {
-        "attacks": {column: key for column, key in stages.attacks.items() if done(key)},
-        "counted": {column: key for column, key in stages.counted.items() if done(key)},
-        "distances": done(stages.distances),
-        "corruptions": done(stages.corruptions),
+        name: {column: key for column, key in getattr(stages, name).items() if run.stage(key).record()}
+        for name in ADDING_UP
     }
     return row.model_copy(update={"runs": (stages.model_copy(update=kept),)})
 

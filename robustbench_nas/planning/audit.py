@@ -17,10 +17,10 @@ from robustbench_nas.planning.names import resolve_block
 from robustbench_nas.planning.searches import resolve_search, search_spec, with_space
 from robustbench_nas.planning.stage_graph import Plan
 from robustbench_nas.plugins.objects import label
-from robustbench_nas.searching.scorers.trained import SharedWeights
+from robustbench_nas.searching.scorers.trained import open_scorer
 from robustbench_nas.searching.settings import SHARED_WEIGHTS
 from robustbench_nas.stages.inputs import trust_plugins
-from robustbench_nas.stages.searching import network_trial, open_scorer, trial_spec
+from robustbench_nas.stages.searching import network_trial, trial_spec
 from robustbench_nas.stages.specs import ScoresSpec, SearchSpec, TrialTraining
 from robustbench_nas.store.samples import TrainedSample
 
@@ -117,7 +117,7 @@ class AuditPlanner:
         cells = tuple(genotype for genotype in genotypes if isinstance(genotype, Genotype))
         if missing := {op for genotype in cells for op in genotype.ops} - set(search.settings.ops):
             raise InputError(f"The sample has ops that search.ops lacks: {', '.join(sorted(missing))}.")
-        if isinstance(open_scorer(search.scorer), SharedWeights):
+        if open_scorer(search.scorer).shares_weights:
             spec = ScoresSpec(data=self._data, threads=search.threads, search=search, genotypes=cells)
             keys = [add(spec, f"score all networks by {label(scorer)}")]
         else:

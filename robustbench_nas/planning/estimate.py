@@ -9,7 +9,6 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from robustbench_nas.attacks.nearest.search import PASSES as DISTANCE_PASSES
 from robustbench_nas.attacks.randomness import ImageGenerator
 from robustbench_nas.core.component import Component
 from robustbench_nas.core.data_info import DataInfo
@@ -17,23 +16,23 @@ from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.genotype import GenotypeNetwork
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.data.datasets import open_dataset
+from robustbench_nas.evaluation.measurements.protocol import open_measurement
 from robustbench_nas.models.building import Architecture, build_model, unchecked_network
 from robustbench_nas.planning.speed import Speed, SpeedMeter
 from robustbench_nas.planning.stage_graph import Plan
 from robustbench_nas.plugins.components import create
 from robustbench_nas.runtime.devices import free_memory
-from robustbench_nas.searching.scorers.trained import SharedWeights, rung_sizes
+from robustbench_nas.searching.scorers.trained import open_scorer
 from robustbench_nas.searching.spaces.base import SearchSpace
 from robustbench_nas.searching.spaces.cells import CellSpace
 from robustbench_nas.searching.spaces.opening import open_space
 from robustbench_nas.stages.inputs import open_data, open_given, trust_plugins
-from robustbench_nas.stages.searching import open_scorer, trial_spec
+from robustbench_nas.stages.searching import trial_spec
 from robustbench_nas.stages.specs import (
-    CorruptionSpec,
-    DistanceSpec,
     EpochSpec,
     EvaluateSpec,
     LoadSpec,
+    MeasureSpec,
     ScoresSpec,
     SearchedNetwork,
     SearchSpec,
@@ -45,7 +44,6 @@ from robustbench_nas.strategies.driver import start_strategy
 
 _EVALUATION_BATCH = 128
 _THOROUGH_STEPS = 40
-_CORRUPTION_PASSES = 0.4 * 19 * 5
 _UNKNOWN_ATTACK_PASSES = 100
 
 
@@ -91,23 +89,21 @@ class _Estimator:
                 return (
                     images * self._attack_passes(spec.attack) * self._speed(spec.source or spec.model).attack
                 )
-            case DistanceSpec():
-                return images * DISTANCE_PASSES * self._speed(spec.model).attack
-            case CorruptionSpec():
-                return images * _CORRUPTION_PASSES * self._speed(spec.model).attack
+            case MeasureSpec():
+                return images * open_measurement(spec.measurement).passes * self._speed(spec.model).attack
         return 0.0
 
     def _search(self, spec: SearchSpec, images: int, more_trials: int = 0) -> float:
         settings, scorer, space = spec.settings, open_scorer(spec.scorer), self._space(spec)
         trials = start_strategy(spec.strategy, space.choices, settings.trials, 0).trials + more_trials
-        if isinstance(scorer, SharedWeights):
-            check_steps = settings.check_steps if settings.robust_weight or scorer.objective else 0
+        if scorer.shares_weights:
+            check_steps = settings.check_steps if settings.robust_weight or spec.scorer else 0
             return trials * self._epoch(spec, self._network_speed(spec), spec.threat, images, check_steps)
         network = GenotypeNetwork(genotype=space.drawn(0), size=settings.size(space.kind))
         trust_plugins(spec)
         return sum(
             count * self._trial(trial_spec(spec, network, images, rung), images)
-            for rung, count in enumerate(rung_sizes(trials, scorer))
+            for rung, count in enumerate(scorer.rung_sizes(trials))
         )
 
     def _trial(self, spec: TrialSpec, images: int) -> float:

@@ -10,15 +10,14 @@ from robustbench_nas.core.component import Component
 from robustbench_nas.core.data_info import DataInfo
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.threat import ThreatModel
-from robustbench_nas.data.corruptions import Corruptions
 from robustbench_nas.data.datasets import Split, any_test_images, load_split, open_dataset
 from robustbench_nas.data.images import Images
 from robustbench_nas.data.overlap import rows_not_in
 from robustbench_nas.data.traits import DataTraits, data_traits
+from robustbench_nas.evaluation.measurements.protocol import Job, open_measurement
 from robustbench_nas.models.building import Architecture
 from robustbench_nas.planning.intake import Examined, Network
 from robustbench_nas.planning.user_code import with_starting_weights
-from robustbench_nas.stages.inputs import corruptions_digest
 from robustbench_nas.stages.specs import DataRef
 
 Found = TypeVar("Found")
@@ -48,15 +47,9 @@ class Inputs:
     def traits(self, dataset: Component) -> DataTraits:
         return self._once(lambda: data_traits(self.training_images(dataset)[1]), "traits", dataset)
 
-    def corruptions(self, folder: Path, dataset: Component) -> str:
-        """Their fingerprint, once one set has been seen to fit the dataset."""
-
-        def read() -> str:
-            found = Corruptions(folder, dataset, open_dataset(dataset, self.data_dir).info)
-            found.load(next(iter(found.kinds)), 1, 1)
-            return corruptions_digest(found)
-
-        return self._once(read, "corruptions", folder, dataset)
+    def fingerprint(self, measurement: Component, dataset: Component) -> str:
+        job = Job(dataset, open_dataset(dataset, self.data_dir).info)
+        return self._once(lambda: open_measurement(measurement).fingerprint(job), measurement, dataset)
 
     def with_starting_weights(self, architecture: Architecture, info: DataInfo) -> Architecture:
         return self._once(lambda: with_starting_weights(architecture, info), "weights", architecture, info)

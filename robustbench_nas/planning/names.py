@@ -1,6 +1,6 @@
 """Turning the names in a block into configured plugins, so that a wrong one is caught before any work."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count
@@ -15,7 +15,8 @@ from robustbench_nas.data.datasets import resolve_dataset
 from robustbench_nas.evaluation.attacker_files import LEARNED
 from robustbench_nas.evaluation.evaluator import setting_caveats
 from robustbench_nas.evaluation.learned_attack import new_attacker
-from robustbench_nas.grids.schema import BLACK_BOX, COPY, Block
+from robustbench_nas.evaluation.measurements.protocol import by_table_name
+from robustbench_nas.grids.schema import COPY, AttackColumn, Block
 from robustbench_nas.models.building import Architecture, resolve_model
 from robustbench_nas.models.io.files import Header, read_header
 from robustbench_nas.models.io.loading import LIBRARIES
@@ -27,10 +28,11 @@ from robustbench_nas.plugins.components import (
     in_a_file,
     is_users_code,
     names_a_plugin,
+    resolve,
     trusted,
 )
 from robustbench_nas.plugins.objects import is_object, label
-from robustbench_nas.plugins.options import split_options
+from robustbench_nas.plugins.options import PluginRef, quoted
 from robustbench_nas.stages.specs import GivenModel
 from robustbench_nas.strategies.driver import start_strategy
 from robustbench_nas.training.objective import check_defense
@@ -50,28 +52,23 @@ class ResolvedBlock:
     models: dict[str, Architecture]
     given: dict[str, GivenModel]
     defenses: dict[str, Component]
-    attacks: dict[str, Component]
-    attackers: dict[str, Component | None]
+    attacks: dict[AttackColumn, Component]
+    measurements: dict[str, Component]
+    attackers: dict[AttackColumn, Component | None]
     """For each column of a learned attack, the defense that trains its attacker; None is the row's own."""
     source: Architecture | None
     """The model behind black-box columns, unless that is a copy."""
     stand_in: GivenModel | None
 
-    @property
-    def has_black_box(self) -> bool:
-        return any(column.endswith(BLACK_BOX) for column in self.attacks)
-
 
 def resolve_block(block: Block, folder: Path) -> ResolvedBlock:
     block = _from_a_model_file(block, folder)
     _check_combination(block)
-    columns = [name for name in block.attacks if name != block.ranking_attack]
-    columns += [block.ranking_attack] if block.ranking_attack else []
     plugin = partial(resolve_plugin, block, folder)
     trains_with = partial(resolve_defense, block, folder)
     trains_with(block.search.defense)  # A wrong name is refused even where nothing is searched.
     source = None if block.transfer_from == COPY else _model(block, block.transfer_from, folder)
-    attacks = {label(name): plugin("attacks", name.removesuffix(BLACK_BOX)) for name in columns}
+    attacks = {column: _with_path(plugin("attacks", column.attack), folder) for column in block.columns}
     resolved = ResolvedBlock(
         block=block,
         folder=folder,
@@ -86,15 +83,16 @@ def resolve_block(block: Block, folder: Path) -> ResolvedBlock:
         given={label(name): _given(block, name, folder) for name in block.models if block.is_given},
         defenses={label(name): trains_with(name) for name in block.defenses},
         attacks=attacks,
+        measurements=by_table_name(_measurements(block, folder)),
         attackers={
             name: _teacher(block, folder, attack)
             for name, attack in attacks.items()
-            if attack.name == LEARNED
+            if attack.name == LEARNED and not (attack.options["file"] or block.is_given)
         },
         source=source,
         stand_in=_given(block, block.stand_in, folder) if block.stand_in else None,
     )
-    if block.is_given and resolved.has_black_box and source is None:
+    if block.is_given and block.has_black_box and source is None:
         raise InputError("A model that comes with weights has no copy. Name a model in transfer_from.")
     # Some options can only be judged by the plugin itself.
     for attack in resolved.attacks.values():
@@ -156,12 +154,26 @@ def _check_combination(block: Block) -> None:
         raise InputError("mean and std describe a model that comes with weights; rbnas normalises its own.")
 
 
+def _measurements(block: Block, folder: Path) -> Iterator[Component]:
+    if block.distances:
+        yield resolve("measurements", "distances")
+    if block.corruptions:
+        yield _with_path(resolve("measurements", f"corruptions:folder={quoted(block.corruptions)}"), folder)
+    for name in block.measurements:
+        yield _with_path(with_its_files("measurements", resolve("measurements", name, folder)), folder)
+
+
+def _with_path(plugin: Component, folder: Path) -> Component:
+    """The path that one of our own plugins takes starts from the grid's folder, as all others do."""
+    option = {LEARNED: "file", "corruptions": "folder"}.get(plugin.name)
+    if not (option and (written := plugin.options[option])):
+        return plugin
+    return plugin.model_copy(
+        update={"options": plugin.options | {option: str(user_path(written, folder).resolve())}}
+    )
+
+
 def _teacher(block: Block, folder: Path, attack: Component) -> Component | None:
-    if attack.options["file"] or block.is_given:
-        raise InputError(
-            "In a grid, the attack 'learned' takes its attacker from a network that the grid trains. "
-            "For a file, use rbnas evaluate."
-        )
     named = attack.options["defense"]
     for name in [named] if named else block.defenses:
         new_attacker(resolve_plugin(block, folder, "defenses", name))
@@ -205,7 +217,7 @@ def _model(block: Block, name: str, folder: Path) -> Architecture:
     ):
         return model
     names_weights = model.name == "hf" or "." in model.options["name"]
-    if names_weights and "pretrained" not in split_options(text.partition(":")[2]):
+    if names_weights and "pretrained" not in PluginRef.parse(text).options:
         return model.model_copy(update={"options": model.options | {"pretrained": True}})
     return model
 

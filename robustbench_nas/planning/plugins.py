@@ -10,7 +10,7 @@ from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.grids.schema import Block
 from robustbench_nas.planning.user_code import with_its_files
 from robustbench_nas.plugins.components import create, names_a_plugin, resolve
-from robustbench_nas.plugins.options import split_options
+from robustbench_nas.plugins.options import PluginRef
 from robustbench_nas.plugins.registry import Kind, available, singular
 from robustbench_nas.runtime.seeding import seeded_globals
 from robustbench_nas.training.defaults import attack_options
@@ -37,7 +37,7 @@ def resolve_defense(block: Block, folder: Path, name: str) -> Component:
             if parameters_to_train(create("defenses", defense)):
                 return defense.model_copy(update={"uses": (*defense.uses, TRAINED)})
         return defense
-    written = split_options(block.aliases.defenses.get(name, name).partition(":")[2])
+    written = PluginRef.parse(block.aliases.defenses.get(name, name)).options
     known = defense.options.keys() | LEFT_OUT_OPTIONS.get(("defenses", defense.name), {})
     threat = ThreatModel.parse(block.eps, block.norm)
     suited = attack_options(threat, defense.options.get("steps", 1)) if block.chooses else {}

@@ -6,7 +6,6 @@ from typing import Any
 
 from robustbench_nas.core.component import Component
 from robustbench_nas.core.errors import InputError
-from robustbench_nas.core.manifest import EVALUATIONS
 from robustbench_nas.core.values import Frozen
 from robustbench_nas.planning.stage_graph import Plan
 from robustbench_nas.plugins.objects import is_object, is_repeatable, label
@@ -25,7 +24,7 @@ def reasons_to_run_again(run: RunFolder, plan: Plan, pending: Collection[str]) -
     with suppress(InputError):
         for stage in run.manifest().stages:
             # A further evaluation replaces none, unless it is of other weights.
-            if run.grid != EVALUATIONS or not stage.parents:
+            if not (plan.adds_up and stage.parents):
                 earlier.setdefault(stage.label, []).append(stage.key)
     labels: dict[str, list[str]] = {}
     for stage in plan.stages:

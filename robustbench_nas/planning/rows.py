@@ -3,17 +3,20 @@
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import product
+from pathlib import Path
 from typing import Any, Literal
 
 from robustbench_nas.core.component import Component
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.manifest import Row, SeedRun, SweepPoint
-from robustbench_nas.core.paths import user_path
 from robustbench_nas.core.values import derive_seed
 from robustbench_nas.data.datasets import open_dataset
 from robustbench_nas.defenses.protocol import is_adversarial
-from robustbench_nas.grids.schema import BLACK_BOX
+from robustbench_nas.evaluation.attacker_files import LEARNED, outside_a_grid
+from robustbench_nas.evaluation.measurements.protocol import open_measurement
+from robustbench_nas.grids.schema import AttackColumn
 from robustbench_nas.models.building import Architecture
+from robustbench_nas.models.io.checkpoints import split_key
 from robustbench_nas.planning.choices import note_on
 from robustbench_nas.planning.inputs import Inputs
 from robustbench_nas.planning.names import ResolvedBlock
@@ -22,16 +25,16 @@ from robustbench_nas.planning.stage_graph import Plan
 from robustbench_nas.planning.trainings import TrainingPlanner
 from robustbench_nas.plugins.components import create
 from robustbench_nas.plugins.objects import label
+from robustbench_nas.plugins.user_files import used_file
 from robustbench_nas.searching.spaces.base import SearchSpace
 from robustbench_nas.stages.inputs import open_given
 from robustbench_nas.stages.specs import (
-    CorruptionSpec,
     DataRef,
-    DistanceSpec,
     EpochSpec,
     EvaluateSpec,
     GivenModel,
     LoadSpec,
+    MeasureSpec,
     SearchedNetwork,
     Spec,
     TrainSpec,
@@ -89,7 +92,7 @@ class RowPlanner:
             threat=self.resolved.test_threat,
             training_eps=None if self.resolved.test_threat == self.resolved.threat else self.block.eps,
             sweep=self.point,
-            transfer_source=label(self.block.transfer_from) if self.resolved.has_black_box else None,
+            transfer_source=label(self.block.transfer_from) if self.block.has_black_box else None,
             per_class=self.block.per_class,
             runs=tuple(runs),
         )
@@ -162,7 +165,7 @@ class RowPlanner:
         self, network: SearchedNetwork | Architecture | None, defense: str, seed: int, name: str = ""
     ) -> str | None:
         """The independently trained model on which black-box examples are made."""
-        if not self.resolved.has_black_box:
+        if not self.block.has_black_box:
             return None
         named = self.resolved.source
         source = self.data.with_starting_weights(named, self.dataset.info) if named else network
@@ -178,7 +181,7 @@ class RowPlanner:
         seed: int,
         source: str | None,
         search: str | None = None,
-        attackers: dict[str, str] | None = None,
+        attackers: dict[AttackColumn, str] | None = None,
     ) -> SeedRun:
         block, threat = self.block, self.resolved.test_threat
         common: dict[str, Any] = {"data": self.test, "threads": block.threads, "model": model, "seed": seed}
@@ -186,36 +189,36 @@ class RowPlanner:
         attacking = common | {"see_through": self._see_through(model), "stand_in": self._stand_in}
         attacking["averaged_passes"] = block.averaged_passes
 
-        def add(title: str, spec: Spec) -> str:
+        def add(title: object, spec: Spec) -> str:
             return self.plan.add(spec, f"{title} on {self._where(subject, seed)}")
 
-        def attacked(column: str, target: str | int | None) -> str:
+        clean = add("clean", EvaluateSpec(**common, attack=None, threat=threat))
+        attacks, counted, targeted, measurements = {}, {}, {}, {}
+        for target, plain in product(dict.fromkeys([None, block.target]), self.resolved.attacks):
+            column = plain._replace(target=target)
             spec = EvaluateSpec(
                 **attacking,
-                attack=self.resolved.attacks[column],
-                source=source if column.endswith(BLACK_BOX) else None,
-                attacker=(attackers or {}).get(column),
+                attack=self._attack(plain, model),
+                source=source if plain.is_black_box else None,
+                attacker=(attackers or {}).get(plain),
                 threat=threat,
                 target=target,
-                counts_passes=self._is_counted(column) and target is None,
+                # A black-box attack spends its passes on another model.
+                counts_passes=block.compare_attacks and not plain.is_black_box and target is None,
                 keeps_images=block.keep_images,
             )
-            return add(_aimed(column, target), spec)
-
-        clean = add("clean", EvaluateSpec(**common, attack=None, threat=threat))
-        attacks = {column: attacked(column, None) for column in self.resolved.attacks}
-        counted = {column: key for column, key in attacks.items() if self._is_counted(column)}
-        if block.target is not None:
-            attacks |= {
-                _aimed(column, block.target): attacked(column, block.target)
-                for column in self.resolved.attacks
-            }
-        distances = corruptions = None
-        if block.distances:
-            distances = add(f"{threat.norm} distances", DistanceSpec(**attacking, norm=threat.norm))
-        if block.corruptions:
-            corruptions = add(
-                "corruptions", CorruptionSpec(**common, **self._corruptions, limit=block.test_images)
+            attacks[str(column)] = key = add(column, spec)
+            if spec.counts_passes:
+                counted[str(column)] = key
+            if target is not None:
+                targeted[str(column)] = str(plain)
+        for name, plugin in self.resolved.measurements.items():
+            files, keyed = (
+                self.data.fingerprint(plugin, self.resolved.dataset),
+                open_measurement(plugin).keyed(threat),
+            )
+            measurements[name] = add(
+                name, MeasureSpec(**attacking, measurement=plugin, threat=keyed, fingerprint=files)
             )
         return SeedRun(
             seed=seed,
@@ -224,13 +227,21 @@ class RowPlanner:
             clean=clean,
             attacks=attacks,
             counted=counted,
-            distances=distances,
-            corruptions=corruptions,
+            targeted=targeted,
+            measurements=measurements,
         )
 
-    def _is_counted(self, column: str) -> bool:
-        """A black-box attack spends its passes on another model."""
-        return self.block.compare_attacks and not column.endswith(BLACK_BOX)
+    def _attack(self, column: AttackColumn, model: str) -> Component:
+        """A learned attack that no training of the grid serves depends on the file of its attacker."""
+        attack, given = self.resolved.attacks[column], self.plan.specs[model]
+        if attack.name != LEARNED or column in self.resolved.attackers:
+            return attack
+        own = (
+            split_key(Path(given.path.weights or given.path.name))[0] if isinstance(given, LoadSpec) else None
+        )
+        attack = outside_a_grid(attack, own)
+        create("attacks", attack)
+        return attack.model_copy(update={"uses": (used_file(Path(attack.options["file"])),)})
 
     @cached_property
     def _stand_in(self) -> str | None:
@@ -241,11 +252,6 @@ class RowPlanner:
         fingerprint = open_given(given, self.dataset)[1]
         spec = LoadSpec(data=self.test, threads=self.block.threads, path=given, fingerprint=fingerprint)
         return self.plan.add(spec, f"load {name}")
-
-    @cached_property
-    def _corruptions(self) -> dict[str, Any]:
-        folder = user_path(self.block.corruptions or "", self.resolved.folder).resolve()
-        return {"path": str(folder), "fingerprint": self.data.corruptions(folder, self.resolved.dataset)}
 
     def _see_through(self, model: str) -> bool | None:
         spec = self.plan.specs[model]
@@ -258,7 +264,3 @@ class RowPlanner:
         return ", ".join(
             map(str, filter(None, (subject, self.point, self.dataset.info.name, f"seed {seed}")))
         )
-
-
-def _aimed(column: str, target: str | int | None) -> str:
-    return column if target is None else f"{column} (target {target})"

@@ -14,21 +14,13 @@ from robustbench_nas.planning.plugins import resolve_defense
 from robustbench_nas.planning.user_code import space_with_its_files, with_its_files
 from robustbench_nas.plugins.components import resolve
 from robustbench_nas.plugins.objects import label, without_numbers
-from robustbench_nas.searching.scorers.trained import (
-    SharedWeights,
-    Training,
-    default_defense,
-    with_fast_recipe,
-)
+from robustbench_nas.searching.scorers.trained import open_scorer
 from robustbench_nas.searching.settings import CELL_SPACES, SHARED_WEIGHTS, SearchSettings
 from robustbench_nas.searching.size_cap import SizeCap
 from robustbench_nas.searching.spaces.base import SearchSpace
 from robustbench_nas.searching.spaces.opening import open_space
-from robustbench_nas.stages.searching import open_scorer
 from robustbench_nas.stages.specs import DataRef, SearchSpec
-from robustbench_nas.training.defaults import Keys, for_data, for_shared_weights
-
-_HELD_OUT_FOR_A_SCORE = 256
+from robustbench_nas.training.defaults import Keys
 
 
 @dataclass(frozen=True)
@@ -59,8 +51,8 @@ def resolve_search(block: Block, settings: SearchSettings, folder: Path) -> Reso
         raise InputError(
             "search.robust_weight and the scorer's objective both name the reward. Leave one out."
         )
-    is_open = scorer.name == "training" and "defense" not in settings.model_fields_set
-    defense = resolve_defense(block, folder, default_defense() if is_open else settings.defense)
+    own = None if "defense" in settings.model_fields_set else open_scorer(scorer).default_defense()
+    defense = resolve_defense(block, folder, own or settings.defense)
     is_the_papers = scorer.name == SHARED_WEIGHTS and scorer.options["objective"] is None
     ops = settings.ops if in_cells else ()
     return ResolvedSearch(
@@ -93,16 +85,10 @@ def search_spec(
     seed: int,
 ) -> tuple[SearchSpec, Keys]:
     """The spec, and the keys that were chosen for it. `kind` is the class of the space's genotypes."""
-    settings, scorer, images = search.settings, open_scorer(search.scorer), traits.images
-    chosen: Keys = {}
-    if block.chooses and isinstance(scorer, SharedWeights | Training):
-        chosen = (for_data if isinstance(scorer, Training) else for_shared_weights)(settings, traits)
-    settings, chosen = completed(settings, chosen, traits)
-    if isinstance(scorer, Training):
-        settings = with_fast_recipe(settings, images)
-    elif not isinstance(scorer, SharedWeights) and settings.held_out is None:
-        held_out = min(_HELD_OUT_FOR_A_SCORE, settings.held_out_images(images))
-        settings = settings.model_copy(update={"held_out": held_out})
+    scorer = open_scorer(search.scorer)
+    chosen = scorer.chosen_keys(search.settings, traits) if block.chooses else {}
+    settings, chosen = completed(search.settings, chosen, traits)
+    settings = scorer.completed(settings, traits.images)
     cap = settings.max_parameters
     spec = SearchSpec(
         data=data,

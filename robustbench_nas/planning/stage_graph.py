@@ -19,6 +19,8 @@ class Plan:
     """The folder that it is for, which may hold stages under earlier keys."""
     notes: dict[str, str] = field(default_factory=dict)
     """For each search and training: its threat model, and what was chosen for it."""
+    adds_up: bool = False
+    """Whether its rows join those that earlier commands left in the folder."""
 
     def add(self, spec: Spec, title: str, note: str = "") -> str:
         spec = self.run.as_stored(spec) if self.run else spec

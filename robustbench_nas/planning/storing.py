@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from robustbench_nas.core.errors import InputError
-from robustbench_nas.core.manifest import EVALUATIONS, Manifest
+from robustbench_nas.core.manifest import Manifest
 from robustbench_nas.core.text import printable
 from robustbench_nas.grids.grid import Grid
 from robustbench_nas.planning.adding_up import added_to_earlier
@@ -44,10 +44,11 @@ def store_manifest(run: RunFolder, plan: Plan, grid: Grid, command: str, data_di
         grid_text=grid.text,
         command=command,
         reduced=grid.reduced,
+        adds_up=plan.adds_up,
         tables=tuple(tables[table.name] for table in grid.tables if table.name in tables),
         stages=tuple(stages),
     )
-    if grid.name == EVALUATIONS:
+    if plan.adds_up:
         store_specs(run, plan)
         manifest = added_to_earlier(run, manifest)
     run.write_manifest(manifest)

@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Callable, Iterable
-from typing import Any
 
 import torch
 
@@ -13,16 +12,14 @@ from robustbench_nas.core.genotype import GenotypeNetwork, SpaceGenotype
 from robustbench_nas.models.building import Architecture, build_network
 from robustbench_nas.plugins.components import create, in_a_file, is_users_code, trusted, with_files_read
 from robustbench_nas.plugins.objects import is_object
-from robustbench_nas.plugins.registry import Kind
+from robustbench_nas.plugins.registry import KINDS, Kind
 from robustbench_nas.runtime.seeding import seeded_globals
 from robustbench_nas.searching.spaces.opening import as_search_space
-
-_TRIAL_ARGUMENTS: dict[Kind, tuple[Any, ...]] = {"ops": (4, 1), "strategies": ((2,), None, 0)}
 
 
 def with_its_files(kind: Kind, component: Component) -> Component:
     def make() -> Iterable[UsedFile]:
-        create(kind, component, *_TRIAL_ARGUMENTS.get(kind, ()))
+        create(kind, component, *KINDS[kind].trial_arguments)
         return ()
 
     return _tried(kind, component, make)

@@ -8,11 +8,9 @@ from typing import Any
 
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.plugins.options import Options
-from robustbench_nas.plugins.registry import Kind, singular
+from robustbench_nas.plugins.registry import KINDS, Kind, singular
 
-_SUPPLIED: dict[Kind, int] = {"ops": 2, "strategies": 3, "spaces": 1, "models": 1, "datasets": 1}
 _BATCH = ("model", "x", "y", "threat", "generator")
-_RETURNS: dict[Kind, str] = {"attacks": "the attacked images", "defenses": "one loss", "scorers": "a score"}
 
 
 class Maker:
@@ -29,10 +27,10 @@ class Maker:
         )
         call = getattr(target, "forward", target) if is_instance else target
         self._is_factory = callable(target) and not (kind == "models" and call is not target)
-        self._supplied = _SUPPLIED.get(kind, 0)
+        self._supplied = KINDS[kind].supplied
         if self._is_factory and kind in ("models", "spaces") and not installed:
             self._supplied = int(list(inspect.signature(target).parameters)[:1] == ["info"])
-        elif self._is_factory and kind in _RETURNS and not inspect.isclass(target):
+        elif self._is_factory and KINDS[kind].returns and not inspect.isclass(target):
             self._is_factory = not _takes_a_batch(kind, call)
             self._supplied = 0 if self._is_factory else len(_BATCH)
         has_options = self._is_factory or not is_instance
@@ -67,6 +65,6 @@ def _takes_a_batch(kind: Kind, call: Any) -> bool:
     except TypeError:
         raise InputError(
             f"The {singular(kind)} takes ({', '.join(item.name for item in positional)}). "
-            f"It must take ({', '.join(_BATCH)}), and return {_RETURNS[kind]}."
+            f"It must take ({', '.join(_BATCH)}), and return {KINDS[kind].returns}."
         ) from None
     return True

@@ -11,14 +11,16 @@ from pathlib import Path
 from typing import Any
 
 from robustbench_nas.core.component import Component, UsedFile
+from robustbench_nas.core.digests import file_digest
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.keys import LEFT_OUT_OPTIONS
 from robustbench_nas.core.paths import user_path
 from robustbench_nas.plugins import objects
 from robustbench_nas.plugins.calling import Maker
+from robustbench_nas.plugins.options import PluginRef
 from robustbench_nas.plugins.registry import Kind, available, find, singular
 from robustbench_nas.plugins.sources import load_source
-from robustbench_nas.plugins.user_files import file_digest, files_read, in_order, is_unchanged, used_file
+from robustbench_nas.plugins.user_files import files_read, in_order, is_unchanged, used_file
 
 _IN_A_FILE = re.compile(r"(?P<file>.+?\.py)(?::(?P<name>[^:,]*)(?:[:,](?P<options>.*))?)?", re.DOTALL)
 _trusted: dict[tuple[Kind, str], Component] = {}
@@ -26,12 +28,12 @@ _trusted: dict[tuple[Kind, str], Component] = {}
 
 def in_a_file(kind: Kind, text: str) -> re.Match[str] | None:
     """The parts of `file.py:name:options`. A registered plugin's option may end in .py too."""
-    return None if text.partition(":")[0].strip() in available(kind) else _IN_A_FILE.fullmatch(text.strip())
+    return None if PluginRef.parse(text).name in available(kind) else _IN_A_FILE.fullmatch(text.strip())
 
 
 def names_a_plugin(kind: Kind, text: str) -> bool:
     """Whether `text` is a registered name, names something in a Python file, or stands for an object."""
-    return text.partition(":")[0].strip() in available(kind) or is_users_code(kind, text)
+    return PluginRef.parse(text).name in available(kind) or is_users_code(kind, text)
 
 
 def is_users_code(kind: Kind, text: str) -> bool:
@@ -63,7 +65,7 @@ def locate(kind: Kind, text: str, base: Path = Path()) -> tuple[Component, str]:
         return objects.component_of(text), ""
     if parts := in_a_file(kind, text):
         return _from_a_file(kind, parts, base), parts["options"] or ""
-    name, _, written = (part.strip() for part in text.partition(":"))
+    name, written = PluginRef.parse(text)
     return find(kind, name).component(), written
 
 
@@ -154,3 +156,8 @@ def _maker(kind: Kind, component: Component) -> Maker:
 @cache
 def _installed_maker(kind: Kind, target: Any) -> Maker:
     return Maker(kind, target, installed=True)
+
+
+def short_name(component: Component) -> str:
+    """Without the file that it is in."""
+    return objects.label(component.name).rpartition(":")[2]

@@ -11,8 +11,9 @@ from pathlib import Path, PurePath
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
+from robustbench_nas.core.digests import file_digest
 from robustbench_nas.plugins.imports import is_users, ordinary_module
-from robustbench_nas.plugins.user_files import file_digest, is_library
+from robustbench_nas.plugins.user_files import is_library
 
 _MOST_PARTS = 5_000_000
 _CLASS_BOOKKEEPING = {"__dict__", "__weakref__", "__module__", "__doc__", "__firstlineno__", "__slotnames__"}

@@ -10,7 +10,7 @@ from weakref import WeakValueDictionary
 from robustbench_nas.core.component import Component
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.plugins.fingerprints import fingerprint
-from robustbench_nas.plugins.registry import Kind, singular
+from robustbench_nas.plugins.registry import KINDS, Kind, singular
 
 _FORM = re.compile(r"<(?P<label>\w+)(#\d+)?>")
 _UNREPEATABLE = "unrepeatable "
@@ -35,7 +35,7 @@ def named(kind: Kind, value: Any, *, stored: bool = False, number: int = 1) -> s
     """
     if isinstance(value, str):
         return value
-    if kind in ("attacks", "defenses", "ops", "scorers") and not callable(value):
+    if (KINDS[kind].returns or kind == "ops") and not callable(value):
         raise InputError(f"The {singular(kind)} must be a name or something to call, not {value!r:.60}.")
     handle = _Handle(f"<{name_of(value)}{f'_{number}' * (number > 1)}#{next(_numbers)}>")
     handle.value = value

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
@@ -49,6 +49,10 @@ def _items(written: str) -> list[str]:
             depth = max(0, depth + (piece in ("[", "(")) - (piece in ("]", ")")))
             items[-1] += piece
     return items
+
+
+def quoted(text: str) -> str:
+    return f"'{text}'" if '"' in text else f'"{text}"'
 
 
 def unquoted(written: str) -> str:
@@ -139,3 +143,19 @@ class Options:
             key: self._known[key].adapter.validate_python(value) if key in self._known else value
             for key, value in stored.items()
         }
+
+
+class PluginRef(NamedTuple):
+    """`NAME[:OPTION=VALUE,...]`, as a user writes it."""
+
+    name: str
+    written: str
+
+    @classmethod
+    def parse(cls, text: str) -> "PluginRef":
+        name, _, written = text.partition(":")
+        return cls(name.strip(), written.strip())
+
+    @property
+    def options(self) -> dict[str, str]:
+        return split_options(self.written)

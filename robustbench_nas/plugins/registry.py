@@ -9,7 +9,7 @@ from functools import cache
 from importlib.machinery import ModuleSpec
 from importlib.metadata import EntryPoint, entry_points
 from types import ModuleType
-from typing import Any, Literal, get_args
+from typing import Any, Literal, NamedTuple
 from weakref import WeakKeyDictionary
 
 from robustbench_nas.core.component import Component, UsedFile
@@ -19,15 +19,49 @@ from robustbench_nas.plugins.imports import is_users, module_files, ordinary_mod
 from robustbench_nas.plugins.user_files import in_order, used_file
 
 Kind = Literal[
-    "ops", "strategies", "spaces", "scorers", "defenses", "attacks", "models", "datasets", "recipes"
+    "ops",
+    "strategies",
+    "spaces",
+    "scorers",
+    "defenses",
+    "attacks",
+    "measurements",
+    "models",
+    "datasets",
+    "recipes",
 ]
-KINDS: tuple[Kind, ...] = get_args(Kind)
+
+
+class KindOfPlugin(NamedTuple):
+    singular: str
+    keys: tuple[str, ...]
+    """The grid keys that name such plugins."""
+    supplied: int = 0
+    """How many arguments rbnas passes to its factory."""
+    returns: str = ""
+    """What it gives for a batch, if it is called with `(model, x, y, threat, generator)`."""
+    trial_arguments: tuple[Any, ...] = ()
+    """With these, planning can make one to see which files it reads."""
+
+
+KINDS: dict[Kind, KindOfPlugin] = {
+    "ops": KindOfPlugin("op", ("ops",), 2, trial_arguments=(4, 1)),
+    "strategies": KindOfPlugin("strategy", ("strategies",), 3, trial_arguments=((2,), None, 0)),
+    "spaces": KindOfPlugin("space", ("space",), 1),
+    "scorers": KindOfPlugin("scorer", ("scorer",), returns="a score"),
+    "defenses": KindOfPlugin("defense", ("defenses", "defense"), returns="one loss"),
+    "attacks": KindOfPlugin("attack", ("attacks", "ranking_attack"), returns="the attacked images"),
+    "measurements": KindOfPlugin("measurement", ("measurements",), returns="a value for each image"),
+    "models": KindOfPlugin("model", ("models", "transfer_from", "stand_in"), 1),
+    "datasets": KindOfPlugin("dataset", ("dataset",), 1),
+    "recipes": KindOfPlugin("recipe", ("recipe",)),
+}
 BUILT_IN = "rbnas"
 _imported_from: WeakKeyDictionary[ModuleType, tuple[UsedFile, ...]] = WeakKeyDictionary()
 
 
 def singular(kind: Kind) -> str:
-    return "strategy" if kind == "strategies" else kind.removesuffix("s")
+    return KINDS[kind].singular
 
 
 @dataclass(frozen=True)

@@ -17,10 +17,11 @@ from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
 
+from robustbench_nas.core.digests import file_digest
 from robustbench_nas.core.errors import InputError, suggest
 from robustbench_nas.core.values import digest
 from robustbench_nas.plugins.imports import imports_of, is_users, ordinary_module, reachable_files
-from robustbench_nas.plugins.user_files import file_digest, files_read, is_unchanged, notice
+from robustbench_nas.plugins.user_files import files_read, is_unchanged, notice
 
 _PRIVATE = "rbnas_source_"
 _loaded: dict[str, "Source"] = {}

@@ -1,21 +1,20 @@
 """Telling the user's files from libraries' files, hashing them, and noticing which ones some code reads."""
 
-import hashlib
 import os
 import sys
 import sysconfig
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import cache, lru_cache
+from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 from types import FrameType
 from typing import Any
 
 from robustbench_nas.core.component import UsedFile
+from robustbench_nas.core.digests import file_digest
 
-_HASHED_ONCE_ABOVE_BYTES = 2**20
 _noticed: ContextVar[set[Path] | None] = ContextVar("noticed", default=None)
 _written: set[Path] = set()
 
@@ -37,19 +36,6 @@ def is_library(file: str | Path) -> bool:
     path = Path(file).resolve()
     installed = not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
     return installed or any(path.is_relative_to(folder) for folder in _library_folders())
-
-
-def file_digest(path: Path) -> str:
-    status = path.stat()
-    # A small file can be edited twice within one tick of the clock, so only large ones are remembered.
-    digest = _digest if status.st_size > _HASHED_ONCE_ABOVE_BYTES else _digest.__wrapped__
-    return digest(path, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-
-
-@lru_cache(256)
-def _digest(path: Path, *_status: int) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()[:16]
 
 
 def used_file(path: Path) -> UsedFile:

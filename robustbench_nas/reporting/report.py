@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from pydantic import BaseModel, ValidationError
 
 from robustbench_nas.core.manifest import Manifest, TableName
+from robustbench_nas.core.text import counted
 from robustbench_nas.reporting.details.gathering import gather_details
 from robustbench_nas.reporting.details.wording import detail_csv, detail_text
 from robustbench_nas.reporting.formats.csv import leaderboard_csv, table_csv
@@ -24,7 +25,6 @@ from robustbench_nas.reporting.results.stage_results import StageResults
 from robustbench_nas.reporting.results.tables import measure_table
 from robustbench_nas.reporting.tables.layouts import text_table
 from robustbench_nas.reporting.tables.leaderboard import leaderboard_table
-from robustbench_nas.reporting.tables.legend import counted
 from robustbench_nas.reporting.tables.text_table import TextTable
 from robustbench_nas.store.atomic import write_atomically
 from robustbench_nas.store.run_folder import RunFolder

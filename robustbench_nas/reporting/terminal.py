@@ -1,7 +1,7 @@
 """Printing a report."""
 
 import shlex
-from collections.abc import Sequence
+from collections.abc import Callable
 
 from rich.console import Console
 from rich.text import Text
@@ -24,9 +24,9 @@ def print_tables(report: RunResults, console: Console) -> None:
     print_details(report, console)
 
 
-def print_details(report: RunResults, console: Console, only: Sequence[str] = ()) -> None:
+def print_details(report: RunResults, console: Console, is_wanted: Callable[[str], bool] = bool) -> None:
     for table in report.details:
-        if table.name in only or not only:
+        if is_wanted(table.name):
             print_table(detail_text(table, report.run), console)
 
 

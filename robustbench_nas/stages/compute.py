@@ -14,15 +14,14 @@ from robustbench_nas.runtime.devices import hardware_name, pick_device
 from robustbench_nas.runtime.self_check import collected_self_checks
 from robustbench_nas.stages.epochs import take_epoch
 from robustbench_nas.stages.inputs import finished_model, read_spec
-from robustbench_nas.stages.judging import Context, corruptions_stage, distances_stage, evaluate_stage
+from robustbench_nas.stages.judging import Context, evaluate_stage, measure_stage
 from robustbench_nas.stages.searching import search_stage
 from robustbench_nas.stages.shared_scores import shared_scores_stage
 from robustbench_nas.stages.specs import (
-    CorruptionSpec,
-    DistanceSpec,
     EpochSpec,
     EvaluateSpec,
     LoadSpec,
+    MeasureSpec,
     ScoresSpec,
     SearchSpec,
     TrainSpec,
@@ -60,10 +59,8 @@ def compute_stage(
                 result = ModelResult(parameters=count_parameters(finished_model(run, key, data_dir)))
             case EvaluateSpec():
                 result, pace = evaluate_stage(spec, context)
-            case DistanceSpec():
-                result = distances_stage(spec, context)
-            case CorruptionSpec():
-                result = corruptions_stage(spec, context)
+            case MeasureSpec():
+                result = measure_stage(spec, context)
     if product:
         folder.write_digest(product)
     files = [

@@ -12,8 +12,6 @@ from robustbench_nas.core.data_info import DataInfo
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.genotype import GenotypeNetwork
 from robustbench_nas.core.results import SearchResult
-from robustbench_nas.core.values import digest
-from robustbench_nas.data.corruptions import Corruptions
 from robustbench_nas.data.datasets import Dataset, load_split, open_dataset
 from robustbench_nas.data.images import Images
 from robustbench_nas.data.overlap import rows_not_in
@@ -36,7 +34,6 @@ from robustbench_nas.stages.specs import (
     TrainSpec,
     TrialSpec,
 )
-from robustbench_nas.store.digests import file_digest
 from robustbench_nas.store.run_folder import RunFolder
 
 
@@ -78,10 +75,6 @@ def _packed_weights(model: nn.Module) -> list[Tensor]:
     tensors = [leaf for leaf in leaves_of(model.state_dict()) if isinstance(leaf, Tensor)]
     is_quantised = any(tensor.is_quantized for tensor in tensors)
     return [tensor.dequantize() for tensor in tensors] if is_quantised else []
-
-
-def corruptions_digest(corruptions: Corruptions) -> str:
-    return digest([corruptions.listing(), {file.name: file_digest(file) for file in corruptions.array_files}])
 
 
 def read_spec(run: RunFolder, key: str) -> Spec:

@@ -1,4 +1,4 @@
-"""Computing the stages that judge a finished model: attacks, distances and corruptions."""
+"""Computing the stages that judge a finished model: attacks and other measurements."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -9,21 +9,18 @@ import torch
 from torch import Tensor, nn
 
 from robustbench_nas.core.errors import InputError
-from robustbench_nas.core.results import CorruptionResult, DistanceResult, Outcome
+from robustbench_nas.core.results import Measured, Outcome
 from robustbench_nas.core.stopwatch import Stopwatch
-from robustbench_nas.core.threat import ThreatModel
-from robustbench_nas.data.corruptions import Corruptions
 from robustbench_nas.data.datasets import open_dataset, reading_of
 from robustbench_nas.evaluation.attacker_files import with_attacker_from
-from robustbench_nas.evaluation.corruptions import measure_corruptions
-from robustbench_nas.evaluation.distances import measure_distances
 from robustbench_nas.evaluation.evaluator import Extras, attack_in, describe
-from robustbench_nas.evaluation.inspection import inspect_in
+from robustbench_nas.evaluation.measurements.protocol import Job, open_measurement
 from robustbench_nas.evaluation.pools import Columns
+from robustbench_nas.evaluation.probes.inspection import inspect_in
 from robustbench_nas.evaluation.session import Conditions, opened
 from robustbench_nas.evaluation.targets import TARGETED, choose_targets
-from robustbench_nas.stages.inputs import corruptions_digest, finished_model, open_data
-from robustbench_nas.stages.specs import CorruptionSpec, DistanceSpec, EvaluateSpec
+from robustbench_nas.stages.inputs import finished_model, open_data
+from robustbench_nas.stages.specs import EvaluateSpec, MeasureSpec
 from robustbench_nas.store.arrays import write_arrays
 from robustbench_nas.store.run_folder import RunFolder
 from robustbench_nas.store.stage_folder import StageFolder
@@ -90,27 +87,20 @@ def evaluate_stage(spec: EvaluateSpec, context: Context) -> tuple[Outcome, float
     return outcome.model_copy(update={"attack": name}), stopwatch.pace
 
 
-def distances_stage(spec: DistanceSpec, context: Context) -> DistanceResult:
-    _, images = open_data(spec.data, context.data_dir)
-    model, conditions = context.model(spec.model), _conditions(spec, context)
-    found, caveats = measure_distances(
-        model, images, spec.norm, conditions, context.progress, context.checkpoints
-    )
-    _store(context.folder.per_image_file, {"distance": found})
-    return DistanceResult(warnings=tuple(caveats))
+def measure_stage(spec: MeasureSpec, context: Context) -> Measured:
+    (info, images), measurement = open_data(spec.data, context.data_dir), open_measurement(spec.measurement)
+    job = Job(spec.data.dataset, info, spec.data.limit, context.progress, context.checkpoints)
+    if measurement.fingerprint(job) != spec.fingerprint:
+        raise InputError(
+            f"The files of {spec.measurement.name} changed after the run was planned. Run it again."
+        )
+    with opened(context.model(spec.model), images, spec.threat, _conditions(spec, context)) as session:
+        measured, per_image = measurement.run(session, job)
+    _store(context.folder.per_image_file, per_image)
+    return measured
 
 
-def corruptions_stage(spec: CorruptionSpec, context: Context) -> CorruptionResult:
-    info, images = open_data(spec.data, context.data_dir)
-    corruptions = Corruptions(Path(spec.path), spec.data.dataset, info)
-    if corruptions_digest(corruptions) != spec.fingerprint:
-        raise InputError(f"The corruptions in {spec.path} changed after the run was planned. Run it again.")
-    conditions = Conditions(seed=spec.seed, device=context.device, batch_size=spec.batch_size)
-    with opened(context.model(spec.model), images, ThreatModel.parse(0), conditions) as session:
-        return measure_corruptions(session, corruptions, spec.limit, context.progress, context.checkpoints)
-
-
-def _conditions(spec: EvaluateSpec | DistanceSpec, context: Context) -> Conditions:
+def _conditions(spec: EvaluateSpec | MeasureSpec, context: Context) -> Conditions:
     return Conditions(
         seed=spec.seed,
         device=context.device,

@@ -2,26 +2,25 @@
 
 from functools import partial
 from pathlib import Path
+from typing import cast
 
 from robustbench_nas.core.component import Component
-from robustbench_nas.core.data_info import DataInfo
 from robustbench_nas.core.genotype import AnyGenotype, DartsGenotype, GenotypeNetwork
 from robustbench_nas.core.manifest import PlannedStage, StagesNeededError
-from robustbench_nas.core.results import SearchResult, TrialResult
+from robustbench_nas.core.results import SearchResult, Trial, TrialResult
 from robustbench_nas.core.values import derive_seed
-from robustbench_nas.plugins.components import create
-from robustbench_nas.searching.loop import search
-from robustbench_nas.searching.scorers.protocol import reward_of, squashed
-from robustbench_nas.searching.scorers.trained import SharedWeights, Training, rung_sizes
+from robustbench_nas.searching.loop import Judge, Search, Unjudged
+from robustbench_nas.searching.scorers.trained import open_scorer
+from robustbench_nas.searching.spaces.base import SearchSpace
 from robustbench_nas.searching.spaces.opening import open_space
-from robustbench_nas.searching.trials import TrialSearch, Unjudged
 from robustbench_nas.stages.inputs import open_data
 from robustbench_nas.stages.judging import Context
+from robustbench_nas.stages.shared_scores import shared_trials
 from robustbench_nas.stages.specs import SearchSpec, TrialSpec, TrialTraining
 from robustbench_nas.store.atomic import write_atomically
 from robustbench_nas.strategies.driver import start_strategy
 
-_waiting: dict[Path, "_Trials"] = {}
+_waiting: dict[Path, Search] = {}
 """The searches that this process has left waiting for trials. Another process replays them."""
 
 
@@ -31,39 +30,37 @@ def forget_searches() -> None:
 
 def search_stage(spec: SearchSpec, context: Context) -> tuple[SearchResult, float]:
     """The result, and the seconds that it cost."""
-    info, images = open_data(spec.data, context.data_dir)
-    if isinstance(scorer := open_scorer(spec.scorer), SharedWeights):
-        result = search(
-            spec.strategy,
-            images,
-            spec.defense,
-            spec.threat,
-            spec.settings,
-            info=info,
-            cap=spec.cap,
-            seed=derive_seed(spec.seed, "search"),
-            device=context.device,
-            checkpoints=context.checkpoints,
-            progress=context.progress,
-            objective=scorer.objective,
-        )
-        seconds = context.checkpoints.seconds()
+    info, _ = open_data(spec.data, context.data_dir)
+    scorer, seed = open_scorer(spec.scorer), derive_seed(spec.seed, "search")
+    space = open_space(spec.space, spec.settings, info)
+    start = partial(
+        start_strategy, spec.strategy, space.choices, spec.settings.trials, derive_seed(seed, "strategy")
+    )
+    if scorer.shares_weights:
+        with shared_trials(spec, start().trials, context) as (shared, saved):
+            outcome = Search(
+                start, shared, trials=[Trial(**trial) for trial in saved.get("trials", ())]
+            ).run()
+        seconds, ops = context.checkpoints.seconds(), spec.settings.ops
     else:
-        place = context.folder.path
-        trials = _waiting.pop(place, None) or _Trials(spec, info, len(images), context)
-        try:
-            result, seconds = trials.search()
-        except StagesNeededError:
-            _waiting[place] = trials
-            raise
+        search = _waiting.pop(context.folder.path, None) or Search(
+            start, _StagedTrials(spec, space, seed, context), scorer.rung_sizes(start().trials)[1:]
+        )
+        outcome, staged = search.run(), cast(_StagedTrials, search.judge)
+        needed = staged.ask_for(outcome if isinstance(outcome, Unjudged) else Unjudged([], 0))
+        if isinstance(outcome, Unjudged):
+            _waiting[context.folder.path] = search
+            raise StagesNeededError(needed, len(staged.seconds) / search.planned)
+        seconds, ops = sum(staged.seconds.values()), ()
+    assert not isinstance(outcome, Unjudged)
+    result, ranked = outcome
+    result = result.model_copy(
+        update={"genotype": spec.cap.first_within(ranked, info) if spec.cap else ranked[0], "ops": ops}
+    )
     if isinstance(result.genotype, DartsGenotype):
         write_atomically(context.folder.genotype_file.with_suffix(".txt"), f"{result.genotype}\n")
     write_atomically(context.folder.genotype_file, result.genotype.model_dump_json(indent=1))
     return result, seconds
-
-
-def open_scorer(scorer: Component | None) -> object:
-    return create("scorers", scorer) if scorer else SharedWeights()
 
 
 def trial_spec(spec: SearchSpec, network: GenotypeNetwork, images: int, rung: int = 0) -> TrialSpec:
@@ -71,9 +68,12 @@ def trial_spec(spec: SearchSpec, network: GenotypeNetwork, images: int, rung: in
     assert spec.scorer is not None
     settings, held_out = spec.settings, spec.settings.held_out_images(images)
     judge: TrialTraining | Component = spec.scorer
-    if isinstance(scorer := open_scorer(spec.scorer), Training):
-        schedule = scorer.schedule(settings, rung, images - held_out)
-        judge = TrialTraining(defense=spec.defense, settings=schedule, check_steps=settings.check_steps)
+    scorer = open_scorer(spec.scorer)
+    if schedule := scorer.schedule(settings, rung, images - held_out):
+        own = spec.scorer if callable(scorer) else None
+        judge = TrialTraining(
+            defense=spec.defense, settings=schedule, check_steps=settings.check_steps, scorer=own
+        )
     return network_trial(spec, network, judge, held_out, "trials' images", ("trial",))
 
 
@@ -101,61 +101,31 @@ def network_trial(
     )
 
 
-def trial_reward(result: TrialResult, scorer: object) -> float:
-    if isinstance(scorer, Training):
-        return reward_of(result.measures, scorer.objective) if result.measures else 0.0
-    assert result.score is not None
-    return squashed(result.score)
-
-
-class _Trials:
-    def __init__(self, spec: SearchSpec, info: DataInfo, images: int, context: Context) -> None:
-        self._spec, self._info, self._images, self._context = spec, info, images, context
-        self._scorer, self._space = open_scorer(spec.scorer), open_space(spec.space, spec.settings, info)
-        self._seconds: dict[str, float] = {}
+class _StagedTrials(Judge):
+    def __init__(self, spec: SearchSpec, space: SearchSpace, seed: int, context: Context) -> None:
+        super().__init__(space, seed)
+        self._spec, self._context, self._scorer = spec, context, open_scorer(spec.scorer)
+        self._info, self._images = open_data(spec.data, context.data_dir)
+        self.seconds: dict[str, float] = {}
         """What each trial that the search has used cost, whichever search ran it."""
-        seed = derive_seed(spec.seed, "search")
-        start = partial(
-            start_strategy,
-            spec.strategy,
-            self._space.choices,
-            spec.settings.trials,
-            derive_seed(seed, "strategy"),
-        )
-        self._sizes = rung_sizes(start().trials, self._scorer)
-        self._search = TrialSearch(start, self._space, seed, self._reward, self._sizes[1:])
 
-    def search(self) -> tuple[SearchResult, float]:
-        spec, outcome = self._spec, self._search.run()
-        if isinstance(outcome, Unjudged):
-            raise StagesNeededError(self._stored(outcome), len(self._seconds) / sum(self._sizes))
-        result, ranked = outcome
-        self._list_trials([])
-        if spec.cap:
-            within = spec.cap.first_within(ranked, self._info)
-            result = result.model_copy(update={"genotype": within})
-        return result, sum(self._seconds.values())
-
-    def _trial(self, genotype: AnyGenotype, rung: int) -> TrialSpec:
-        network = GenotypeNetwork(genotype=genotype, size=self._spec.settings.size(self._space.kind))
-        return trial_spec(self._spec, network, self._images, rung)
-
-    def _reward(self, genotype: AnyGenotype, rung: int) -> float | None:
+    def reward(self, genotype: AnyGenotype, rung: int) -> float | None:
         key, cap = self._trial(genotype, rung).key, self._spec.cap
         if (record := self._context.run.stage(key).record()) is None:
             return None
         assert isinstance(record.result, TrialResult)
-        self._seconds[key] = record.seconds
-        return trial_reward(record.result, self._scorer) * (cap.discount(genotype, self._info) if cap else 1)
+        self.seconds[key] = record.seconds
+        return self._scorer.reward(record.result) * (cap.discount(genotype, self._info) if cap else 1)
 
-    def _stored(self, unjudged: Unjudged) -> list[PlannedStage]:
+    def ask_for(self, unjudged: Unjudged) -> list[PlannedStage]:
         trials = [self._trial(genotype, unjudged.rung) for genotype in unjudged.genotypes]
-        self._list_trials([trial.key for trial in trials])
+        # No plan names them, so this list is what keeps them from being cleaned away.
+        self._context.folder.write_trial_keys([*self.seconds, *(trial.key for trial in trials)])
         for trial in trials:
             write_atomically(self._context.run.stage(trial.key).spec_file, trial.model_dump_json())
-        numbered = enumerate(trials, start=len(self._seconds) + 1)
+        numbered = enumerate(trials, start=len(self.seconds) + 1)
         return [PlannedStage(key=trial.key, label=f"trial {number}") for number, trial in numbered]
 
-    def _list_trials(self, awaited: list[str]) -> None:
-        """No plan names them, so this list is what keeps them from being cleaned away."""
-        self._context.folder.write_trial_keys([*self._seconds, *awaited])
+    def _trial(self, genotype: AnyGenotype, rung: int) -> TrialSpec:
+        network = GenotypeNetwork(genotype=genotype, size=self._spec.settings.size(self.space.kind))
+        return trial_spec(self._spec, network, len(self._images), rung)

@@ -1,17 +1,70 @@
-"""What shared weights say of an audit's networks."""
+"""Shared weights in a stage: for a search's trials, and for an audit's networks."""
 
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from copy import deepcopy
+from typing import Any
 
-from robustbench_nas.core.results import SharedScores
+from robustbench_nas.core.data_info import DataInfo
+from robustbench_nas.core.genotype import AnyGenotype
+from robustbench_nas.core.results import SharedScores, Trial
 from robustbench_nas.core.values import derive_seed
 from robustbench_nas.searching.scorers.shared_weights import SharedTraining
-from robustbench_nas.searching.scorers.trained import SharedWeights
 from robustbench_nas.searching.spaces.cells import CellSpace
 from robustbench_nas.stages.inputs import open_data
 from robustbench_nas.stages.judging import Context
-from robustbench_nas.stages.searching import open_scorer
-from robustbench_nas.stages.specs import ScoresSpec
+from robustbench_nas.stages.specs import ScoresSpec, SearchSpec
 from robustbench_nas.strategies.driver import start_strategy
+
+log = logging.getLogger("robustbench_nas")
+
+
+class _Saving(SharedTraining):
+    spec: SearchSpec
+    context: Context
+    info: DataInfo
+
+    def reward(self, genotype: AnyGenotype, rung: int = 0) -> float:
+        return super().reward(genotype) * (
+            self.spec.cap.discount(genotype, self.info) if self.spec.cap else 1
+        )
+
+    def after_trial(self, trials: Sequence[Trial]) -> None:
+        checkpoints = self.context.checkpoints
+        if trials:
+            log.info("Trial %d of %d: reward %.4f", self.done, self.trainer.epochs, trials[-1].reward)
+        if checkpoints.due():
+            told = [trial.model_dump() for trial in trials]
+            checkpoints.save({"trainer": self.trainer.state_dict(), "done": self.done, "trials": told})
+        self.context.progress(self.done / self.trainer.epochs)
+
+
+@contextmanager
+def shared_trials(
+    spec: SearchSpec, trials: int, context: Context
+) -> Iterator[tuple[SharedTraining, dict[str, Any]]]:
+    """The weights as far as they were trained, and the checkpoint that says so."""
+    info, images = open_data(spec.data, context.data_dir)
+    shared = _Saving(
+        images,
+        spec.defense,
+        spec.threat,
+        spec.settings,
+        info=info,
+        objective=spec.scorer.options["objective"] if spec.scorer else None,
+        trials=trials,
+        seed=derive_seed(spec.seed, "search"),
+        device=context.device,
+    )
+    shared.spec, shared.context, shared.info = spec, context, info
+    if saved := context.checkpoints.restore() or {}:
+        shared.trainer.load_state_dict(saved["trainer"])
+        shared.done = saved.get("done") or len(saved["trials"])
+        log.info("Resuming after trial %d.", shared.done)
+    with shared.proven():
+        context.checkpoints.leave_out_warm_up()
+        yield shared, saved
 
 
 def shared_scores_stage(spec: ScoresSpec, context: Context) -> SharedScores:
@@ -19,40 +72,19 @@ def shared_scores_stage(spec: ScoresSpec, context: Context) -> SharedScores:
 
     So no network is favoured by coming late, as those of a real search are.
     """
-    search, checkpoints, seed = spec.search, context.checkpoints, derive_seed(spec.search.seed, "search")
-    info, images = open_data(spec.data, context.data_dir)
-    space, scorer = CellSpace(search.settings), open_scorer(search.scorer)
-    assert isinstance(scorer, SharedWeights)
-    strategy = start_strategy(search.strategy, space.choices, search.settings.trials, seed)
-    shared = SharedTraining(
-        images,
-        search.defense,
-        search.threat,
-        search.settings,
-        info=info,
-        objective=scorer.objective,
-        trials=strategy.trials,
-        seed=seed,
-        device=context.device,
+    search, seed, rewards = spec.search, derive_seed(spec.search.seed, "search"), []
+    strategy = start_strategy(
+        search.strategy, CellSpace(search.settings).choices, search.settings.trials, seed
     )
-    last, rewards = strategy.trials - 1, list[float]()
-    if saved := checkpoints.restore():
-        shared.trainer.load_state_dict(saved["trainer"])
-    done = saved["done"] if saved else 0
-    with shared.proven():
-        checkpoints.leave_out_warm_up()
-        for number in range(last):
-            choice = strategy.ask()
-            strategy.tell(choice, 0.0)
-            if number >= done:
-                shared.train(space.sampled(choice), number)
-                if checkpoints.due():
-                    checkpoints.save({"trainer": shared.trainer.state_dict(), "done": number + 1})
-                context.progress((number + 1) / (last + len(spec.genotypes)))
+    with shared_trials(search, strategy.trials, context) as (shared, _):
+        for number in range(strategy.trials - 1):
+            strategy.tell(choice := strategy.ask(), 0.0)
+            if number >= shared.done:
+                shared.train(shared.network(choice))
+                shared.after_trial([])
         state = deepcopy(shared.trainer.state_dict())
         for genotype in spec.genotypes:
             shared.trainer.load_state_dict(deepcopy(state))  # An optimiser keeps the tensors that it loads.
-            shared.train(genotype, last)
-            rewards.append(shared.reward())
-            context.progress((last + len(rewards)) / (last + len(spec.genotypes)))
+            shared.done = strategy.trials - 1
+            rewards.append(shared.reward(genotype))
     return SharedScores(rewards=tuple(rewards), warnings=shared.doubts(rewards))

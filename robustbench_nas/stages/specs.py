@@ -7,8 +7,8 @@ from pydantic import Field, TypeAdapter
 
 from robustbench_nas.core.component import Component, UsedFile
 from robustbench_nas.core.genotype import Genotype, GenotypeNetwork, NetworkSize
-from robustbench_nas.core.keys import identity
-from robustbench_nas.core.norms import NormName
+from robustbench_nas.core.keys import NOT_KEYED, identity
+from robustbench_nas.core.manifest import StageKey, Target
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.core.values import Frozen, digest
 from robustbench_nas.searching.settings import SearchSettings
@@ -66,6 +66,8 @@ class TrialTraining(Frozen):
     defense: Component
     settings: TrainSettings
     check_steps: int
+    scorer: Component | None = None
+    """One that scores the trained network itself."""
 
 
 class TrialSpec(_Stage):
@@ -178,7 +180,7 @@ class EvaluateSpec(_Attacking):
     attacker: str | None = None
     """The training whose learned attacker makes them."""
     threat: ThreatModel
-    target: str | int | None = None
+    target: Target | None = None
     counts_passes: bool = False
     keeps_images: bool = False
 
@@ -187,38 +189,23 @@ class EvaluateSpec(_Attacking):
         return tuple(dict.fromkeys(filter(None, (self.model, self.source, self.attacker, self.stand_in))))
 
 
-class DistanceSpec(_Attacking):
-    kind: Literal["distances"] = "distances"
-    norm: NormName
+class MeasureSpec(_Attacking):
+    kind: Literal["measure"] = "measure"
+    measurement: Component
+    threat: ThreatModel
+    fingerprint: str
+    """That of the files which it reads."""
+    stored_as: Annotated[StageKey | None, NOT_KEYED] = None
+    """The key under which the folder has this stage already, if that is another."""
+
+    @cached_property
+    def key(self) -> str:
+        return self.stored_as or f"{self.kind}-{digest(identity(self))}"
 
     @property
     def parents(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(filter(None, (self.model, self.stand_in))))
 
 
-class CorruptionSpec(_Stage):
-    kind: Literal["corruptions"] = "corruptions"
-    model: str
-    path: str
-    fingerprint: str
-    limit: int | None
-    batch_size: int | None
-    seed: int
-
-    @property
-    def parents(self) -> tuple[str, ...]:
-        return (self.model,)
-
-
-Spec = (
-    SearchSpec
-    | TrialSpec
-    | ScoresSpec
-    | TrainSpec
-    | EpochSpec
-    | LoadSpec
-    | EvaluateSpec
-    | DistanceSpec
-    | CorruptionSpec
-)
+Spec = SearchSpec | TrialSpec | ScoresSpec | TrainSpec | EpochSpec | LoadSpec | EvaluateSpec | MeasureSpec
 SPEC: TypeAdapter[Spec] = TypeAdapter(Annotated[Spec, Field(discriminator="kind")])

@@ -15,8 +15,8 @@ from robustbench_nas.core.genotype import GenotypeNetwork
 from robustbench_nas.core.results import ModelResult
 from robustbench_nas.core.values import derive_seed
 from robustbench_nas.data.datasets import any_test_images, open_dataset
-from robustbench_nas.data.extra_images import ExtraImages
 from robustbench_nas.data.images import Images
+from robustbench_nas.data.reading.extra_images import ExtraImages
 from robustbench_nas.data.splits import in_turns
 from robustbench_nas.defenses.protocol import is_adversarial
 from robustbench_nas.models.defended import with_wrapper, wraps

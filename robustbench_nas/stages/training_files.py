@@ -6,11 +6,11 @@ from typing import TypedDict
 
 from robustbench_nas.core.component import UsedFile
 from robustbench_nas.core.data_info import DataInfo
+from robustbench_nas.core.digests import file_digest
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.paths import user_path
-from robustbench_nas.data.extra_images import ExtraImages
+from robustbench_nas.data.reading.extra_images import ExtraImages
 from robustbench_nas.models.io.checkpoints import split_key
-from robustbench_nas.plugins.user_files import file_digest
 from robustbench_nas.training.curves import check_tensorboard
 from robustbench_nas.training.diagnosis import missing_extra_images
 from robustbench_nas.training.settings import TrainSettings

@@ -4,6 +4,7 @@ import torch
 from torch import nn
 
 from robustbench_nas.attacks.randomness import ImageGenerator
+from robustbench_nas.core.component import Component
 from robustbench_nas.core.errors import DivergedError
 from robustbench_nas.core.results import TrialResult
 from robustbench_nas.core.values import derive_seed
@@ -33,17 +34,21 @@ def trial_stage(spec: TrialSpec, context: Context) -> tuple[TrialResult, float |
         # This check is for the judging, and comes before the clock starts. The training makes its own.
         with proven(model.to(context.device).eval(), first_images(held), context.device):
             return _trained(model, spec, spec.judge, rest, held, info.classes, context)
-    device, rows = context.device, torch.arange(len(held))
-    x, y = held.batch(rows, device), held.labels.to(device)
-    with (
-        proven(model.to(device), first_images(held), device, training=True),
-        seeded_globals(spec.seed, device),
-    ):
-        scorer, generator = create("scorers", spec.judge), ImageGenerator(spec.seed, rows.to(device))
+    with proven(model.to(context.device), first_images(held), context.device, training=True):
         seen = find_view(model, held, spec.threat, info.classes, may_mask=False).of(model)
         context.checkpoints.leave_out_warm_up()
-        score = checked_score(scorer(seen, x, y, spec.threat, generator), spec.judge.name)
-    return TrialResult(score=score), None
+        return TrialResult(score=_score(spec.judge, seen, held, spec, context.device)), None
+
+
+def _score(scorer: Component, model: nn.Module, held: Images, spec: TrialSpec, device: torch.device) -> float:
+    rows = torch.arange(len(held))
+    x, y, generator = (
+        held.batch(rows, device),
+        held.labels.to(device),
+        ImageGenerator(spec.seed, rows.to(device)),
+    )
+    with seeded_globals(spec.seed, device):
+        return checked_score(create("scorers", scorer)(model, x, y, spec.threat, generator), scorer.name)
 
 
 def _trained(
@@ -89,4 +94,5 @@ def _trained(
         measures = check.measures(view.of(model), pgd_steps=training.check_steps)
     except DivergedError:
         return TrialResult(), None
-    return TrialResult(measures=measures, warnings=trained.result.warnings), seconds
+    score = _score(training.scorer, view.of(model).eval(), held, spec, device) if training.scorer else None
+    return TrialResult(measures=measures, score=score, warnings=trained.result.warnings), seconds

@@ -8,12 +8,12 @@ from contextlib import suppress
 from typing import Any
 
 from robustbench_nas.core.errors import InputError
-from robustbench_nas.core.manifest import EVALUATIONS, STAGE_KEY, Manifest, Row, SeedRun, Table
+from robustbench_nas.core.manifest import STAGE_KEY, Manifest, Row, SeedRun, Table
 from robustbench_nas.core.values import digest
 from robustbench_nas.store.run_folder import RunFolder
 
 # Seeds of one row may differ in these, and still be samples of the same experiment.
-_FREE_FIELDS = ("seed", "threads", "path")
+_FREE_FIELDS = ("seed", "threads", "path", "stored_as")
 
 
 class PlanJoiner:
@@ -27,9 +27,7 @@ class PlanJoiner:
             raise InputError(f"the profiles are {first.profile} and {second.profile}.")
         tables = {table.name: table for table in first.tables}
         for table in second.tables:
-            tables[table.name] = self._join_tables(
-                tables.get(table.name, table), table, first.grid == EVALUATIONS
-            )
+            tables[table.name] = self._join_tables(tables.get(table.name, table), table, first.adds_up)
         digests = sorted({first.grid_digest, second.grid_digest})
         commands = [*first.command.split(" && "), *second.command.split(" && ")]
         reduced = first.reduced or ""
@@ -80,7 +78,7 @@ class PlanJoiner:
 
     def _settings(self, run: SeedRun) -> dict[str, Any]:
         """All that one seed's results depend on, by dotted names."""
-        return dict(self._flattened("", run.model_dump(exclude={"seed", "search", "counted"})))
+        return dict(self._flattened("", run.model_dump(exclude={"seed", "search", "counted", "targeted"})))
 
     def _flattened(self, name: str, value: Any) -> Iterator[tuple[str, Any]]:
         if isinstance(value, str) and re.fullmatch(STAGE_KEY, value):

@@ -13,7 +13,8 @@ from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.manifest import STAGE_KEY, Manifest, PlannedStage
 from robustbench_nas.core.values import digest
 from robustbench_nas.store.atomic import remove_leftovers, write_atomically
-from robustbench_nas.store.migrations.from_format_1 import Spec, spec_as_stored
+from robustbench_nas.store.migrations import from_format_1, from_format_2
+from robustbench_nas.store.migrations.from_format_1 import Spec
 from robustbench_nas.store.stage_folder import StageFolder
 from robustbench_nas.store.versions import read_stored, refuse_newer
 
@@ -44,7 +45,8 @@ class RunFolder:
 
     def as_stored(self, spec: Spec) -> Spec:
         """`spec`, or the one under whose key an earlier release stored the same stage here."""
-        return spec_as_stored(spec, self.root / "stages")
+        stages = self.root / "stages"
+        return from_format_2.spec_as_stored(from_format_1.spec_as_stored(spec, stages), stages)
 
     def stored_keys(self) -> list[str]:
         """Every stage that has a folder, whether or not a plan uses it."""

@@ -10,42 +10,24 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
+from robustbench_nas.core.digests import file_digest
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.manifest import STAGE_KEY
 from robustbench_nas.core.records import Failure, Record
 from robustbench_nas.store.atomic import write_atomically
-from robustbench_nas.store.digests import file_digest
 from robustbench_nas.store.versions import read_stored
 
 
 class StageFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
-
-    @property
-    def spec_file(self) -> Path:
-        return self.path / "spec.json"
-
-    @property
-    def checkpoint_file(self) -> Path:
-        return self.path / "checkpoint.pt"
-
-    @property
-    def model_file(self) -> Path:
-        return self.path / "model.safetensors"
-
-    @property
-    def genotype_file(self) -> Path:
-        return self.path / "genotype.json"
-
-    @property
-    def trials_file(self) -> Path:
+        self.spec_file, self.record_file = path / "spec.json", path / "result.json"
+        self.failure_file, self.log_file = path / "failure.json", path / "log.txt"
+        self.checkpoint_file, self.digest_file = path / "checkpoint.pt", path / "digest.txt"
+        self.model_file, self.genotype_file = path / "model.safetensors", path / "genotype.json"
+        self.per_image_file = path / "per-image.npz"
+        self.trials_file = path / "trials.json"
         """The keys of the stages that a search has asked for."""
-        return self.path / "trials.json"
-
-    @property
-    def per_image_file(self) -> Path:
-        return self.path / "per-image.npz"
 
     def images_file(self, first_row: int) -> Path:
         """The adversarial images of the pool that starts at that row."""
@@ -54,22 +36,6 @@ class StageFolder:
     @property
     def images_files(self) -> list[Path]:
         return sorted(self.path.glob("adversarial-*.npz"))
-
-    @property
-    def record_file(self) -> Path:
-        return self.path / "result.json"
-
-    @property
-    def failure_file(self) -> Path:
-        return self.path / "failure.json"
-
-    @property
-    def digest_file(self) -> Path:
-        return self.path / "digest.txt"
-
-    @property
-    def log_file(self) -> Path:
-        return self.path / "log.txt"
 
     def trial_keys(self) -> list[str]:
         try:

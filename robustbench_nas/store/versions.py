@@ -1,6 +1,7 @@
 """Opening a stored file of any format: today's, an earlier one, or a later one, which is refused."""
 
 import json
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
@@ -10,23 +11,30 @@ from pydantic import BaseModel, ValidationError
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.manifest import Manifest
 from robustbench_nas.core.records import Record
-from robustbench_nas.store.migrations import from_format_1
+from robustbench_nas.store.migrations import from_format_1, from_format_2
 
 CHECKPOINT_FORMAT = 2
-_FROM_FORMAT_1: dict[type[BaseModel], Any] = {Manifest: from_format_1.manifest, Record: from_format_1.record}
+_STEPS: dict[type[BaseModel], list[Callable[[dict[str, Any], Path], None]]] = {
+    Manifest: [lambda *_: None, from_format_2.manifest],
+    Record: [from_format_1.record, from_format_2.record],
+}
+"""From format 1 up. Each changes a file's JSON, in memory, to that of the next format."""
 Stored = TypeVar("Stored", bound=BaseModel)
 
 
 def read_stored(file: Path, model: type[Stored]) -> Stored:
     """A damaged file raises ValidationError."""
-    try:
-        return model.model_validate_json(file.read_bytes())
-    except ValidationError:
-        refuse_newer(file, model)
-        match _content(file):
-            case {"format": 1} as stored if model in _FROM_FORMAT_1:
-                return _FROM_FORMAT_1[model](stored)
-        raise
+    content = file.read_bytes()
+    with suppress(ValidationError):
+        return model.model_validate_json(content)
+    refuse_newer(file, model)
+    with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
+        stored = json.loads(content)
+        for step in _STEPS[model][stored["format"] - 1 :]:
+            step(stored, file)
+            stored["format"] += 1
+        content = json.dumps(stored).encode()
+    return model.model_validate_json(content)
 
 
 def checkpoint_state(saved: dict[str, Any], file: Path) -> dict[str, Any]:
@@ -40,15 +48,12 @@ def checkpoint_state(saved: dict[str, Any], file: Path) -> dict[str, Any]:
 
 def refuse_newer(file: Path, model: type[BaseModel]) -> None:
     """A later version's file must not pass for a damaged one, which would be overwritten."""
-    known = model.model_fields["format"].default
-    match _content(file):
+    known, stored = model.model_fields["format"].default, None
+    with suppress(FileNotFoundError, ValueError):
+        stored = json.loads(file.read_bytes())
+    match stored:
         case {"format": int(found)} if found > known:
             raise InputError(
                 f"{file} has format {found}, and this version of rbnas reads format {known}. "
                 "Upgrade rbnas, or use another folder."
             )
-
-
-def _content(file: Path) -> Any:
-    with suppress(FileNotFoundError, ValueError):
-        return json.loads(file.read_bytes())

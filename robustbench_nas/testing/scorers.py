@@ -9,7 +9,6 @@ from robustbench_nas.core.errors import PluginError
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.runtime.seeding import seeded_globals
 from robustbench_nas.searching.scorers.protocol import checked_score
-from robustbench_nas.searching.scorers.trained import SharedWeights, Training
 from robustbench_nas.testing.faults import Cases, Factory, FaultError, generator_for, require
 
 
@@ -19,8 +18,8 @@ def cases(factory: Factory) -> Cases:
 
 
 def _scores(factory: Factory, images: int) -> None:
-    if isinstance(factory(), SharedWeights | Training):
-        return  # These are settings, which the search itself carries out.
+    if not callable(factory()):
+        return  # It only has settings, which the search itself carries out.
     require(
         _score(factory, images) == _score(factory, images),
         "the same network and seed gave another score; draw only from the generator or from torch",

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from robustbench_nas.core.values import derive_seed
 from robustbench_nas.data.augment import Augmentation
-from robustbench_nas.data.extra_images import ExtraImages
 from robustbench_nas.data.images import Images, TensorImages
 from robustbench_nas.data.mixing import Mixing
 from robustbench_nas.data.prefetch import prefetched
+from robustbench_nas.data.reading.extra_images import ExtraImages
 from robustbench_nas.data.splits import class_sizes
 from robustbench_nas.training.settings import LoopSettings
 

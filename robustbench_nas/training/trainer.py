@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -15,7 +16,7 @@ from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.core.values import derive_seed
 from robustbench_nas.data.images import Images
 from robustbench_nas.defenses.protocol import Defense
-from robustbench_nas.evaluation.gradient_errors import graph_nodes
+from robustbench_nas.evaluation.probes.gradient_errors import graph_nodes
 from robustbench_nas.plugins.components import create
 from robustbench_nas.runtime.devices import autotuned
 from robustbench_nas.runtime.precision import uses_bf16
@@ -124,6 +125,14 @@ class Trainer:
         """Compile the network for the steps. In torch 2.11, `Module.compile` skips an `nn.Sequential`."""
         self.objective.model = cast(nn.Module, torch.compile(self.objective.model))
         self.objective.frozen_in_attacks = self._parameters
+
+    def attack_in_train_mode(self) -> None:
+        """For one of our own defenses, of which most are frozen."""
+        defense: Any = self.defense
+        if isinstance(defense, nn.Module):
+            defense.mode = "train"  # type: ignore[assignment]
+        else:
+            self.objective.defense = replace(defense, mode="train")
 
     def eps_share(self, done: float) -> float:
         share = self.settings.eps_share(done)

@@ -87,7 +87,7 @@ class Watch:
 
     def switch_mode_if_escaped(self) -> None:
         if any(warning.code == Code.TRAINING_SWITCHED_MODE for warning in self._history.warnings):
-            object.__setattr__(self._trainer.defense, "mode", "train")  # Most defenses are frozen.
+            self._trainer.attack_in_train_mode()
 
     def warnings(self, kept: int) -> list[Caveat]:
         trainer, history = self._trainer, self._history

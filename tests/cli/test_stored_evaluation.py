@@ -145,7 +145,7 @@ def test_folders_with_other_attacks_on_one_checkpoint_merge(problem):
         (["--target", "least"], "a target is"),
         (["--corruptions", "missing"], "no folder"),
         (["--corruptions", "."], "holds no corruptions"),
-        (["--attack", "learned"], "is not stored"),
+        (["--attack", "learned"], "holds no attacker"),
         (["--out", "a.pth"], "a file is in the way"),
     ],
 )

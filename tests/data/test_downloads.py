@@ -15,8 +15,8 @@ from scipy.io import savemat
 from torchvision import datasets
 
 from robustbench_nas.core.errors import InputError
-from robustbench_nas.data import tiny_imagenet
-from robustbench_nas.data.downloads import CIFAR10, CIFAR100, MNIST, SVHN, FashionMNIST
+from robustbench_nas.data.built_in import tiny_imagenet
+from robustbench_nas.data.built_in.downloads import CIFAR10, CIFAR100, MNIST, SVHN, FashionMNIST
 
 PIXELS = np.random.default_rng(0).integers(256, size=(2, 3 * 32 * 32), dtype=np.uint8)
 IMAGES, LABELS = "t10k-images-idx3-ubyte.gz", "t10k-labels-idx1-ubyte.gz"

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 
-from robustbench_nas.data.pickles import read_saved
+from robustbench_nas.data.reading.pickles import read_saved
 
 TENSORS = {
     "view": torch.arange(12.0).view(3, 4).T[1:],

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from robustbench_nas.core.errors import InputError
-from robustbench_nas.data.decoding import Decoder
 from robustbench_nas.data.prefetch import BATCHES_AHEAD, prefetched
+from robustbench_nas.data.reading.decoding import Decoder
 from tests.data.test_folders import opened, write
 
 # Only a failing test waits this long.

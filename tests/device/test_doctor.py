@@ -16,7 +16,7 @@ def failures(result):
 
 @pytest.fixture
 def two_ops(monkeypatch):
-    monkeypatch.setattr("robustbench_nas.cli.doctor_checks.available", lambda _: ["avg3", "max3"])
+    monkeypatch.setattr("robustbench_nas.testing.device.available", lambda _: ["avg3", "max3"])
 
 
 @pytest.mark.slow

@@ -48,7 +48,11 @@ def test_a_saved_attacker_attacks_any_model_nearly_as_well_as_is_possible(files,
 
 def test_a_model_file_brings_its_own_attacker_or_says_that_it_has_none(files):
     flags = ["--dataset", "digits", "--eps", "0.1", "--limit", 20, "--attack", "learned"]
-    assert rbnas("evaluate", files["rnn-adv"], *flags).code == 0
+    direct, stored = (
+        json.loads(rbnas("evaluate", files["rnn-adv"], *flags, "--json", *more).out)
+        for more in ([], ["--workers", 1])
+    )
+    assert stored["robust"] == direct["robust"]
     assert rb.load_model(files["rnn-adv"])(torch.rand(2, 1, 8, 8)).shape == (2, 10)
     result = rbnas("evaluate", files["standard"], *flags)
     assert (result.code, "holds no attacker" in result.err) == (2, True)

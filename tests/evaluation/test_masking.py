@@ -76,10 +76,10 @@ def test_without_a_stand_in_the_cascade_still_beats_each_mask_and_names_it(weak,
 
 
 @pytest.mark.parametrize("kind", MASKS)
-def test_pgd_alone_is_right_or_comes_with_a_warning(weak, kind):
+def test_pgd_alone_is_right_or_comes_with_the_warning_that_names_the_mask(weak, kind):
     model, x, y = weak
     result = rb.evaluate(Masked(model, MASKS[kind][0]), x, y, eps=EPS, attacks=["pgd"])
-    assert result.robust_accuracy <= 0.1 or result.warnings
+    assert result.robust_accuracy <= 0.1 or codes(result) & MASKS[kind][1]
 
 
 def test_a_model_that_returns_only_its_decision_gives_warnings(weak):

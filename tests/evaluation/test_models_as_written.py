@@ -12,7 +12,7 @@ from torch.nn import functional as F
 import robustbench_nas as rb
 from benchmarks.disguises import Disguised
 from robustbench_nas.core.threat import ThreatModel
-from robustbench_nas.data.digits import Digits
+from robustbench_nas.data.built_in.digits import Digits
 from robustbench_nas.models.probing import count_classes, misfit
 from tests.attacks.linear import best_margins, linear_problem
 

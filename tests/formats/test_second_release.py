@@ -4,9 +4,12 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 
-from robustbench_nas.stages.specs import SPEC, Spec
+import robustbench_nas as rb
+from robustbench_nas.stages.specs import SPEC, MeasureSpec, Spec
+from robustbench_nas.store.run_folder import RunFolder
 from tests.command import rbnas
 
 STORED = Path(__file__).with_name("v2")
@@ -21,10 +24,15 @@ def in_a_copy(tmp_path, monkeypatch):
 
 
 def test_each_stored_spec_of_every_kind_still_has_its_key():
-    files = STORED.parent.glob("v*/run/stages/*/spec.json")
+    migrated = ("distances", "corruptions")  # Their reuse is tested below.
+    files = (
+        file
+        for file in STORED.parent.glob("v*/run/stages/*/spec.json")
+        if not file.parent.name.startswith(migrated)
+    )
     specs = {file.parent.name: SPEC.validate_json(file.read_bytes()) for file in files}
     assert [spec.key for spec in specs.values()] == list(specs)
-    assert {type(spec) for spec in specs.values()} == set(Spec.__args__)
+    assert {type(spec) for spec in specs.values()} == set(Spec.__args__) - {MeasureSpec}
 
 
 def test_the_folder_gives_its_leaderboard():
@@ -55,3 +63,31 @@ def test_the_checkpoint_of_an_averaged_training_resumes():
     assert "Resuming after epoch 1" in (training / "log.txt").read_text()
     first, second = json.loads((training / "result.json").read_text())["result"]["epochs"]
     assert (first, second["loss"]) == (stored[0], pytest.approx(stored[1]["loss"], rel=1e-2))
+
+
+@pytest.mark.parametrize("is_run_again", [False, True])
+def test_its_distances_and_corruptions_reach_the_report(is_run_again):
+    (distances,), (corruptions,) = (
+        Path("run/stages").glob(f"{kind}-*") for kind in ("distances", "corruptions")
+    )
+    found, stored = (
+        np.load(distances / "per-image.npz"),
+        json.loads((corruptions / "result.json").read_text()),
+    )
+    if is_run_again:
+        assert rbnas(*BENCH, FIXED).code == 0
+    details = {table.name: table.rows for table in rb.load_report("run", grid="grid").details}
+    assert details["distances"][0].values["Median distance"].mean == np.median(found["distance"])
+    kind, accuracies = next(iter(stored["result"]["accuracy"].items()))
+    assert details["corruptions"][0].name == kind
+    assert [details["corruptions"][0].values[str(level)].mean for level in range(1, 6)] == accuracies
+
+
+def test_a_plan_of_format_2_names_its_targeted_attacks_only_by_their_columns():
+    plan = json.loads(Path("run/plans/grid.json").read_text())
+    attacks = plan["tables"][0]["rows"][0]["runs"][0]["attacks"]
+    attacks["pgd (target 3)"] = next(iter(attacks.values()))
+    Path("run/plans/grid.json").write_text(json.dumps(plan))
+    assert RunFolder(Path("run"), "grid").manifest().tables[0].rows[0].runs[0].targeted == {
+        "pgd (target 3)": "pgd"
+    }

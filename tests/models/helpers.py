@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from robustbench_nas.core.genotype import NetworkSize
-from robustbench_nas.data.digits import Digits
+from robustbench_nas.data.built_in.digits import Digits
 from robustbench_nas.models.building import build_model, resolve_model
 from robustbench_nas.plugins.registry import Plugin, available
 

@@ -7,9 +7,9 @@ from benchmarks.speed.plain_networks import PlainNetwork
 from benchmarks.speed.plain_ops import copy_weights
 from robustbench_nas.core.errors import PluginError
 from robustbench_nas.core.genotype import Cell, Edge, Genotype, GenotypeNetwork, NetworkSize
+from robustbench_nas.data.built_in.digits import Digits
+from robustbench_nas.data.built_in.downloads import CIFAR10, MNIST
 from robustbench_nas.data.datasets import open_dataset, resolve_dataset
-from robustbench_nas.data.digits import Digits
-from robustbench_nas.data.downloads import CIFAR10, MNIST
 from robustbench_nas.models.building import build_model, resolve_model
 from robustbench_nas.models.cells.network import CellNetwork
 from robustbench_nas.models.cost import count_parameters

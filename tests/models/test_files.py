@@ -6,7 +6,7 @@ from safetensors.torch import save_file
 import robustbench_nas as rb
 from robustbench_nas.core.component import Component
 from robustbench_nas.core.genotype import GenotypeNetwork, NetworkSize
-from robustbench_nas.data.digits import Digits
+from robustbench_nas.data.built_in.digits import Digits
 from robustbench_nas.models.building import build_model, resolve_model
 from robustbench_nas.models.io.files import save_model
 from robustbench_nas.models.normalize import Normalized

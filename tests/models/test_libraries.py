@@ -9,7 +9,7 @@ from torchvision.transforms.functional import to_pil_image, to_tensor
 
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.genotype import NetworkSize
-from robustbench_nas.data.downloads import CIFAR10
+from robustbench_nas.data.built_in.downloads import CIFAR10
 from robustbench_nas.models.io.loading import open_model
 from tests.models.helpers import built, disturbed
 

@@ -11,9 +11,9 @@ import robustbench_nas as rb
 from benchmarks import reference_models
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.genotype import NetworkSize
+from robustbench_nas.data.built_in.digits import Digits
+from robustbench_nas.data.built_in.downloads import CIFAR10
 from robustbench_nas.data.datasets import open_dataset, resolve_dataset
-from robustbench_nas.data.digits import Digits
-from robustbench_nas.data.downloads import CIFAR10
 from robustbench_nas.models.building import build_model, resolve_model
 from robustbench_nas.models.io.files import save_model
 from robustbench_nas.models.io.loading import open_model

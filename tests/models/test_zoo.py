@@ -8,7 +8,7 @@ import robustbench_nas as rb
 from benchmarks.reference_models import CHECKPOINTS
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.genotype import NetworkSize
-from robustbench_nas.data.downloads import CIFAR10, MNIST
+from robustbench_nas.data.built_in.downloads import CIFAR10, MNIST
 from robustbench_nas.models.cost import count_parameters
 from robustbench_nas.models.io.loading import open_model
 from robustbench_nas.plugins import components

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from robustbench_nas.data.downloads import CIFAR10
+from robustbench_nas.data.built_in.downloads import CIFAR10
 from robustbench_nas.ops.building import build_op
 from robustbench_nas.ops.conv_bn import ConvBN
 from tests.models.helpers import built, register

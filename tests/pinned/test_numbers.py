@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import robustbench_nas as rb
-from robustbench_nas.data.digits import Digits
+from robustbench_nas.data.built_in.digits import Digits
 from tests.command import TINY_GRID, rbnas
 
 PINNED = json.loads(Path(__file__).with_name("numbers.json").read_text(encoding="utf-8"))

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from robustbench_nas.data.downloads import MNIST
+from robustbench_nas.data.built_in.downloads import MNIST
 from robustbench_nas.grids.grid import load_grid
 from robustbench_nas.planning import speed
 from robustbench_nas.planning.estimate import estimate_seconds

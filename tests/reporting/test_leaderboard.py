@@ -111,7 +111,7 @@ def test_a_training_whose_own_check_was_fooled_is_marked_unless_it_is_attacked_a
     )
     run.table(sound, fooled, apart.model_copy(update={"training_eps": 0.1}))
     codes = [[warning.code for warning in row.warnings] for row in run.report().leaderboard[0].rows]
-    assert codes == [[], ["training-check-fooled"], []]
+    assert codes == [[], ["training-check-weak"], []]
 
 
 def test_a_seed_that_only_one_table_has_does_not_flatter_the_worst_case(run):

@@ -8,13 +8,13 @@ from robustbench_nas.data.datasets import open_dataset, resolve_dataset
 from robustbench_nas.models.building import build_model
 from robustbench_nas.models.cost import count_parameters
 from robustbench_nas.plugins.components import resolve
-from robustbench_nas.searching.loop import search
 from robustbench_nas.searching.scorers.supernet import Supernet
 from robustbench_nas.searching.settings import SearchSettings
 from robustbench_nas.searching.size_cap import SizeCap
 from robustbench_nas.searching.spaces.cells import CellSpace
 from robustbench_nas.training.checkpoints import Checkpoints
 from robustbench_nas.training.trainer import Trainer
+from tests.search.shared import shared_search
 
 DIGITS = open_dataset(resolve_dataset("digits"), None)
 FGSM_RS, THREAT, CPU = resolve("defenses", "fgsm-rs"), ThreatModel.parse(0.1), torch.device("cpu")
@@ -23,18 +23,8 @@ SMALL |= {"batch_size": 32, "epoch_images": 64, "held_out": 64}
 
 
 def searched(folder, seed=0, progress=lambda _: None, cap=None, **settings):
-    return search(
-        resolve("strategies", "abandit:repeats=1"),
-        DIGITS.load("train"),
-        FGSM_RS,
-        THREAT,
-        SearchSettings(**SMALL | settings),
-        info=DIGITS.info,
-        cap=cap,
-        seed=seed,
-        device=CPU,
-        checkpoints=Checkpoints(folder / "checkpoint.pt", interval=0),
-        progress=progress,
+    return shared_search(
+        folder, "abandit:repeats=1", SearchSettings(**SMALL | settings), CPU, seed, progress, cap
     )
 
 
@@ -96,7 +86,7 @@ def test_a_seed_fixes_the_search_and_an_interruption_changes_nothing(tmp_path):
 
 def test_a_search_says_when_its_rewards_stay_near_chance(tmp_path):
     assert [warning.code for warning in searched(tmp_path / "a", lr=1e-9).warnings] == ["search-near-chance"]
-    assert searched(tmp_path / "b", optimizer="adam", lr=0.05, epoch_images=256).warnings == ()
+    assert searched(tmp_path / "b", optimizer="adam", lr=0.05, epoch_images=768).warnings == ()
 
 
 def test_the_reward_mixes_clean_and_robust_accuracy(tmp_path):

@@ -17,10 +17,10 @@ import robustbench_nas as rb
 from robustbench_nas.core.errors import PluginError
 from robustbench_nas.core.uncertainty import Sample
 from robustbench_nas.plugins.components import resolve
+from robustbench_nas.searching.loop import Judge, Search, Unjudged
 from robustbench_nas.searching.scorers.protocol import squashed
 from robustbench_nas.searching.settings import SearchSettings
 from robustbench_nas.searching.spaces.opening import open_space
-from robustbench_nas.searching.trials import TrialSearch, Unjudged
 from robustbench_nas.store.claims import claim
 from robustbench_nas.store.run_folder import RunFolder
 from robustbench_nas.store.status import read_status
@@ -33,6 +33,15 @@ PLUGINS = Path(__file__).with_name("plugins.py")
 DARTS = open_space(resolve("spaces", "darts:nodes=2"), SearchSettings(), DIGITS.info)
 
 
+class Judged(Judge):
+    def __init__(self, seed, rewards):
+        super().__init__(DARTS, seed)
+        self.rewards = rewards
+
+    def reward(self, genotype, rung):
+        return self.rewards(genotype, rung)
+
+
 def merit(genotype, rung=0):
     """Later rungs see what the first cannot."""
     return (1 + sum("sep" in op for op, _ in (genotype.reduce if rung else genotype.normal))) / 6
@@ -41,7 +50,7 @@ def merit(genotype, rung=0):
 def rounds_of(strategy, trials, finalists=()):
     judged, rounds = {}, []
     start = partial(start_strategy, resolve("strategies", strategy), DARTS.choices, trials, 0)
-    search = TrialSearch(start, DARTS, 0, lambda *trial: judged.get(trial), finalists)
+    search = Search(start, Judged(0, lambda *trial: judged.get(trial)), finalists)
     while isinstance(outcome := search.run(), Unjudged):
         rounds.append(outcome)
         judged |= {(one, outcome.rung): merit(one, outcome.rung) for one in outcome.genotypes}
@@ -81,7 +90,7 @@ def test_halving_trains_the_best_third_on_and_takes_the_last_rungs_winner():
 def test_halving_warns_of_finalists_that_diverged_and_ranks_finalists_first():
     def run(reward):
         start = partial(start_strategy, resolve("strategies", "random"), DARTS.choices, 18, 0)
-        return TrialSearch(start, DARTS, 0, reward, [6]).run()
+        return Search(start, Judged(0, reward), [6]).run()
 
     (warning,) = run(lambda genotype, rung: 0.0 if rung else merit(genotype))[0].warnings
     assert "6 of 24 trials diverged" in warning.message
@@ -192,7 +201,7 @@ def test_a_strategy_that_ignores_its_seed_is_stopped():
 
     seeds = iter(range(9))
     with pytest.raises(PluginError, match="cannot be replayed"):
-        TrialSearch(start, DARTS, 0, lambda *_: None).run()
+        Search(start, Judged(0, lambda *_: None)).run()
 
 
 def test_an_unfinished_search_keeps_its_trials_through_a_merge_and_runs_while_they_do(tmp_path):
@@ -262,3 +271,23 @@ def test_a_strategys_work_grows_in_step_with_its_trials(monkeypatch):
         dataset="digits", eps=0.1, strategy="evolution:population=3,tournament=2", set=keys, progress=False
     )
     assert next(asks) <= 15 * 40
+
+
+def test_a_scorer_in_a_users_file_gets_the_networks_that_the_built_in_one_trains(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "import robustbench_nas as rb\n"
+        "class Accuracy(rb.TrainingScorer):\n"
+        "    def __call__(self, model, x, y, threat, generator):\n"
+        "        return (model(x).argmax(1) == y).float().mean()\n"
+    )
+    results = []
+    for scorer in ("training:images=256", f"{tmp_path / 'mine.py'}:Accuracy:images=256"):
+        bench(out := tmp_path / str(len(results)), scorer=scorer, trials=2, lr=0.05)
+        results.append(
+            [json.loads(file.read_text())["result"] for file in out.glob("stages/trial-*/result.json")]
+        )
+    ours, theirs = (sorted(found, key=lambda result: result["measures"]["loss"]) for found in results)
+    assert [trial["measures"] for trial in theirs] == [trial["measures"] for trial in ours] != []
+    assert [trial["score"] for trial in theirs] == pytest.approx(
+        [trial["measures"]["clean"] for trial in ours]
+    )

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from robustbench_nas.data.digits import Digits
+from robustbench_nas.data.built_in.digits import Digits
 from robustbench_nas.stages.inputs import open_given
 from robustbench_nas.stages.specs import GivenModel
 

@@ -2,8 +2,8 @@ import os
 
 import pytest
 
+from robustbench_nas.core import digests
 from robustbench_nas.core.errors import InputError
-from robustbench_nas.store import digests
 from robustbench_nas.store.run_folder import RunFolder
 from tests.store.stages import store
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from robustbench_nas import InputError
-from robustbench_nas.data.extra_images import ExtraImages
+from robustbench_nas.data.reading.extra_images import ExtraImages
 from robustbench_nas.training.batches import BatchSource, ExtraShare
 from robustbench_nas.training.settings import TrainSettings
 from tests.training.helpers import CPU, DIGITS, IMAGES

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import robustbench_nas as rb
-from robustbench_nas.data.digits import Digits
+from robustbench_nas.data.built_in.digits import Digits
 from robustbench_nas.defenses.adversarial import FGSMRandomStart
 from robustbench_nas.models.zoo.fastnet import fastnet, side_by_side
 from robustbench_nas.training.muon import Muon, orthogonalised

@@ -13,7 +13,7 @@ from torch.nn import functional as F
 
 import robustbench_nas as rb
 from robustbench_nas.data.datasets import resolve_dataset
-from robustbench_nas.data.extra_images import ExtraImages
+from robustbench_nas.data.reading.extra_images import ExtraImages
 from robustbench_nas.planning.inputs import Inputs
 from robustbench_nas.stages.inputs import open_data
 from robustbench_nas.training.defense_state import parameters_to_train

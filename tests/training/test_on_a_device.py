@@ -5,15 +5,13 @@ import torch
 from torch import nn
 
 from robustbench_nas.core.errors import DeviceError
-from robustbench_nas.plugins.components import resolve
-from robustbench_nas.searching.loop import search
 from robustbench_nas.searching.settings import SearchSettings
 from robustbench_nas.training.batches import equal_batches
-from robustbench_nas.training.checkpoints import Checkpoints
 from robustbench_nas.training.trainer import Trainer
 from tests.device.faults import wrong_kernel
 from tests.device.simulated import simulated
-from tests.training.helpers import DIGITS, IMAGES, THREAT, trained, trainer_of
+from tests.search.shared import shared_search
+from tests.training.helpers import trained, trainer_of
 
 # Eleven images make batches of 4, 4 and 3 on the CPU.
 SHORT = {"epoch_images": 11, "batch_size": 4, "held_out": 4, "pad": 1, "flip": True, "cutout": 2}
@@ -22,18 +20,8 @@ FULL = {"mixup": 1, "cutmix": 1, "label_smoothing": 0.1, "awp": 0.01, "awp_from"
 
 def searched(folder, **settings):
     size = {"cells": 1, "nodes": 1, "reductions": (), "channels": 2, "trials": 1}
-    return search(
-        resolve("strategies", "random"),
-        IMAGES,
-        resolve("defenses", "fgsm-rs"),
-        THREAT,
-        SearchSettings(**SHORT | size | settings),
-        info=DIGITS.info,
-        cap=None,
-        seed=0,
-        device=torch.device("cuda"),
-        checkpoints=Checkpoints(folder / "checkpoint.pt"),
-        progress=lambda _: None,
+    return shared_search(
+        folder, "random", SearchSettings(**SHORT | size | settings), torch.device("cuda"), interval=2
     )
 
 

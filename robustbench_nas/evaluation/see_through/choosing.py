@@ -10,7 +10,7 @@ from torch import Tensor
 from robustbench_nas.attacks.ascent import ascend
 from robustbench_nas.attacks.losses import margin
 from robustbench_nas.core.threat import ThreatModel
-from robustbench_nas.evaluation.gradient_errors import gradient_error
+from robustbench_nas.evaluation.probes.gradient_errors import gradient_error
 from robustbench_nas.evaluation.see_through.front import Exit, find_exits
 from robustbench_nas.evaluation.see_through.gaps import GapFinder, pass_through_steps
 from robustbench_nas.evaluation.see_through.sites import Site

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from robustbench_nas.evaluation.gradient_errors import graph_nodes, has_no_derivative
+from robustbench_nas.evaluation.probes.gradient_errors import graph_nodes, has_no_derivative
 from robustbench_nas.runtime.torch_internals import saved, switches_autograd
 
 # These are all of autograd's nodes whose derivative is zero everywhere. The two divisions can round.

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from robustbench_nas.evaluation.gradient_errors import graph_nodes
+from robustbench_nas.evaluation.probes.gradient_errors import graph_nodes
 from robustbench_nas.evaluation.see_through.gaps import as_if, straight
 from robustbench_nas.evaluation.see_through.tail import agreeing
 from robustbench_nas.runtime.torch_internals import saved

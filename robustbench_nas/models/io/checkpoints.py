@@ -6,7 +6,7 @@ from typing import Any
 
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.paths import user_path
-from robustbench_nas.data.pickles import archive_entries, is_torchscript, read_saved
+from robustbench_nas.data.reading.pickles import archive_entries, is_torchscript, read_saved
 from robustbench_nas.models.io.files import is_safetensors, read_tensors
 
 SAVE_THE_WEIGHTS = "Save the weights alone: torch.save(model.state_dict(), FILE)."

@@ -16,7 +16,7 @@ from robustbench_nas.core.genotype import NetworkSize
 from robustbench_nas.core.paths import user_path
 from robustbench_nas.core.results import Caveat
 from robustbench_nas.data.datasets import Dataset, reading_of
-from robustbench_nas.data.described import Reading
+from robustbench_nas.data.reading.described import Reading
 from robustbench_nas.models.api import load_model
 from robustbench_nas.models.borrowing import set_eval_mode
 from robustbench_nas.models.building import Architecture, build_network, resolve_model

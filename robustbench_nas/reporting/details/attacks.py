@@ -1,6 +1,5 @@
 """Attacks beside each other: what each costs and finds, and how often targeted ones succeed."""
 
-import re
 from collections.abc import Iterator
 
 import numpy as np
@@ -101,7 +100,7 @@ def targeted_table(rows: list[JudgedRow]) -> DetailTable:
             for name, key in run.attacks.items():
                 done = row.results.outcomes([key])
                 rate = done[0].success if done else row.results.missing(key)
-                if rate is not None and re.search(r" \(target \w+\)$", name):
+                if rate is not None and name in run.targeted:
                     rates.setdefault(name, {})[run.seed] = rate
         if rates:
             values = {name: Statistic.over(by_seed) for name, by_seed in rates.items()}

@@ -3,20 +3,21 @@
 from robustbench_nas.core.manifest import Manifest
 from robustbench_nas.reporting.details.attacks import comparison_table, targeted_table
 from robustbench_nas.reporting.details.classes import class_table
-from robustbench_nas.reporting.details.corruptions import corruption_table
-from robustbench_nas.reporting.details.distances import distance_table
 from robustbench_nas.reporting.details.judged import judged_rows
+from robustbench_nas.reporting.details.measurements import measurement_table
 from robustbench_nas.reporting.details.norms import norm_table
 from robustbench_nas.reporting.details.table import DetailTable
 from robustbench_nas.reporting.results.model_groups import ModelGroups
 from robustbench_nas.reporting.results.stage_results import StageResults
 from robustbench_nas.store.run_folder import RunFolder
 
-_TABLES = (distance_table, norm_table, class_table, targeted_table, corruption_table, comparison_table)
+_TABLES = (norm_table, class_table, targeted_table, comparison_table)
 
 
 def gather_details(
     manifest: Manifest, groups: ModelGroups, results: StageResults, run: RunFolder
 ) -> tuple[DetailTable, ...]:
     rows = judged_rows(manifest, groups, results, run)
-    return tuple(table for make in _TABLES if (table := make(rows)).rows)
+    measured = dict.fromkeys(name for row in rows for run in row.row.runs for name in run.measurements)
+    tables = [*(measurement_table(name, rows) for name in measured), *(make(rows) for make in _TABLES)]
+    return tuple(table for table in tables if table.rows)

@@ -2,10 +2,10 @@
 
 from itertools import islice, product
 
+from robustbench_nas.core.text import counted
 from robustbench_nas.reporting.details.judged import JudgedRow, once
 from robustbench_nas.reporting.details.table import DetailRow, DetailTable, Quantity
 from robustbench_nas.reporting.results.statistic import distinct
-from robustbench_nas.reporting.tables.legend import counted
 
 _ALL = "All norms"
 _MOST_COMBINATIONS = 12

@@ -1,8 +1,6 @@
 """The one shape that every table of details has."""
 
-from typing import Literal
-
-from robustbench_nas.core.results import Caveat
+from robustbench_nas.core.results import Caveat, Unit
 from robustbench_nas.core.values import Frozen
 from robustbench_nas.reporting.results.statistic import Statistic
 
@@ -11,7 +9,7 @@ class Quantity(Frozen):
     """A column."""
 
     title: str
-    unit: Literal["percent", "count", "distance"] = "percent"
+    unit: Unit = "percent"
     shown: bool = True
     """The others are in CSV and JSON alone."""
 

@@ -9,7 +9,7 @@ from robustbench_nas.reporting.tables.column import Fields
 from robustbench_nas.reporting.tables.legend import BLANK, Legend
 from robustbench_nas.reporting.tables.text_table import Cell, Header, Section, TextTable
 
-_DISTANCE_DIGITS = 3
+_DIGITS = 3
 
 
 def detail_text(table: DetailTable, run: RunInfo) -> TextTable:
@@ -37,8 +37,8 @@ def detail_text(table: DetailTable, run: RunInfo) -> TextTable:
 def _cell(legend: Legend, row: DetailRow, column: Quantity) -> Cell:
     if (value := row.values.get(column.title)) is None:
         return BLANK
-    magnitude = math.floor(math.log10(value.mean)) if value.mean else 0
-    decimals = {"percent": 1, "count": 0, "distance": max(0, _DISTANCE_DIGITS - 1 - magnitude)}[column.unit]
+    magnitude = math.floor(math.log10(abs(value.mean))) if value.mean else 0
+    decimals = {"percent": 1, "count": 0}.get(column.unit, max(0, _DIGITS - 1 - magnitude))
     return Cell(legend.number(row.name, value, 100 if column.unit == "percent" else 1, decimals))
 
 

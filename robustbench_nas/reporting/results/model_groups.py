@@ -93,7 +93,7 @@ def _fooled_check(held_out: float, tested: float) -> list[Caveat]:
         "may have learned to beat coarse ones alone. Then its figures say more about its training than "
         "about its architecture: train with more and smaller steps."
     )
-    return [Code.TRAINING_CHECK_FOOLED(message)]
+    return [Code.TRAINING_CHECK_WEAK(message)]
 
 
 class ModelGroups:

@@ -7,7 +7,7 @@ from typing import TypeVar
 from robustbench_nas.core.caveats import Code
 from robustbench_nas.core.manifest import Manifest
 from robustbench_nas.core.records import Environment, Record
-from robustbench_nas.core.results import Caveat, CorruptionResult, DistanceResult, ModelResult, Outcome
+from robustbench_nas.core.results import Caveat, Measured, ModelResult, Outcome
 from robustbench_nas.core.verdict import worst_case, worst_case_accuracy
 from robustbench_nas.reporting.results.statistic import Missing, Statistic, most_telling
 from robustbench_nas.store.run_folder import RunFolder
@@ -32,7 +32,7 @@ class StageResults:
     def __init__(self, run: RunFolder, manifest: Manifest) -> None:
         self._outcomes: dict[str, Outcome] = {}
         self._summaries: dict[str, StageSummary] = {}
-        self._details: dict[str, DistanceResult | CorruptionResult] = {}
+        self._details: dict[str, Measured] = {}
         self._paces: dict[str, float | None] = {}
         self._missing: dict[str, Missing] = {}
         self._environments: dict[str, Environment] = {}
@@ -56,7 +56,7 @@ class StageResults:
         result, self._paces[key] = record.result, record.pace
         if isinstance(result, Outcome):
             self._outcomes[key] = result
-        elif isinstance(result, DistanceResult | CorruptionResult):
+        elif isinstance(result, Measured):
             self._details[key] = result
         else:
             parameters = held_out = loss = None
@@ -84,9 +84,8 @@ class StageResults:
         found = self._outcomes.get(key) or self._details.get(key)
         return found.warnings if found else ()
 
-    def corruptions(self, key: str) -> CorruptionResult | Missing:
-        found = self._details.get(key)
-        return found if isinstance(found, CorruptionResult) else self._why_missing(key)
+    def measured(self, key: str) -> Measured | Missing:
+        return self._details.get(key) or self._why_missing(key)
 
     def cost(self, keys: Mapping[int, str], amount: Callable[[StageSummary], float]) -> Statistic:
         """An amount that each seed's search or training has, such as its seconds."""

@@ -1,7 +1,7 @@
-"""What a column must say about itself for every format to render it."""
+"""A column of any table: a cell of each row for people to read, and fields for spreadsheets."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from robustbench_nas.reporting.results.published import PublishedRow
@@ -14,59 +14,55 @@ Fields = dict[str, Value]
 Row_contra = TypeVar("Row_contra", contravariant=True)
 
 
-class Column(ABC, Generic[Row_contra]):
-    """One cell of each row for people to read, and one or more fields for spreadsheets."""
-
+@dataclass(frozen=True)
+class Column(Generic[Row_contra]):
     header: Header
-    field_names: Sequence[str]
+    cell: Callable[[Row_contra, RowWriter], Cell]
+    field_names: Sequence[str] = ()
+    values: Callable[[Row_contra], Sequence[Value]] = lambda _: ()
+    """For the first of `field_names`, or all."""
+    published: Callable[[PublishedRow], Value] = lambda _: None
+    """What a paper prints in this column, if anything."""
+    published_values: Callable[[PublishedRow], Sequence[Value]] | None = None
+    """By default, that is the first field."""
 
-    @abstractmethod
-    def cell(self, row: Row_contra, writer: RowWriter) -> Cell: ...
-
-    @abstractmethod
     def fields(self, row: Row_contra) -> Fields:
-        """Values by the names in `field_names`. A name that is left out gets an empty field."""
-
-    def published(self, row: PublishedRow) -> Value:
-        """What a paper prints in this column, if anything."""
-        return None
+        return dict(zip(self.field_names, self.values(row), strict=False))
 
     def published_cell(self, row: PublishedRow) -> Cell:
         value = self.published(row)
         return BLANK if value is None else Cell(str(value))
 
     def published_fields(self, row: PublishedRow) -> Fields:
-        return {self.field_names[0]: self.published(row)}
+        values = self.published_values(row) if self.published_values else [self.published(row)]
+        return dict(zip(self.field_names, values, strict=False))
 
 
-class StatisticColumn(Column[Row_contra]):
+def statistic_column(
+    header: Header,
+    statistic: Callable[[Row_contra], Statistic | None],
+    worded: Callable[[Statistic, RowWriter], Cell],
+    published: Callable[[PublishedRow], Value] = lambda _: None,
+    *,
+    name: str | None = None,
+    unit: str = "%",
+    scale: float = 100,
+) -> Column[Row_contra]:
     """A mean over seeds. A spreadsheet gets the mean, the standard deviation and the count apart."""
 
-    unit = "%"
-    scale = 100.0
+    def values(row: Row_contra) -> list[Value]:
+        if (found := statistic(row)) is None:
+            return []
+        return [
+            found.status if found.mean is None else round(found.mean * scale, 6),
+            None if found.sd is None else round(found.sd * scale, 6),
+            f"{found.seeds} of {found.planned}",  # A spreadsheet would read 2/3 as a date.
+        ]
 
-    def __init__(self, header: Header, name: str | None = None) -> None:
-        name = name or header.title
-        self.header = header
-        self.field_names = [f"{name} ({self.unit})", f"{name} sd", f"{name} seeds"]
-
-    @abstractmethod
-    def statistic(self, row: Row_contra) -> Statistic | None:
-        """None if the row doesn't have this column."""
-
-    @abstractmethod
-    def worded(self, statistic: Statistic, writer: RowWriter) -> Cell: ...
-
-    def cell(self, row: Row_contra, writer: RowWriter) -> Cell:
-        statistic = self.statistic(row)
-        return self.worded(statistic, writer) if statistic else BLANK
-
-    def fields(self, row: Row_contra) -> Fields:
-        if (statistic := self.statistic(row)) is None:
-            return {}
-        mean, sd, seeds = self.field_names
-        return {
-            mean: statistic.status if statistic.mean is None else round(statistic.mean * self.scale, 6),
-            sd: None if statistic.sd is None else round(statistic.sd * self.scale, 6),
-            seeds: f"{statistic.seeds} of {statistic.planned}",  # A spreadsheet would read 2/3 as a date.
-        }
+    return Column(
+        header,
+        lambda row, writer: worded(found, writer) if (found := statistic(row)) else BLANK,
+        [f"{name or header.title} {part}" for part in (f"({unit})", "sd", "seeds")],
+        values,
+        published,
+    )

@@ -19,10 +19,11 @@ Columns = list[Column[MeasuredRow]]
 class Layout(ABC):
     """By default a row of results is a line of the table, and published lines follow the measured ones."""
 
-    network = columns.Network()
-
     def __init__(self, table: TableResult) -> None:
-        self.table = table
+        self.table, self.network = table, columns.network(self.network_name)
+
+    def network_name(self, row: MeasuredRow) -> str:
+        return columns.with_source(row)
 
     @abstractmethod
     def shown(self) -> Columns:
@@ -70,16 +71,16 @@ class Layout(ABC):
             yield row, RowWriter(legend, self._name(row), group.setting, row.sweep)
 
     def _name(self, row: MeasuredRow) -> str:
-        return f"{self.network.name(row)} + {row.defense}"
+        return f"{self.network_name(row)} + {row.defense}"
 
     def _sweep(self) -> Columns:
-        return [columns.Sweep(self.table.sweep_name)] if self.table.sweep_name else []
+        return [columns.sweep(self.table.sweep_name)] if self.table.sweep_name else []
 
     def _attacks(self) -> Columns:
-        return [columns.Attack(name, self.table) for name in self.table.columns]
+        return [columns.attack(name, self.table) for name in self.table.columns]
 
     def _minimum(self) -> Columns:
-        return [columns.Minimum()] if self.table.show_minimum else []
+        return [columns.MINIMUM] if self.table.show_minimum else []
 
 
 def _published_fields(row: PublishedRow, chosen: Columns) -> Fields:
@@ -90,13 +91,12 @@ class AttacksLayout(Layout):
     """A column for each attack."""
 
     def shown(self) -> Columns:
-        return [self.network, columns.Defense(), *self.exported()]
+        return [self.network, columns.DEFENSE, *self.exported()]
 
     def exported(self) -> Columns:
-        cost: Columns = [columns.Parameters(), columns.SearchTime(), columns.SearchMethod()]
-        accuracies = [columns.Clean(), *self._attacks(), *self._minimum()]
-        loss = [columns.HeldOutLoss()] * self.table.show_loss
-        return [*self._sweep(), *accuracies, *loss, *(cost if self.table.show_cost else [])]
+        accuracies = [columns.CLEAN, *self._attacks(), *self._minimum()]
+        loss = [columns.HELD_OUT_LOSS] if self.table.show_loss else []
+        return [*self._sweep(), *accuracies, *loss, *(columns.COSTS if self.table.show_cost else [])]
 
     def measured_heading(self, group: RowGroup) -> str:
         # A sweep of eps shows it in a column, so that its rows can share one heading.
@@ -125,10 +125,10 @@ class CrossLayout(Layout):
     """Networks down and defenses across. A spreadsheet still gets a line for each pair."""
 
     def shown(self) -> Columns:
-        return [self.network, columns.CleanAndWorstCase()]
+        return [self.network, columns.WORST_CASE]
 
     def exported(self) -> Columns:
-        return [*self._sweep(), columns.Clean(), columns.CleanAndWorstCase(), *self._minimum()]
+        return [*self._sweep(), columns.CLEAN, columns.WORST_CASE, *self._minimum()]
 
     def headers(self) -> list[Header]:
         return [self.network.header, *(Header(defense, block="defenses") for defense in self._defenses())]
@@ -139,7 +139,7 @@ class CrossLayout(Layout):
         repeats: Counter[tuple[str, str]] = Counter()
         for row, writer in self._rows(group, legend):
             # Rows with the same names get a line each, or one would hide the other.
-            network = self.network.name(row)
+            network = self.network_name(row)
             repeats[network, row.defense] += 1
             line = lines.setdefault((network, repeats[network, row.defense]), {})
             line[row.defense] = accuracies.cell(row, writer)
@@ -169,21 +169,23 @@ class CrossLayout(Layout):
 class TimeLayout(Layout):
     """How long training and attacks took. A spreadsheet gets the accuracies too."""
 
-    network = columns.SweptNetwork()
+    def network_name(self, row: MeasuredRow) -> str:
+        """This table has no column for a sweep."""
+        return row.label
 
     def shown(self) -> Columns:
         epoch, *attacks = self._times()
-        return [self.network, columns.Defense(), epoch, columns.EpochRatio(self.table), *attacks]
+        return [self.network, columns.DEFENSE, epoch, columns.epoch_ratio(self.table), *attacks]
 
     def exported(self) -> Columns:
-        return [*self._sweep(), columns.Clean(), *self._attacks(), *self._times(), *self._minimum()]
+        return [*self._sweep(), columns.CLEAN, *self._attacks(), *self._times(), *self._minimum()]
 
     def published_heading(self, row: PublishedRow) -> str:
         return f"{row.dataset}, on the authors' hardware"
 
     def published_fields(self, row: PublishedRow) -> Fields:
         # Here a paper's figures for the attacks are seconds, and must not land among the accuracies.
-        return _published_fields(row, [columns.Clean(), *self._times()])
+        return _published_fields(row, [columns.CLEAN, *self._times()])
 
     def notes(self) -> Iterator[str]:
         yield "Seconds. An epoch is timed without its held-out check, and the ratio is to the first row's."
@@ -191,7 +193,7 @@ class TimeLayout(Layout):
         yield "Stages that run at once slow each other: for figures to publish, use --workers 1."
 
     def _times(self) -> Columns:
-        return [columns.EpochTime(), *(columns.AttackTime(name, self.table) for name in self.table.columns)]
+        return [columns.EPOCH_TIME, *(columns.attack_time(name, self.table) for name in self.table.columns)]
 
 
 _LAYOUTS: dict[str, type[Layout]] = {"attacks": AttacksLayout, "cross": CrossLayout, "time": TimeLayout}

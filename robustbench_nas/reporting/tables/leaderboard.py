@@ -1,81 +1,50 @@
 """The leaderboard, laid out for reading."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
+from robustbench_nas.core.text import counted
 from robustbench_nas.reporting.results.leaderboard import LeaderboardRow, Ranking
 from robustbench_nas.reporting.results.model_groups import Setting
 from robustbench_nas.reporting.results.run_results import RunResults
 from robustbench_nas.reporting.results.statistic import Statistic
-from robustbench_nas.reporting.tables.column import Column, Fields, StatisticColumn
-from robustbench_nas.reporting.tables.columns import Defense
-from robustbench_nas.reporting.tables.legend import (
-    BLANK,
-    Legend,
-    RowWriter,
-    counted,
-    heading,
-    percent_decimals,
-)
+from robustbench_nas.reporting.tables.column import Column, statistic_column
+from robustbench_nas.reporting.tables.columns import DEFENSE
+from robustbench_nas.reporting.tables.legend import BLANK, Legend, RowWriter, heading, percent_decimals
 from robustbench_nas.reporting.tables.text_table import Cell, Header, Section, TextTable
 
 
-class _Rank(Column[LeaderboardRow]):
-    header = Header("Rank", numeric=False)
-    field_names = ("rank", "tied_with_above", "best_rank", "worst_rank")
-
-    def cell(self, row: LeaderboardRow, writer: RowWriter) -> Cell:
-        return Cell("–".join(map(str, dict.fromkeys(row.rank_range)))) if row.rank_range else BLANK
-
-    def fields(self, row: LeaderboardRow) -> Fields:
-        values = (row.rank, row.tied_with_above, *(row.rank_range or ()))
-        return dict(zip(self.field_names, values, strict=False))
+def _accuracy(statistic: Statistic, writer: RowWriter) -> Cell:
+    return Cell(writer.percent(statistic), score=writer.score(statistic))
 
 
-class _Network(Column[LeaderboardRow]):
-    header = Header("Network", numeric=False)
-    field_names = ("network",)
-
-    def cell(self, row: LeaderboardRow, writer: RowWriter) -> Cell:
-        return Cell(row.network, writer.marks(row.warnings))
-
-    def fields(self, row: LeaderboardRow) -> Fields:
-        return {"network": row.network}
-
-
-class _Accuracy(StatisticColumn[LeaderboardRow]):
-    def __init__(self, title: str, pick: Callable[[LeaderboardRow], Statistic]) -> None:
-        super().__init__(Header(title, block="figures"))
-        self._pick = pick
-
-    def statistic(self, row: LeaderboardRow) -> Statistic:
-        return self._pick(row)
-
-    def worded(self, statistic: Statistic, writer: RowWriter) -> Cell:
-        return Cell(writer.percent(statistic), score=writer.score(statistic))
-
-
-class _Interval(Column[LeaderboardRow]):
-    header = Header("95% interval", block="figures")
-    field_names = ("95% low (%)", "95% high (%)")
-
-    def cell(self, row: LeaderboardRow, writer: RowWriter) -> Cell:
-        if row.interval is None:
-            return BLANK
-        return Cell("–".join(f"{100 * end:.{percent_decimals(writer.setting)}f}" for end in row.interval))
-
-    def fields(self, row: LeaderboardRow) -> Fields:
-        ends = zip(self.field_names, row.interval or (), strict=False)
-        return {name: round(100 * end, 6) for name, end in ends}
+def _interval(row: LeaderboardRow, writer: RowWriter) -> Cell:
+    ends = [f"{100 * end:.{percent_decimals(writer.setting)}f}" for end in row.interval or ()]
+    return Cell("–".join(ends)) if ends else BLANK
 
 
 COLUMNS: list[Column[LeaderboardRow]] = [
-    _Rank(),
-    _Network(),
-    Defense(),
-    _Accuracy("Clean", lambda row: row.clean),
-    _Accuracy("Worst case", lambda row: row.worst_case),
-    _Interval(),
+    Column(
+        Header("Rank", numeric=False),
+        lambda row, _: Cell("–".join(map(str, dict.fromkeys(row.rank_range)))) if row.rank_range else BLANK,
+        ("rank", "tied_with_above", "best_rank", "worst_rank"),
+        lambda row: (row.rank, row.tied_with_above, *(row.rank_range or ())),
+    ),
+    Column(
+        Header("Network", numeric=False),
+        lambda row, writer: Cell(row.network, writer.marks(row.warnings)),
+        ["network"],
+        lambda row: [row.network],
+    ),
+    DEFENSE,
+    statistic_column(Header("Clean", block="figures"), lambda row: row.clean, _accuracy),
+    statistic_column(Header("Worst case", block="figures"), lambda row: row.worst_case, _accuracy),
+    Column(
+        Header("95% interval", block="figures"),
+        _interval,
+        ("95% low (%)", "95% high (%)"),
+        lambda row: [round(100 * end, 6) for end in row.interval or ()],
+    ),
 ]
 
 

@@ -6,16 +6,13 @@ from string import ascii_lowercase
 
 from robustbench_nas.core.manifest import SweepPoint
 from robustbench_nas.core.results import Caveat
+from robustbench_nas.core.text import counted
 from robustbench_nas.reporting.results.model_groups import Setting
 from robustbench_nas.reporting.results.statistic import Statistic, distinct
 from robustbench_nas.reporting.tables.text_table import Cell, Score
 
 BLANK = Cell("-")
 _LONGEST_FAILURE = 200
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def heading(setting: Setting, *, with_eps: bool = True) -> str:

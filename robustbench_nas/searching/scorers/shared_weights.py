@@ -1,6 +1,6 @@
 """Judging networks of the paper's cells by training them, an epoch each, in one weight-sharing network."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from statistics import median
 
@@ -9,7 +9,7 @@ import torch
 from robustbench_nas.core.caveats import Code
 from robustbench_nas.core.component import Component
 from robustbench_nas.core.data_info import DataInfo
-from robustbench_nas.core.genotype import Genotype
+from robustbench_nas.core.genotype import AnyGenotype, Genotype
 from robustbench_nas.core.results import Caveat
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.core.values import derive_seed
@@ -18,9 +18,13 @@ from robustbench_nas.data.splits import hold_out
 from robustbench_nas.models.defended import with_wrapper
 from robustbench_nas.runtime.seeding import seeded_globals
 from robustbench_nas.runtime.self_check import proven
+from robustbench_nas.searching.loop import Judge
 from robustbench_nas.searching.scorers.protocol import Objective, reward_of
 from robustbench_nas.searching.scorers.supernet import Supernet
 from robustbench_nas.searching.settings import SearchSettings
+from robustbench_nas.searching.spaces.cells import CellSpace
+from robustbench_nas.strategies.driver import CheckedStrategy
+from robustbench_nas.strategies.protocol import Choice
 from robustbench_nas.training.batches import first_images
 from robustbench_nas.training.held_out import HeldOutCheck
 from robustbench_nas.training.trainer import Trainer
@@ -28,7 +32,10 @@ from robustbench_nas.training.trainer import Trainer
 _ABOVE_A_GUESS = 1.02
 
 
-class SharedTraining:
+class SharedTraining(Judge):
+    space: CellSpace
+    pays_nothing_for_divergence = False  # It raises, since every later trial would share those weights.
+
     def __init__(
         self,
         images: Images,
@@ -42,6 +49,9 @@ class SharedTraining:
         seed: int,
         device: torch.device,
     ) -> None:
+        super().__init__(CellSpace(settings), seed)
+        self.done = 0
+        """How many trials it has trained."""
         self._settings, self._objective, self._classes = settings, objective, info.classes
         self._rest, held = hold_out(
             images, settings.held_out_images(len(images)), derive_seed(seed, "hold out")
@@ -72,13 +82,20 @@ class SharedTraining:
         with proven(self.trainer.model, first_images(self._rest), self.trainer.device, training=True):
             yield
 
-    def train(self, genotype: Genotype, number: int) -> float:
-        """Run the trial `number`, counted from 0, and give its mean loss."""
-        self._supernet.select(genotype)
-        return self.trainer.run_epoch(number)
+    def network(self, choice: Choice) -> Genotype:
+        return self.space.sampled(choice)
 
-    def reward(self) -> float:
-        """That of the network that was trained last."""
+    def recommended(self, strategy: CheckedStrategy) -> Genotype:
+        return self.space.final(strategy.recommend(), strategy.scores(), derive_seed(self.seed, "ties"))
+
+    def train(self, genotype: AnyGenotype) -> None:
+        assert isinstance(genotype, Genotype)
+        self._supernet.select(genotype)
+        self.trainer.run_epoch(self.done)
+        self.done += 1
+
+    def reward(self, genotype: AnyGenotype, rung: int = 0) -> float:
+        self.train(genotype)
         network, steps, weight = self.trainer.model, self._settings.check_steps, self._settings.robust_weight
         if self._objective:
             return reward_of(self._check.measures(network, pgd_steps=steps), self._objective)
@@ -86,7 +103,7 @@ class SharedTraining:
         robust = self._check.accuracy(network, pgd_steps=steps) if weight > 0 else 0.0
         return min(1.0, (1 - weight) * clean + weight * robust)
 
-    def doubts(self, rewards: list[float]) -> tuple[Caveat, ...]:
+    def doubts(self, rewards: Sequence[float], networks: int = 0) -> tuple[Caveat, ...]:
         late = median(rewards[2 * len(rewards) // 3 :])
         is_loss = self._objective == "loss"
         if not (late < _ABOVE_A_GUESS / self._classes if is_loss else self._check.near_chance(late)):

@@ -1,35 +1,88 @@
-"""The two scorers that train: with shared weights, and from scratch."""
+"""The ways in which a search judges a network: with shared weights, from scratch, or untrained."""
 
 import math
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, ClassVar
 
 from pydantic import Field
 
+from robustbench_nas.core.component import Component
+from robustbench_nas.core.results import TrialResult
 from robustbench_nas.core.values import Count
-from robustbench_nas.searching.scorers.protocol import Objective
+from robustbench_nas.data.traits import DataTraits
+from robustbench_nas.plugins.components import create
+from robustbench_nas.searching.scorers.protocol import Objective, reward_of, squashed
 from robustbench_nas.searching.settings import SearchSettings
+from robustbench_nas.training.defaults import Keys, for_data, for_shared_weights
 from robustbench_nas.training.recipes.fast import fast
 from robustbench_nas.training.settings import LoopSettings, TrainSettings
 
 HALVING = 3
 """Each further rung keeps one network in this many, and trains it this many times as long."""
 _IMAGES = 11_520
-_CHECK = {"held_out": 1000, "check_steps": 3}
+_HELD_OUT, _HELD_OUT_UNTRAINED, _CHECK_STEPS = 1000, 256, 3
+
+
+class Scoring:
+    """What a search asks of its scorer. These are the answers for a function of an untrained network."""
+
+    trains: ClassVar[bool] = False
+    shares_weights: ClassVar[bool] = False
+    """If so, the trials run inside the search. Otherwise each is a stage."""
+
+    def default_defense(self) -> str | None:
+        return None
+
+    def chosen_keys(self, written: SearchSettings, data: DataTraits) -> Keys:
+        """For the keys that the user leaves out."""
+        return {}
+
+    def completed(self, settings: SearchSettings, available: int) -> SearchSettings:
+        held_out = settings.held_out or min(_HELD_OUT_UNTRAINED, settings.held_out_images(available))
+        return settings.model_copy(update={"held_out": held_out})
+
+    def rung_sizes(self, trials: int) -> list[int]:
+        """How many networks are judged at each rung, at most."""
+        return [trials]
+
+    def schedule(self, settings: SearchSettings, rung: int, available: int) -> TrainSettings | None:
+        """How to train at that rung, counted from 0, with `available` images beside the held-out ones."""
+        return None
+
+    def reward(self, result: TrialResult) -> float:
+        """A network whose training diverged earns nothing."""
+        return 0.0 if result.score is None else squashed(result.score)
 
 
 @dataclass(frozen=True, kw_only=True)
-class SharedWeights:
+class SharedWeights(Scoring):
     """The paper's: each trial trains its ops in one large network for an epoch, and is then checked."""
 
+    trains = shares_weights = True
     objective: Objective | None = None
     """None mixes clean and robust accuracy by `search.robust_weight`."""
 
+    def chosen_keys(self, written: SearchSettings, data: DataTraits) -> Keys:
+        return for_shared_weights(written, data)
+
+    def completed(self, settings: SearchSettings, available: int) -> SearchSettings:
+        return settings
+
 
 @dataclass(frozen=True, kw_only=True)
-class Training:
-    """A short training from scratch, with the recipe `fast`."""
+class TrainingScorer(Scoring):
+    """The scorer `training`: a short training from scratch, with the recipe `fast`.
 
+    A subclass with `__call__` gets each network once it is trained, and scores it as a `Scorer` does.
+
+    >>> class Margin(rb.TrainingScorer):
+    ...     def __call__(self, model, x, y, threat, generator):
+    ...         return model(x).log_softmax(1).gather(1, y[:, None]).median()
+    >>> keys = {"search.scorer": Margin(images=64), "search.trials": 2}
+    >>> found = rb.search(dataset="digits", eps=0.1, strategy="random", set=keys, progress=False)
+    """
+
+    trains = True
     version: ClassVar[int] = 2
     objective: Objective = "loss"
     images: Annotated[Count, Field(ge=2, le=10**9)] | None = None
@@ -37,32 +90,35 @@ class Training:
     rungs: Annotated[Count, Field(le=6)] = 1
     """With more than one, successive halving picks the winner."""
 
+    def default_defense(self) -> str:
+        return fast()["defenses"][0]
+
+    def chosen_keys(self, written: SearchSettings, data: DataTraits) -> Keys:
+        return for_data(written, data)
+
+    def completed(self, settings: SearchSettings, available: int) -> SearchSettings:
+        # A trial is over before flips could help, and they would harm digits.
+        shared = LoopSettings.model_fields.keys() - {"flip", "epoch_images"}
+        keys = {key: value for key, value in fast()["train"].items() if key in shared}
+        keys |= {"held_out": min(_HELD_OUT, settings.held_out_images(available)), "check_steps": _CHECK_STEPS}
+        return SearchSettings(**keys | settings.model_dump(exclude_unset=True))
+
+    def rung_sizes(self, trials: int) -> list[int]:
+        return [trials, *(max(2, math.ceil(trials / HALVING**rung)) for rung in range(1, self.rungs))]
+
     def schedule(self, settings: SearchSettings, rung: int, available: int) -> TrainSettings:
-        """How to train at that rung, counted from 0, with `available` images beside the held-out ones."""
         images = (self.images or settings.epoch_images or _IMAGES) * HALVING**rung
         epochs = math.ceil(images / available)
         length = {"epochs": epochs, "epoch_images": max(2, images // epochs), "held_out": 0}
         return TrainSettings(**settings.model_dump(include=set(LoopSettings.model_fields)) | length)
 
-
-def rung_sizes(trials: int, scorer: object) -> list[int]:
-    """How many networks are judged at each rung, at most."""
-    rungs = scorer.rungs if isinstance(scorer, Training) else 1
-    return [trials, *(max(2, math.ceil(trials / HALVING**rung)) for rung in range(1, rungs))]
-
-
-def with_fast_recipe(settings: SearchSettings, available: int) -> SearchSettings:
-    """The keys that the user wrote, and the recipe's for the rest."""
-    recipe = fast()
-    # A trial is over before flips could help, and they would harm digits.
-    keys: dict[str, Any] = {
-        key: value
-        for key, value in recipe["train"].items()
-        if key in LoopSettings.model_fields and key not in ("flip", "epoch_images")
-    }
-    keys |= _CHECK | {"held_out": min(_CHECK["held_out"], settings.held_out_images(available))}
-    return SearchSettings(**keys | settings.model_dump(exclude_unset=True))
+    def reward(self, result: TrialResult) -> float:
+        if result.measures and result.score is None:
+            return reward_of(result.measures, self.objective)
+        return super().reward(result)
 
 
-def default_defense() -> str:
-    return fast()["defenses"][0]
+def open_scorer(scorer: Component | None) -> Scoring:
+    """None stands for shared weights with the paper's reward."""
+    plugin = create("scorers", scorer) if scorer else SharedWeights()
+    return plugin if isinstance(plugin, Scoring) else Scoring()

@@ -1,4 +1,4 @@
-"""From format 1 of plans, records and checkpoints to format 2. The stored files stay as they are."""
+"""From format 1 of records and checkpoints to format 2. The stored files stay as they are."""
 
 import json
 import re
@@ -9,8 +9,6 @@ from pydantic import BaseModel
 
 from robustbench_nas.core.caveats import Code
 from robustbench_nas.core.component import Component, UsedFile
-from robustbench_nas.core.manifest import Manifest
-from robustbench_nas.core.records import Record
 
 _POOLING_FAULT = Code.POOLING_FAULT(
     "A stored stage ran on CUDA with a torch before 2.14 and no self-check. There a padded average pool, as "
@@ -19,25 +17,23 @@ _POOLING_FAULT = Code.POOLING_FAULT(
 )
 
 
-def manifest(stored: dict[str, Any]) -> Manifest:
-    return Manifest.model_validate_json(json.dumps(stored | {"format": 2}))
-
-
-def record(stored: dict[str, Any]) -> Record:
+def record(stored: dict[str, Any], file: Path) -> None:
     """The code that wrote format 1 did not avoid CUDA's wrong pooling gradient."""
-    found = Record.model_validate_json(json.dumps(stored | {"format": 2}))
-    torch_version = tuple(map(int, re.findall(r"\d+", found.environment.versions.get("torch", ""))[:2]))
-    if found.environment.device != "cuda" or torch_version >= (2, 14):
-        return found
-    return found.with_warning(_POOLING_FAULT)
+    environment = stored["environment"]
+    torch_version = tuple(map(int, re.findall(r"\d+", environment["versions"].get("torch", ""))[:2]))
+    if environment["device"] == "cuda" and torch_version < (2, 14):
+        stored["result"].setdefault("warnings", []).append(_POOLING_FAULT.model_dump())
 
 
 def checkpoint_state(state: dict[str, Any], spec_file: Path) -> dict[str, Any]:
     """A training saved no warnings, and only the weights that its setting `keep` named."""
     if "kept" not in state:
         return state
-    keeps_best = json.loads(spec_file.read_bytes())["settings"]["keep"] == "best"
-    return state | {"best": state["kept"] if keeps_best else None, "warnings": []}
+    spec = json.loads(spec_file.read_bytes())
+    deciding = "clean" if spec["defense"]["name"] == "standard" else "robust"
+    merits = [(epoch[deciding], epoch["clean"]) for epoch in state["epochs"]]
+    is_best = spec["settings"]["keep"] == "best" or merits[-1] == max(merits)
+    return state | {"best": state["kept"] if is_best else None, "warnings": []}
 
 
 class _Spec(Protocol):

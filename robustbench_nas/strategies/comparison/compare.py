@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from robustbench_nas.plugins.components import resolve
+from robustbench_nas.plugins.objects import label
 from robustbench_nas.strategies.comparison.problem import Problem
 from robustbench_nas.strategies.comparison.results import (
     CONTROL,
@@ -26,7 +27,7 @@ def compare(
     progress: Callable[[float], None] = lambda _: None,
 ) -> Comparison:
     """Random search always takes part. Without a budget, each problem gets that of the paper's ABandit."""
-    components = {text: resolve("strategies", text) for text in (*strategies, CONTROL)}
+    components = {label(text): resolve("strategies", text) for text in (*strategies, CONTROL)}
     budgets = [budget or abandit_trials(problem.choices, repeats=3) for problem in problems]
     # Whatever a strategy refuses is refused before any work.
     for problem, trials in zip(problems, budgets, strict=True):

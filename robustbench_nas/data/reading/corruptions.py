@@ -12,8 +12,8 @@ from robustbench_nas.core.data_info import DataInfo
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.values import digest
 from robustbench_nas.data.checking import as_tensor, channels_first, checked_images
-from robustbench_nas.data.folders import ImageFolder
 from robustbench_nas.data.images import Images
+from robustbench_nas.data.reading.folders import ImageFolder
 
 SEVERITIES = 5
 _LABELS = "labels.npy"

@@ -15,7 +15,7 @@ from robustbench_nas.core.caveats import Code
 from robustbench_nas.core.results import Caveat, Outcome
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.core.values import derive_seed
-from robustbench_nas.evaluation.mismatches import mismatch_caveats
+from robustbench_nas.evaluation.probes.mismatches import mismatch_caveats
 from robustbench_nas.evaluation.session import Session
 from robustbench_nas.evaluation.subject import VOTING_PASSES, Subject, Traits, nan_caveats, noise_of
 

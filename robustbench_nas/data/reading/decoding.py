@@ -11,7 +11,7 @@ from PIL import ExifTags, Image, ImageOps
 
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.results import Caveat
-from robustbench_nas.data.pixels import (
+from robustbench_nas.data.reading.pixels import (
     TRANSPARENCY_IGNORED,
     Background,
     guess_bits,

@@ -7,8 +7,8 @@ from pydantic import Field
 
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.paths import user_path
-from robustbench_nas.data.described import Reading
-from robustbench_nas.data.folders import ImageFolder, Side, TestShare
+from robustbench_nas.data.reading.described import Reading
+from robustbench_nas.data.reading.folders import ImageFolder, Side, TestShare
 
 
 def restricted_imagenet(

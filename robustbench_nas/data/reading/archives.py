@@ -19,16 +19,16 @@ from robustbench_nas.core.paths import user_path
 from robustbench_nas.core.results import Caveat
 from robustbench_nas.core.values import Count, Whole
 from robustbench_nas.data.checking import as_tensor, channels_first, checked_images, images_from
-from robustbench_nas.data.described import (
+from robustbench_nas.data.images import Images, TensorImages
+from robustbench_nas.data.reading.described import (
     Reading,
     cures_for_counting_from_one,
     darkness,
     describe,
 )
-from robustbench_nas.data.folder_layout import SPLIT_NAMES
-from robustbench_nas.data.images import Images, TensorImages
-from robustbench_nas.data.pickles import archive_entries, read_saved
-from robustbench_nas.data.pixels import (
+from robustbench_nas.data.reading.folder_layout import SPLIT_NAMES
+from robustbench_nas.data.reading.pickles import archive_entries, read_saved
+from robustbench_nas.data.reading.pixels import (
     TRANSPARENCY_IGNORED,
     Background,
     BackgroundOption,

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from robustbench_nas.core.data_info import DataInfo
-from robustbench_nas.data.fetching import download, read_checked, read_or_download
+from robustbench_nas.data.built_in.fetching import download, read_checked, read_or_download
 from robustbench_nas.data.images import Images, TensorImages
 from robustbench_nas.store.atomic import write_atomically
 

@@ -9,8 +9,8 @@ from pathlib import Path
 from robustbench_nas.core.caveats import Code
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.results import Caveat
-from robustbench_nas.data import label_files
-from robustbench_nas.data.label_files import LabelFile, NotLabels, read_label_file
+from robustbench_nas.data.reading import label_files
+from robustbench_nas.data.reading.label_files import LabelFile, NotLabels, read_label_file
 
 SPLIT_NAMES = {"train": ("train", "training"), "test": ("test", "testing", "val", "valid", "validation")}
 _SUFFIXES = (

@@ -10,10 +10,10 @@ import torch
 
 from robustbench_nas.core.data_info import DataInfo
 from robustbench_nas.core.errors import InputError
-from robustbench_nas.data.decoding import Decoder
-from robustbench_nas.data.fetching import read_or_download
+from robustbench_nas.data.built_in.fetching import read_or_download
 from robustbench_nas.data.files import FileImages
 from robustbench_nas.data.images import Images
+from robustbench_nas.data.reading.decoding import Decoder
 from robustbench_nas.data.splits import interleaved
 
 _URL = "http://cs231n.stanford.edu/tiny-imagenet-200.zip"

@@ -9,24 +9,24 @@ from pydantic import Field
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.paths import user_path
 from robustbench_nas.core.values import Count, Share, Whole
-from robustbench_nas.data.class_names import (
+from robustbench_nas.data.files import FileImages
+from robustbench_nas.data.images import Images
+from robustbench_nas.data.reading.class_names import (
     ClassLabels,
     Labelling,
     imagenet_indices,
     label_classes,
     listed_classes,
 )
-from robustbench_nas.data.decoding import Decoder, Interpolation, choose_decoder
-from robustbench_nas.data.described import (
+from robustbench_nas.data.reading.decoding import Decoder, Interpolation, choose_decoder
+from robustbench_nas.data.reading.described import (
     Reading,
     cures_for_counting_from_one,
     darkness,
     describe,
 )
-from robustbench_nas.data.files import FileImages
-from robustbench_nas.data.folder_layout import Classes, Layout
-from robustbench_nas.data.images import Images
-from robustbench_nas.data.pixels import BackgroundOption, BitsOption
+from robustbench_nas.data.reading.folder_layout import Classes, Layout
+from robustbench_nas.data.reading.pixels import BackgroundOption, BitsOption
 from robustbench_nas.data.splits import hold_out, interleaved
 
 Side = Annotated[Count, Field(le=4096)]

@@ -1,6 +1,7 @@
 """Showing and saving a comparison of strategies."""
 
 from pathlib import Path
+from typing import Any
 
 from rich.console import Console
 
@@ -19,7 +20,8 @@ _NOTES = [
 ]
 
 
-def print_comparison(comparison: Comparison, console: Console) -> None:
+def print_comparison(found: dict[str, Any], console: Console) -> None:
+    comparison = Comparison.model_validate(found)
     sections = [
         _section(
             f"{problem.name}: {len(problem.choices)} decisions, {problem.budget} trials", problem.standings
@@ -40,7 +42,7 @@ def print_comparison(comparison: Comparison, console: Console) -> None:
 
 
 def save_comparison(comparison: Comparison, folder: Path) -> None:
-    from robustbench_nas.cli.compare_figure import curves_svg
+    from robustbench_nas.reporting.plots.regret import curves_svg
 
     points = (
         {"problem": problem.name, "strategy": name, "trials": trials, **regret.model_dump()}

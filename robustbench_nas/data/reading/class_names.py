@@ -9,7 +9,7 @@ from typing import Literal
 from robustbench_nas.core.caveats import Code
 from robustbench_nas.core.errors import InputError, suggest
 from robustbench_nas.core.results import Caveat
-from robustbench_nas.data.label_files import read_lines
+from robustbench_nas.data.reading.label_files import read_lines
 
 Labelling = Literal["auto", "sorted", "natural", "numbers", "imagenet", "restricted"]
 # Dog, cat, frog, turtle, bird, primate, fish, crab and insect: the first and last ImageNet index of each.

@@ -1,0 +1,81 @@
+"""Evaluating models that are named, as the command names them."""
+
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from rich.console import Console
+
+from robustbench_nas.api.stored_evaluation import StoredEvaluation, Subjects, stored_evaluation
+from robustbench_nas.core.errors import InputError
+from robustbench_nas.core.genotype import NetworkSize
+from robustbench_nas.core.request import Request
+from robustbench_nas.core.threat import ThreatModel
+from robustbench_nas.data.datasets import load_split, open_dataset, resolve_dataset
+from robustbench_nas.evaluation.examples import collecting
+from robustbench_nas.evaluation.in_memory import InMemory
+from robustbench_nas.evaluation.result import Evaluation
+from robustbench_nas.evaluation.session import Conditions
+from robustbench_nas.execution.display import progress_bars
+from robustbench_nas.execution.options import Execution
+from robustbench_nas.models.io.checkpoints import split_key
+from robustbench_nas.models.io.loading import open_model
+from robustbench_nas.runtime.devices import pick_device
+
+
+class Evaluated(NamedTuple):
+    model: str
+    dataset: str
+    threat: ThreatModel
+    result: Evaluation
+
+
+def evaluate_named(
+    subjects: Subjects,
+    request: Request,
+    execution: Execution,
+    out: Path | None,
+    save_images: Path | None,
+    command: str,
+    console: Console,
+    *,
+    needs_workers: bool,
+) -> tuple[list[Evaluated], StoredEvaluation | None]:
+    """There are no results if a stage failed. What needs no folder and no report runs in memory."""
+    is_single = len(subjects.checkpoints) * len(request.threats) == 1
+    if save_images and not is_single:
+        raise InputError("--save-images is for one model at one eps. Give each a command of its own.")
+    if is_single and not (out or request.measurements or needs_workers):
+        return [_in_memory(subjects, request, execution, save_images, console)], None
+    with stored_evaluation(subjects, request, execution, out, command, console) as stored:
+        if stored.failures:
+            return [], stored
+        if save_images:
+            with collecting(stored.images, save_images) as receive:
+                stored.give_images(receive)
+        return [
+            Evaluated(row.network, row.dataset, row.threat, stored.evaluation([row])) for row in stored.rows
+        ], stored
+
+
+def _in_memory(
+    subjects: Subjects, request: Request, execution: Execution, save_images: Path | None, console: Console
+) -> Evaluated:
+    """One model under one threat model, with all the threads of this process."""
+    ((name, file, label),), (threat,) = subjects.checkpoints, request.threats
+    weights = Path(file) if file else None
+    evaluation = InMemory(request, split_key(weights or Path(name))[0])
+    device = pick_device(execution.device)
+    data = open_dataset(resolve_dataset(subjects.dataset), execution.data_dir)
+    opening = partial(
+        open_model, dataset=data, weights=weights, mean=subjects.mean, std=subjects.std, size=NetworkSize()
+    )
+    with ExitStack() as stack:
+        model, images = opening(name), load_split(data, "test", subjects.limit)
+        conditions = Conditions.of(request, device, opening(subjects.stand_in) if subjects.stand_in else None)
+        receive = stack.enter_context(collecting(images, save_images)) if save_images else None
+        progress = stack.enter_context(progress_bars(console))
+        return Evaluated(
+            label, data.info.name, threat, evaluation.run(model, images, conditions, progress, receive)
+        )

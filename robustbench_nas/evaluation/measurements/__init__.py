@@ -1,0 +1,1 @@
+"""What is measured of a finished model, beside its accuracy under attacks."""

@@ -1,0 +1,1 @@
+"""Cheap looks at a model, for whatever could make its figures wrong."""
