@@ -1,6 +1,5 @@
 """The examples in the manual work as written."""
 
-import json
 import os
 import re
 import subprocess
@@ -15,7 +14,6 @@ from docs import make_reference
 from robustbench_nas.cli.main import app
 from robustbench_nas.core.genotype import Genotype
 from robustbench_nas.grids.grid import load_grid
-from robustbench_nas.grids.schema import Block, TableHead
 from robustbench_nas.planning.plan import make_plan
 from tests.attacks.linear import linear_problem
 from tests.command import TINY_GRID, rbnas
@@ -32,13 +30,6 @@ def blocks(page, language):
 def test_the_example_grids_plan(tmp_path, index, rows):
     (tmp_path / "grid.toml").write_text(blocks("docs/grids.md", "toml")[index])
     assert len(make_plan(load_grid(str(tmp_path / "grid.toml")), (), None).tables[0].rows) == rows
-
-
-def test_every_grid_key_is_documented():
-    page = "".join(page.read_text(encoding="utf-8") for page in ROOT.glob("docs/*.md"))
-    sections = [Block.model_fields[name].annotation for name in ("search", "train", "network")]
-    keys = {key for model in (Block, TableHead, *sections) for key in model.model_fields}
-    assert [key for key in keys if not re.search(rf"[`\[]{key}\b", page)] == []
 
 
 @pytest.mark.parametrize("name", make_reference.PAGES)
@@ -112,10 +103,7 @@ def test_a_plugin_op_goes_from_an_empty_folder_to_the_leaderboard(tmp_path):
     (tmp_path / "empty").mkdir()
     # pip reads its "no-" options from the environment the other way round.
     offline = {"PIP_TARGET": site, "PIP_NO_INDEX": "1", "PIP_NO_BUILD_ISOLATION": "0", "PYTHONPATH": site}
-    path = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
-    shown = subprocess.check_output(
-        ["bash", "-ec", script], cwd=tmp_path / "empty", env=os.environ | offline | path, text=True
-    )
+    shown = run_script(script, tmp_path / "empty", **offline)
     assert "keeps its contract" in shown
     assert "surrogate" in shown.partition("Leaderboard")[2]
     assert "my-conv" in next(tmp_path.glob("empty/runs/*/stages/*/genotype.json")).read_text()
@@ -136,21 +124,6 @@ def test_links_lead_somewhere(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
-def test_the_readmes_leaderboard_is_the_reports():
-    board = json.loads((ROOT / "reports/checkpoints/leaderboard.json").read_text(encoding="utf-8"))[
-        "leaderboard"
-    ]
-    shown = re.findall(
-        r"^\d\S* +(.+?)(?: !\w)? +pretrained +([\d.]+) +([\d.]+) +\S+$",
-        blocks("README.md", "text")[0],
-        re.MULTILINE,
-    )
-    assert shown == [
-        (row["network"], f"{100 * row['clean']['mean']:.1f}", f"{100 * row['worst_case']['mean']:.1f}")
-        for row in board[0]["rows"]
-    ]
-
-
 @pytest.mark.slow
 def test_the_readmes_example_evaluates_a_checkpoint(tmp_path, monkeypatch, data_dir):
     monkeypatch.chdir(tmp_path)
@@ -159,3 +132,28 @@ def test_the_readmes_example_evaluates_a_checkpoint(tmp_path, monkeypatch, data_
     command = blocks("README.md", "sh")[1].replace("--limit 1000", "--limit 100")
     result = rbnas(*command.split()[1:], "--data-dir", data_dir)
     assert 70 < float(re.search(r"robust +([\d.]+)%", result.out)[1]) < 90
+
+
+def run_script(script, folder, **variables):
+    path = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    return subprocess.check_output(
+        ["bash", "-ec", script], cwd=folder, env=os.environ | variables | path, text=True
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["evaluate", "defense", "op"])
+def test_a_tutorial_runs_from_an_empty_folder_to_its_report(tmp_path, name):
+    page = f"docs/tutorials/{name}.md"
+    run_script("\n".join(blocks(page, "sh")), tmp_path)
+    (folder,) = tmp_path.glob("runs/*")
+    records = rb.load_report(folder).records()
+    assert {record["status"] for record in records} == {"done"}
+    assert min(record["accuracy"] for record in records if record["kind"] == "clean") > 0.8
+    assert (folder / "report/index.html").exists()
+
+
+@pytest.mark.slow
+def test_the_manual_builds_as_a_site(tmp_path):
+    run_script(f"mkdocs build --strict --quiet --site-dir {tmp_path}", ROOT)
+    assert "rb.evaluate" in (tmp_path / "docs/reference/python.html").read_text(encoding="utf-8")

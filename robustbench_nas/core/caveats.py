@@ -133,7 +133,7 @@ class Code(StrEnum):
     """PGD accuracy fell by over 20 points, and the training did not go back. The best epoch is stored. Set
     `recover`, or use more steps."""
     TRAINING_CHECK_FOOLED = auto()
-    """The kept weights lose over 20 points more to a short cascade than to PGD-10. Train with more and
+    """The kept weights lose over 20 points more to stronger attacks than to PGD-10. Train with more and
     smaller steps."""
     TRAINING_CHECK_WEAK = auto()
     """The worst case on the test images is over 30 points below the held-out accuracy under PGD."""

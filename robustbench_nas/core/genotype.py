@@ -107,9 +107,11 @@ class NetworkSize(Frozen):
     """How large a network to build from a genotype of cells."""
 
     channels: Count = 16
+    """The first cell's width. A DARTS genotype has 36."""
     cells: Count | None = None
-    """None keeps the genotype's own depth."""
+    """By default the genotype's own, or 20 for DARTS. Cells that don't reduce are repeated or dropped."""
     stem_stride: Literal[1, 2] = 1
+    """2 halves the resolution at once, for about a quarter of the work."""
     max_multiply_adds: Positive | None = Field(None, exclude_if=lambda cap: not cap)
     """If set, `channels` is the most that keep within it."""
 

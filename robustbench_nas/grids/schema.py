@@ -61,39 +61,75 @@ class Setup(Frozen):
     """What to cross, and how. These keys may stand at any level of a grid; the innermost wins."""
 
     dataset: str
+    """A dataset's name, an image folder or a file of arrays."""
     eps: Number
+    """The perturbation budget, for pixels in [0, 1]. A fraction needs quotes, as in `"8/255"`."""
     test_eps: Number | None = None
+    """The budget of the attacks, if it is not that of the training."""
     norm: str = "linf"
+    """`"linf"`, `"l2"` or `"l1"`."""
     test_norm: str | None = None
+    """The norm of the attacks, if it is not that of the training."""
     test_images: Count | None = None
+    """Evaluate only the first so many test images."""
     test_batch_size: Count | None = None
+    """By default it suits the images' size."""
     strategies: Names = ()
+    """Search strategies. Each finds a network."""
     seeds_per_search: Count = 1
+    """How many seeds train the network that one search found. Intervals count their mean as one draw."""
     models: Names = ()
+    """Fixed networks: a name, `timm:NAME`, a genotype's file, or `file.py:factory`."""
     defenses: Names = ("pgd",)
+    """Each network is trained with each of these."""
     attacks: Names = ()
+    """A column each. With the suffix ` (black-box)`, the examples are made on another model."""
     ranking_attack: str = "cascade"
+    """It runs on every row, as the last column. `""` leaves it out."""
     see_through: bool = True
+    """Whether attacks get past masked gradients."""
     stand_in: str | None = None
+    """A model whose gradients the attacks follow. It shares `weights`, `mean` and `std`."""
     averaged_passes: Annotated[Count, Field(le=1000)] | None = None
+    """How many passes of a random model the attacks average."""
     target: Annotated[Target | None, BeforeValidator(_target)] = None
+    """Each attack also runs toward `"random"` classes, the `"next"` one, one class, or one for each image."""
     measurements: Names = ()
+    """Further measurements of each model, such as `file.py:name`."""
     distances: bool = False
+    """Whether to find each image's smallest perturbation."""
     corruptions: Annotated[str, Field(min_length=1)] | None = None
+    """A folder of corrupted test images, laid out as CIFAR-10-C or ImageNet-C."""
     per_class: bool = False
+    """Whether the report has robust accuracy by class."""
     compare_attacks: bool = False
+    """Whether to count each attack's passes."""
     keep_images: bool = False
+    """Whether each attack's stage stores the images that it broke."""
     transfer_from: str = COPY
+    """The source of black-box examples: a copy from another seed, or a model trained with the same
+    defense."""
     label: str | None = None
+    """What tables call the network."""
     recipe: str | None = None
+    """It fills in the network, defense, data, eps and training keys that are left out."""
     defaults: Literal["chosen", "fixed"] = "chosen"
+    """Whether the training keys that are left out are `"chosen"` for the task, or `"fixed"`."""
     judge_epochs: Annotated[tuple[Literal["best", "last"], ...], BeforeValidator(_as_list)] = ()
+    """`["best", "last"]` gives a row for each, from one training."""
     pretrained: bool = False
+    """Whether the models bring their own weights, as a model file does. They are then not trained."""
     weights: str | None = None
+    """A checkpoint for the one model, which is then not trained."""
     mean: Numbers | None = None
+    """What a model that has weights expects removed from its images."""
     std: Numbers | None = None
+    """What it expects them divided by."""
     threads: Annotated[Count, Field(le=256)] = 1
+    """CPU threads for each stage. It changes rounding, so a change computes everything again."""
     aliases: Aliases = Aliases()
+    """`aliases.KIND.NAME` says what a name in the tables stands for. KIND is `strategies`, `models`,
+    `defenses` or `attacks`."""
     search: SearchSettings = SearchSettings()
     network: NetworkSize = NetworkSize()
     train: TrainSettings = TrainSettings()
@@ -103,6 +139,7 @@ class Block(Setup):
     """Some rows of a table."""
 
     setup: str | None = None
+    """The entry of `[setups]` whose keys these rows take."""
 
     @property
     def chooses(self) -> bool:
@@ -159,14 +196,23 @@ def _teacher(attack: str) -> str | None:
 
 class TableHead(Frozen):
     title: str | None = None
+    """By default, the table's name."""
     caption: str | None = None
+    """It stands in for the title in LaTeX."""
     layout: Layout = "attacks"
+    """`"attacks"` has a column for each, `"cross"` has one for each defense, and `"time"` gives seconds."""
     show_cost: bool = True
+    """Columns for parameters and search cost."""
     show_minimum: bool = False
+    """A column for the lowest of a row's attacks."""
     show_loss: bool = False
+    """A column for the adversarial loss on held-out training images."""
     sweep: Annotated[Numbers, Field(max_length=100)] = ()
+    """Up to 100 numbers. The rows are repeated with each in place of `{x}`."""
     sweep_name: str = "x"
+    """What the table calls that number."""
     published: str | None = None
+    """An entry of `benchmarks/published.toml`, to show below the measured rows."""
 
 
 def _seed_list(value: Any) -> Any:
@@ -181,10 +227,15 @@ def _seed_list(value: Any) -> Any:
 
 class GridHead(Frozen):
     format: Literal[1] = 1
+    """The version of this file format."""
     seeds: Annotated[tuple[int, ...], BeforeValidator(_seed_list)] = (0,)
+    """How many, from seed 0, or a list such as `[3, 7]`."""
     reduced: str | None = None
+    """How the run falls short of the full settings. Every table repeats it."""
     default_profile: str | None = None
+    """The profile to take if the command names none."""
     cpu_profile: str | None = None
+    """The one to take instead where there is no GPU."""
 
 
 # The three below are never built. They say where each key may stand.

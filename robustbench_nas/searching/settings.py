@@ -27,22 +27,34 @@ CELL_KEYS = (
 
 class SearchSettings(LoopSettings):
     batch_size: Annotated[int, Field(ge=2)] = 512
+    """A trial is cut into equal batches of at most this size."""
     defense: str = "fgsm-rs"
+    """It trains the trials. One search serves every final defense."""
     ops: tuple[str, ...] = Field(default=PAPER_OPS, min_length=1)
+    """Those of the paper's cells. The op `none` leaves an edge out."""
     space: str = "edges"
+    """Which networks there are. Unless the grid speaks of the paper's search, rbnas chooses `"residual"`."""
     scorer: str | None = None
-    """None is "shared-weights" in the paper's cells, and "training" in any other space."""
+    """By default `"shared-weights"` in the paper's cells, and `"training"` in any other space."""
     channels: Count = 16
+    """The width of a trial's first cell."""
     cells: Annotated[Count, Field(le=64)] = 6
+    """How many cells a trial has."""
     reductions: tuple[Whole, ...] = (1, 3)
+    """The cells that halve the resolution, counted from 0."""
     nodes: Annotated[Count, Field(le=16)] = 4
+    """How many each cell has."""
     stem_stride: Literal[1, 2] = 1
+    """That of a trial's network."""
     trials: Count | None = None
-    """None lets the strategy follow its own schedule."""
+    """The most to run. By default the strategy follows its own schedule."""
     robust_weight: Share = 0.0
-    """The share of the reward that is accuracy under PGD; the rest is clean accuracy."""
+    """With shared weights, the share of the reward that is accuracy under PGD. The rest is clean accuracy."""
     check_steps: Count = 10
+    """PGD steps on the held-out images."""
     max_parameters: Count | None = None
+    """A cap on the final network. A larger trial's reward is scaled by cap / size, and the best network that
+    fits is taken."""
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:

@@ -133,7 +133,7 @@ def of_the_kept_weights(review: Review, *, is_short: bool) -> list[Caveat]:
     if found and found.quick - found.strong > ALARMING_GAP:
         message = (
             f"The kept weights have {found.quick:.1%} under {PGD_STEPS} PGD steps, but {found.strong:.1%} "
-            "under a short cascade: the network learned to beat large steps alone. "
+            "under stronger attacks: the network learned to beat large steps alone. "
             'Set train.check = "thorough" to choose the epoch by small steps too, or train with more steps.'
         )
         return [Code.TRAINING_CHECK_FOOLED(message)]

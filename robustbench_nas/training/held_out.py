@@ -87,14 +87,14 @@ class HeldOutCheck:
         A network that was trained on a few large steps can learn to beat those alone, and so fool a check
         that takes large steps too.
         """
-        verdicts = []
+        verdicts, is_random = [], small_steps and self._is_random(model)
         with self._checking(model):
             for x, y, generator in self._batches():
                 correct = _correct(
                     model, pgd_examples(model, x, y, self.threat, generator, steps=pgd_steps), y
                 )
                 if small_steps:
-                    correct &= self._withstands_small_steps(model, x, y, generator)
+                    correct &= self._withstands_small_steps(model, x, y, generator, is_random)
                 verdicts.append(correct)
         return self._mean(torch.cat(verdicts))
 
@@ -142,6 +142,11 @@ class HeldOutCheck:
         chance = float(self._truth.bincount(self._weights).max() / self._weights.sum())
         return accuracy < chance + 0.1 * (1 - chance)
 
+    def _is_random(self, model: nn.Module) -> bool:
+        with self._checking(model), torch.no_grad():
+            x, _, _ = next(self._batches())
+            return not torch.allclose(model(x), model(x), rtol=1e-3, atol=1e-4, equal_nan=True)
+
     def _mean(self, values: Tensor) -> float:
         return float((values.cpu().double() * self._weights).sum() / self._weights.sum())
 
@@ -156,9 +161,12 @@ class HeldOutCheck:
         return zip(pixel_batches(self.images, self._rows, self.device), self._labels, generators, strict=True)
 
     def _withstands_small_steps(
-        self, model: nn.Module, x: Tensor, y: Tensor, generator: ImageGenerator
+        self, model: nn.Module, x: Tensor, y: Tensor, generator: ImageGenerator, is_random: bool
     ) -> Tensor:
-        """Whether each image is classified correctly at every point of the attack's path."""
+        """Whether each image is classified correctly at every point of the attack's path.
+
+        A random model errs by chance at some point of any path, so there only the last counts.
+        """
         verdicts = []
 
         def loss(x_adv: Tensor) -> Tensor:
@@ -168,7 +176,7 @@ class HeldOutCheck:
 
         start, step = self.threat.sample(x, generator), _SMALL_STEP * self.threat.eps
         last = ascend(loss, x, start, self.threat, steps=_SMALL_STEPS, step=step)
-        return torch.stack([*verdicts, _correct(model, last, y)]).all(0)
+        return torch.stack([*([] if is_random else verdicts), _correct(model, last, y)]).all(0)
 
 
 @torch.no_grad()

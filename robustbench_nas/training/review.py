@@ -29,7 +29,7 @@ class Robustness(NamedTuple):
     quick: float
     """Under PGD."""
     strong: float
-    """Under a short cascade."""
+    """The lower of those under many small steps and under a short cascade."""
 
 
 class Review(NamedTuple):
@@ -63,7 +63,8 @@ class Reviewer:
         check, steps = self._attacked, PGD_STEPS
         strong = quick = check.accuracy(model, pgd_steps=steps)
         if thorough and quick > _LITTLE_LEFT:
-            strong = min(quick, check.accuracy_under(model, Cascade(effort=_EFFORT)))
+            finely = check.accuracy(model, pgd_steps=steps, small_steps=True)
+            strong = min(finely, check.accuracy_under(model, Cascade(effort=_EFFORT)))
         defense, own = self._trainer.defense, quick
         if isinstance(defense, TwoPartLoss):  # A user's attack may keep a state that cannot be put back.
             own = check.accuracy_under(model, partial(_own_examples, defense))

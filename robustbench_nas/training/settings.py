@@ -27,46 +27,67 @@ class LoopSettings(Frozen):
     """What search and final training have in common."""
 
     optimizer: OptimizerName = "sgd"
+    """`"sgd"`, `"adam"` or `"muon"`. Muon trains the kernels at unit length, and leaves the rest to Adam at
+    `lr` / 8."""
     schedule: ScheduleName = "cosine"
+    """`"cosine"` and `"linear"` fall to 0, and `"step"` at milestones. `"one-cycle"` is linear, with a
+    warm-up of 0.3."""
     lr: Positive = 0.025
+    """The highest learning rate."""
     warmup: Moment = 0.0
-    """Until then the rate rises linearly from zero to `lr`."""
+    """The share of the training over which the rate rises linearly from 0."""
     milestones: tuple[Moment, ...] = (0.5, 0.75)
-    """At each of these, the schedule "step" multiplies the rate by `step_factor`."""
+    """At these shares of the training, the schedule `"step"` multiplies the rate by `step_factor`."""
     step_factor: Share = 0.1
+    """See `milestones`."""
     momentum: Fraction = 0.9
+    """For Adam, it is the first beta."""
     nesterov: bool = False
+    """Whether SGD's momentum is Nesterov's."""
     cycle_momentum: bool = False
     """Whether SGD's momentum falls by 0.1 as the rate rises, and comes back, around `momentum`."""
     weight_decay: NonNegative = 3e-4
+    """Muon's kernels have none."""
     decay_batch_norm: bool = True
+    """Whether batch norm's scales and shifts decay too."""
     batch_norm_momentum: Annotated[Share, Field(gt=0)] | None = None
+    """That of every batch norm's running statistics. By default, the network's own."""
     clip: NonNegative = 5.0
     """The largest gradient norm; 0 turns clipping off."""
     batch_size: Annotated[int, Field(ge=2)] = 96
+    """An epoch is cut into equal batches of at most this size."""
     epoch_images: Annotated[int, Field(ge=2)] | None = None
-    """Train each epoch on a fresh sample of this size. None takes every image."""
+    """Each epoch or trial trains on a fresh sample of this size. By default, on all images."""
     held_out: Annotated[int, Field(ge=2)] | None = None
+    """Training images kept apart for rewards. By default a fifth, and at most 5,000."""
     balance: bool = False
-    """Whether every class is drawn equally often, and counts alike in held-out figures."""
+    """Whether every class is drawn equally often, though an image at most 50 times as often as another.
+    Held-out figures become means over the classes."""
     eps_warmup: Share = 0.0
     """The share of training over which eps rises from zero."""
     eps_scale: Annotated[Positive, Field(le=4)] = 1.0
     """The training attack's eps, as a multiple of the eps that the model is checked and judged at."""
     pad: Whole = 0
+    """Images are cropped at random after this padding."""
     pad_mode: Literal["zeros", "reflect"] = "zeros"
+    """`"zeros"` or `"reflect"`."""
     flip: bool | Literal["auto"] = False
-    """Planning settles "auto", by whether a mirrored image could be one of the dataset's."""
+    """Whether half of the images are mirrored. `"auto"` mirrors them only if their classes allow it."""
     cutout: Whole = 0
+    """The side of a square that is blanked in each image."""
     mixup: NonNegative = 0.0
-    """With `cutmix`, this is the alpha of the beta distribution that gives two images their shares."""
+    """Before the attack, each image is blended with a Beta(alpha, alpha) share of another. This is alpha."""
     cutmix: NonNegative = 0.0
+    """The same, with a pasted box. With both, half of the images use each."""
     label_smoothing: Fraction = 0.0
+    """It smooths the labels of the loss. The attack gets them unsmoothed."""
     awp: Share = 0.0
     """How far adversarial weight perturbation moves each layer, as a share of its norm."""
     awp_from: Moment | None = None
-    """If set, the perturbation starts then, and reuses the step's attack instead of running a second one."""
+    """The share of the training at which it starts. If set, it reuses the step's attack, and runs no second
+    one."""
     precision: Literal["fp32", "bf16", "auto"] = "fp32"
+    """`"fp32"`, `"bf16"`, or `"auto"` for bf16 where the device computes in it."""
     fused: bool = False
     """Whether to use the fused optimiser on CUDA."""
 
@@ -89,33 +110,40 @@ class LoopSettings(Frozen):
 
 class TrainSettings(LoopSettings):
     epochs: Count = 200
+    """How many there are."""
     held_out: Whole | None = None
-    """0 trains on every image, and makes only the last check."""
+    """Training images kept apart for checks. By default a tenth, and at most 1,000. With 0, the last epoch is
+    kept."""
     check_steps: Count = 10
     """PGD steps of the held-out check after each epoch."""
     check: Literal["quick", "thorough"] = "quick"
-    """A thorough check also attacks with many small steps after each epoch."""
+    """`"thorough"` also attacks with 40 small steps after each epoch."""
     on_escape: Literal["switch", "warn"] = "switch"
-    """Whether an attack goes over to train mode once the network has escaped it in eval mode."""
+    """If a network escapes an attack made in eval mode, `"switch"` makes it in train mode, and `"warn"` does
+    not."""
     recover: bool = False
     """Whether a training that has failed goes back to its last good state."""
     keep: Literal["best", "last", "auto"] = "best"
-    """With "auto" it is the last epoch, unless the best is clearly better."""
+    """The `"best"` epoch on held-out images, or the `"last"`. `"auto"` is the last, unless the best leads by
+    two standard errors."""
     average: Fraction = 0.0
     """The decay, at each step, of a moving average of the weights. It is what gets checked and kept."""
     average_warmup: bool = False
-    """Whether the decay starts low, so that the average soon forgets the first weights."""
+    """Whether the decay at step n is at most (1 + n) / (10 + n)."""
     average_statistics: bool = True
     """Whether batch norm's statistics are averaged too."""
     threshold_stem: bool = False
     """Whether the first convolution is fixed to single pixels, for images that are nearly black and white."""
     start_from: Annotated[str | None, Field(min_length=1), NOT_KEYED] = None
-    """A file of weights to fine-tune. The stage's spec keys its content, as it does for `extra_images`."""
+    """A file of weights to fine-tune."""
     extra_images: Annotated[str | None, Field(min_length=1), NOT_KEYED] = None
+    """An `.npz` of further training images."""
     extra_share: Fraction = 0.0
     """The share of each batch that comes from `extra_images`."""
     tensorboard: Annotated[bool, NOT_KEYED] = False
+    """Whether the curves are written for TensorBoard too."""
     compile: bool = False
+    """Whether `torch.compile` is applied."""
 
     @model_validator(mode="before")
     @classmethod

@@ -112,7 +112,7 @@ def test_a_late_collapse_is_flagged_and_the_best_weights_kept(tmp_path, monkeypa
     def scripted(_, model, **__):
         # Calls after the last epoch's are the last check of the kept weights.
         if len(weights) == 3:
-            return 0.95
+            return 0.1
         weights.append(model[0].weight.detach().clone())
         return next(robust)
 

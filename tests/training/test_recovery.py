@@ -192,3 +192,12 @@ def test_a_training_that_diverges_goes_back_with_half_the_rate(tmp_path, reviews
 def test_what_counts_as_fooled(eps, own, strong, is_fooled):
     review = Review(LEARNING, Robustness(own, strong, strong))
     assert bool(fooling(review, rb.ThreatModel.parse(eps))) == is_fooled
+
+
+@pytest.mark.parametrize(
+    ("strong", "went_back"),
+    [([0.4, 0.6, 0.8], False), ([0.6, 0.5], True), ([0.8, 0.75, 0.72], False), ([0.4, 0.5, 0.6], True)],
+)
+def test_a_gap_passes_only_while_it_closes_and_has_time_to(tmp_path, reviews, strong, went_back):
+    reviews += [Review(LEARNING, Robustness(0.9, 0.9, accuracy)) for accuracy in strong]
+    assert ("training-recovered" in codes(trained(tmp_path, "fgsm-rs", epochs=3, **KEYS)[1])) == went_back
