@@ -6,6 +6,7 @@ options, padded where a decision has fewer options than the largest.
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
 from typing import Annotated, Literal
 
 import numpy as np
@@ -21,36 +22,35 @@ RewardScale = Annotated[Positive, Field(le=1e6)]
 Sampling = Literal["standardised", "softmax", "argmax"]
 
 
+@dataclass
 class Bandit(ABC):
-    """Algorithm 1, but for the rule that samples."""
+    """Algorithm 1, but for the rules that sample and prune."""
 
-    def __init__(
-        self,
-        choices: Sequence[int],
-        seed: int,
-        *,
-        trials: int,
-        smoothing: float,
-        reward_scale: float,
-        prune_repeats: int | None,
-        reset_counts: bool = False,
-    ) -> None:
-        self.trials = trials
-        self._smoothing = smoothing
-        self._reward_scale = reward_scale
-        self._prune_repeats = prune_repeats
-        self._reset_counts = reset_counts
-        self._rng = np.random.default_rng(derive_seed(seed, "bandit"))
+    choices: Sequence[int]
+    budget: int | None
+    seed: int
+    _: KW_ONLY
+    repeats: Count = 3
+    smoothing: Smoothing = 0.7
+    reward_scale: RewardScale = 100
+
+    def __post_init__(self) -> None:
+        choices = self.choices
+        self._rng = np.random.default_rng(derive_seed(self.seed, "bandit"))
         self._most = max(choices)  # K
         self._decisions = np.arange(len(choices))
         self.alive = np.arange(self._most) < np.array(choices)[:, None]  # Ω
         self._performance = np.zeros(self.alive.shape)  # m, as a fraction
         self._pulls = np.zeros(self.alive.shape, dtype=int)  # n
         self._samples = 0  # N
-        self._in_round = 0  # c
         self._first_trials = balanced_round(choices, self._rng)
         # Drawn once, so that asking for a recommendation never moves the generator.
         self._tie_order = self._rng.random(self.alive.shape)
+
+    @property
+    def trials(self) -> int:
+        """As many rounds as pruning takes, but none gets shorter."""
+        return self.budget or self._most + (self._most - 1) * self._most * self.repeats
 
     @abstractmethod
     def probabilities(self) -> np.ndarray:
@@ -58,11 +58,11 @@ class Bandit(ABC):
 
     def lower_bounds(self) -> np.ndarray:
         """Eq. 3."""
-        return self._reward_scale * self._performance - self._bonus()
+        return self.reward_scale * self._performance - self._bonus()
 
     def upper_bounds(self) -> np.ndarray:
         """Eq. 6."""
-        return self._reward_scale * self._performance + self._bonus()
+        return self.reward_scale * self._performance + self._bonus()
 
     def ask(self) -> Choice:
         if self._first_trials:
@@ -73,16 +73,11 @@ class Bandit(ABC):
 
     def tell(self, choice: Choice, reward: float) -> None:
         pulled = (self._decisions, np.array(choice))
-        smoothed = (1 - self._smoothing) * self._performance[pulled] + self._smoothing * reward  # Eq. 5
+        smoothed = (1 - self.smoothing) * self._performance[pulled] + self.smoothing * reward  # Eq. 5
         self._performance[pulled] = np.where(self._pulls[pulled] > 0, smoothed, reward)
         self._pulls[pulled] += 1
         self._samples += 1
-        if self._first_trials:
-            del self._first_trials[0]
-            return
-        self._in_round += 1
-        if self._prune_repeats and self._in_round == self._most * self._prune_repeats:
-            self._prune()
+        del self._first_trials[:1]
 
     def recommend(self) -> Choice:
         tried = self.alive & (self._pulls > 0)
@@ -98,6 +93,26 @@ class Bandit(ABC):
     def _softmax(self, logits: np.ndarray) -> np.ndarray:
         return softmax(np.where(self.alive, logits, -np.inf), axis=1)
 
+
+@dataclass(kw_only=True)
+class _Pruning(Bandit):
+    """After each round, every decision loses the option with the lowest upper bound."""
+
+    reset_counts: bool = False
+    _in_round = 0  # c
+
+    @property
+    def trials(self) -> int:
+        whole = abandit_trials(self.choices, self.repeats)
+        return min(whole, self.budget or whole)
+
+    def tell(self, choice: Choice, reward: float) -> None:
+        if not self._first_trials:
+            self._in_round += 1
+        super().tell(choice, reward)
+        if self._in_round == self._most * self.repeats:
+            self._prune()
+
     def _prune(self) -> None:
         """Eq. 7. A decision with fewer than K options waits until K comes down to it."""
         worst = _highest(-self.upper_bounds(), self.alive, self._rng.random(self.alive.shape))
@@ -105,113 +120,39 @@ class Bandit(ABC):
         self.alive[due, worst[due]] = False
         self._most -= 1
         self._in_round = 0
-        if self._reset_counts:
+        if self.reset_counts:
             self._pulls = self.alive.astype(int)
             self._samples = self._most
 
 
-class ABandit(Bandit):
+class ABandit(_Pruning):
     """The paper's anti-bandit: samples by the lower confidence bound and prunes by the upper one."""
-
-    def __init__(
-        self,
-        choices: Sequence[int],
-        budget: int | None,
-        seed: int,
-        *,
-        repeats: Count = 3,
-        smoothing: Smoothing = 0.7,
-        reward_scale: RewardScale = 100,
-        reset_counts: bool = False,
-    ) -> None:
-        super().__init__(
-            choices,
-            seed,
-            trials=_until_pruned(choices, budget, repeats),
-            smoothing=smoothing,
-            reward_scale=reward_scale,
-            prune_repeats=repeats,
-            reset_counts=reset_counts,
-        )
 
     def probabilities(self) -> np.ndarray:
         """Eq. 4."""
         return self._softmax(-self.lower_bounds())
 
 
-class _Optimist(Bandit):
-    """Samples by the upper confidence bound."""
+@dataclass(kw_only=True)
+class UCBNAS(Bandit):
+    """The conventional bandit: samples by the upper confidence bound and never prunes."""
 
-    _sampling: Sampling
+    sampling: Sampling = "standardised"
 
     def probabilities(self) -> np.ndarray:
         bounds = self.upper_bounds()
-        if self._sampling == "argmax":
+        if self.sampling == "argmax":
             best = _maxima(bounds, self.alive)
             return best / best.sum(axis=1, keepdims=True)
-        if self._sampling == "standardised":
+        if self.sampling == "standardised":
             spread = bounds.std(axis=1, where=self.alive, keepdims=True)
             bounds = bounds / np.where(spread > 0, spread, 1)
         return self._softmax(bounds)
 
 
-class UCBNAS(_Optimist):
-    """The conventional bandit: samples by the upper confidence bound and never prunes."""
-
-    def __init__(
-        self,
-        choices: Sequence[int],
-        budget: int | None,
-        seed: int,
-        *,
-        repeats: Count = 3,
-        smoothing: Smoothing = 0.7,
-        reward_scale: RewardScale = 100,
-        sampling: Sampling = "standardised",
-    ) -> None:
-        most = max(choices)
-        super().__init__(
-            choices,
-            seed,
-            # As many rounds as ABandit, but none gets shorter.
-            trials=budget or most + (most - 1) * most * repeats,
-            smoothing=smoothing,
-            reward_scale=reward_scale,
-            prune_repeats=None,
-        )
-        self._sampling = sampling
-
-
-class UCBNASPruning(_Optimist):
+@dataclass
+class UCBNASPruning(UCBNAS, _Pruning):
     """Samples like UCBNAS and prunes like ABandit."""
-
-    def __init__(
-        self,
-        choices: Sequence[int],
-        budget: int | None,
-        seed: int,
-        *,
-        repeats: Count = 3,
-        smoothing: Smoothing = 0.7,
-        reward_scale: RewardScale = 100,
-        reset_counts: bool = False,
-        sampling: Sampling = "standardised",
-    ) -> None:
-        super().__init__(
-            choices,
-            seed,
-            trials=_until_pruned(choices, budget, repeats),
-            smoothing=smoothing,
-            reward_scale=reward_scale,
-            prune_repeats=repeats,
-            reset_counts=reset_counts,
-        )
-        self._sampling = sampling
-
-
-def _until_pruned(choices: Sequence[int], budget: int | None, repeats: int) -> int:
-    whole = abandit_trials(choices, repeats)
-    return min(whole, budget or whole)
 
 
 def _maxima(values: np.ndarray, among: np.ndarray) -> np.ndarray:
