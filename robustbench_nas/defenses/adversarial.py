@@ -1,5 +1,6 @@
 """Cross-entropy on clean, FGSM or PGD examples."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
@@ -23,13 +24,13 @@ def pgd_examples(
     *,
     steps: int,
     step: float | None = None,
-    start: Start = "authors",
+    start: Callable[[Tensor, ThreatModel, ImageGenerator], Tensor] = uniform_start,
 ) -> Tensor:
     """The last iterate of PGD from a random start, misclassified or not."""
     return ascend(
         lambda x_adv: cross_entropy(model(x_adv), y),
         x,
-        STARTS.get(start, uniform_start)(x, threat, generator),
+        start(x, threat, generator),
         threat,
         steps=steps,
         step=threat.default_step(steps) if step is None else step,
@@ -76,16 +77,9 @@ class FGSMRandomStart(TwoPartLoss):
     def make_examples(
         self, model: nn.Module, x: Tensor, y: Tensor, threat: ThreatModel, generator: ImageGenerator
     ) -> Tensor:
-        start = (uniform_start if self.clip_start else unclipped)(x, threat, generator)
+        start, step = uniform_start if self.clip_start else unclipped, self.step_ratio * threat.eps
         with _one_step_in(self.mode, model):
-            return ascend(
-                lambda x_adv: cross_entropy(model(x_adv), y),
-                x,
-                start,
-                threat,
-                steps=1,
-                step=self.step_ratio * threat.eps,
-            )
+            return pgd_examples(model, x, y, threat, generator, steps=1, step=step, start=start)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -120,7 +114,6 @@ class PGDTraining(TwoPartLoss):
     def make_examples(
         self, model: nn.Module, x: Tensor, y: Tensor, threat: ThreatModel, generator: ImageGenerator
     ) -> Tensor:
+        start = STARTS.get(self.start, uniform_start)
         with attacked_in(self.mode, model):
-            return pgd_examples(
-                model, x, y, threat, generator, steps=self.steps, step=self.step, start=self.start
-            )
+            return pgd_examples(model, x, y, threat, generator, steps=self.steps, step=self.step, start=start)

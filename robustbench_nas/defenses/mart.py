@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from robustbench_nas.attacks.ascent import ascend
 from robustbench_nas.attacks.losses import cross_entropy
 from robustbench_nas.attacks.randomness import ImageGenerator
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.core.values import Count, NonNegative, Positive
+from robustbench_nas.defenses.adversarial import pgd_examples
 from robustbench_nas.defenses.protocol import AttackMode, TwoPartLoss, attacked_in
 from robustbench_nas.defenses.starts import STARTS, Start, nudged
 from robustbench_nas.defenses.trades import divergence
@@ -28,12 +28,9 @@ class MART(TwoPartLoss):
     def make_examples(
         self, model: nn.Module, x: Tensor, y: Tensor, threat: ThreatModel, generator: ImageGenerator
     ) -> Tensor:
-        start = STARTS.get(self.start, nudged)(x, threat, generator)
-        step = self.step or threat.default_step(self.steps)
+        start = STARTS.get(self.start, nudged)
         with attacked_in(self.mode, model):
-            return ascend(
-                lambda x_adv: cross_entropy(model(x_adv), y), x, start, threat, steps=self.steps, step=step
-            )
+            return pgd_examples(model, x, y, threat, generator, steps=self.steps, step=self.step, start=start)
 
     def training_loss(self, model: nn.Module, x: Tensor, x_adv: Tensor, y: Tensor) -> Tensor:
         clean_logits, logits = model(x), model(x_adv)

@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from copy import deepcopy
 from typing import Any
 
-from robustbench_nas.core.data_info import DataInfo
 from robustbench_nas.core.genotype import AnyGenotype
 from robustbench_nas.core.results import SharedScores, Trial
 from robustbench_nas.core.values import derive_seed
@@ -23,12 +22,10 @@ log = logging.getLogger("robustbench_nas")
 class _Saving(SharedTraining):
     spec: SearchSpec
     context: Context
-    info: DataInfo
 
     def reward(self, genotype: AnyGenotype, rung: int = 0) -> float:
-        return super().reward(genotype) * (
-            self.spec.cap.discount(genotype, self.info) if self.spec.cap else 1
-        )
+        cap = self.spec.cap
+        return super().reward(genotype) * (cap.discount(genotype, self.info) if cap else 1)
 
     def after_trial(self, trials: Sequence[Trial]) -> None:
         checkpoints = self.context.checkpoints
@@ -57,7 +54,7 @@ def shared_trials(
         seed=derive_seed(spec.seed, "search"),
         device=context.device,
     )
-    shared.spec, shared.context, shared.info = spec, context, info
+    shared.spec, shared.context = spec, context
     if saved := context.checkpoints.restore() or {}:
         shared.trainer.load_state_dict(saved["trainer"])
         shared.done = saved.get("done") or len(saved["trials"])

@@ -42,11 +42,8 @@ def trial_stage(spec: TrialSpec, context: Context) -> tuple[TrialResult, float |
 
 def _score(scorer: Component, model: nn.Module, held: Images, spec: TrialSpec, device: torch.device) -> float:
     rows = torch.arange(len(held))
-    x, y, generator = (
-        held.batch(rows, device),
-        held.labels.to(device),
-        ImageGenerator(spec.seed, rows.to(device)),
-    )
+    x, y = held.batch(rows, device), held.labels.to(device)
+    generator = ImageGenerator(spec.seed, rows.to(device))
     with seeded_globals(spec.seed, device):
         return checked_score(create("scorers", scorer)(model, x, y, spec.threat, generator), scorer.name)
 

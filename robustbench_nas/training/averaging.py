@@ -1,6 +1,5 @@
 """A moving average of a network's weights and batch norm statistics."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import chain
@@ -26,12 +25,8 @@ class WeightAverage:
         decay = self._settings.average if self._steps else 0.0
         if self._settings.average_warmup:
             decay = min(decay, (1 + self._steps) / (10 + self._steps))
-        by_dtype = defaultdict(list)
-        for name, current in self._tensors():
-            by_dtype[current.dtype].append((self._averages[name], current))
-        for pairs in by_dtype.values():
-            averages, currents = map(list, zip(*pairs, strict=True))
-            lerp_all(averages, currents, 1 - decay)
+        if current := dict(self._tensors()):
+            lerp_all([self._averages[name] for name in current], list(current.values()), 1 - decay)
         self._steps += 1
 
     @contextmanager

@@ -90,9 +90,8 @@ class HeldOutCheck:
         verdicts, is_random = [], small_steps and self._is_random(model)
         with self._checking(model):
             for x, y, generator in self._batches():
-                correct = _correct(
-                    model, pgd_examples(model, x, y, self.threat, generator, steps=pgd_steps), y
-                )
+                x_adv = pgd_examples(model, x, y, self.threat, generator, steps=pgd_steps)
+                correct = _correct(model, x_adv, y)
                 if small_steps:
                     correct &= self._withstands_small_steps(model, x, y, generator, is_random)
                 verdicts.append(correct)
@@ -130,12 +129,9 @@ class HeldOutCheck:
             with kept_as_it_is(model):  # Train mode moves batch norm's statistics.
                 in_eval_mode, in_train_mode = (
                     torch.cat([_correct(model.train(mode), *batch) for batch in examples])
-                    .float()
-                    .mean()
-                    .item()
                     for mode in (False, True)
                 )
-        return in_eval_mode, in_train_mode
+        return in_eval_mode.float().mean().item(), in_train_mode.float().mean().item()
 
     def near_chance(self, accuracy: float) -> bool:
         """Whether `accuracy` has come under a tenth of the way from naming the commonest class to perfect."""

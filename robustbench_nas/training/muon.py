@@ -52,9 +52,8 @@ class Muon(Adam):
 
     def _move(self, weight: Tensor, gradient: Tensor, lr: float) -> None:
         if not (state := self.state[weight]):
-            state.update(
-                step=torch.zeros(()), velocity=torch.zeros_like(weight)
-            )  # Adam loads no state without a step.
+            # Adam loads no state without a step.
+            state.update(step=torch.zeros(()), velocity=torch.zeros_like(weight))
         velocity = state["velocity"].mul_(self._momentum).add_(gradient)
         ahead = gradient.add(velocity, alpha=self._momentum).permute(0, 2, 3, 1)
         update = orthogonalised(ahead.flatten(1).to(self._dtype)).reshape(ahead.shape).permute(0, 3, 1, 2)

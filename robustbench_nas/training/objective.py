@@ -14,6 +14,7 @@ from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.defenses.adversarial import pgd_examples
 from robustbench_nas.defenses.protocol import Defense, TwoPartDefense, TwoPartLoss, attacked_in
+from robustbench_nas.defenses.starts import patches_start
 from robustbench_nas.training.batches import Batch, one_hot
 from robustbench_nas.training.settings import LoopSettings
 
@@ -67,7 +68,7 @@ class Objective:
             if not added_steps:
                 return own
             with attacked_in("batch", model), torch.no_grad():
-                other = pgd_examples(model, x, y, threat, generator, steps=added_steps, start="patches")
+                other = pgd_examples(model, x, y, threat, generator, steps=added_steps, start=patches_start)
                 is_worse = cross_entropy(model(other), y) > cross_entropy(model(own), y)
         return torch.where(is_worse.view(-1, 1, 1, 1), other, own)
 

@@ -11,8 +11,6 @@ from robustbench_nas.runtime.torch_internals import is_batch_norm
 from robustbench_nas.training.muon import Muon
 from robustbench_nas.training.settings import LoopSettings
 
-Groups = list[dict[str, Any]]
-
 
 def make_optimizer(
     model: nn.Module,
@@ -25,12 +23,37 @@ def make_optimizer(
     groups = _decay_groups(model, settings)
     if others:
         groups.append({"params": others, "weight_decay": 0, "plain": True})
-    if settings.optimizer == "muon":
-        return _muon(groups, settings, device, keeps_scales)
-    return (_sgd if settings.optimizer == "sgd" else _adam)(groups, settings, device)
+    weights = [weight for group in groups for weight in group["params"]]
+    fused_on_cuda = settings.fused and device.type == "cuda"
+    if settings.optimizer == "sgd":
+        sgd = SGD(
+            groups,
+            settings.lr,
+            settings.momentum,
+            weight_decay=settings.weight_decay,
+            nesterov=settings.nesterov and settings.momentum > 0,
+            fused=fused_on_cuda or None,
+        )
+        # The fused step fails if only some parameters have momentum yet, as happens in a search.
+        for weight in weights:
+            sgd.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
+        return sgd
+    is_real = all(weight.is_floating_point() for weight in weights)
+    fused = (is_real and (device.type == "cpu" or fused_on_cuda)) or None
+    if settings.optimizer == "adam":
+        betas = (settings.momentum, 0.999)
+        return Adam(groups, settings.lr, betas, weight_decay=settings.weight_decay, fused=fused)
+    return Muon(
+        groups,
+        momentum=settings.momentum,
+        weight_decay=settings.weight_decay,
+        keeps_scales=keeps_scales,
+        dtype=torch.bfloat16 if uses_bf16(settings.precision, device) else torch.float32,
+        fused=fused,
+    )
 
 
-def _decay_groups(model: nn.Module, settings: LoopSettings) -> Groups:
+def _decay_groups(model: nn.Module, settings: LoopSettings) -> list[dict[str, Any]]:
     if settings.decay_batch_norm:
         return [{"params": list(model.parameters())}]
     norms = filter(is_batch_norm, model.modules())
@@ -39,45 +62,3 @@ def _decay_groups(model: nn.Module, settings: LoopSettings) -> Groups:
         {"params": [parameter for parameter in model.parameters() if parameter not in exempt]},
         {"params": [parameter for parameter in model.parameters() if parameter in exempt], "weight_decay": 0},
     ]
-
-
-def _sgd(groups: Groups, settings: LoopSettings, device: torch.device) -> Optimizer:
-    sgd = SGD(
-        groups,
-        settings.lr,
-        settings.momentum,
-        weight_decay=settings.weight_decay,
-        nesterov=settings.nesterov and settings.momentum > 0,
-        fused=(settings.fused and device.type == "cuda") or None,
-    )
-    # The fused step fails if only some parameters have momentum yet, as happens in a search.
-    for group in groups:
-        for parameter in group["params"]:
-            sgd.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
-    return sgd
-
-
-def _adam(groups: Groups, settings: LoopSettings, device: torch.device) -> Optimizer:
-    return Adam(
-        groups,
-        lr=settings.lr,
-        betas=(settings.momentum, 0.999),
-        weight_decay=settings.weight_decay,
-        fused=_fuses(groups, settings, device),
-    )
-
-
-def _muon(groups: Groups, settings: LoopSettings, device: torch.device, keeps_scales: bool) -> Optimizer:
-    return Muon(
-        groups,
-        momentum=settings.momentum,
-        weight_decay=settings.weight_decay,
-        keeps_scales=keeps_scales,
-        dtype=torch.bfloat16 if uses_bf16(settings.precision, device) else torch.float32,
-        fused=_fuses(groups, settings, device),
-    )
-
-
-def _fuses(groups: Groups, settings: LoopSettings, device: torch.device) -> bool | None:
-    is_real = all(weight.is_floating_point() for group in groups for weight in group["params"])
-    return (is_real and (device.type == "cpu" or (settings.fused and device.type == "cuda"))) or None

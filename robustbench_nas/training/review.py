@@ -12,7 +12,7 @@ from robustbench_nas.data.splits import in_turns
 from robustbench_nas.defenses.protocol import TwoPartLoss, is_adversarial
 from robustbench_nas.models.borrowing import kept_as_it_is
 from robustbench_nas.training.defense_state import state_of
-from robustbench_nas.training.held_out import Answers, HeldOutCheck
+from robustbench_nas.training.held_out import Answers
 from robustbench_nas.training.trainer import Trainer
 
 _CLASSIFIED, _ATTACKED, _FEWEST_ATTACKED = 512, 128, 16
@@ -44,17 +44,8 @@ class Reviewer:
         order = in_turns(images.labels)
         # The attacks' cost stays in proportion to a short training's.
         attacked = max(_FEWEST_ATTACKED, trainer.epochs * trainer.images // _TRAINED_FOR_EACH_ATTACKED)
-        self._clean, self._attacked = (
-            HeldOutCheck(
-                images.subset(order[:count]),
-                trainer.threat,
-                batch_size=trainer.settings.batch_size,
-                seed=trainer.seed,
-                device=trainer.device,
-                balanced=True,
-            )
-            for count in (_CLASSIFIED, min(attacked, _ATTACKED))
-        )
+        self._clean = trainer.check_on(images.subset(order[:_CLASSIFIED]), balanced=True)
+        self._attacked = trainer.check_on(images.subset(order[: min(attacked, _ATTACKED)]), balanced=True)
 
     def review(self, model: nn.Module, *, thorough: bool) -> Review:
         answers = self._clean.answers(model)

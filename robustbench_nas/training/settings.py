@@ -1,12 +1,12 @@
 """Training settings. The values here are those of `defaults = "fixed"`; defaults.py chooses better ones."""
 
+import math
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
 from robustbench_nas.core.keys import NOT_KEYED
 from robustbench_nas.core.values import Count, Frozen, NonNegative, Positive, Share, Whole
-from robustbench_nas.training.schedules import SCHEDULES, ScheduleName
 
 
 def _not_an_epoch(share: float) -> float:
@@ -21,6 +21,8 @@ Moment = Annotated[NonNegative, AfterValidator(_not_an_epoch)]
 """A point in a training, as a share of its steps, so that it moves when `epochs` changes."""
 Fraction = Annotated[Share, Field(lt=1)]
 OptimizerName = Literal["sgd", "adam", "muon"]
+ScheduleName = Literal["cosine", "one-cycle", "linear", "step"]
+_ONE_CYCLE_PEAK = 0.3
 
 
 class LoopSettings(Frozen):
@@ -95,7 +97,16 @@ class LoopSettings(Frozen):
         """The rate once the share `done` of all steps has passed."""
         if done < self.warmup:
             return self.lr * done / self.warmup
-        return self.lr * SCHEDULES[self.schedule](done, self)
+        if self.schedule == "cosine":
+            share = (1 + math.cos(math.pi * (done - self.warmup) / (1 - self.warmup))) / 2
+        elif self.schedule == "linear":
+            share = (1 - done) / (1 - self.warmup)
+        elif self.schedule == "one-cycle":
+            peak = self.warmup or _ONE_CYCLE_PEAK
+            share = min(done / peak, (1 - done) / (1 - peak))
+        else:
+            share = self.step_factor ** sum(done >= milestone for milestone in self.milestones)
+        return self.lr * share
 
     def eps_share(self, done: float) -> float:
         return min(1.0, done / self.eps_warmup) if self.eps_warmup else 1.0

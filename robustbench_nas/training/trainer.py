@@ -24,6 +24,7 @@ from robustbench_nas.runtime.seeding import seeded_globals
 from robustbench_nas.runtime.torch_internals import is_batch_norm, map_tensors
 from robustbench_nas.training.batches import Batch, BatchSource, ExtraShare
 from robustbench_nas.training.defense_state import optimised_by, parameters_to_train, state_of
+from robustbench_nas.training.held_out import HeldOutCheck
 from robustbench_nas.training.objective import Objective, check_defense
 from robustbench_nas.training.optimizers import make_optimizer
 from robustbench_nas.training.settings import LoopSettings
@@ -120,6 +121,12 @@ class Trainer:
     @property
     def defense(self) -> Defense:
         return self.objective.defense
+
+    def check_on(self, images: Images, *, balanced: bool) -> HeldOutCheck:
+        size = self.settings.batch_size
+        return HeldOutCheck(
+            images, self.threat, batch_size=size, seed=self.seed, device=self.device, balanced=balanced
+        )
 
     def compile(self) -> None:
         """Compile the network for the steps. In torch 2.11, `Module.compile` skips an `nn.Sequential`."""

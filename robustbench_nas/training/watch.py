@@ -10,7 +10,6 @@ from robustbench_nas.core.results import Caveat, Epoch
 from robustbench_nas.data.images import Images
 from robustbench_nas.defenses.protocol import TwoPartLoss
 from robustbench_nas.training import diagnosis
-from robustbench_nas.training.held_out import HeldOutCheck
 from robustbench_nas.training.history import History
 from robustbench_nas.training.review import Review, Reviewer
 from robustbench_nas.training.settings import TrainSettings
@@ -30,18 +29,7 @@ class Watch:
         self._trainer, self._settings, self._history = trainer, settings, history
         self.held_out = 0 if held is None else len(held)
         self._reviewed = held if held is not None and len(held) >= _FEWEST_REVIEWED else images
-        self._check = (
-            None
-            if held is None
-            else HeldOutCheck(
-                held,
-                trainer.threat,
-                batch_size=settings.batch_size,
-                seed=trainer.seed,
-                device=trainer.device,
-                balanced=settings.balance,
-            )
-        )
+        self._check = None if held is None else trainer.check_on(held, balanced=settings.balance)
 
     def epoch(self, number: int, loss: float) -> Epoch:
         network, settings = self._trainer.network, self._settings

@@ -26,7 +26,6 @@ from robustbench_nas.searching.spaces.cells import CellSpace
 from robustbench_nas.strategies.driver import CheckedStrategy
 from robustbench_nas.strategies.protocol import Choice
 from robustbench_nas.training.batches import first_images
-from robustbench_nas.training.held_out import HeldOutCheck
 from robustbench_nas.training.trainer import Trainer
 
 _ABOVE_A_GUESS = 1.02
@@ -52,7 +51,7 @@ class SharedTraining(Judge):
         super().__init__(CellSpace(settings), seed)
         self.done = 0
         """How many trials it has trained."""
-        self._settings, self._objective, self._classes = settings, objective, info.classes
+        self.info, self._settings, self._objective = info, settings, objective
         self._rest, held = hold_out(
             images, settings.held_out_images(len(images)), derive_seed(seed, "hold out")
         )
@@ -71,9 +70,7 @@ class SharedTraining(Judge):
             classes=info.classes,
             wrapper=wrapper,
         )
-        self._check = HeldOutCheck(
-            held, threat, batch_size=settings.batch_size, seed=seed, device=device, balanced=settings.balance
-        )
+        self._check = self.trainer.check_on(held, balanced=settings.balance)
 
     @contextmanager
     def proven(self) -> Iterator[None]:
@@ -106,7 +103,7 @@ class SharedTraining(Judge):
     def doubts(self, rewards: Sequence[float], networks: int = 0) -> tuple[Caveat, ...]:
         late = median(rewards[2 * len(rewards) // 3 :])
         is_loss = self._objective == "loss"
-        if not (late < _ABOVE_A_GUESS / self._classes if is_loss else self._check.near_chance(late)):
+        if not (late < _ABOVE_A_GUESS / self.info.classes if is_loss else self._check.near_chance(late)):
             return ()
         message = (
             f"Rewards stayed near chance (median {late:.1%} in the last third of trials), so the network "
