@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from robustbench_nas.core.errors import InputError
+from robustbench_nas.core.errors import InputError, PluginError
 from robustbench_nas.plugins.components import create, resolve
 from robustbench_nas.plugins.objects import named
 from robustbench_nas.plugins.registry import Kind
@@ -35,6 +35,8 @@ def find_faults(kind: Kind, plugin: str | Callable[..., Any]) -> list[str]:
             raise  # It lacks an option or an extra, which is no fault of the plugin.
         except FaultError as error:
             faults.setdefault(str(error), case)
+        except PluginError as error:  # Its message begins with the plugin's name, which is known here.
+            faults.setdefault(str(error).split(": ", 1)[-1], case)
         except Exception as error:
             faults.setdefault(f"it raised {type(error).__name__}: {error}", case)
     return [f"With {case}, {fault.removesuffix('.')}." for fault, case in faults.items()]

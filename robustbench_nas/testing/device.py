@@ -40,10 +40,12 @@ class _MismatchError(Exception):
 def run_checks(device: torch.device) -> Iterator[Check]:
     for name in available("ops"):
         yield _outcome("op", name, partial(_check_op, name), device)
-    yield _outcome("switch", "bf16", _check_bf16, device)
+    bf16 = partial(torch.autocast, device.type, torch.bfloat16)
+    yield _outcome("switch", "bf16", partial(_check_switch, bf16, tolerance=_BF16_TOLERANCE), device)
     if device.type == "cuda":
-        yield _outcome("switch", "tf32", _check_tf32, device)
-        yield _outcome("switch", "autotuner", _check_autotuner, device)
+        tf32 = partial(torch.backends.cudnn.flags, enabled=True, allow_tf32=True)
+        yield _outcome("switch", "tf32", partial(_check_switch, tf32), device)
+        yield _outcome("switch", "autotuner", partial(_check_switch, partial(autotuned, device)), device)
         yield _outcome("switch", "fused", _check_fused, device)
     yield _outcome("switch", "compile", _check_compile, device)
 
@@ -72,20 +74,8 @@ def _check_op(name: str, device: torch.device) -> str:
     return "; ".join([agreement, *(f"avoided: {fault}" for check in checks for fault in check.avoided)])
 
 
-def _check_bf16(device: torch.device) -> str:
-    return _check_switch(device, lambda: torch.autocast(device.type, torch.bfloat16), _BF16_TOLERANCE)
-
-
-def _check_tf32(device: torch.device) -> str:
-    return _check_switch(device, lambda: torch.backends.cudnn.flags(enabled=True, allow_tf32=True))
-
-
-def _check_autotuner(device: torch.device) -> str:
-    return _check_switch(device, lambda: autotuned(device))
-
-
 def _check_switch(
-    device: torch.device, switch: Callable[[], AbstractContextManager[object]], tolerance: float = _TOLERANCE
+    switch: Callable[[], AbstractContextManager[object]], device: torch.device, tolerance: float = _TOLERANCE
 ) -> str:
     model, x = _smooth_network()
     expected = _results(model, x)

@@ -5,11 +5,10 @@ from functools import partial
 import torch
 from torch import nn
 
-from robustbench_nas.core.errors import PluginError
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.runtime.seeding import seeded_globals
 from robustbench_nas.searching.scorers.protocol import checked_score
-from robustbench_nas.testing.faults import Cases, Factory, FaultError, generator_for, require
+from robustbench_nas.testing.faults import Cases, Factory, generator_for, require
 
 
 def cases(factory: Factory) -> Cases:
@@ -31,7 +30,4 @@ def _score(factory: Factory, images: int) -> float:
         layers = nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), nn.Flatten(), nn.Linear(4 * 6 * 5, 10)
         x, y = torch.rand(images, 3, 8, 7), torch.arange(images) % 10
         score = factory()(nn.Sequential(*layers), x, y, ThreatModel.parse(0.1), generator_for(x))
-    try:
-        return checked_score(score, "")
-    except PluginError as error:
-        raise FaultError(str(error).partition(": ")[2]) from None
+    return checked_score(score, "")

@@ -7,14 +7,13 @@ from torch import nn
 
 from robustbench_nas.core.component import Component
 from robustbench_nas.core.data_info import DataInfo
-from robustbench_nas.core.errors import PluginError
 from robustbench_nas.core.genotype import AnyGenotype, GenotypeNetwork, NetworkSize, SpaceGenotype
 from robustbench_nas.models.genotype_networks import genotype_network
 from robustbench_nas.models.layout import use_fastest_layout
 from robustbench_nas.runtime.seeding import seeded_globals
 from robustbench_nas.searching.spaces.base import SearchSpace
 from robustbench_nas.searching.spaces.opening import as_search_space
-from robustbench_nas.testing.faults import Cases, Factory, FaultError, require
+from robustbench_nas.testing.faults import Cases, Factory, require
 
 _INFO = DataInfo(name="check", channels=3, height=32, width=32, classes=10, mean=(0.5,) * 3, std=(0.25,) * 3)
 _MOST_CHOICES = 8
@@ -22,23 +21,18 @@ _MOST_CHOICES = 8
 
 def cases(factory: Factory) -> Cases:
     for number in range(_MOST_CHOICES):
-        yield (
-            f"option {number + 1} of each decision, on 32x32 colour images",
-            partial(_builds, factory, number),
-        )
+        case = f"option {number + 1} of each decision, on 32x32 colour images"
+        yield case, partial(_builds, factory, number)
 
 
 def _builds(factory: Factory, number: int) -> None:
-    try:
-        if number >= max(_opened(factory).choices):
-            return
-        genotype = _genotype(factory, number, 0)
-        require(
-            _genotype(factory, number, 1) == genotype,
-            "the same choice gave another genotype, so a search cannot resume; draw nothing at random",
-        )
-    except PluginError as error:
-        raise FaultError(str(error).partition(": ")[2]) from None
+    if number >= max(_opened(factory).choices):
+        return
+    genotype = _genotype(factory, number, 0)
+    require(
+        _genotype(factory, number, 1) == genotype,
+        "the same choice gave another genotype, so a search cannot resume; draw nothing at random",
+    )
     network, other = _network(factory, genotype), _network(factory, genotype)
     require(isinstance(network, nn.Module), f"it gave a {type(network).__name__}, not a torch.nn.Module")
     require(not {*network.parameters()} & {*other.parameters()}, "two of its networks share weights")

@@ -2,10 +2,9 @@
 
 from functools import partial
 
-from robustbench_nas.core.errors import PluginError
 from robustbench_nas.strategies.driver import CheckedStrategy
 from robustbench_nas.strategies.protocol import Choice
-from robustbench_nas.testing.faults import Cases, Factory, FaultError, require
+from robustbench_nas.testing.faults import Cases, Factory, require
 
 _MOST_TRIALS = 60
 
@@ -18,15 +17,12 @@ def cases(factory: Factory) -> Cases:
 
 def _replays(factory: Factory, choices: tuple[int, ...], budget: int | None) -> None:
     search = partial(_search, factory, choices, budget)
-    try:
-        first = search(watched=False)
-        require(
-            search(watched=False) == first,
-            "the same seed and rewards gave other trials, so it cannot resume; draw only from the seed",
-        )
-        require(search(watched=True) == first, "calling recommend() or scores() changes later trials")
-    except PluginError as error:
-        raise FaultError(str(error).partition(": ")[2]) from None
+    first = search(watched=False)
+    require(
+        search(watched=False) == first,
+        "the same seed and rewards gave other trials, so it cannot resume; draw only from the seed",
+    )
+    require(search(watched=True) == first, "calling recommend() or scores() changes later trials")
 
 
 def _search(factory: Factory, choices: tuple[int, ...], budget: int | None, *, watched: bool) -> list[Choice]:
