@@ -7,7 +7,6 @@ from statistics import fmean
 from typing import Literal, NamedTuple
 
 from robustbench_nas.core.errors import InputError
-from robustbench_nas.core.results import Measures
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.core.values import Frozen
 from robustbench_nas.reporting.audit import statistics
@@ -71,12 +70,13 @@ def audit(sample: TrainedSample, scored: Mapping[str, Scores], objective: Truth,
     if len(kept) < FEWEST_NETWORKS:
         raise InputError(f"Only {len(kept)} networks trained without diverging. Try a lower train.lr.")
     sign = -1 if objective == "loss" else 1
-    outcomes = [[sign * _value(seed, objective) for seed in sample.networks[number].seeds] for number in kept]
+    networks = [sample.networks[number] for number in kept]
+    outcomes = [[sign * getattr(seed, objective) for seed in network.seeds] for network in networks]
     runaways = sum(min(seeds) < -_RUNAWAY_LOSS for seeds in outcomes)
     worst = min((one for seeds in outcomes for one in seeds if one >= -_RUNAWAY_LOSS), default=-_RUNAWAY_LOSS)
     outcomes = [[max(one, worst) for one in seeds] for seeds in outcomes]
     runaway = f"Networks whose loss is over {_RUNAWAY_LOSS:,}, and counts as the next worst: {runaways}."
-    merit, seconds = list(map(fmean, outcomes)), fmean(sample.networks[number].seconds for number in kept)
+    merit, seconds = list(map(fmean, outcomes)), fmean(network.seconds for network in networks)
     rows, third = [], math.ceil(len(kept) / 3)
     for name, scores in scored.items():
         values = [scores.values[number] for number in kept]
@@ -100,7 +100,7 @@ def audit(sample: TrainedSample, scored: Mapping[str, Scores], objective: Truth,
     if len(set(merit)) == 1:
         verdicts = ["nothing to rank"] * len(rows)
         overall = "Every network ended alike, so no scorer can be judged. Train for longer, or rank by loss."
-    warned = Counter(code for number in kept for code in sample.networks[number].warnings)
+    warned = Counter(code for network in networks for code in network.warnings)
     return Audit(
         command=command,
         dataset=sample.dataset,
@@ -124,15 +124,11 @@ def audit(sample: TrainedSample, scored: Mapping[str, Scores], objective: Truth,
         ),
         verdict=overall,
         warnings=(
-            *[runaway] * bool(runaways),
+            *([runaway] if runaways else []),
             *(f"Networks whose training warned of {code}: {count}." for code, count in warned.items()),
             *(f"{name} warned of {code}." for name, scores in scored.items() for code in scores.warnings),
         ),
     )
-
-
-def _value(measures: Measures | None, objective: Truth) -> float:
-    return getattr(measures, objective)
 
 
 def _has_signal(row: ScorerFindings) -> bool:
@@ -152,10 +148,10 @@ def _verdict(row: ScorerFindings, rows: Sequence[ScorerFindings], halves: bool, 
     if rivals and row.scorer not in BASELINES:
         return f"no better than counting {rivals[0].scorer}"
     verdict = "ranks well" if row.tau >= GOOD_TAU else "weak signal"
-    verdict += ", at a cost not compared" if row.cost_share is None else ", but is costly" * _is_costly(row)
-    return verdict + "; supports halving" * (
-        halves and row.regret_of_top_third <= _SAFE_REGRET * random_third
-    )
+    if row.cost_share is None or _is_costly(row):
+        verdict += ", at a cost not compared" if row.cost_share is None else ", but is costly"
+    is_safe = row.regret_of_top_third <= _SAFE_REGRET * random_third
+    return f"{verdict}; supports halving" if halves and is_safe else verdict
 
 
 def _overall(rows: Sequence[ScorerFindings], ceiling: float | None) -> str:

@@ -46,7 +46,7 @@ def audit_table(audit: Audit) -> TextTable:
         ceiling = (
             f"Seed noise sets a ceiling: a perfect scorer would reach a tau of about {audit.ceiling:.2f}."
         )
-    left_out = [f"Networks left out because a training diverged: {audit.diverged}."] * bool(audit.diverged)
+    left_out = [f"Networks left out because a training diverged: {audit.diverged}."] if audit.diverged else []
     return TextTable(
         title=f"Audit of scorers on the space {audit.space}",
         headers=[
@@ -99,5 +99,5 @@ def _scatter(audit: Audit) -> Figure:
         axes.locator_params(nbins=4)
         axes.yaxis.set_inverted(is_loss)  # The better networks are then always at the top.
         if number % across == 0:
-            axes.set_ylabel(f"Final {_TRUTHS[audit.objective]}" + " (%)" * (not is_loss))
+            axes.set_ylabel(f"Final {_TRUTHS[audit.objective]}" + ("" if is_loss else " (%)"))
     return figure

@@ -102,8 +102,8 @@ def _float(table: TextTable, page: int, lines: list[str], notes: list[str]) -> s
 
 def as_latex(table: TextTable, provenance: Sequence[str]) -> str:
     notes = [rf"\textbf{{{_escape(alert)}}}" for alert in table.alerts]
-    has_best = any(section.best_cells() for section in table.sections)
-    notes += map(_escape, (*table.notes, *[_BOLD_NOTE] * has_best, *provenance))
+    bold = [_BOLD_NOTE] if any(section.best_cells() for section in table.sections) else []
+    notes += map(_escape, (*table.notes, *bold, *provenance))
     floats = [_float(table, page, lines, notes) for page, lines in enumerate(_pages(table))]
     return (
         "% Needs \\usepackage{booktabs}. With graphicx too, a wide table shrinks to fit.\n"

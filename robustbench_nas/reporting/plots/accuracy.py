@@ -75,7 +75,7 @@ def _curves(rows: Sequence[MeasuredRow]) -> dict[str, list[_Point]]:
         for column, result in (("Clean", row.clean), *row.attacks.items()):
             name, x = f"{column}: {row.network} + {row.defense}" if several else column, row.sweep.value
             namesakes[name, x] += 1
-            name += f" (row {namesakes[name, x]})" * (namesakes[name, x] > 1)
+            name += f" (row {namesakes[name, x]})" if namesakes[name, x] > 1 else ""
             if result.mean is not None:
                 doubtful = bool(row.warnings or result.warnings or result.missing)
                 curves.setdefault(name, []).append(

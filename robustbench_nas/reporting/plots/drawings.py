@@ -23,7 +23,7 @@ def cell_drawings(genotype: Genotype) -> Figure:
     figure = new_figure(max(3 * across, 6), 1.7 * down + 0.3)
     for number, cell in enumerate(genotype.cells, start=1):
         axes = figure.add_subplot(down, across, number)
-        axes.set_title(f"Cell {number}" + ", reducing" * cell.reduction, fontsize=9)
+        axes.set_title(f"Cell {number}, reducing" if cell.reduction else f"Cell {number}", fontsize=9)
         _draw(axes, cell)
     return figure
 

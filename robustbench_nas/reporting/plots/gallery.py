@@ -14,7 +14,7 @@ from robustbench_nas.reporting.plots.accuracy import TradeOff, sweep_curves, tra
 from robustbench_nas.reporting.plots.canvas import Plot, finished, styled
 from robustbench_nas.reporting.plots.details import accuracy_by_eps, confusions, success_by_passes
 from robustbench_nas.reporting.plots.drawings import cell_drawings, listing
-from robustbench_nas.reporting.plots.progress import pruning, rewards, training_curves
+from robustbench_nas.reporting.plots.progress import rewards, training_curves
 from robustbench_nas.reporting.results.leaderboard import LeaderboardRow
 from robustbench_nas.reporting.results.run_results import RunResults
 from robustbench_nas.reporting.results.tables import MeasuredRow
@@ -49,7 +49,7 @@ def draw_plots(report: RunResults, run: RunFolder) -> list[Plot]:
 
 
 def _doubts(warnings: Iterable[Caveat], lacks_seeds: bool) -> list[str]:
-    reasons = [*dict.fromkeys(warning.code for warning in warnings), *["unfinished seeds"] * lacks_seeds]
+    reasons = [*dict.fromkeys(one.code for one in warnings), *(["unfinished seeds"] if lacks_seeds else [])]
     return [f"Hollow points are doubtful; see their table: {', '.join(reasons)}."] if reasons else []
 
 
@@ -124,7 +124,7 @@ def _searches(report: RunResults, run: RunFolder) -> Iterator[_Draft]:
             yield _Draft(f"search-{number}", f"Rewards: {name}.", rewards(search), alerts)
         elif search.trials and search.ops:
             caption = f"Rewards, and how the search narrowed: {name}."
-            yield _Draft(f"search-{number}", caption, pruning(search), alerts)
+            yield _Draft(f"search-{number}", caption, rewards(search), alerts)
 
 
 def _records(run: RunFolder, keys: Sequence[str]) -> list[Record]:

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
@@ -28,25 +27,16 @@ def training_curves(models: Sequence[tuple[str, ModelResult]]) -> Figure:
 
 
 def rewards(search: SearchResult) -> Figure:
-    figure = new_figure(5, 3)
-    _draw_rewards(figure.subplots(), search)
-    return figure
-
-
-def _draw_rewards(axes: Axes, search: SearchResult) -> None:
-    percents = [100 * trial.reward for trial in search.trials]
-    axes.plot(range(1, len(percents) + 1), percents, "k.", markersize=4)
-    axes.set(xlabel="Trial", ylabel="Reward (%)")
-
-
-def pruning(search: SearchResult) -> Figure:
-    figure = new_figure(9, 3)
-    earned, in_play = figure.subplots(1, 2)
+    """With shared weights, a second panel shows how the search narrowed."""
+    figure = new_figure(9 if search.ops else 5, 3)
+    earned, *others = figure.subplots(1, 2 if search.ops else 1, squeeze=False)[0]
     trials = range(1, len(search.trials) + 1)
-    _draw_rewards(earned, search)
-    bands = in_play.stackplot(trials, options_in_play(search), step="mid")
-    in_play.set(xlabel="Trial", ylabel="Options that are tried again")
-    add_legend(figure, bands[::-1], search.ops[::-1])
+    earned.plot(trials, [100 * trial.reward for trial in search.trials], "k.", markersize=4)
+    earned.set(xlabel="Trial", ylabel="Reward (%)")
+    if search.ops:
+        bands = others[0].stackplot(trials, options_in_play(search), step="mid")
+        others[0].set(xlabel="Trial", ylabel="Options that are tried again")
+        add_legend(figure, bands[::-1], search.ops[::-1])
     return figure
 
 
