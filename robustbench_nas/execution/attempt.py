@@ -6,14 +6,8 @@ import pkgutil
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import (
-    AbstractContextManager,
-    contextmanager,
-    nullcontext,
-    redirect_stderr,
-    redirect_stdout,
-    suppress,
-)
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
+from functools import partial
 
 from robustbench_nas.core.errors import DeviceError, DivergedError, InputError, PluginError, UselessModelError
 from robustbench_nas.core.manifest import StagesNeededError
@@ -33,13 +27,7 @@ logger = logging.getLogger("robustbench_nas")
 def attempt(assignment: Assignment, key: str, progress: Callable[[float], None]) -> Report:
     run = RunFolder(assignment.root)
     stage = run.stage(key)
-
-    def compute() -> Record:
-        function = pkgutil.resolve_name(assignment.compute)
-        device, data_dir = assignment.device, assignment.data_dir
-        with _selected(device):
-            return function(run, key, device=device, data_dir=data_dir, progress=progress)
-
+    compute = partial(_compute, assignment, run, key, progress)
     try:
         with claim(stage):
             return Report(event="reused") if stage.record() else _compute_and_store(stage, compute)
@@ -49,12 +37,15 @@ def attempt(assignment: Assignment, key: str, progress: Callable[[float], None])
         return Report(event="failed", failure=describe_error(error))
 
 
-def _selected(device: str) -> AbstractContextManager[object]:
+def _compute(assignment: Assignment, run: RunFolder, key: str, progress: Callable[[float], None]) -> Record:
+    function, device = pkgutil.resolve_name(assignment.compute), assignment.device
+    compute = partial(function, run, key, device=device, data_dir=assignment.data_dir, progress=progress)
     if device == "cpu":
-        return nullcontext()
+        return compute()
     from robustbench_nas.runtime.devices import pick_device, selected  # Importing torch takes seconds.
 
-    return selected(pick_device(device))
+    with selected(pick_device(device)):
+        return compute()
 
 
 def describe_error(error: BaseException) -> Failure:

@@ -109,7 +109,7 @@ class Display:
         counts = {
             "more running": len(running) - len(bars),
             "running in another command": elsewhere,
-            f"worker{'s' * (starting > 1)} yet to start": starting,
+            "workers yet to start" if starting > 1 else "worker yet to start": starting,
         }
         notes = [f"{count} {what}" for what, count in counts.items() if count]
         self._state = _State(bars, notes, self._time_left())

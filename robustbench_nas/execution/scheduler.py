@@ -62,9 +62,8 @@ def run_stages(
         with Display(console, pending, forecast) as display:
             if execution.slurm and execution.slurm.gpus > 1:
                 display.warn("A job computes on one of its GPUs. To use more at once, raise --workers.")
-            _Scheduler(
-                run, ReadyQueue(pending, costs), WorkerPool(workers), forecast, display, summary
-            ).work()
+            queue = ReadyQueue(pending, costs)
+            _Scheduler(run, queue, WorkerPool(workers), forecast, display, summary).work()
     finally:
         workers.stop()
     return summary
@@ -77,9 +76,8 @@ def _choose_workers(run: RunFolder, execution: Execution, compute: str) -> Worke
         )
 
     if execution.slurm:
-        from robustbench_nas.execution.backends.slurm import (
-            SlurmWorkers,  # It needs submitit, which is an extra.
-        )
+        # It needs submitit, which is an extra.
+        from robustbench_nas.execution.backends.slurm import SlurmWorkers
 
         size = execution.workers or DEFAULT_SLURM_JOBS
         # A job that was given a GPU must fail if it cannot use it, and not go on slowly on the CPU.

@@ -23,7 +23,7 @@ def _as_list(value: Any) -> Any:
 
 
 def _target(value: Any) -> Any:
-    classes = value if isinstance(value, list) else [value]
+    classes = _as_list(value)
     if value not in (None, "random", "next") and any(type(one) is not int or one < 0 for one in classes):
         raise ValueError('a target is "random", "next", the number of a class, or one for each image')
     return value

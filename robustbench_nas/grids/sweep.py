@@ -24,12 +24,9 @@ def check_sweep_changes(rows: Sequence[Row]) -> None:
     """Otherwise one result would be shown under several values."""
     seen: dict[tuple[str, ...], SweepPoint] = {}
     for row in rows:
-        if row.sweep and (other := seen.setdefault(_stages(row), row.sweep)) != row.sweep:
+        stages = (row.runs[0].clean, *row.runs[0].attacks.values())
+        if row.sweep and (other := seen.setdefault(stages, row.sweep)) != row.sweep:
             raise InputError(
                 f"{row.network} is the same at {other} and {row.sweep}: nothing changes along the sweep. "
                 f"Write {PLACEHOLDER} for its value, in a key that no profile or --set replaces."
             )
-
-
-def _stages(row: Row) -> tuple[str, ...]:
-    return (row.runs[0].clean, *row.runs[0].attacks.values())

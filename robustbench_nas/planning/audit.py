@@ -45,10 +45,8 @@ class AuditPlanner:
         assert resolved.search is not None
         self._info = open_dataset(resolved.dataset, data_dir).info
         self._inputs = inputs = Inputs(data_dir, is_tested=False)
-        self._data, self._traits = (
-            inputs.training_images(resolved.dataset)[0],
-            inputs.traits(resolved.dataset),
-        )
+        self._data, _ = inputs.training_images(resolved.dataset)
+        self._traits = inputs.traits(resolved.dataset)
         self._images = self._traits.images
         self._searching, self._space = with_space(resolved.search, self._info)
         if block.search.max_parameters:
@@ -75,17 +73,12 @@ class AuditPlanner:
         note = note_on(search.threat, defense, chosen)
         for number, genotype in enumerate(genotypes, start=1):
             network = GenotypeNetwork(genotype=genotype, size=size)
-            # The scorers draw their held-out images apart, so luck with these ones hardly passes for skill.
-            specs = [
-                network_trial(search, network, training, held_out, "audit's images", ("audit", seed))
-                for seed in range(seeds)
-            ]
-            self.audit.trainings.append(
-                [
-                    self.audit.plan.add(spec, f"train network {number}, seed {n}", note)
-                    for n, spec in enumerate(specs)
-                ]
-            )
+            keys = []
+            for seed in range(seeds):
+                # The scorers draw their held-out images apart, so luck with these hardly passes for skill.
+                spec = network_trial(search, network, training, held_out, "audit's images", ("audit", seed))
+                keys.append(self.audit.plan.add(spec, f"train network {number}, seed {seed}", note))
+            self.audit.trainings.append(keys)
         return genotypes
 
     def reuse(self, sample: TrainedSample) -> list[AnyGenotype]:
@@ -122,13 +115,10 @@ class AuditPlanner:
             keys = [add(spec, f"score all networks by {label(scorer)}")]
         else:
             size = search.settings.size(self._space.kind)
-            trials = (
-                trial_spec(search, GenotypeNetwork(genotype=one, size=size), self._images)
-                for one in genotypes
-            )
-            keys = [
-                add(trial, f"score network {n} by {label(scorer)}") for n, trial in enumerate(trials, start=1)
-            ]
+            keys = []
+            for number, genotype in enumerate(genotypes, start=1):
+                trial = trial_spec(search, GenotypeNetwork(genotype=genotype, size=size), self._images)
+                keys.append(add(trial, f"score network {number} by {label(scorer)}"))
         self.audit.scorings[label(scorer)] = search, keys
 
     def _search(self, scorer: str) -> SearchSpec:

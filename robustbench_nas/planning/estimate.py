@@ -86,9 +86,8 @@ class _Estimator:
                 epoch = self._epoch(spec, self._speed(key), spec.threat, images, spec.settings.check_steps)
                 return spec.settings.epochs * epoch
             case EvaluateSpec():
-                return (
-                    images * self._attack_passes(spec.attack) * self._speed(spec.source or spec.model).attack
-                )
+                speed = self._speed(spec.source or spec.model)
+                return images * self._attack_passes(spec.attack) * speed.attack
             case MeasureSpec():
                 return images * open_measurement(spec.measurement).passes * self._speed(spec.model).attack
         return 0.0

@@ -16,7 +16,7 @@ import torch
 
 from robustbench_nas.core.errors import InputError
 
-logger = logging.getLogger("robustbench_nas")
+_warn_once = cache(logging.getLogger("robustbench_nas").warning)
 _CPUINFO = Path("/proc/cpuinfo")
 
 
@@ -68,11 +68,6 @@ def _why_no_cuda() -> str:
     if not torch.backends.cuda.is_built():
         return f"torch {torch.__version__} was built without CUDA"
     return f"torch {torch.__version__} finds no GPU whose driver it can use"
-
-
-@cache
-def _warn_once(message: str) -> None:
-    logger.warning(message)
 
 
 def selected(device: torch.device) -> AbstractContextManager[object]:

@@ -38,21 +38,16 @@ TEN_CELLS = _laid_out((0, 0, 1, 1, 2, 3, 3, 4, 5, 5))
 
 def abanditnas_6(info: DataInfo, *, channels: Count = 48, stem_stride: Literal[1, 2] = 1) -> nn.Module:
     """The published ABanditNAS network of six cells."""
-    return _build(SIX_CELLS, info, channels, stem_stride)
+    return cell_network(SIX_CELLS, NetworkSize(channels=channels, stem_stride=stem_stride), info)
 
 
 def abanditnas_6_larger(
     info: DataInfo, *, channels: Count = 100, stem_stride: Literal[1, 2] = 1
 ) -> nn.Module:
     """The published ABanditNAS network of six wider cells."""
-    return _build(SIX_CELLS, info, channels, stem_stride)
+    return cell_network(SIX_CELLS, NetworkSize(channels=channels, stem_stride=stem_stride), info)
 
 
 def abanditnas_10(info: DataInfo, *, channels: Count = 48, stem_stride: Literal[1, 2] = 1) -> nn.Module:
     """The published ABanditNAS network of ten cells."""
-    return _build(TEN_CELLS, info, channels, stem_stride)
-
-
-def _build(genotype: Genotype, info: DataInfo, channels: int, stem_stride: Literal[1, 2]) -> nn.Module:
-    size = NetworkSize(channels=channels, stem_stride=stem_stride)
-    return cell_network(genotype, size, info)
+    return cell_network(TEN_CELLS, NetworkSize(channels=channels, stem_stride=stem_stride), info)
