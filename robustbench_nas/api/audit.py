@@ -48,6 +48,13 @@ class Sampling:
     """An earlier audit's sample, in place of new trainings."""
     seed: int
 
+    def __post_init__(self) -> None:
+        limits = {"networks": (FEWEST_NETWORKS, MOST_NETWORKS), "seeds": (1, 20), "held_out": (2, 10**9)}
+        for name, (least, most) in limits.items():
+            value = getattr(self, name)
+            if value is not None and not (isinstance(value, int) and least <= value <= most):
+                raise InputError(f"{name} is a whole number from {least} to {most:,}, not {value!r:.40}.")
+
 
 @dataclass
 class AuditRun:
@@ -152,11 +159,9 @@ def audit_search(
     given = {"dataset": dataset, "eps": eps, "norm": norm, "recipe": recipe, "defenses": defense}
     keys, settings = arguments.layer(given, "The arguments"), arguments.settings(set)
     named = arguments.layer({"space": space, "scorer": scorers}, "The arguments")
-    if objective not in get_args(Truth) or not FEWEST_NETWORKS <= (networks or 30) <= MOST_NETWORKS:
-        raise InputError(
-            f"Audit by loss, robust or clean, on {FEWEST_NETWORKS} to {MOST_NETWORKS:,} networks."
-        )
-    stored, names = user_path(sample) if sample else None, named["scorer"]
+    if objective not in get_args(Truth):
+        raise InputError(f"The objective is loss, robust or clean, not {objective!r:.40}.")
+    stored, names = user_path(sample) if sample else None, named.get("scorer", [])
     sampling = Sampling(
         named.get("space"),
         [names] if isinstance(names, str) else names,

@@ -43,14 +43,15 @@ def compare_strategies(
     """
     if not 0 <= noise <= 100:
         raise InputError(f"--noise is {noise}. Give points of accuracy, from 0 to 100.")
-    if seeds < 2:
-        raise InputError("An interval needs at least 2 seeds.")
+    if seeds < 5 or not problems or (budget is not None and budget < 1):
+        raise InputError("A comparison needs a problem, at least 5 seeds, and a budget of at least 1.")
     names = [problems] if isinstance(problems, str | os.PathLike) else problems
     loaded = _load([os.fspath(name) for name in names], decisions, columns, unit)
     if out:
         user_path(out).mkdir(parents=True, exist_ok=True)
     texts = [
-        named("strategies", one) for one in ([strategies] if isinstance(strategies, str) else strategies)
+        named("strategies", one)
+        for one in (strategies if isinstance(strategies, list | tuple) else [strategies])
     ]
     with progress_bars(Console(stderr=True, quiet=not sys.stderr.isatty())) as progress:
         numbers = range(first_seed, first_seed + seeds)

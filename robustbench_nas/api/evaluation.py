@@ -24,7 +24,9 @@ from robustbench_nas.evaluation.in_memory import InMemory, job_of
 from robustbench_nas.evaluation.measurements.distances import Distances
 from robustbench_nas.evaluation.result import Evaluation
 from robustbench_nas.evaluation.session import Conditions, opened
+from robustbench_nas.evaluation.targets import choose_targets
 from robustbench_nas.execution.options import Execution
+from robustbench_nas.models.borrowing import frozen_copy
 from robustbench_nas.models.normalize import Normalized, PerChannel
 from robustbench_nas.models.probing import normalises
 from robustbench_nas.runtime.devices import device_of, pick_device
@@ -70,7 +72,8 @@ def evaluate(
     `(model, x, y, threat, generator)` that gives a value for each image.
 
     With `out`, the evaluation is stored in that run folder under `label`, with a report, and the same call
-    resumes it. The images are then kept only if `keep_images` is true, and a robust one stays clean.
+    resumes it. Give each model its own `label`. The adversarial images are then returned only if
+    `keep_images` is true, and an image that no attack broke is returned unchanged.
 
     For the worst case over several norms, `eps` is a dict such as {"linf": 8 / 255, "l2": 0.5}. With
     `targets`, each attack also runs toward them: "random", "next", a class, or a class for each image.
@@ -129,19 +132,27 @@ def distances(
     std: PerChannel | None = None,
     device: str | torch.device | None = None,
     stand_in: nn.Module | None = None,
-    **options: Any,
+    seed: int = 0,
+    batch_size: int | None = None,
+    see_through: bool = True,
+    averaged_passes: int | None = None,
 ) -> Tensor:
     """For each image, the size of the smallest perturbation found that makes `model` misclassify it.
 
     It is 0 for an image that is wrong already, and infinite if none was found. Each perturbation was
     checked on the model, so unless that is random the true distance is no larger. Doubts come as Python
-    warnings. The other arguments are those of `evaluate`, and `options` are its `seed`, `batch_size`,
-    `see_through` and `averaged_passes`.
+    warnings. The other arguments are those of `evaluate`.
 
     >>> found = rb.distances(model, images, labels, norm="l2")
     >>> accuracy_by_eps = {eps: (found > eps).float().mean() for eps in (0.1, 0.2, 0.5)}
     """
-    request = Request(threats=[ThreatModel.parse(0, norm)], **options)
+    request = Request(
+        threats=[ThreatModel.parse(0, norm)],
+        seed=seed,
+        batch_size=batch_size,
+        see_through=see_through,
+        averaged_passes=averaged_passes,
+    )
     given = _checked(model, images, labels, mean, std, device, stand_in)
     with opened(given.model, given.images, request.threats[0], given.conditions(request)) as session:
         measured, found = Distances().run(session, job_of(session))
@@ -161,21 +172,35 @@ def compare_attacks(
     mean: PerChannel | None = None,
     std: PerChannel | None = None,
     device: str | torch.device | None = None,
+    stand_in: nn.Module | None = None,
     out: PathLike | None = None,
-    **options: Any,
+    label: str | None = None,
+    seed: int = 0,
+    batch_size: int | None = None,
+    see_through: bool = True,
+    averaged_passes: int | None = None,
 ) -> dict[str, dict[str, float | None]]:
     """For each attack: the images that it broke, those that only it broke, and its passes for an image.
 
-    The arguments are those of `evaluate`, and `options` are as for `distances`.
+    The arguments are those of `evaluate`, with one `eps`.
 
     >>> found = rb.compare_attacks(model, images, labels, eps=0.1, attacks=["fgsm", "pgd:steps=5"])
     >>> found["fgsm"]["Backward passes"]
     1.0
     """
-    request = Request(threats=_threats(eps, norm), attacks=_as_list(attacks), counts_passes=True, **options)
-    with _checked(model, images, labels, mean, std, device, None).stored(
-        request, type(model).__name__, out
-    ) as stored:
+    if isinstance(eps, Mapping) or not (rivals := _as_list(attacks)):
+        raise InputError("Compare at least one attack, under one eps and one norm.")
+    request = Request(
+        threats=_threats(eps, norm),
+        attacks=rivals,
+        counts_passes=True,
+        seed=seed,
+        batch_size=batch_size,
+        see_through=see_through,
+        averaged_passes=averaged_passes,
+    )
+    given = _checked(model, images, labels, mean, std, device, stand_in)
+    with given.stored(request, label or type(model).__name__, out) as stored:
         (table,) = (table for table in stored.report.details if table.name == "attacks")
     return {row.name: {title: value.mean for title, value in row.values.items()} for row in table.rows}
 
@@ -197,7 +222,10 @@ class _Given:
 
         with opened(self.model, self.images, request.threats[0], self.conditions(request)) as session:
             dataset = Tensors({"test": self.images}, session.classes)
-        subjects = Subjects([Checkpoint(self.model, None, label)], dataset, stand_in=self.stand_in)
+            if request.targets is not None:
+                choose_targets(request.targets, self.images.labels, session.classes, session.seed)
+        stand_in = None if self.stand_in is None else frozen_copy(self.stand_in)
+        subjects = Subjects([Checkpoint(frozen_copy(self.model), None, label)], dataset, stand_in=stand_in)
         execution = Execution(device=str(self.device), workers=1, threads=torch.get_num_threads())
         with stored_evaluation(subjects, request, execution, out, "rb.evaluate(...)") as stored:
             if stored.failures:

@@ -27,12 +27,13 @@ from robustbench_nas.planning.inputs import Inputs
 from robustbench_nas.planning.plan import make_plan
 from robustbench_nas.planning.reasons import reasons_to_run_again, stored_with_fixed_defaults
 from robustbench_nas.planning.stage_graph import Plan
-from robustbench_nas.planning.storing import store_manifest, store_specs
+from robustbench_nas.planning.storing import store_manifest
 from robustbench_nas.reporting.report import Report, load_report, write_report
 from robustbench_nas.runtime.devices import hardware_name, pick_device
 from robustbench_nas.searching.settings import DEFAULT_STRATEGY
 from robustbench_nas.stages.inputs import forget_images
 from robustbench_nas.stages.searching import forget_searches
+from robustbench_nas.store.live import counting_on
 from robustbench_nas.store.run_folder import RunFolder
 
 _NEEDED = {"models": "a model", "dataset": "a dataset", "eps": "eps"}
@@ -102,11 +103,13 @@ class Run:
             console.print(printable(line), soft_wrap=True)
 
     def start(self, command: str, console: Console) -> Summary:
-        self._manifest = store_manifest(self.folder, self.plan, self.grid, command, self.execution.data_dir)
-        store_specs(self.folder, self.plan)
-        self._warn_of_reused(console)
         costs = {stage.key: self._costs.get(stage.key, 1.0) for stage in self.plan.stages}
-        summary = run_stages(self.folder, self.plan.stages, self.execution, costs=costs, console=console)
+        with counting_on(self.folder, self.plan.specs):
+            self._manifest = store_manifest(
+                self.folder, self.plan, self.grid, command, self.execution.data_dir
+            )
+            self._warn_of_reused(console)
+            summary = run_stages(self.folder, self.plan.stages, self.execution, costs=costs, console=console)
         console.print(
             f"{summary.computed} computed, {summary.reused} reused, "
             f"{len(summary.failed)} failed, {len(summary.skipped)} skipped."
@@ -114,8 +117,10 @@ class Run:
         return summary
 
     def report(self) -> Report:
-        report = load_report(self.folder, self._manifest)
-        write_report(report, self.folder)
+        # Evaluations that ran meanwhile have added their rows, and the last to end writes them all.
+        with self.folder.plans_locked():
+            report = load_report(self.folder, None if self.plan.adds_up else self._manifest)
+            write_report(report, self.folder)
         return report
 
     def own_report(self) -> Report:

@@ -79,8 +79,10 @@ class StoredEvaluation:
         return summarise(self.images.labels, Judged(*self._read(rows[0].runs[0].clean)), runs, findings)
 
     def give_images(self, receive: Receiver) -> None:
-        """Those that the attacks broke."""
-        for key in (key for row in self.rows for key in row.runs[0].attacks.values()):
+        """Those that the attacks broke, the untargeted ones first."""
+        runs = [row.runs[0] for row in self.rows]
+        attacks = [(column in run.targeted, key) for run in runs for column, key in run.attacks.items()]
+        for _, key in sorted(attacks, key=lambda attack: attack[0]):
             for arrays in map(read_arrays, self.run.folder.stage(key).images_files):
                 rows = torch.from_numpy(arrays["rows"])
                 receive(rows, torch.from_numpy(arrays["images"]), torch.ones_like(rows, dtype=torch.bool))

@@ -18,7 +18,7 @@ from robustbench_nas.core.text import printable
 from robustbench_nas.core.values import parse_number
 from robustbench_nas.plugins.options import quoted
 
-BELOW_THRESHOLD = 3
+BELOW_THRESHOLD, UNRELIABLE = 3, 4
 
 
 def evaluate(
@@ -44,7 +44,8 @@ def evaluate(
         Path | None, typer.Option(metavar="DIR", help="Store, resume and report here. Commands add up.")
     ] = None,
     fail_under: Annotated[
-        str | None, typer.Option(help="Exit with code 3 below this robust accuracy: 0.8, 80 or 80%.")
+        str | None,
+        typer.Option(help="Exit with 3 below this robust accuracy, such as 80%, and 4 if it is unreliable."),
     ] = None,
     save_images: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Write adversarial.npz and examples.png here.")
@@ -110,6 +111,11 @@ def evaluate(
     if (lowest := min(one.result.robust_accuracy for one in found)) < threshold - 1e-12:
         tell(f"Robust accuracy {lowest:.2%} is below {threshold:.2%}.")
         raise typer.Exit(BELOW_THRESHOLD)
+    if fail_under is not None and (
+        codes := sorted({code for one in found for code in one.result.unreliable})
+    ):
+        tell(f"The robust accuracy cannot pass, because it is unreliable: {', '.join(codes)}.")
+        raise typer.Exit(UNRELIABLE)
 
 
 def compare_attacks(

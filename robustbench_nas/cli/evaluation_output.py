@@ -31,6 +31,7 @@ def summary_of(evaluated: Evaluated, seed: int) -> dict[str, Any]:
         "success_rate": result.success_rate,
         "per_class": result.per_class,
         "warnings": [caveat.model_dump() for caveat in result.warnings],
+        "unreliable": result.unreliable,
         "robust": robust,
         "broken_by": result.broken_by,
     }
@@ -48,6 +49,9 @@ def print_summary(evaluated: Evaluated) -> None:
     lines[-1] += "  (worst case per image; 95% interval {:.1%} to {:.1%})".format(*result.interval)
     for name, rate in result.success_rate.items():
         lines.append(f"  {printable(name)} took {rate:.2%} of the correct images to their targets")
+    lines.append("The robust accuracy is an upper bound: a stronger attack may break more images.")
+    if result.unreliable:
+        lines.append(f"It is unreliable here ({', '.join(result.unreliable)}). Do not report it.")
     typer.echo(
         "\n".join([printable(f"{model} on {len(result.robust)} images of {dataset}, {threat}"), *lines])
     )

@@ -159,6 +159,9 @@ class Code(StrEnum):
     """The settings ask for extra images, but no file is named."""
 
     # Stored results.
+    EARLIER_ATTACKS = auto()
+    """An earlier command in this folder broke images of this model that today's attacks leave. They stay
+    broken."""
     LOST_RECORD = auto()
     """A model has outcomes, but the record of its search or training is missing or damaged, so the warnings
     from that stage can't be shown."""

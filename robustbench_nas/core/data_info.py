@@ -1,5 +1,7 @@
 """What a network must know of its data."""
 
+from pydantic import Field
+
 from robustbench_nas.core.values import Count, Frozen
 
 
@@ -18,3 +20,5 @@ class DataInfo(Frozen):
     classes: Count
     mean: tuple[float, ...]
     std: tuple[float, ...]
+    class_names: tuple[str, ...] | None = Field(None, exclude_if=lambda names: not names, repr=False)
+    """In the order of the labels, if the data has names for them."""

@@ -1,5 +1,6 @@
 """A run's manifest: which stage fills which cell of which table."""
 
+from collections.abc import Iterable
 from typing import Annotated, Literal
 
 from pydantic import Field
@@ -47,16 +48,27 @@ class SeedRun(Frozen):
     targeted: dict[str, str] = Field(default_factory=dict)
     """For the column of each targeted attack, that of the same attack without a target."""
     measurements: dict[TableName, StageKey] = Field(default_factory=dict)
+    earlier: tuple[StageKey, ...] = ()
+    """Attacks that earlier commands made on this model under this threat. What they broke stays broken."""
 
     @property
     def keys(self) -> list[str]:
         named = (self.search, self.model, self.clean, *self.measurements.values())
-        return [*filter(None, named), *self.attacks.values(), *self.counted.values()]
+        return [*filter(None, named), *self.attacks.values(), *self.counted.values(), *self.earlier]
 
     def after(self, earlier: "SeedRun") -> "SeedRun":
         """With whatever else `earlier` measured, which must be of the same weights on the same images."""
         names = (*ADDING_UP, "targeted")
-        return self.model_copy(update={name: getattr(earlier, name) | getattr(self, name) for name in names})
+        joined = self.model_copy(
+            update={name: getattr(earlier, name) | getattr(self, name) for name in names}
+        )
+        return joined.remembering([*earlier.attacks.values(), *earlier.earlier])
+
+    def remembering(self, attacks: Iterable[str]) -> "SeedRun":
+        keys = dict.fromkeys([*self.earlier, *attacks])
+        return self.model_copy(
+            update={"earlier": tuple(key for key in keys if key not in self.attacks.values())}
+        )
 
 
 ADDING_UP = ("attacks", "counted", "measurements")

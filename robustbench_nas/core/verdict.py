@@ -38,6 +38,16 @@ _UPSETS = (
 )
 
 
+_UPSET = {Code.GRADIENT_FREE_WINS, Code.TRANSFER_WINS, Code.ONE_STEP_WINS}
+_FAULTY_GRADIENTS = {
+    Code.ZERO_GRADIENTS,
+    Code.NAN_GRADIENTS,
+    Code.MISLEADING_GRADIENTS,
+    Code.ROBUST_AT_HUGE_EPS,
+}
+_WEAK = {Code.SHORT_REACH, Code.UNBOUNDED_ATTACK}
+
+
 def worst_case(outcomes: Sequence[Outcome]) -> int:
     """A mask whose bit i is set if image i is correct in every outcome."""
     if len({outcome.images for outcome in outcomes}) != 1:
@@ -72,6 +82,21 @@ def compare_outcomes(outcomes: Sequence[Outcome]) -> list[Caveat]:
             )
             caveats.append(upset.code(message))
     return caveats
+
+
+def unreliable(outcomes: Sequence[Outcome]) -> list[str]:
+    """The codes of the warnings for which one model's worst case says nothing of its robustness."""
+    codes = {warning.code for outcome in outcomes for warning in outcome.warnings}
+    codes |= {warning.code for warning in compare_outcomes(outcomes)}
+    attacks = [outcome for outcome in outcomes if outcome.family != "clean"]
+    fatal = {Code.NEAR_CHANCE}
+    if worst_case(outcomes):  # No attack could leave fewer than none.
+        fatal.add(Code.USELESS_GRADIENTS)
+        if all(outcome.family != "suite" for outcome in attacks):
+            fatal |= _UPSET if Code.SEEN_THROUGH in codes else _UPSET | _FAULTY_GRADIENTS
+        if all({warning.code for warning in outcome.warnings} & _WEAK for outcome in attacks):
+            fatal |= _WEAK
+    return sorted(codes & fatal)
 
 
 def _clearly_fewer(outcome: Outcome, survivors: int, lead: float) -> bool:

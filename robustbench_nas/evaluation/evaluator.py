@@ -118,6 +118,9 @@ class _Work:
                 found = (
                     self.trial.run(pool) if targets is None else self.trial.run_toward(pool, targets[tried])
                 )
+            if (seen := extras.source or session).drops_its_copy(found.x_adv):
+                self.attacked.model = seen.target_for(self.trial.attack)[0].model
+                return self.on(part, batch_size)
             x_adv[tried] = found.x_adv
             verdicts = session.subject.judge(found.x_adv, pool.y, batch_size)
             correct[tried], nan[tried], predicted[tried], chance[tried] = verdicts

@@ -1,19 +1,20 @@
 """A private copy of a model that is faster to attack: batch norm folded away, and channels-last on a CPU."""
 
 import copy
+from collections import Counter
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_weights
+from torch.overrides import TorchFunctionMode
 
 from robustbench_nas.evaluation.probes.gradient_errors import graph_nodes
 from robustbench_nas.ops.conv_bn import ConvBN
 from robustbench_nas.ops.folded_denoise import FoldedDenoise, can_fold
 from robustbench_nas.ops.strided import make_safe_for_channels_last
+from robustbench_nas.runtime.torch_internals import is_hooked, leaves_of
 
 _LOGIT_ROUNDING = 1e-4
 _GRADIENT_ROUNDING = 2e-2  # Rounding tips a few ReLUs, and each moves the gradient by a visible step.
@@ -45,7 +46,7 @@ def fast_copy(model: nn.Module, x: Tensor, seen_as: Callable[[nn.Module], nn.Mod
         try:
             twin = _folded(model, layers.pairs, channels_last)
             logits = seen_as(twin)(point)
-            if _agree(logits, expected[0], _LOGIT_ROUNDING) and _agree(
+            if agree(logits, expected[0], _LOGIT_ROUNDING) and agree(
                 _gradient(logits, point), expected[1], _GRADIENT_ROUNDING
             ):
                 return twin
@@ -54,27 +55,44 @@ def fast_copy(model: nn.Module, x: Tensor, seen_as: Callable[[nn.Module], nn.Mod
     return None
 
 
-class _Layers(ExitStack):
-    """Watches a forward pass for batch norms that take a convolution's output."""
+class _Layers(TorchFunctionMode):
+    """Watches a forward pass for convolutions whose output goes to one batch norm, and nowhere else."""
 
     def __init__(self, layers: Iterable[tuple[str, nn.Module]]) -> None:
         super().__init__()
-        self.pairs: dict[str, str] = {}
         self.convolutions = 0
-        self._last: tuple[str, Tensor | None] = ("", None)
+        self._convs: dict[int, str] = {}
+        self._norms: dict[int, str] = {}
         for name, layer in layers:
+            if is_hooked(layer):
+                continue
             if type(layer) is nn.Conv2d:
-                self.enter_context(layer.register_forward_hook(partial(self._after_convolution, name)))
+                self._convs[id(layer.weight)] = name
             elif type(layer) is nn.BatchNorm2d and not layer.training and layer.running_mean is not None:
-                self.enter_context(layer.register_forward_pre_hook(partial(self._before_norm, name)))
+                self._norms[id(layer.running_mean)] = name
+        self._calls: Counter[str | None] = Counter()
+        self._outputs: dict[int, tuple[str, Tensor, list[str | None]]] = {}
 
-    def _after_convolution(self, name: str, _layer: nn.Module, _inputs: object, output: Tensor) -> None:
-        self.convolutions += 1
-        self._last = name, output
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result, given = func(*args, **(kwargs or {})), leaves_of((args, kwargs))
+        conv = self._convs.get(id(args[1])) if func is torch.conv2d else None
+        norm = self._norms.get(id(args[1])) if func is nn.functional.batch_norm else None
+        self._calls.update([conv, norm])
+        if any(isinstance(part, Tensor) for part in leaves_of(result)):
+            for value in (value for value in given if id(value) in self._outputs):
+                self._outputs[id(value)][2].append(norm)
+        if conv is not None:
+            self.convolutions += 1
+            self._outputs[id(result)] = conv, result, []
+        return result
 
-    def _before_norm(self, name: str, _layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-        if inputs and inputs[0] is self._last[1]:
-            self.pairs[self._last[0]] = name
+    @property
+    def pairs(self) -> dict[str, str]:
+        return {
+            conv: users[0]
+            for conv, _, users in self._outputs.values()
+            if len(users) == 1 and users[0] is not None and self._calls[conv] == self._calls[users[0]] == 1
+        }
 
 
 def _folded(model: nn.Module, pairs: dict[str, str], channels_last: bool) -> nn.Module:
@@ -99,6 +117,6 @@ def _gradient(logits: Tensor, x: Tensor) -> Tensor:
     return torch.autograd.grad(logits, x, direction)[0]
 
 
-def _agree(found: Tensor, expected: Tensor, share: float) -> bool:
+def agree(found: Tensor, expected: Tensor, share: float) -> bool:
     """Only if `expected` is not all zero, which would show nothing."""
     return bool((found.detach() - expected).norm() < share * expected.norm())

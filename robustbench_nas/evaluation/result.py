@@ -10,7 +10,7 @@ from torch import Tensor
 from robustbench_nas.core.results import Caveat, Measured, Outcome
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.core.uncertainty import Sample
-from robustbench_nas.core.verdict import compare_outcomes, worst_case, worst_case_accuracy
+from robustbench_nas.core.verdict import compare_outcomes, unreliable, worst_case, worst_case_accuracy
 from robustbench_nas.evaluation.evaluator import Judged
 from robustbench_nas.evaluation.measurements.protocol import Finding
 from robustbench_nas.evaluation.targets import TARGETED
@@ -38,6 +38,8 @@ class Evaluation:
     """Reasons to doubt the figures, each with a stable `code` and a `message`."""
     robust: Tensor = field(repr=False)
     """For each image, whether it is correct clean and under every attack."""
+    unreliable: list[str] = field(default_factory=list)
+    """The codes of any warnings for which `robust_accuracy` says nothing of the model's robustness."""
     interval: tuple[float, float] = field(default=(0.0, 1.0), repr=False)
     """The 95% interval of `robust_accuracy`. It counts the choice of images, and a random model's noise."""
     broken_by: list[str | None] = field(default_factory=list, repr=False)
@@ -111,6 +113,7 @@ def summarise(
         attack_accuracy={name: worst_case_accuracy([clean.outcome, one]) for name, one in attacked.items()},
         warnings=warnings,
         robust=robust,
+        unreliable=sorted({code for outcomes in untargeted.values() for code in unreliable(outcomes)}),
         interval=Sample(
             [worst_case(everything)], len(labels), max(one.noise for one in everything)
         ).interval(),

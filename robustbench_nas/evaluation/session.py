@@ -7,7 +7,7 @@ from functools import cached_property, partial
 from numbers import Integral
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.request import Request
@@ -16,7 +16,7 @@ from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.core.values import derive_seed
 from robustbench_nas.data.images import Images
 from robustbench_nas.evaluation.batching import BatchSize, image_shape, pooled
-from robustbench_nas.evaluation.fast_copy import fast_copy
+from robustbench_nas.evaluation.fast_copy import agree, fast_copy
 from robustbench_nas.evaluation.see_through.choosing import choose_remedies, standing_in
 from robustbench_nas.evaluation.see_through.stand_in import Remedies, UsersStandIn, seen_through
 from robustbench_nas.evaluation.subject import Subject, Traits, Verdicts, examined, sample_of
@@ -24,7 +24,7 @@ from robustbench_nas.runtime.precision import full_precision
 from robustbench_nas.runtime.seeding import seeded_globals
 
 _WORTH_A_COPY = 300  # Making and checking one costs about as much as a tenth of this many gradient passes.
-_COMPARED_IMAGES = 2
+_COMPARED_IMAGES, _RECHECKED_IMAGES = 2, 16
 MOST_AVERAGED_PASSES = 1000
 
 
@@ -119,6 +119,16 @@ class Session:
         model = self._fast_model if is_long else subject.model
         return self._seen_through(model), [self._remedies.caveat()] if self._remedies else []
 
+    @torch.no_grad()
+    def drops_its_copy(self, x_adv: Tensor) -> bool:
+        """A model may take another path for attacked images, on which its fast copy is another function."""
+        twin, model = vars(self).get("_fast_model", self.subject.model), self.subject.model
+        x = x_adv[:: -(-len(x_adv) // min(_RECHECKED_IMAGES, self.batch.size))]
+        if twin is model or agree(twin(x), model(x), 1e-3):
+            return False
+        self._fast_model = model
+        return True
+
     def _seen_through(self, model: nn.Module) -> Subject:
         return standing_in(Subject(model, self.subject.traits), self._remedies)
 
@@ -133,7 +143,7 @@ class Session:
     @cached_property
     def _fast_model(self) -> nn.Module:
         model, traits = self.subject.model, self.subject.traits
-        if traits.is_random or traits.depends_on_batch:
+        if traits.is_random or traits.depends_on_batch or traits.has_state:
             return model
         x = sample_of(self.images, self.device)[:_COMPARED_IMAGES]
         twin = self.batch.fit(lambda size: fast_copy(model, x[:size], self._seen_through))

@@ -40,6 +40,7 @@ class Traits:
     gives_probabilities: bool = False
     gradient_error: str = ""
     classes: int = 0
+    has_state: bool = False
     averaged_passes: int | None = None
     """How many passes of a random model the user wants averaged."""
     possible_outputs: tuple[str, ...] = ()
@@ -176,6 +177,12 @@ def examined(model: nn.Module, images: Images, device: torch.device, batch: Batc
                 f"The model cannot take a batch of shape {tuple(x.shape)}: {error}.\n"
                 "Check that model and dataset belong together, and that the model returns logits."
             ) from error
+        if classifier.learns:
+            raise InputError(
+                f"The model's weights change whenever it is called ({classifier.learns}, for one), "
+                "so each answer depends on all queries before it. Turn its adaptation off, or have every "
+                "call adapt a copy."
+            )
         stack.enter_context(proven(classifier, x, device))
         yield Subject(classifier, batch.fit(lambda size: _traits(classifier, images, x, size)))
 
@@ -217,6 +224,7 @@ def _traits(model: Classifier, images: Images, x: Tensor, batch_size: int) -> Tr
         ),
         gradient_error=gradient_error(model, x[: min(batch_size, 2)]),
         classes=first.shape[1],
+        has_state=model.first_state is not None,
         possible_outputs=model.possible_outputs,
     )
 

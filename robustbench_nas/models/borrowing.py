@@ -1,14 +1,18 @@
 """Borrowing a user's model, and giving it back as it was."""
 
 import inspect
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from copy import deepcopy
 from functools import partial
+from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import CheckpointFunction, checkpoint
 
+from robustbench_nas.runtime.devices import device_of
 from robustbench_nas.runtime.torch_internals import forget_optimised_graphs, leaves_of
 
 
@@ -25,8 +29,10 @@ def borrowed(
         return tensor.to(device, torch.float32 if float32 and tensor.is_floating_point() else tensor.dtype)
 
     modules = all_modules(model)
-    weights = dict.fromkeys(weight for module in modules for weight in module.parameters(recurse=False))
     with ExitStack() as undo:
+        undo.enter_context(plain_checkpoints())
+        _replace_inference_weights(modules, undo)
+        weights = dict.fromkeys(weight for module in modules for weight in module.parameters(recurse=False))
         for weight in weights:
             undo.callback(_restore_weight, weight, weight.data, weight.grad, weight.requires_grad)
             weight.grad = None
@@ -37,9 +43,9 @@ def borrowed(
                 setattr(module, name, placed(buffer).clone())
             # `Module.to` leaves a tensor behind if it is a plain attribute.
             for name, value in list(vars(module).items()):
-                if isinstance(value, Tensor) and (moved := placed(value)) is not value:
+                if isinstance(value, Tensor):
                     undo.callback(setattr, module, name, value)
-                    setattr(module, name, moved)
+                    setattr(module, name, placed(value).detach().clone())
         _unoptimised([module for module in modules if isinstance(module, torch.jit.ScriptModule)], undo)
         undo.callback(restore_modes, modes_of(model))
         set_eval_mode(model)
@@ -60,6 +66,32 @@ def kept_as_it_is(model: nn.Module) -> Iterator[None]:
     finally:
         model.train().load_state_dict(state)
         restore_modes(modes)
+
+
+def frozen_copy(model: nn.Module) -> nn.Module:
+    """A copy in eval mode, without the graphs that its tensors are part of. Else `model` itself."""
+    with suppress(Exception), borrowed(model, device_of(model), float32=False, frozen=True):
+        return deepcopy(model)
+    return model
+
+
+def plain_checkpoints() -> AbstractContextManager[object]:
+    """Reentrant checkpointing refuses `autograd.grad`, which attacks use. The other kind gives the same."""
+
+    def apply(function: Callable[..., Any], keeps_random_state: bool, *arguments: Any) -> Any:
+        return checkpoint(function, *arguments, use_reentrant=False, preserve_rng_state=keeps_random_state)
+
+    return patch.object(CheckpointFunction, "apply", apply)
+
+
+def _replace_inference_weights(modules: list[nn.Module], undo: ExitStack) -> None:
+    """Autograd refuses a weight that was made in inference mode, whatever data it is given."""
+    copies: dict[Tensor, nn.Parameter] = {}
+    for module in modules:
+        for name, weight in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+            if weight.is_inference():
+                undo.callback(setattr, module, name, weight)
+                setattr(module, name, copies.setdefault(weight, nn.Parameter(weight.clone(), False)))
 
 
 def _unoptimised(scripts: list[torch.jit.ScriptModule], undo: ExitStack) -> None:
@@ -87,7 +119,7 @@ def _roots(model: nn.Module) -> list[nn.Module]:
     roots, known = [model], set(model.modules())
     for root in roots:  # The list grows while the loop runs.
         for module in root.modules():
-            held = [value for name, value in vars(module).items() if name not in _BOOKKEEPING]
+            held = [value for name, value in vars(module).items() if name not in BOOKKEEPING]
             for value in leaves_of(held):
                 if isinstance(value, nn.Module) and value not in known:
                     roots.append(value)
@@ -95,7 +127,7 @@ def _roots(model: nn.Module) -> list[nn.Module]:
     return roots
 
 
-_BOOKKEEPING = frozenset(vars(nn.Module()))
+BOOKKEEPING = frozenset(vars(nn.Module()))
 
 
 def modes_of(model: nn.Module) -> dict[nn.Module, bool]:

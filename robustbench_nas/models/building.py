@@ -4,9 +4,12 @@ A model plugin is `factory(info, **options)`. Its network gets normalised images
 `Normalized` of its own.
 """
 
+from functools import lru_cache
 from pathlib import Path
 
-from torch import nn
+import torch
+from pydantic import TypeAdapter
+from torch import Tensor, nn
 
 from robustbench_nas.core.component import Component
 from robustbench_nas.core.data_info import DataInfo
@@ -25,6 +28,8 @@ from robustbench_nas.plugins import components, objects
 from robustbench_nas.runtime.seeding import seeded_globals
 
 Architecture = GenotypeNetwork | Component
+LIBRARIES = ("timm", "torchvision", "hf")
+_MOST_PARAMETERS, _MOST_TENSORS = 2 * 10**9, 20_000
 
 
 def resolve_model(text: str, size: NetworkSize, base: Path = Path()) -> Architecture:
@@ -62,6 +67,8 @@ def build_network(
 
     With `new_head`, a last layer for other classes gives way to one for the data's.
     """
+    if _is_sized_by_options(architecture):
+        _refuse_huge(architecture.model_dump_json(), info)
     with seeded_globals(derive_seed(seed, "initial weights")):
         network = unchecked_network(architecture, info)
         if isinstance(architecture, Component):
@@ -80,6 +87,43 @@ def build_network(
             raise InputError(f"{name} does not fit {info.name}: {reason}.")
         use_fastest_layout(network, info)
         return network
+
+
+def _is_sized_by_options(architecture: Architecture) -> bool:
+    if isinstance(architecture, Component):
+        return not (
+            architecture.is_users
+            or components.is_users_code("models", architecture.name)
+            or architecture.name in LIBRARIES
+        )
+    return (
+        not isinstance(architecture.genotype, SpaceGenotype)
+        and architecture.size.channels * (architecture.size.cells or 1) > 1000
+    )
+
+
+@lru_cache(256)
+def _refuse_huge(architecture: str, info: DataInfo) -> None:
+    """It is built without values first, since a mistyped size could take hours or all the memory."""
+    sizes: list[int] = []
+
+    def count(_module: nn.Module, _name: str, weight: Tensor | None) -> None:
+        sizes.append(
+            (sizes[-1] if sizes else 0)
+            + (0 if weight is None or nn.parameter.is_lazy(weight) else weight.numel())
+        )
+        if sizes[-1] > _MOST_PARAMETERS or len(sizes) > _MOST_TENSORS:
+            raise InputError(
+                f"The network has over {_MOST_PARAMETERS:,} parameters, or over {_MOST_TENSORS:,} tensors. "
+                "Make it narrower or less deep."
+            )
+
+    with (
+        nn.modules.module.register_module_parameter_registration_hook(count),
+        seeded_globals(0),
+        torch.device("meta"),
+    ):
+        unchecked_network(TypeAdapter(Architecture).validate_json(architecture), info)
 
 
 def unchecked_network(architecture: Architecture, info: DataInfo) -> nn.Module:

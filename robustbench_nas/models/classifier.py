@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from robustbench_nas.core.errors import DeviceError, InputError, PluginError
 from robustbench_nas.models.borrowing import all_modules, borrowed
 from robustbench_nas.models.outputs import UnreadableOutput, score_tables, two_classes
+from robustbench_nas.models.state import FirstState
+from robustbench_nas.runtime.torch_internals import write_count
 
 _MEMORY_MESSAGES = ("out of memory", "can't allocate memory", "not enough memory")
 _WILD_PIXEL = 100.0
@@ -36,6 +38,10 @@ class Classifier(nn.Module):
         self.training = False
         self.gives_one_probability = False
         self.possible_outputs: tuple[str, ...] = ()
+        self.first_state: FirstState | None = None
+        """A model that remembers its queries gets each from this state."""
+        self.learns = ""
+        """The name of a weight that changes with each call, if one does."""
 
     def forward(self, x: Tensor) -> Tensor:
         if self.fixed_batch and len(x) != self.fixed_batch:
@@ -52,6 +58,8 @@ class Classifier(nn.Module):
 
     def _tables(self, x: Tensor) -> list[tuple[str, Tensor]]:
         """The model's outputs that can be its scores, best first."""
+        if self.first_state:
+            self.first_state.restore()
         # The model gets a copy, since some normalise in place. A flat copy makes the gradient contiguous.
         x = x.flatten().to(self.dtype, copy=True).view(x.shape)
         if not self.needs_autograd:
@@ -93,15 +101,19 @@ def as_classifier(
     sizes = dict.fromkeys([None, *_exported_batch_sizes(modules), *batch_sizes, 1])
     for size, (float32, dtype), needs_autograd in product(sizes, precisions, (False, True)):
         with borrowed(model, x.device, float32=float32, frozen=not needs_autograd):
-            classifier = Classifier(model, classes, dtype, needs_autograd, size)
+            classifier, state = Classifier(model, classes, dtype, needs_autograd, size), FirstState(modules)
             try:
-                _try_out(classifier, x)
+                _try_out(classifier, x, state)
             except Exception as error:
+                state.restore()
                 if not is_models_own(error):
                     raise
                 errors.append(error)
                 continue
-            yield classifier
+            try:
+                yield classifier
+            finally:
+                state.restore()
             return
     raise CannotClassify(failure(x.shape[1:], errors[0])) from errors[0]
 
@@ -113,8 +125,20 @@ def failure(shape: Sequence[int], error: Exception) -> str:
 
 
 @torch.no_grad()
-def _try_out(classifier: Classifier, x: Tensor) -> None:
+def _try_out(classifier: Classifier, x: Tensor, state: FirstState) -> None:
+    weights = dict(classifier.model.named_parameters())
+    before = {name: write_count(weight) for name, weight in weights.items()}
     scores = classifier(x)
+    if state.restore():
+        classifier.first_state = state
+    # Some layers write to their weights without changing them, or set them up in their first call.
+    if written := {
+        name: weight.clone() for name, weight in weights.items() if write_count(weight) != before[name]
+    }:
+        classifier(1 - x)
+        classifier.learns = next(
+            (name for name in written if not torch.allclose(weights[name], written[name], 1e-6, 0)), ""
+        )
     if scores.shape[1] == 2 and not scores[:, 0].any():
         # It has one output. A logit leaves [0, 1] for some of these images, and a probability never does.
         noise = torch.rand(x.shape, generator=torch.Generator().manual_seed(0)).to(x)

@@ -11,10 +11,9 @@ from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.genotype import GenotypeNetwork, SpaceGenotype
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.data.images import Images
-from robustbench_nas.models.building import Architecture, build_network, unchecked_network
+from robustbench_nas.models.building import LIBRARIES, Architecture, build_network, unchecked_network
 from robustbench_nas.models.defended import defended, wraps
 from robustbench_nas.models.fine_tuning import frozen_layers
-from robustbench_nas.models.io.loading import LIBRARIES
 from robustbench_nas.models.normalize import Normalized
 from robustbench_nas.models.probing import count_classes
 from robustbench_nas.models.traits import NetworkTraits, bears_marks_of_training, network_traits

@@ -17,9 +17,8 @@ from robustbench_nas.evaluation.evaluator import setting_caveats
 from robustbench_nas.evaluation.learned_attack import new_attacker
 from robustbench_nas.evaluation.measurements.protocol import by_table_name
 from robustbench_nas.grids.schema import COPY, AttackColumn, Block
-from robustbench_nas.models.building import Architecture, resolve_model
+from robustbench_nas.models.building import LIBRARIES, Architecture, resolve_model
 from robustbench_nas.models.io.files import Header, read_header
-from robustbench_nas.models.io.loading import LIBRARIES
 from robustbench_nas.planning.plugins import resolve_defense, resolve_plugin
 from robustbench_nas.planning.searches import ResolvedSearch, resolve_search
 from robustbench_nas.planning.user_code import with_its_files

@@ -46,6 +46,8 @@ def _difference(run: RunFolder, key: str | None, spec: Spec) -> str | None:
         before = SPEC.validate_json(run.stage(key).spec_file.read_bytes())
     except (OSError, ValueError):
         return None
+    if changed := {used.name for used in {*spec.changed_reads} ^ {*before.changed_reads}}:
+        return f"{', '.join(sorted(changed)[:_MOST_CHANGES])} changed"
     if isinstance(spec, LoadSpec) and isinstance(before, LoadSpec) and before.fingerprint != spec.fingerprint:
         return "the model's weights or code changed"
     return "; ".join(list(dict.fromkeys(_changes(before, spec, "")))[:_MOST_CHANGES]) or None

@@ -23,7 +23,7 @@ class Plan:
     """Whether its rows join those that earlier commands left in the folder."""
 
     def add(self, spec: Spec, title: str, note: str = "") -> str:
-        spec = self.run.as_stored(spec) if self.run else spec
+        spec = spec.in_folder(self.run) if self.run else spec
         if spec.key not in self.specs:
             self.specs[spec.key] = spec
             self.stages.append(PlannedStage(key=spec.key, label=title, parents=spec.parents))

@@ -8,11 +8,12 @@ from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.manifest import Manifest
 from robustbench_nas.core.text import printable
 from robustbench_nas.grids.grid import Grid
-from robustbench_nas.planning.adding_up import added_to_earlier
+from robustbench_nas.planning.adding_up import added_to_earlier, with_earlier_attacks
 from robustbench_nas.planning.plan import make_plan
 from robustbench_nas.planning.stage_graph import Plan
 from robustbench_nas.store.atomic import write_atomically
 from robustbench_nas.store.run_folder import RunFolder
+from robustbench_nas.store.versions import refuse_newer
 
 log = logging.getLogger("robustbench_nas")
 
@@ -48,10 +49,14 @@ def store_manifest(run: RunFolder, plan: Plan, grid: Grid, command: str, data_di
         tables=tuple(tables[table.name] for table in grid.tables if table.name in tables),
         stages=tuple(stages),
     )
-    if plan.adds_up:
+    with run.plans_locked():
+        refuse_newer(run.manifest_file, Manifest)
         store_specs(run, plan)
-        manifest = added_to_earlier(run, manifest)
-    run.write_manifest(manifest)
+        with suppress(InputError):
+            earlier = run.manifest()
+            manifest = added_to_earlier(run, earlier, manifest) if plan.adds_up else manifest
+            manifest = with_earlier_attacks(run, earlier, manifest) if manifest.tables else manifest
+        run.write_manifest(manifest)
     return manifest
 
 

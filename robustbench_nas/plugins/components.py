@@ -53,7 +53,7 @@ def resolve(kind: Kind, text: str, base: Path = Path()) -> Component:
         # The defaults in a user's file are a part of its code, which the version covers.
         options = maker.options.settle(written, component.name, with_defaults=component.path is None)
     except InputError as error:
-        raise InputError(f"In the {singular(kind)} {objects.label(text)!r}: {error}") from None
+        raise InputError(f"In the {singular(kind)} {objects.label(text)[:200]!r}: {error}") from None
     left_out = LEFT_OUT_OPTIONS.get((kind, component.name), {})
     keyed = {key: value for key, value in options.items() if (key, value) not in left_out.items()}
     return component.model_copy(update={"options": keyed})

@@ -35,7 +35,7 @@ def named(kind: Kind, value: Any, *, stored: bool = False, number: int = 1) -> s
     """
     if isinstance(value, str):
         return value
-    if (KINDS[kind].returns or kind == "ops") and not callable(value):
+    if (KINDS[kind].returns or kind == "ops") and not (callable(value) or hasattr(value, "rung_sizes")):
         raise InputError(f"The {singular(kind)} must be a name or something to call, not {value!r:.60}.")
     handle = _Handle(f"<{name_of(value)}{f'_{number}' * (number > 1)}#{next(_numbers)}>")
     handle.value = value

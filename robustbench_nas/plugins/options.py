@@ -17,12 +17,15 @@ from robustbench_nas.core.values import parse_number
 
 # A quote opens a text only where a value starts, so that an apostrophe inside a path is a plain character.
 _PIECE = re.compile(r"""(?:^|(?<=[=,\[(]))\s*(?:"[^"]*"|'[^']*')|.""", re.DOTALL)
+_MOST_BRACKETS = 100
 _QUOTED = re.compile(r""""[^"]*"|'[^']*'""")
 
 
 def split_options(written: str, plugin: str = "") -> dict[str, str]:
     """Each option's value as it was written. A first item without a key is the option `name`."""
     options: dict[str, str] = {}
+    if written.count("[") + written.count("(") + written.count("{") > _MOST_BRACKETS:
+        raise InputError(f"options may have at most {_MOST_BRACKETS} brackets.")
     for position, item in enumerate(filter(str.strip, _items(written))):
         key, equals, value = (part.strip() for part in item.partition("="))
         if not equals or key.startswith(('"', "'")):
@@ -85,6 +88,13 @@ class _Option:
                 return TypeAdapter(annotation)
         return TypeAdapter(Any)
 
+    def is_default(self, stored: Any) -> bool:
+        default = self.parameter.default
+        if isinstance(default, tuple):
+            default = list(default)
+        is_plain = isinstance(default, int | float | str | list | None)
+        return is_plain and stored == default and isinstance(stored, bool) == isinstance(default, bool)
+
     def stored(self, *candidates: Any) -> Any:
         """The first of `candidates` that has the option's type, as JSON."""
         for candidate in candidates:
@@ -131,6 +141,8 @@ class Options:
         for key, option in self._known.items():
             if key in given:
                 settled[key] = option.stored(_literal(given[key]), unquoted(given[key]))
+                if not with_defaults and option.is_default(settled[key]):
+                    del settled[key]
             elif option.parameter.default is option.parameter.empty:
                 raise InputError(f"the option {key!r} is required.")
             elif with_defaults:

@@ -19,8 +19,10 @@ from typing import Any
 
 from robustbench_nas.core.digests import file_digest
 from robustbench_nas.core.errors import InputError, suggest
+from robustbench_nas.core.records import Reads
 from robustbench_nas.core.values import digest
 from robustbench_nas.plugins.imports import imports_of, is_users, ordinary_module, reachable_files
+from robustbench_nas.plugins.reads import note, noting_reads
 from robustbench_nas.plugins.user_files import files_read, is_unchanged, notice
 
 _PRIVATE = "rbnas_source_"
@@ -32,6 +34,7 @@ def load_source(file: Path, *, afresh: bool = False) -> "Source":
     source = _loaded.get(_package_of(file))
     if afresh or source is None or not source.is_current():
         source = Source(file)
+    note(source.reads)
     return source
 
 
@@ -55,12 +58,17 @@ class Source:
         except OSError as error:
             raise InputError(f"Cannot read {file}: {error.strerror}.") from None
         self._forget_earlier_run()
-        with files_read() as read, self.running(""):
+        with files_read() as read, noting_reads() as reads, self.running(""):
             self.module = self._run(name)
+        self.reads = Reads(variables=reads().variables)
         self.digests = {path: file_digest(path) for path in self.reachable({file, *read})}
 
     def is_current(self) -> bool:
-        return bool(self.digests) and all(is_unchanged(*used) for used in self.digests.items())
+        return (
+            bool(self.digests)
+            and not self.reads.changes()
+            and all(is_unchanged(*used) for used in self.digests.items())
+        )
 
     def get(self, name: str) -> Any:
         if not hasattr(self.module, name):

@@ -3,7 +3,7 @@
 import os
 import sys
 import sysconfig
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
@@ -17,6 +17,7 @@ from robustbench_nas.core.digests import file_digest
 
 _noticed: ContextVar[set[Path] | None] = ContextVar("noticed", default=None)
 _written: set[Path] = set()
+_hearers: list[Callable[[Path], None]] = []
 
 
 @cache
@@ -69,6 +70,15 @@ def notice(*paths: Path) -> None:
         noticed.update(paths)
 
 
+def hear_opened_files(hearer: Callable[[Path], None]) -> None:
+    _listen()
+    _hearers.append(hearer)
+
+
+def was_written(path: Path) -> bool:
+    return path in _written
+
+
 @cache
 def _listen() -> None:
     sys.addaudithook(_hear)  # Such a hook cannot be removed, so it is added once.
@@ -82,6 +92,8 @@ def _hear(event: str, arguments: tuple[Any, ...]) -> None:
         _written.add(path)
     elif not is_library(path) and not _is_about_the_machine(path) and not _during_import(sys._getframe(1)):  # noqa: SLF001
         notice(path)
+        for hearer in _hearers:
+            hearer(path)
 
 
 def _is_about_the_machine(path: Path) -> bool:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import BaseModel, ValidationError
 
+from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.manifest import Manifest, TableName
 from robustbench_nas.core.text import counted
 from robustbench_nas.reporting.details.gathering import gather_details
@@ -110,6 +111,12 @@ def write_report(report: Report, run: RunFolder, out: Path | None = None) -> Pat
 
     folder = out or RunFolder(run.root, report.run.grid).report_folder
     plots = draw_plots(report, run)
+    files = list(_files(report, plots))
+    taken = [name for name, _ in files if (folder / name).exists()]
+    if out and taken and not _tables_written_before(folder):
+        raise InputError(
+            f"{folder / taken[0]} is no part of a report, and would be overwritten. Name another folder."
+        )
     for figure in folder.glob("figures/*"):
         if _OUR_FIGURE.fullmatch(figure.name) and figure.stem not in {plot.name for plot in plots}:
             figure.unlink(missing_ok=True)
@@ -117,7 +124,7 @@ def write_report(report: Report, run: RunFolder, out: Path | None = None) -> Pat
     for name in _tables_written_before(folder) - names:
         for suffix in _SUFFIXES:
             (folder / f"{name}.{suffix}").unlink(missing_ok=True)
-    for name, content in _files(report, plots):
+    for name, content in files:
         write_atomically(folder / name, content)
     return folder
 

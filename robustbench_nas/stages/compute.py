@@ -9,11 +9,13 @@ import torch
 from robustbench_nas.core.records import Environment, Record
 from robustbench_nas.core.results import ModelResult, Result
 from robustbench_nas.core.version import VERSION
+from robustbench_nas.models.borrowing import plain_checkpoints
 from robustbench_nas.models.cost import count_parameters
+from robustbench_nas.plugins.reads import noting_reads
 from robustbench_nas.runtime.devices import hardware_name, pick_device
 from robustbench_nas.runtime.self_check import collected_self_checks
 from robustbench_nas.stages.epochs import take_epoch
-from robustbench_nas.stages.inputs import finished_model, read_spec
+from robustbench_nas.stages.inputs import finished_model, open_data, read_spec
 from robustbench_nas.stages.judging import Context, evaluate_stage, measure_stage
 from robustbench_nas.stages.searching import search_stage
 from robustbench_nas.stages.shared_scores import shared_scores_stage
@@ -43,7 +45,8 @@ def compute_stage(
     context = Context(run, folder, pick_device(device), data_dir, checkpoints, progress)
     result: Result
     pace = product = seconds = None
-    with collected_self_checks() as self_checks:
+    open_data(spec.data, data_dir)  # The files of a dataset are in its fingerprint.
+    with collected_self_checks() as self_checks, noting_reads() as reads, plain_checkpoints():
         match spec:
             case SearchSpec():
                 (result, seconds), product = search_stage(spec, context), folder.genotype_file
@@ -74,6 +77,7 @@ def compute_stage(
         environment=_environment(context.device),
         files={file.name: file.stat().st_size for file in files},
         made_from=made_from,
+        reads=reads(),
         self_checks=tuple(self_checks),
     )
 

@@ -7,8 +7,10 @@ from typing import cast
 from robustbench_nas.core.component import Component
 from robustbench_nas.core.genotype import AnyGenotype, DartsGenotype, GenotypeNetwork
 from robustbench_nas.core.manifest import PlannedStage, StagesNeededError
+from robustbench_nas.core.records import Reads
 from robustbench_nas.core.results import SearchResult, Trial, TrialResult
 from robustbench_nas.core.values import derive_seed
+from robustbench_nas.plugins.reads import note
 from robustbench_nas.searching.loop import Judge, Search, Unjudged
 from robustbench_nas.searching.scorers.trained import open_scorer
 from robustbench_nas.searching.spaces.base import SearchSpace
@@ -51,6 +53,8 @@ def search_stage(spec: SearchSpec, context: Context) -> tuple[SearchResult, floa
         if isinstance(outcome, Unjudged):
             _waiting[context.folder.path] = search
             raise StagesNeededError(needed, len(staged.seconds) / search.planned)
+        for reads in staged.reads:
+            note(reads)
         seconds, ops = sum(staged.seconds.values()), ()
     assert not isinstance(outcome, Unjudged)
     result, ranked = outcome
@@ -108,6 +112,7 @@ class _StagedTrials(Judge):
         self._info, self._images = open_data(spec.data, context.data_dir)
         self.seconds: dict[str, float] = {}
         """What each trial that the search has used cost, whichever search ran it."""
+        self.reads: list[Reads] = []
 
     def reward(self, genotype: AnyGenotype, rung: int) -> float | None:
         key, cap = self._trial(genotype, rung).key, self._spec.cap
@@ -115,6 +120,7 @@ class _StagedTrials(Judge):
             return None
         assert isinstance(record.result, TrialResult)
         self.seconds[key] = record.seconds
+        self.reads.append(record.reads)
         return self._scorer.reward(record.result) * (cap.discount(genotype, self._info) if cap else 1)
 
     def ask_for(self, unjudged: Unjudged) -> list[PlannedStage]:
@@ -128,4 +134,4 @@ class _StagedTrials(Judge):
 
     def _trial(self, genotype: AnyGenotype, rung: int) -> TrialSpec:
         network = GenotypeNetwork(genotype=genotype, size=self._spec.settings.size(self.space.kind))
-        return trial_spec(self._spec, network, len(self._images), rung)
+        return trial_spec(self._spec, network, len(self._images), rung).in_folder(self._context.run)

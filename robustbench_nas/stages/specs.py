@@ -1,7 +1,8 @@
 """What each kind of stage computes, and the key under which its result is stored."""
 
 from functools import cached_property
-from typing import Annotated, Literal
+from pathlib import Path
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, TypeAdapter
 
@@ -13,6 +14,7 @@ from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.core.values import Frozen, digest
 from robustbench_nas.searching.settings import SearchSettings
 from robustbench_nas.searching.size_cap import SizeCap
+from robustbench_nas.store.run_folder import RunFolder
 from robustbench_nas.training.settings import TrainSettings
 
 
@@ -37,6 +39,8 @@ class _Stage(Frozen):
     data: DataRef
     threads: int
     """It is in the key because it sets the order of sums, and so the last bits of every number."""
+    changed_reads: tuple[UsedFile, ...] = ()
+    """What the user's code read in the stored stage of these settings, and is different now."""
 
     @cached_property
     def key(self) -> str:
@@ -45,6 +49,15 @@ class _Stage(Frozen):
     @property
     def parents(self) -> tuple[str, ...]:
         return ()
+
+    def in_folder(self, run: RunFolder) -> Self:
+        """This stage as `run` has it. If what it read there has changed, it is another one."""
+        spec = run.as_stored(self)
+        while (record := run.stage(spec.key).record()) and (changes := record.reads.changes()):
+            changed = (UsedFile(name=Path(name).name, digest=found) for name, found in changes.items())
+            fields = {name: getattr(spec, name) for name in type(spec).model_fields if name != "stored_as"}
+            spec = type(spec)(**fields | {"changed_reads": (*spec.changed_reads, *changed)})
+        return spec
 
 
 class SearchSpec(_Stage):

@@ -14,7 +14,10 @@ from robustbench_nas.store.atomic import write_atomically
 
 def write_arrays(file: Path, arrays: Mapping[str, Any]) -> None:
     buffer = io.BytesIO()
-    np.savez(buffer, **arrays)
+    with zipfile.ZipFile(buffer, "w") as archive:  # np.savez cannot store an array that is named "file".
+        for name, values in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, values, allow_pickle=False)
     write_atomically(file, buffer.getvalue())
 
 

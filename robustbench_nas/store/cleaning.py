@@ -9,6 +9,7 @@ from pathlib import Path
 
 from robustbench_nas.core.manifest import STAGE_KEY
 from robustbench_nas.store.claims import ClaimedError, claim, holder
+from robustbench_nas.store.live import live_stages
 from robustbench_nas.store.run_folder import RunFolder
 
 
@@ -44,7 +45,9 @@ def remove_stages(run: RunFolder, stages: Iterable[UnusedStage]) -> list[UnusedS
 
 
 def _unused_keys(run: RunFolder) -> list[str]:
-    needed = {stage.key for plan in run.plans() for stage in plan.stages}
+    run.plans()  # This refuses a folder that is no run's, before anything is written there.
+    with run.plans_locked():
+        needed = live_stages(run) | {stage.key for plan in run.plans() for stage in plan.stages}
     stored = run.stored_keys()
     needed.update(key for key in stored if key not in needed and holder(run.stage(key)))
     # A spec names its parents, and may also name a file in another stage's folder, such as its weights.

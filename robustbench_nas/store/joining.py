@@ -54,7 +54,8 @@ class PlanJoiner:
                 continue
             if difference := self._difference(known, row):
                 raise InputError(f"in table {first.name}, {row.network} + {row.defense} {difference}")
-            runs = {run.seed: run for run in (*row.runs, *known.runs)}
+            runs = {run.seed: run for run in row.runs}
+            runs |= {run.seed: run.remembering(runs.get(run.seed, run).earlier) for run in known.runs}
             rows[identity] = known.model_copy(update={"runs": tuple(runs[seed] for seed in sorted(runs))})
         columns = tuple(dict.fromkeys((*first.columns, *second.columns)))
         return first.model_copy(update={"columns": columns, "rows": tuple(rows.values())})
@@ -62,9 +63,9 @@ class PlanJoiner:
     def _difference(self, first: Row, second: Row) -> str | None:
         by_seed = {run.seed: run for run in first.runs}
         shared = [(by_seed[run.seed], run) for run in second.runs if run.seed in by_seed]
-        if shared and all(one == other for one, other in shared):
+        if shared and all(_is_same(*pair) for pair in shared):
             return None  # Equal keys prove equal settings.
-        one, other = next((pair for pair in shared if pair[0] != pair[1]), (first.runs[0], second.runs[0]))
+        one, other = next((pair for pair in shared if not _is_same(*pair)), (first.runs[0], second.runs[0]))
         ours, theirs = self._settings(one), self._settings(other)
         for name in ours | theirs:
             if name not in ours or name not in theirs:
@@ -78,7 +79,9 @@ class PlanJoiner:
 
     def _settings(self, run: SeedRun) -> dict[str, Any]:
         """All that one seed's results depend on, by dotted names."""
-        return dict(self._flattened("", run.model_dump(exclude={"seed", "search", "counted", "targeted"})))
+        return dict(
+            self._flattened("", run.model_dump(exclude={"seed", "search", "counted", "targeted", "earlier"}))
+        )
 
     def _flattened(self, name: str, value: Any) -> Iterator[tuple[str, Any]]:
         if isinstance(value, str) and re.fullmatch(STAGE_KEY, value):
@@ -98,6 +101,10 @@ class PlanJoiner:
         raise InputError(
             f"the spec.json of {key} is missing or damaged. Run its command again to restore it."
         )
+
+
+def _is_same(one: SeedRun, other: SeedRun) -> bool:
+    return one.model_dump(exclude={"earlier"}) == other.model_dump(exclude={"earlier"})
 
 
 def _identified(rows: Sequence[Row]) -> Iterator[tuple[tuple[str, int], Row]]:

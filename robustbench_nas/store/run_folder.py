@@ -100,9 +100,9 @@ class RunFolder:
 
     @contextmanager
     def plans_locked(self) -> Iterator[None]:
-        """While this lasts, no other process stores a plan here."""
+        """While this lasts, no other process stores a plan here. It may be entered twice."""
         self._plans_folder.mkdir(parents=True, exist_ok=True)
-        with FileLock(self._plans_folder / "lock"):
+        with FileLock(self._plans_folder.absolute() / "lock", is_singleton=True):
             yield
 
     @property

@@ -22,12 +22,13 @@ from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.core.values import derive_seed
 
 _BUDGETS = ("eps", "max_epsilon")
-_SET_BY_RBNAS = {"model", "norm", "n_classes", "seed", *_BUDGETS}
+_SET_BY_RBNAS = {"model", "norm", "seed", *_BUDGETS}
 _L2_ONLY = {"PGDL2", "PGDRSL2"}
 _ONE_STEP = {"FGSM", "FFGSM"}
 _GRADIENT_FREE = {"Square", "SPSA"}
 _ITERATIVE = {"APGD", "APGDT", "BIM", "EOTPGD", "MIFGSM", "NIFGSM", "PGD", "PGDL2", "RFGSM", "UPGD"}
 _FFGSM_STEP = 1.25
+_MOST_TARGETS = 9  # As in AutoAttack.
 
 
 class Torchattacks:
@@ -105,7 +106,9 @@ class Torchattacks:
         supplied = {
             **dict.fromkeys(_BUDGETS, threat.eps),
             "norm": NORM_NAMES[threat.norm],
-            "n_classes": classes,
+            "n_classes": min(
+                classes, _MOST_TARGETS + 1
+            ),  # Its attacks aim at all but one of so many classes.
             "seed": derive_seed(generator.seed, int(generator.image_ids[0])) % 2**32,
             # Its own default step is for eps 8/255.
             "alpha": _FFGSM_STEP * threat.eps if self._name == "FFGSM" else threat.default_step(self._steps),
@@ -128,7 +131,8 @@ def _catalogue() -> dict[str, Any]:
         import torchattacks
     except ImportError:
         raise InputError(
-            "This attack needs torchattacks: pip install 'robustbench-nas[torchattacks]'."
+            "This attack needs torchattacks: pip install --no-deps torchattacks. That also overwrites "
+            "any package robustbench, so reinstall yours afterwards."
         ) from None
     return {
         name.lower(): attack

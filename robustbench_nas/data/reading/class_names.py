@@ -9,6 +9,7 @@ from typing import Literal
 from robustbench_nas.core.caveats import Code
 from robustbench_nas.core.errors import InputError, suggest
 from robustbench_nas.core.results import Caveat
+from robustbench_nas.data.reading.described import MOST_CLASSES
 from robustbench_nas.data.reading.label_files import read_lines
 
 Labelling = Literal["auto", "sorted", "natural", "numbers", "imagenet", "restricted"]
@@ -59,6 +60,10 @@ def label_classes(names: Sequence[str], rule: Labelling, first_label: int = 0) -
                 f"but one is {wrong[0]!r}."
             )
         label_of = {name: int(name) - first_label for name in names}
+        if max(label_of.values()) >= MOST_CLASSES:
+            raise InputError(
+                f"The label {max(label_of, key=len)[:40]} is too large. The limit is {MOST_CLASSES - 1:,}."
+            )
         return ClassLabels(rule, label_of, 1 + max(label_of.values()))
     in_order = sorted(names, key=_naturally) if rule == "natural" else names
     return ClassLabels(rule, {name: label for label, name in enumerate(in_order)}, len(names))
@@ -123,3 +128,17 @@ def _all_imagenet_indices() -> dict[str, int]:
     from timm.data import ImageNetInfo  # timm takes seconds to import.
 
     return {name: index for index, name in enumerate(ImageNetInfo("imagenet-1k").label_names())}
+
+
+def matched(given: Sequence[str] | None, known: Sequence[str] | None, whose: str) -> list[int] | None:
+    """For each of the `given` classes, its place among the `known`. None if they share no name."""
+    places = {name: place for place, name in enumerate(known or ()) if name}
+    if not given or places.keys().isdisjoint(given):
+        return None
+    if unknown := [name for name in given if name and name not in places]:
+        raise InputError(
+            f"The class {unknown[0]!r} is not among those of {whose}. Remove or rename its images. "
+            f"{suggest(unknown[0], list(places)[:1000])}"
+        )
+    spare = iter(sorted(set(range(len(known or ()))) - {places[name] for name in given if name}))
+    return [places[name] if name else next(spare, 0) for name in given]

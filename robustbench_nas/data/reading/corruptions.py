@@ -13,6 +13,7 @@ from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.values import digest
 from robustbench_nas.data.checking import as_tensor, channels_first, checked_images
 from robustbench_nas.data.images import Images
+from robustbench_nas.data.reading.class_names import matched
 from robustbench_nas.data.reading.folders import ImageFolder
 
 SEVERITIES = 5
@@ -94,7 +95,11 @@ class Corruptions:
         options: dict[str, Any] = {key: given[key] for key in _LABEL_OPTIONS if key in given}
         own_rule = {"restricted-imagenet": "restricted", "tiny-imagenet": "sorted"}.get(self._dataset.name)
         options |= {"channels": self._info.channels, **({"labels": own_rule} if own_rule else {})}
-        return ImageFolder(folder, **options).load("test")
+        found = ImageFolder(folder, **options)
+        images = found.load("test")
+        if order := matched(found.info.class_names, self._info.class_names, self._info.name):
+            images.labels = torch.tensor(order)[images.labels]
+        return images
 
 
 def _severities(folder: Path, pattern: str) -> list[Path]:

@@ -12,7 +12,7 @@ from robustbench_nas.data.images import Images
 
 _SAMPLE = 128
 _LEAST_STD = 0.01
-_MOST_CLASSES = 100_000
+MOST_CLASSES = 100_000
 _DARK = 1 / 15
 
 
@@ -49,9 +49,9 @@ def describe(name: str, images: Images, *, classes_found: int, classes: int | No
     if classes and classes < classes_found:
         from_one = " If its labels count from 1, add first_label=1." * bool(images.labels.min() > 0)
         raise InputError(f"{name} has {classes_found} classes, more than classes={classes}.{from_one}")
-    if not 2 <= (classes := classes or classes_found) <= _MOST_CLASSES:
+    if not 2 <= (classes := classes or classes_found) <= MOST_CLASSES:
         raise InputError(
-            f"The labels of {name} make {classes} classes; there must be 2 to {_MOST_CLASSES:,}, "
+            f"The labels of {name} make {classes} classes; there must be 2 to {MOST_CLASSES:,}, "
             f"numbered from 0. If some classes have no image, give their number, as in {name}:classes=10."
         )
     x = _sample(images)

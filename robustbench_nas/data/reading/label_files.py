@@ -6,7 +6,7 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, product
 from pathlib import Path, PurePosixPath
 
 from robustbench_nas.core.errors import InputError
@@ -15,8 +15,11 @@ SUFFIXES = (".csv", ".tsv", ".txt")
 _DELIMITERS = ",;\t| "
 _MOST_BYTES = 2**28
 _ROWS_TRIED = 2000
-# From the surest to the vaguest. A "target" beside a "true" label is the one that an attack aims at.
-_HEADINGS = (r"true|truth|\bgt\b", r"label", r"class|categor", r"target|^y$")
+# Whole headings, without case or punctuation. Beside one of the first, a "target" is what an attack aims at.
+_TRUTH = re.compile(
+    r"(true|truth|groundtruth|gt|actual)(label|class|category)?(id|index|name)?|(label|y)true"
+)
+_LABEL = re.compile(r"(label|class|category|target)(s|es|id|idx|index|name)?|y")
 
 
 class NotLabels(InputError):
@@ -51,7 +54,7 @@ def read_label_file(path: Path, images: Sequence[Path], column: str | None) -> L
     first = next(index for index, image in enumerate(found) if image)
     above = [row for row in rows[:first] if _is_header(row, rows[first], name_column)]
     # Of a header of several rows, the lowest that speaks of labels is over the right column.
-    telling = [row for row in above if re.search("|".join(_HEADINGS), " ".join(row).lower())]
+    telling = [row for row in above if _labelled_by(row, range(len(row)))]
     headings = telling[-1] if telling else next(iter(above), [])
     label_column = _label_column(path, headings, rows[first:], name_column, column)
     label_of: dict[Path, str] = {}
@@ -124,10 +127,12 @@ class _Names:
     """Finds an image by as much of its path as a table gives, with or without its suffix."""
 
     def __init__(self, images: Sequence[Path]) -> None:
-        self._by_stem = defaultdict(list)
+        self._by_end: dict[tuple[str, ...], list[Path]] = defaultdict(list)
         for image in images:
-            self._by_stem[image.stem].append(image)
-        self._words = {word for stem in self._by_stem for word in re.findall(r"\w+", stem)}
+            folders = image.parent.parts
+            for name, depth in product({image.stem, image.name}, range(len(folders) + 1)):
+                self._by_end[name, *folders[len(folders) - depth :]].append(image)
+        self._words = {word for image in images for word in re.findall(r"\w+", image.stem)}
 
     def may_be_in(self, line: str) -> bool:
         """A quick test, since a table may have a million rows for images that are not here."""
@@ -135,12 +140,10 @@ class _Names:
 
     def find(self, text: str) -> Path | None:
         written = PurePosixPath(text.replace("\\", "/"))
-        found = self._by_stem.get(written.name) or [
-            image for image in self._by_stem.get(written.stem, ()) if image.name == written.name
-        ]
-        for depth, folder in enumerate(reversed(written.parent.parts), 2):
-            if len(found) > 1:
-                found = [image for image in found if image.parts[-depth : 1 - depth] == (folder,)]
+        folders, found = written.parent.parts, list[Path]()
+        for depth in range(len(folders) + 1):
+            if len(found := self._by_end.get((written.name, *folders[len(folders) - depth :]), [])) < 2:
+                break
         return found[0] if len(found) == 1 else None
 
     def evidence(self, rows: Sequence[Sequence[str]], column: int) -> tuple[int, int, bool]:
@@ -158,6 +161,13 @@ def _is_header(row: Sequence[str], first: Sequence[str], name_column: int) -> bo
     return not PurePosixPath(row[name_column]).suffix
 
 
+def _labelled_by(headings: Sequence[str], columns: Sequence[int]) -> list[int]:
+    """Those of `columns` whose headings say that they hold the labels."""
+    plain = {index: re.sub(r"[\W_]", "", headings[index].lower()) for index in columns}
+    tiers = ([index for index in columns if words.fullmatch(plain[index])] for words in (_TRUTH, _LABEL))
+    return next(filter(None, tiers), [])
+
+
 def _label_column(
     path: Path, headings: Sequence[str], rows: Sequence[Sequence[str]], name_column: int, chosen: str | None
 ) -> int:
@@ -170,9 +180,9 @@ def _label_column(
         others = [index for index in filled if index != name_column]
         if not others:
             raise InputError(f"{path} names the images, but has no column of labels. Add one.")
-        if len(others) > 1 and headings:
-            tiers = ([i for i in others if re.search(words, names[i].lower())] for words in _HEADINGS)
-            others = next(filter(None, tiers), others)
+        if headings:
+            guesses = [index for index in others if re.search("pred|guess|output", names[index].lower())]
+            others = _labelled_by(names, others) or ([] if guesses else others)
         elif len(others) > 1:  # A WordNet id may stand beside the numbers of a box.
             others = [index for index in others if re.fullmatch(r"n\d{8}", rows[0][index])] or others
     if len(others) != 1:

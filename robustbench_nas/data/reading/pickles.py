@@ -9,8 +9,9 @@ import pickle
 import sys
 import warnings
 import zipfile
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, ClassVar
 
@@ -27,6 +28,7 @@ def read_saved(path: Path) -> Any:
 
     A whole module, or a TorchScript one, becomes its state dict. Arrays of numbers become tensors.
     """
+    _refuse_damaged(path)
     with warnings.catch_warnings(action="ignore"):
         with suppress(Exception):
             # torch would pass TorchScript on to its compiler.
@@ -46,8 +48,31 @@ def archive_entries(path: Path) -> set[str]:
     """The files in an archive of torch's, which keeps them all in one folder."""
     if not zipfile.is_zipfile(path):
         return set()
-    with zipfile.ZipFile(path) as archive:
+    with _archive(path) as archive:
         return {name.partition("/")[2] for name in archive.namelist()}
+
+
+class DamagedError(InputError):
+    """An archive's index or checksums show that it is not as it was written."""
+
+
+@contextmanager
+def _archive(path: Path) -> Iterator[zipfile.ZipFile]:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            yield archive
+    except (zipfile.BadZipFile, zlib.error, ValueError, EOFError, OSError, RuntimeError) as error:
+        raise DamagedError(f"{path} is damaged ({error}). Copy or save it again.") from None
+
+
+def _refuse_damaged(path: Path) -> None:
+    """torch does not test the checksums. It can also be told to write none."""
+    if zipfile.is_zipfile(path):
+        with _archive(path) as archive:
+            for member in (member for member in archive.infolist() if member.CRC):
+                with archive.open(member) as file:
+                    while file.read(2**24):
+                        pass
 
 
 def _load(file: Path | IO[bytes]) -> Any:

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
+from itertools import count
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -14,15 +15,16 @@ from robustbench_nas.attacks.randomness import ImageGenerator
 from robustbench_nas.core.component import Component
 from robustbench_nas.core.data_info import DataInfo
 from robustbench_nas.core.errors import PluginError
-from robustbench_nas.core.keys import identity
 from robustbench_nas.core.manifest import DETAILS
 from robustbench_nas.core.results import Measured
 from robustbench_nas.core.text import counted
 from robustbench_nas.core.threat import ThreatModel
-from robustbench_nas.core.values import derive_seed, digest
+from robustbench_nas.core.values import derive_seed
 from robustbench_nas.evaluation.pools import Columns, Part, Progress, Saver, by_pool
 from robustbench_nas.evaluation.session import Session
 from robustbench_nas.plugins.components import create, short_name
+
+_OURS = ("distances", "corruptions")
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,7 @@ class Measurement(ABC):
 
 def open_measurement(component: Component) -> Measurement:
     plugin = create("measurements", component)
-    return plugin if isinstance(plugin, Measurement) else _PerImage(plugin, short_name(component))
+    return plugin if isinstance(plugin, Measurement) else _PerImage(plugin, _title(component))
 
 
 @dataclass(frozen=True)
@@ -84,7 +86,7 @@ class _PerImage(Measurement):
         seed, batches = derive_seed(session.seed, "measurement"), []
         for rows, x, y in zip(*(column.split(batch_size) for column in part[:3]), strict=True):
             generator = ImageGenerator(seed, rows.to(x.device))
-            found = self.function(session.subject, x.clone(), y.clone(), session.threat, generator)
+            found = self.function(session.subject.model, x.clone(), y.clone(), session.threat, generator)
             columns = found if isinstance(found, Mapping) and found else {"Mean": found}
             batches.append({str(title): self._checked(values, len(x)) for title, values in columns.items()})
         return {title: torch.cat([batch[title] for batch in batches]) for title in batches[0]}
@@ -95,15 +97,24 @@ class _PerImage(Measurement):
                 f"The measurement {self.name!r} must return a tensor with one finite value for each image, "
                 "or a dict of such tensors."
             )
-        return values.detach()
+        return values.detach().float() if values.dtype == torch.bfloat16 else values.detach()
+
+
+def _title(component: Component) -> str:
+    options = ",".join(f"{key}={value}" for key, value in component.options.items())
+    return short_name(component) + (f":{options}" if options else "")
 
 
 def by_table_name(measurements: Iterable[Component]) -> dict[str, Component]:
-    """Each becomes a table, whose name is a file's. A hash tells it from its namesakes."""
-    components, named = list({one.model_dump_json(): one for one in measurements}.values()), {}
-    for component in components:
-        name = short_name(component)
-        if name in DETAILS or sum(short_name(other) == name for other in components) > 1:
-            name += f"-{digest(identity(component))[:6]}"
-        named[re.sub(r"[^A-Za-z0-9_-]+", "-", name).strip("_-")[:64] or "measurement"] = component
+    """Each becomes a table, whose name is a file's. A number tells it from its namesakes."""
+    named: dict[str, Component] = {}
+    for component in {one.model_dump_json(): one for one in measurements}.values():
+        is_ours = component.name in _OURS
+        stem = component.name if is_ours else re.sub(r"[^A-Za-z0-9_-]+", "-", _title(component)).strip("_-")
+        stem, taken = (
+            stem[:60] or "measurement",
+            {*map(str.lower, named), *DETAILS, *(() if is_ours else _OURS)},
+        )
+        names = (stem if number == 1 else f"{stem}_{number}" for number in count(1))
+        named[next(name for name in names if name.lower() not in taken)] = component
     return named

@@ -11,6 +11,7 @@ from robustbench_nas.attacks.ascent import ascend
 from robustbench_nas.attacks.losses import margin
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.evaluation.probes.gradient_errors import gradient_error
+from robustbench_nas.evaluation.see_through.ballot import find_ballot
 from robustbench_nas.evaluation.see_through.front import Exit, find_exits
 from robustbench_nas.evaluation.see_through.gaps import GapFinder, pass_through_steps
 from robustbench_nas.evaluation.see_through.sites import Site
@@ -24,6 +25,7 @@ _TRIAL_STEPS = 3
 _AS_GOOD = 0.03
 # A model whose gradient shows no plain fault keeps it, unless a remedy gains this much more.
 _CLEARLY_BETTER, _CLEARLY_BETTER_IF_RANDOM = 0.25, 1.0
+_LATER_BETTER = 0.25  # The gradient across a jump gains a little less in the first steps, and more later.
 _AT_EACH_BOUND = 1 / 8
 _LEAST_EXPECTED = 8  # With fewer live pixels to expect at a bound, chance can explain that there are none.
 
@@ -62,8 +64,11 @@ def choose_remedies(subject: Subject, x: Tensor, threat: ThreatModel) -> Remedie
     exits = find_exits(
         partial(gaps.run, subject.model), batch_for(subject.model, x[:2]), differentiable=not error
     )
-    trials = []
-    for option in _options(own, exits, x.shape[2:], try_reconnecting=gaps.found or found.is_dead):
+    if found.is_dead and not own and (ballot := find_ballot(subject.model, x)):
+        own = Remedies(ballot=ballot)
+        found = found if error else _gradient(subject, own, x)
+    trials, selects = [], gaps.jumps.found and not own.ballot
+    for option in _options(own, exits, x.shape[2:], gaps.found or found.is_dead, selects):
         if option != own and gradient_error(StandIn(subject.model, option), x[:2]):
             continue
         shown = found if option == own else _gradient(subject, option, x)
@@ -77,13 +82,13 @@ def choose_remedies(subject: Subject, x: Tensor, threat: ThreatModel) -> Remedie
     if found.is_dead:
         return option
     needed = _CLEARLY_BETTER_IF_RANDOM if subject.is_random else _CLEARLY_BETTER
-    needed = -_AS_GOOD if found.dies_at_bounds else needed
+    needed = -_AS_GOOD if found.dies_at_bounds else -_LATER_BETTER if option.selections else needed
     own_gain = _gain(subject, own, x, threat)
     return option if gain > own_gain + needed * abs(own_gain) or gain == own_gain == 0 > needed else own
 
 
 def _options(
-    own: Remedies, exits: dict[Site, Exit], size: torch.Size, try_reconnecting: bool
+    own: Remedies, exits: dict[Site, Exit], size: torch.Size, try_reconnecting: bool, selects: bool
 ) -> Iterator[Remedies]:
     """Of those that prove equally good, the first is taken."""
     faulty = {site: end.bridge for site, end in exits.items() if not end.is_linear}
@@ -93,6 +98,8 @@ def _options(
         yield replace(own, bridges=bridges)
         if try_reconnecting:
             yield replace(own, bridges=bridges, reconnect=True)
+        if selects:
+            yield replace(own, bridges=bridges, reconnect=try_reconnecting, selections=True)
 
 
 def _gradient(subject: Subject, remedies: Remedies, x: Tensor) -> _Gradient:
@@ -101,7 +108,8 @@ def _gradient(subject: Subject, remedies: Remedies, x: Tensor) -> _Gradient:
     draws = torch.rand(x.shape, generator=torch.Generator().manual_seed(0)).to(x.device)
     black, white = draws < _AT_EACH_BOUND, draws > 1 - _AT_EACH_BOUND
     point = x.masked_fill(black, 0).masked_fill(white, 1).requires_grad_()
-    output = StandIn(subject.model, remedies).whole_batch(point)
+    stand_in = StandIn(subject.model, remedies)
+    output = stand_in(point) if remedies.ballot else stand_in.whole_batch(point)
     if not output.requires_grad:
         return _Gradient(is_dead=True)
     has_steps, squash = pass_through_steps(output), find_squash(output)

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from robustbench_nas.evaluation.probes.gradient_errors import graph_nodes, has_no_derivative
+from robustbench_nas.evaluation.see_through.selections import JumpFinder
 from robustbench_nas.runtime.torch_internals import saved, switches_autograd
 
 # These are all of autograd's nodes whose derivative is zero everywhere. The two divisions can round.
@@ -65,12 +66,14 @@ class _AsIf(torch.autograd.Function):
 
 
 class GapFinder(TorchFunctionMode):
-    """Notes whether a forward pass does something that `Reconnected` would undo."""
+    """Notes whether a forward pass does something that `Reconnected` or `Softened` would undo."""
 
-    found = False
+    def __init__(self) -> None:
+        super().__init__()
+        self.found, self.jumps = False, JumpFinder()
 
     def run(self, model: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-        with self:
+        with self.jumps, self:
             return model(x)
 
     def __torch_function__(

@@ -9,8 +9,10 @@ from torch import Tensor, nn
 
 from robustbench_nas.core.caveats import Code
 from robustbench_nas.core.results import Caveat
+from robustbench_nas.evaluation.see_through.ballot import Ballot, Selections
 from robustbench_nas.evaluation.see_through.front import Bridge, Bridged
 from robustbench_nas.evaluation.see_through.gaps import Reconnected, as_if, pass_through_steps
+from robustbench_nas.evaluation.see_through.selections import Softened
 from robustbench_nas.evaluation.see_through.sites import Site
 from robustbench_nas.evaluation.see_through.squashing import unsquashed
 from robustbench_nas.evaluation.see_through.tail import Scores, agreeing
@@ -25,6 +27,8 @@ class Remedies:
 
     logits: Site | None = None
     squash: str = ""
+    ballot: Ballot | None = None
+    selections: bool = False
     bridges: Mapping[Site, Bridge] = field(default_factory=dict)
     reconnect: bool = False
     steps: bool = False
@@ -32,7 +36,7 @@ class Remedies:
 
     @property
     def has_own_logits(self) -> bool:
-        return bool(self.logits or self.squash)
+        return bool(self.logits or self.squash or self.ballot)
 
     def __bool__(self) -> bool:
         return bool(self._described())
@@ -42,7 +46,8 @@ class Remedies:
 
     def _described(self) -> list[str]:
         descriptions = {
-            "takes the logits from before the model's last steps, such as a softmax": self.has_own_logits,
+            "takes the logits from before the last steps, such as a softmax or a vote": self.has_own_logits,
+            "passes gradients through comparisons and top-k": self.selections,
             "passes gradients straight across its preprocessing, such as a clamp or rounding": self.bridges,
             "keeps the gradients that it drops, as detach, no_grad, integers and NumPy do": self.reconnect,
             "passes gradients through rounding and signs": self.steps,
@@ -67,8 +72,14 @@ class StandIn(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         parts = x.split(getattr(self.model, "fixed_batch", None) or len(x))
-        logits = [self.whole_batch(batch_for(self.model, part))[: len(part)] for part in parts]
+        logits = [self.whole_batch(self._filled(part))[: len(part)] for part in parts]
         return logits[0] if len(logits) == 1 else torch.cat(logits)
+
+    def _filled(self, x: Tensor) -> Tensor:
+        x, ballot = batch_for(self.model, x), self.remedies.ballot
+        # A batch of as many images as there are voters could be taken for them.
+        is_doubtful = ballot and len(x) in ballot.voters and not getattr(self.model, "fixed_batch", None)
+        return self._filled(filled(x, len(x) + 1)) if is_doubtful else x
 
     def whole_batch(self, x: Tensor) -> Tensor:
         remedies, differentiating = self.remedies, x.requires_grad and torch.is_grad_enabled()
@@ -77,6 +88,13 @@ class StandIn(nn.Module):
         with ExitStack() as stack:
             # The mode that is entered last sees a call first.
             scores = stack.enter_context(Scores(len(x), remedies.logits)) if remedies.logits else None
+            votes = (
+                stack.enter_context(Selections(len(x), len(ballot.class_of)))
+                if (ballot := remedies.ballot)
+                else None
+            )
+            if remedies.selections and differentiating:
+                stack.enter_context(Softened())
             if remedies.reconnect and differentiating:
                 stack.enter_context(Reconnected())
             if remedies.bridges and differentiating:
@@ -84,6 +102,8 @@ class StandIn(nn.Module):
             logits = self.model(x)
         if scores and remedies.logits in scores.found:
             logits = agreeing(scores.found[remedies.logits], logits)
+        if ballot and votes and votes.found:
+            logits = agreeing(ballot.logits(votes.found), logits)
         if remedies.squash:
             logits = unsquashed(logits, remedies.squash)
         if remedies.steps and differentiating:

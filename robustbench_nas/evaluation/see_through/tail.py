@@ -57,7 +57,7 @@ def find_logits(model: nn.Module, x: Tensor) -> Site | None:
         output = model(x)
     tables: list[tuple[Site | None, Tensor]] = [*scores.found.items(), (None, output)]
     for index, (site, table) in enumerate(scores.found.items()):
-        if not _is_top(output, table.argmax(1)).all():
+        if not is_top(output, table.argmax(1)).all():
             continue
         # A later tensor that is only scaled and shifted serves as well. The output needs no stand-in.
         alike = [item for item in tables[index:] if differs_in_scale_only(table, item[1])]
@@ -76,7 +76,7 @@ def agreeing(logits: Tensor, output: Tensor) -> Tensor:
     return logits + torch.where(picked & (behind > 0), behind + _LEAD, 0)
 
 
-def _is_top(output: Tensor, classes: Tensor) -> Tensor:
+def is_top(output: Tensor, classes: Tensor) -> Tensor:
     """Whether no other class is ahead of each of `classes`."""
     inside = classes < output.shape[1]
     return inside & ~(output.gather(1, (classes * inside)[:, None]) < output).any(1)
@@ -109,7 +109,7 @@ def _decides(model: nn.Module, x: Tensor, site: Site, table: Tensor) -> bool:
     for planted in values.to(x.device).split(len(x)):
         with Scores(len(x), site, filled(planted, len(x))) as scores:
             output = model(x)
-        if site not in scores.found or not _is_top(output, wanted := scores.found[site].argmax(1)).all():
+        if site not in scores.found or not is_top(output, wanted := scores.found[site].argmax(1)).all():
             return False
         followed += int(((output.argmax(1) == wanted) & (output.amin(1) < output.amax(1))).sum())
     return followed >= _PLANTED_ROWS / 4

@@ -6,7 +6,7 @@ from typing import Any
 
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.paths import user_path
-from robustbench_nas.data.reading.pickles import archive_entries, is_torchscript, read_saved
+from robustbench_nas.data.reading.pickles import DamagedError, archive_entries, is_torchscript, read_saved
 from robustbench_nas.models.io.files import is_safetensors, read_tensors
 
 SAVE_THE_WEIGHTS = "Save the weights alone: torch.save(model.state_dict(), FILE)."
@@ -29,6 +29,8 @@ def read_checkpoint(path: Path) -> Any:
     try:
         if not _is_exported(path):
             return read_saved(path)
+    except DamagedError:
+        raise
     except InputError:
         raise InputError(
             f"{path} is cut short, or is not a PyTorch or safetensors checkpoint. {SAVE_THE_WEIGHTS}"

@@ -16,10 +16,11 @@ from robustbench_nas.core.genotype import NetworkSize
 from robustbench_nas.core.paths import user_path
 from robustbench_nas.core.results import Caveat
 from robustbench_nas.data.datasets import Dataset, reading_of
+from robustbench_nas.data.reading.class_names import matched
 from robustbench_nas.data.reading.described import Reading
 from robustbench_nas.models.api import load_model
 from robustbench_nas.models.borrowing import set_eval_mode
-from robustbench_nas.models.building import Architecture, build_network, resolve_model
+from robustbench_nas.models.building import LIBRARIES, Architecture, build_network, resolve_model
 from robustbench_nas.models.io.checkpoints import how_to_run_program, split_key
 from robustbench_nas.models.io.files import Header, read_header
 from robustbench_nas.models.io.restoring import restore
@@ -32,7 +33,6 @@ from robustbench_nas.plugins import components
 from robustbench_nas.plugins.registry import find
 
 _CHECKPOINT_SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".bin", ".tar")
-LIBRARIES = ("timm", "torchvision", "hf")
 _IMAGENET_CLASSES = 1000
 log = logging.getLogger("robustbench_nas")
 
@@ -53,7 +53,7 @@ def open_model(
     info, reading = dataset.info, reading_of(dataset)
     request = _Request(text, weights, mean, std, size)
     try:
-        model = request.open(info)
+        model = _by_class_names(request, info) or request.open(info)
     except Mismatch as error:
         model = _with_more_classes(request, error, info, reading)
     set_eval_mode(model)
@@ -184,6 +184,17 @@ class _Request:
         return self._checked(model, info)
 
 
+def _by_class_names(request: _Request, info: DataInfo) -> nn.Module | None:
+    """A model file's outputs in the order of the data's classes, if that is another. Any others follow."""
+    file = split_key(request.weights)[0] if request.weights else user_path(request.text)
+    header = read_header(file) if info.class_names and file.is_file() else None
+    order = header and matched(info.class_names, header.data.class_names, f"the model {file}")
+    if not (header and order) or order == list(range(classes := header.data.classes)):
+        return None
+    order += sorted(set(range(classes)) - set(order))
+    return _SomeClasses(request.open(_with_classes(info, classes)), order, classes)
+
+
 def _with_more_classes(request: _Request, error: Mismatch, info: DataInfo, reading: Reading) -> nn.Module:
     """The model, if its classes include the data's in a known way. Otherwise `error`, with its cure."""
     classes = error.classes or 0
@@ -194,7 +205,7 @@ def _with_more_classes(request: _Request, error: Mismatch, info: DataInfo, readi
     model = request.open(_with_classes(info, classes))
     if indices:
         log.warning("%s chooses among the %d classes of %s alone.", request.text, len(indices), info.name)
-        return _SomeClasses(model, indices)
+        return _SomeClasses(model, indices, classes)
     message = (
         f"{request.text} has {classes} outputs, but {info.name} has {info.classes} classes. The last output "
         "was taken for a class that no image has, such as 'reject', so choosing it is a mistake. "
@@ -205,17 +216,17 @@ def _with_more_classes(request: _Request, error: Mismatch, info: DataInfo, readi
 
 
 class _SomeClasses(nn.Module):
-    """`model` with only some of its outputs, as subsets of ImageNet are judged."""
+    """`model` with its outputs in another order, or with only some, as subsets of ImageNet are judged."""
 
     indices: Tensor
 
-    def __init__(self, model: nn.Module, indices: list[int]) -> None:
+    def __init__(self, model: nn.Module, indices: list[int], classes: int) -> None:
         super().__init__()
-        self.model = model
+        self.model, self.classes = model, classes
         self.register_buffer("indices", torch.tensor(indices))
 
     def forward(self, x: Tensor) -> Tensor:
-        return score_tables(self.model(x), len(x), _IMAGENET_CLASSES)[0][1][:, self.indices]
+        return score_tables(self.model(x), len(x), self.classes)[0][1][:, self.indices]
 
 
 def _with_classes(info: DataInfo, classes: int) -> DataInfo:

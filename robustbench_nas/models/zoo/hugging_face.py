@@ -5,6 +5,7 @@ from collections.abc import Callable
 from importlib.util import find_spec
 from typing import Any
 
+import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor, nn
@@ -14,6 +15,7 @@ from robustbench_nas.core.errors import InputError
 from robustbench_nas.models.zoo.preprocessing import Resizing, preprocessed, warn_of_another_size
 
 _TRIAL_SIDE = 131  # No network was published for this size.
+_WIDE, _BAND = (500, 1000), 200
 
 
 def hf_model(info: DataInfo, *, name: str, pretrained: bool = False) -> nn.Module:
@@ -81,16 +83,17 @@ def _measured(
 ) -> tuple[list[float], list[float], Resizing | None]:
     """The processor's mean, std and resizing. If it swaps the channels, `network` is made to do so.
 
-    Processors differ in many ways, so what one does to colours is measured on images of one colour.
+    Processors differ in many ways, so what one does is measured on made-up images.
     """
 
-    def processed(colour: str) -> Tensor:
-        image = Image.new("RGB", (_TRIAL_SIDE, _TRIAL_SIDE), colour)
-        if getattr(network.config, "num_channels", 3) == 1:
-            image = image.convert("L")
+    def processed(image: Image.Image) -> Tensor:
+        image = image.convert("L" if getattr(network.config, "num_channels", 3) == 1 else "RGB")
         return processor(image, return_tensors="pt")["pixel_values"][0].double()
 
-    black, white, grey, red = map(processed, ("black", "white", "#333333", "red"))
+    black, white, grey, red = (
+        processed(Image.new("RGB", (_TRIAL_SIDE, _TRIAL_SIDE), colour))
+        for colour in ("black", "white", "#333333", "red")
+    )
     if black.ndim != 3 or not torch.allclose(grey, torch.lerp(black, white, 0.2), atol=1e-4):
         raise InputError(
             f"The image processor of {name} does more than resize and normalise. "
@@ -101,27 +104,43 @@ def _measured(
     if reddish[-1] > low[-1] and len(low) == 3:  # The network takes blue first.
         mean, std = mean.flip(0), std.flip(0)
         network.register_forward_pre_hook(_blue_first)
-    return mean.tolist(), std.tolist(), _resizing(processor, *black.shape[1:])
+    return mean.tolist(), std.tolist(), _resizing(processor, processed, *black.shape[1:])
 
 
-def _resizing(processor: Any, height: int, width: int) -> Resizing | None:
+def _resizing(
+    processor: Any, processed: Callable[[Image.Image], Tensor], height: int, width: int
+) -> Resizing | None:
     """`height` and `width` are those of a square image that has been through the processor."""
     if (height, width) == (_TRIAL_SIDE, _TRIAL_SIDE):
         return None
     settings = processor.to_dict()
     # A network of timm on the hub keeps its settings in timm's words.
     settings |= settings.get("data_config") or {}
-    size, share = settings.get("size") or {}, settings.get("crop_pct")
     bicubic = (
         settings.get("resample") == Image.Resampling.BICUBIC or settings.get("interpolation") == "bicubic"
     )
-    resized: int | tuple[int, int]
-    if share:
-        # transformers crops by a share only below this side.
-        resized = int(height / share) if height < 384 or "data_config" in settings else (height, width)
-    else:
-        resized = size.get("shortest_edge") or (size.get("height") or height, size.get("width") or width)
+    down, across = (
+        round(_scale(image, axis) * side)
+        for axis, (image, side) in enumerate(zip(map(processed, _bands()), _WIDE, strict=True))
+    )
+    resized = down if across > 1.5 * down * width / height else (down, across)
     return Resizing(resized, (height, width), "bicubic" if bicubic else "bilinear")
+
+
+def _bands() -> list[Image.Image]:
+    """Two wide images, with a light band through the middle: lying, and standing."""
+    images = np.full((2, *_WIDE), 64, np.uint8)
+    images[0, (_WIDE[0] - _BAND) // 2 : (_WIDE[0] + _BAND) // 2] = 192
+    images[1, :, (_WIDE[1] - _BAND) // 2 : (_WIDE[1] + _BAND) // 2] = 192
+    return [Image.fromarray(image) for image in images]
+
+
+def _scale(band: Tensor, axis: int) -> float:
+    """By how much the processor has enlarged the band, which it has blurred but whose area it keeps."""
+    line = band[0].select(1 - axis, band.shape[2 - axis] // 2)
+    light = line[len(line) // 2]
+    dark = line[len(line) // 2 + int(len(line) * 0.45)]
+    return float(((line - dark) / (light - dark)).sum()) / _BAND
 
 
 def _blue_first(_: nn.Module, inputs: tuple[Tensor]) -> Tensor:

@@ -27,6 +27,11 @@ def model_info(report: RunResults, run: RunFolder, row: int | None, seed: int | 
     if len(outcomes) < len(model.outcomes) or set(entry.attacks) - set(model.attacks.values()):
         raise InputError("That model has not faced all of its attacks yet. Run the bench command again.")
     original = [found for found in outcomes if found.attack == "autoattack" and found.family != "transfer"]
+    if not original:
+        raise InputError(
+            "RobustBench ranks by AutoAttack, which that model has not faced. Add the attack autoattack, "
+            "and run the command that made this folder again."
+        )
     notes = [f"{heading(setting)}.", f"'reported' is the worst case over: {', '.join(entry.attacks)}."]
     notes += [f"Reduced run: {report.run.reduced}"] if report.run.reduced else []
     notes += dict.fromkeys(f"Warning: {warning.code}." for warning in entry.warnings)
@@ -42,7 +47,7 @@ def model_info(report: RunResults, run: RunFolder, row: int | None, seed: int | 
         "eps": setting.threat.budget,
         "clean_acc": _percent([found for found in outcomes if found.family == "clean"]),
         "reported": _percent(outcomes),
-        "autoattack_acc": _percent(original) if original else "",
+        "autoattack_acc": _percent(original),
         "footnote": " ".join(notes),
     }
 

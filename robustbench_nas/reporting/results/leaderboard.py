@@ -7,6 +7,7 @@ from robustbench_nas.core.manifest import Manifest, Row
 from robustbench_nas.core.results import Caveat
 from robustbench_nas.core.uncertainty import Sample, rank_ranges
 from robustbench_nas.core.values import Frozen
+from robustbench_nas.core.verdict import unreliable
 from robustbench_nas.reporting.results.model_groups import ModelGroup, ModelGroups, Setting
 from robustbench_nas.reporting.results.stage_results import StageResults
 from robustbench_nas.reporting.results.statistic import Missing, Statistic, distinct
@@ -14,7 +15,7 @@ from robustbench_nas.reporting.results.statistic import Missing, Statistic, dist
 
 class LeaderboardRow(Frozen):
     rank: int | None = None
-    """Tied rows share it. None if the row has no attack, or no seed has faced them all."""
+    """Tied rows share it. None if the row is unreliable, has no attack, or no seed has faced them all."""
     tied_with_above: bool = False
     """Ties are not transitive, so this can hold for the first row of a rank too."""
     rank_range: tuple[int, int] | None = None
@@ -30,6 +31,8 @@ class LeaderboardRow(Frozen):
     model_by_seed: dict[int, str]
     searches: tuple[str, ...]
     warnings: tuple[Caveat, ...]
+    unreliable: tuple[str, ...]
+    """The codes of any warnings for which its worst case says nothing of its robustness."""
 
     @property
     def name(self) -> str:
@@ -57,8 +60,8 @@ def rank_models(manifest: Manifest, groups: ModelGroups, results: StageResults) 
     rankings = []
     for group, rows in groups.split(row for table in manifest.tables for row in _told_apart(table.rows)):
         entries = [_unranked_row(row, group, results, tables) for row in _listed_once(rows)]
-        ranked = _rank([(entry, sample) for entry, sample in entries if sample])
-        unranked = [entry for entry, sample in entries if not sample]
+        ranked = _rank([(entry, sample) for entry, sample in entries if sample and not entry.unreliable])
+        unranked = [entry for entry, sample in entries if entry.unreliable or not sample]
         rankings.append(Ranking(setting=group.setting, rows=(*ranked, *unranked)))
     return tuple(rankings)
 
@@ -119,6 +122,7 @@ def _unranked_row(
         models=tuple(models),
         model_by_seed={run.seed: run.model for run in row.runs},
         searches=tuple(dict.fromkeys(run.search for run in row.runs if run.search)),
+        unreliable=tuple(sorted({code for keys in masks for code in unreliable(results.outcomes(keys))})),
         warnings=distinct(group.warnings(row) + worst_case.warnings),
     )
     return entry, sample

@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 from robustbench_nas.core.caveats import Code
 from robustbench_nas.core.manifest import Manifest, Row
 from robustbench_nas.core.results import Caveat
+from robustbench_nas.core.text import counted
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.core.values import Frozen
-from robustbench_nas.core.verdict import compare_outcomes, worst_case_accuracy
+from robustbench_nas.core.verdict import compare_outcomes, worst_case, worst_case_accuracy
 from robustbench_nas.reporting.results.stage_results import StageResults
 from robustbench_nas.reporting.results.statistic import Missing, distinct
 
@@ -38,10 +39,11 @@ class ModelStages:
     judged_as_trained: bool
     attacks: dict[str, str] = field(default_factory=dict)
     """The column name of each attack, by its stage key."""
+    earlier: dict[str, None] = field(default_factory=dict)
 
     @property
     def outcomes(self) -> tuple[str, ...]:
-        return (self.clean, *self.attacks)
+        return tuple(dict.fromkeys((self.clean, *self.attacks, *self.earlier)))
 
 
 class ModelGroup:
@@ -54,6 +56,7 @@ class ModelGroup:
             model = self.models.setdefault(run.model, ModelStages(built_by, run.clean, eps is None))
             for column, key in run.attacks.items():
                 model.attacks.setdefault(key, column)
+            model.earlier |= dict.fromkeys(results.done(run.earlier))
         self._warnings = {key: _model_warnings(model, results) for key, model in self.models.items()}
         done = results.outcomes(key for model in self.models.values() for key in model.outcomes)
         self.setting = Setting(
@@ -81,6 +84,14 @@ def _model_warnings(model: ModelStages, results: StageResults) -> list[Caveat]:
                 warnings += _fooled_check(stage.held_out, worst_case_accuracy(outcomes))
         elif outcomes:
             warnings.append(_LOST_RECORD)
+    own = results.outcomes((model.clean, *model.attacks))
+    if (
+        model.earlier
+        and len(own) > len(model.attacks)
+        and (more := (worst_case(own) & ~worst_case(outcomes)).bit_count())
+    ):
+        message = f"The worst case also counts {counted(more, 'image')} that earlier commands' attacks broke."
+        warnings.append(Code.EARLIER_ATTACKS(message))
     return warnings + compare_outcomes(outcomes)
 
 

@@ -118,6 +118,9 @@ class StageResults:
         """The outcomes of those of the stages that are done."""
         return [self._outcomes[key] for key in keys if key in self._outcomes]
 
+    def done(self, keys: Iterable[str]) -> list[str]:
+        return [key for key in keys if key in self._outcomes]
+
     def survivors(self, keys: Iterable[str]) -> int | Missing:
         """The mask of images that are correct in every outcome. If one is missing there is no mask."""
         keys = list(keys)

@@ -136,7 +136,11 @@ def _measure_row(row: Row, table: Table, group: ModelGroup, results: StageResult
         },
         # Without an attack there is no worst case: clean accuracy must not stand in for it.
         worst_case=results.accuracy(
-            {run.seed: (run.clean, *run.attacks.values()) for run in row.runs if run.attacks}
+            {
+                run.seed: (run.clean, *run.attacks.values(), *results.done(run.earlier))
+                for run in row.runs
+                if run.attacks
+            }
         ),
         held_out_loss=results.held_out_loss(models) if table.show_loss else None,
         parameters=results.cost(models, lambda stage: stage.parameters or 0),

@@ -13,9 +13,17 @@ from robustbench_nas.reporting.tables.columns import DEFENSE
 from robustbench_nas.reporting.tables.legend import BLANK, Legend, RowWriter, heading, percent_decimals
 from robustbench_nas.reporting.tables.text_table import Cell, Header, Section, TextTable
 
+_UNRELIABLE = Cell("unreliable")
+
 
 def _accuracy(statistic: Statistic, writer: RowWriter) -> Cell:
     return Cell(writer.percent(statistic), score=writer.score(statistic))
+
+
+def _rank(row: LeaderboardRow, _: RowWriter) -> Cell:
+    if row.rank_range:
+        return Cell("–".join(map(str, dict.fromkeys(row.rank_range))))
+    return _UNRELIABLE if row.unreliable else BLANK
 
 
 def _interval(row: LeaderboardRow, writer: RowWriter) -> Cell:
@@ -26,7 +34,7 @@ def _interval(row: LeaderboardRow, writer: RowWriter) -> Cell:
 COLUMNS: list[Column[LeaderboardRow]] = [
     Column(
         Header("Rank", numeric=False),
-        lambda row, _: Cell("–".join(map(str, dict.fromkeys(row.rank_range)))) if row.rank_range else BLANK,
+        _rank,
         ("rank", "tied_with_above", "best_rank", "worst_rank"),
         lambda row: (row.rank, row.tied_with_above, *(row.rank_range or ())),
     ),
@@ -70,7 +78,7 @@ def leaderboard_top(report: RunResults, most_rows: int, most_rankings: int) -> T
         section, share = _section(ranking, legend), shares[ranking.setting]
         cut = f"; the top {share} of {len(ranking.rows):,} rows" * (len(ranking.rows) > share)
         sections.append(Section(section.heading + cut, section.rows[:share]))
-    notes = ["Accuracy in percent; the worst case is per image.", *_rank_notes(sections)]
+    notes = ["Accuracy in percent; the worst case is per image, and an upper bound.", *_rank_notes(sections)]
     alerts = list(_brief_alerts(report.leaderboard, legend))
     if left_out := len(report.leaderboard) - len(longest):
         notes.append(f"Not shown: {counted(left_out, 'more ranking')}.")
@@ -103,6 +111,7 @@ def _section(ranking: Ranking, legend: Legend) -> Section:
 
 def _method_notes(rankings: tuple[Ranking, ...]) -> Iterator[str]:
     yield "Accuracy in percent. In the worst case, an image counts only if it survives every attack."
+    yield "Each worst case is an upper bound: a stronger attack may break more images."
     for ranking in rankings:
         if attacks := _attacks_faced(ranking):
             yield f"Attacks on {ranking.setting.dataset}, {ranking.setting.threat}: {attacks}."
@@ -130,5 +139,7 @@ def _rank_notes(sections: list[Section]) -> Iterator[str]:
     ranks = [line[0] for section in sections for line in section.rows]
     if any("–" in rank.text for rank in ranks):
         yield "A range of ranks spans the rows that a paired test at the 5% level can't tell from this one."
+    if _UNRELIABLE in ranks:
+        yield "An unreliable row has no rank: its model only guesses, or the attacks on it did not work."
     if BLANK in ranks:
         yield "A row with no attack, or one missing, has no rank: its worst case so far would flatter it."

@@ -7,6 +7,7 @@ from typing import Annotated, ClassVar
 from pydantic import Field
 
 from robustbench_nas.core.component import Component
+from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.results import TrialResult
 from robustbench_nas.core.values import Count
 from robustbench_nas.data.traits import DataTraits
@@ -89,6 +90,10 @@ class TrainingScorer(Scoring):
     """How many images a trial trains on. None takes `search.epoch_images`, or else 11,520."""
     rungs: Annotated[Count, Field(le=6)] = 1
     """With more than one, successive halving picks the winner."""
+
+    def __post_init__(self) -> None:
+        if not (1 <= self.rungs <= 6 and (self.images is None or self.images >= 2)):
+            raise InputError("A scorer trains on at least 2 images, and has 1 to 6 rungs.")
 
     def default_defense(self) -> str:
         return fast()["defenses"][0]
