@@ -17,12 +17,32 @@ import robustbench_nas as rb
 from robustbench_nas.cli.main import app
 from robustbench_nas.core.caveats import Code
 from robustbench_nas.core.genotype import NetworkSize
-from robustbench_nas.grids.schema import Block, GridHead, Setup, TableHead
+from robustbench_nas.grids.schema import Block, FileKeys, GridHead, LayerKeys, Setup, TableHead, TableKeys
 from robustbench_nas.searching.settings import SearchSettings
 from robustbench_nas.training.settings import LoopSettings, TrainSettings
 
 FOLDER = Path(__file__).with_name("reference")
 _MADE = "<!-- python -m docs.make_reference writes this page. -->"
+_GRID_WORDS = """\
+A grid is a TOML file that says which networks, defenses, attacks and seeds to combine.
+[Grids](../grids.md) has examples, and says where in the file a key may stand. `--set KEY=VALUE` changes a key
+for one command. The tables below use these words:
+
+- A **stage** is one unit of work, such as a search, a training or one attack on one model. Its result is
+  stored and reused.
+- A **trial** is one network that a search tries. Its **reward** is a score from 0 to 1, which guides the
+  search.
+- A **cell** is a small graph that a network repeats, with an **op**, such as a convolution, on each edge. A
+  **genotype** describes the network that a search found. "The paper" is [ABanditNAS](../method.md).
+- **Held-out images** are training images that are kept out of the training, to judge it without the test set.
+- A **profile** is a named variant of a grid, such as a quick one for a laptop. `--profile NAME` selects it.
+- A **sweep** repeats a table's rows for several numbers. Each number in turn replaces `{x}` in their values.\
+"""
+_SECTIONS = ("search", "network", "train")
+_NEVER_BUILT = (FileKeys, LayerKeys, TableKeys)
+"""Their keys are optional, though the fields have no defaults."""
+_SHOWN_DEFAULTS = {"space": '`"residual"` or `"edges"`'}
+"""For a key whose field's default is not what a user gets."""
 
 
 def warnings() -> str:
@@ -52,69 +72,109 @@ def commands() -> str:
 
 
 def grid_keys() -> str:
-    parts = [
-        _MADE,
-        "# Grid keys",
-        "[Grids](../grids.md) says where a key may stand. `--set KEY=VALUE` changes any.",
-    ]
     chosen = (
-        "rbnas [chooses](../training.md#what-rbnas-chooses) many of these for the task. The defaults below "
-        'hold for the others, and for all with `defaults = "fixed"`. A share of the training moves when '
-        '`epochs` changes: write epoch 100 of 110 as `"100/110"`.'
+        "These keys may stand in `[train]`, for the training of the models that are evaluated, and in "
+        "`[search]`, for the training of a search's trials. Each section has its own values.\n\n"
+        "rbnas [chooses](../training.md#what-rbnas-chooses) many keys of both sections for the task, and "
+        "prints its choices. The defaults on this page hold for the other keys, and for all with "
+        '`defaults = "fixed"`. A share of the training moves when `epochs` changes: write epoch 100 of 110 '
+        'as `"100/110"`.'
     )
-    sections: list[tuple[str, str, list[type[BaseModel]]]] = [
-        ("What to cross", "", [Setup, Block]),
-        ("At the top only", "`extends` starts from all of a built-in grid but its tables.", [GridHead]),
-        ("In a table", "", [TableHead]),
-        ("`[network]`", "The size of a network that is built from cells.", [NetworkSize]),
-        ("`[train]` and `[search]`", chosen, [LoopSettings]),
-        ("`[train]` only", "", [TrainSettings]),
-        ("`[search]` only", "", [SearchSettings]),
+    apart = "`batch_size` and `held_out` exist in both sections, with different defaults."
+    size = "The size of the final network, if it is built from cells."
+    loop, train, search = _keys_of(LoopSettings), _keys_of(TrainSettings), _keys_of(SearchSettings)
+    differing = {key: row for key, row in loop.items() if key in train or key in search}
+    sections = [
+        ("What to cross", "", _keys_of(Setup, Block)),
+        ("At the top only", "", _keys_of(GridHead, FileKeys, LayerKeys)),
+        ("In a table", "These keys stand under `[tables.NAME]`.", _keys_of(TableHead, TableKeys)),
+        ("`[network]`", size, _keys_of(NetworkSize)),
+        ("`[train]` and `[search]`", chosen, {key: row for key, row in loop.items() if key not in differing}),
+        ("`[train]` only", apart, differing | train),
+        ("`[search]` only", f"[Searching](../searching.md) explains these. {apart}", differing | search),
     ]
-    for title, introduction, models in sections:
-        rows = (row for model in models for row in _keys_of(model))
-        parts += [f"## {title}", introduction, _table(("Key", "Default", "Meaning"), rows)]
+    parts = [_MADE, "# Grid keys", _GRID_WORDS]
+    for title, introduction, keys in sections:
+        parts += [f"## {title}", introduction, _table(("Key", "Default", "Meaning"), keys.values())]
     return _page(parts)
 
 
-def _keys_of(model: type[BaseModel]) -> Iterator[tuple[str, ...]]:
-    """A key's meaning is its field's docstring."""
-    (definition,) = ast.parse(inspect.getsource(model)).body
-    for node, after in pairwise([*definition.body, None]):  # type: ignore[attr-defined]
-        if isinstance(node, ast.AnnAssign) and (key := ast.unparse(node.target)) not in (
-            "search",
-            "network",
-            "train",
-        ):
-            if not isinstance(after, ast.Expr):
+def _keys_of(*models: type[BaseModel]) -> dict[str, tuple[str, ...]]:
+    """Each key's row. Its meaning is its field's docstring."""
+    rows: dict[str, tuple[str, ...]] = {}
+    for model in models:
+        for key, meaning in _fields(model):
+            if key in _SECTIONS:
+                continue
+            if not meaning:
                 raise ValueError(f"{model.__name__}.{key} needs a docstring.")
-            field = model.model_fields[key]
-            is_plain = isinstance(field.default, int | float | str | tuple) and field.default != ()
-            default = (
-                "required" if field.is_required() else f"`{json.dumps(field.default)}`" if is_plain else ""
-            )
-            yield f"`{key}`", default, " ".join(ast.literal_eval(after.value).split())
+            rows[key] = f"`{key}`", _SHOWN_DEFAULTS.get(key) or _default(model, key), meaning
+    return rows
+
+
+def _default(model: type[BaseModel], key: str) -> str:
+    field = model.model_fields[key]
+    if field.is_required():
+        return "" if model in _NEVER_BUILT else "required"
+    is_plain = isinstance(field.default, int | float | str | tuple) and field.default != ()
+    return f"`{json.dumps(field.default)}`" if is_plain else ""
+
+
+def _fields(owner: type) -> Iterator[tuple[str, str]]:
+    """The fields that a class itself declares, each with its docstring on one line."""
+    (definition,) = ast.parse(inspect.getsource(owner)).body
+    for node, after in pairwise([*definition.body, None]):  # type: ignore[attr-defined]
+        if isinstance(node, ast.AnnAssign):
+            text = ast.literal_eval(after.value) if isinstance(after, ast.Expr) else ""
+            yield ast.unparse(node.target), " ".join(text.split())
+
+
+def _methods(owner: type) -> Iterator[tuple[str, str]]:
+    """The public methods and properties that a class itself defines, each with its docstring's prose."""
+    for name, member in vars(owner).items():
+        if name.startswith("_") or not (inspect.isroutine(member) or isinstance(member, property)):
+            continue
+        if isinstance(member, property):
+            spelling = name
+        else:
+            prefix = f"rb.{owner.__name__}." if isinstance(member, classmethod) else ""
+            spelling = f"{prefix}{name}{_plain_signature(getattr(owner, name))}"
+        yield spelling, " ".join((member.__doc__ or "").partition(">>>")[0].split())
 
 
 def python() -> str:
     parts = [
         _MADE,
         "# Python calls",
-        "`import robustbench_nas as rb`. The examples use a small `model`, `images` and `labels`.",
+        "`import robustbench_nas as rb`. The examples assume these variables:",
+        "- `model` is a small classifier, and `images` and `labels` are tensors of 40 digits of 8 x 8 pixels."
+        "\n- `run_folder` is the folder of a finished run, and `report` is `rb.load_report(run_folder)`."
+        "\n- `model_file` is the path of a model that rbnas trained, such as `rbnas train` prints.",
     ]
+    members = {
+        "Evaluation": ("Field", _fields),
+        "Report": ("Method", _methods),
+        "ThreatModel": ("Method or property", _methods),
+    }
     for name in sorted(rb.__all__, key=lambda name: (name[0].isupper(), name)):
         public = getattr(rb, name)
         text, prompt, example = inspect.cleandoc(public.__doc__).partition(">>>")
         parts += [f"## rb.{name}", _call(name, public) if inspect.isfunction(public) else "", text.strip()]
+        if name in members:
+            title, find = members[name]
+            parts.append(_table((title, "Meaning"), ((f"`{key}`", meaning) for key, meaning in find(public))))
         parts.append(f"```pycon\n{prompt}{example}\n```" if example else "")
     return _page(parts)
 
 
 def _call(name: str, function: Any) -> str:
-    signature = inspect.signature(function)
-    plain = [parameter.replace(annotation=parameter.empty) for parameter in signature.parameters.values()]
-    call = f"rb.{name}{inspect.Signature(plain)}"
+    call = f"rb.{name}{_plain_signature(function)}"
     return f"```text\n{textwrap.fill(call, 100, subsequent_indent='    ')}\n```"
+
+
+def _plain_signature(function: Any) -> inspect.Signature:
+    parameters = inspect.signature(function).parameters.values()
+    return inspect.Signature([one.replace(annotation=one.empty) for one in parameters if one.name != "self"])
 
 
 def _spelling(parameter: Any) -> str:

@@ -65,68 +65,77 @@ class Setup(Frozen):
     eps: Number
     """The perturbation budget, for pixels in [0, 1]. A fraction needs quotes, as in `"8/255"`."""
     test_eps: Number | None = None
-    """The budget of the attacks, if it is not that of the training."""
+    """The budget of the attacks that evaluate a model. By default, `eps`."""
     norm: str = "linf"
-    """`"linf"`, `"l2"` or `"l1"`."""
+    """The norm in which `eps` is measured: `"linf"`, `"l2"` or `"l1"`."""
     test_norm: str | None = None
-    """The norm of the attacks, if it is not that of the training."""
+    """The norm of the attacks that evaluate a model. By default, `norm`."""
     test_images: Count | None = None
     """Evaluate only the first so many test images."""
     test_batch_size: Count | None = None
-    """By default it suits the images' size."""
+    """How many test images are attacked at once. By default, a number that suits their size."""
     strategies: Names = ()
-    """Search strategies. Each finds a network."""
+    """The search strategies to run. Each finds a network, which is then trained as `models` are."""
     seeds_per_search: Count = 1
-    """How many seeds train the network that one search found. Intervals count their mean as one draw."""
+    """How many consecutive seeds share one search. With `seeds = 6` and a value of 3, two searches run, and
+    each network found is trained three times. Intervals count the mean of those three trainings as one
+    sample."""
     models: Names = ()
     """Fixed networks: a name, `timm:NAME`, a genotype's file, or `file.py:factory`."""
     defenses: Names = ("pgd",)
-    """Each network is trained with each of these."""
+    """The training methods to compare. Each network is trained with each defense."""
     attacks: Names = ()
-    """A column each. With the suffix ` (black-box)`, the examples are made on another model."""
+    """The attacks to evaluate with, a column each. With the suffix ` (black-box)`, the adversarial examples
+    are made on another model; see `transfer_from`."""
     ranking_attack: str = "cascade"
-    """It runs on every row, as the last column. `""` leaves it out."""
+    """An attack that runs on every row, as the last column. `""` means none."""
     see_through: bool = True
-    """Whether attacks get past masked gradients."""
+    """Whether attacks work around a model's masked gradients, such as those of rounding."""
     stand_in: str | None = None
-    """A model whose gradients the attacks follow. It shares `weights`, `mean` and `std`."""
+    """A model whose gradients the attacks follow, in place of the evaluated model's. Both get the same
+    `weights`, `mean` and `std`."""
     averaged_passes: Annotated[Count, Field(le=1000)] | None = None
-    """How many passes of a random model the attacks average."""
+    """For a model with random outputs, how many forward passes the attacks average."""
     target: Annotated[Target | None, BeforeValidator(_target)] = None
-    """Each attack also runs toward `"random"` classes, the `"next"` one, one class, or one for each image."""
+    """Also run each attack as a targeted one: toward `"random"` classes, the `"next"` class, one class
+    number, or a list with a class for each image."""
     measurements: Names = ()
     """Further measurements of each model, such as `file.py:name`."""
     distances: bool = False
-    """Whether to find each image's smallest perturbation."""
+    """Whether to find each image's smallest adversarial perturbation."""
     corruptions: Annotated[str, Field(min_length=1)] | None = None
     """A folder of corrupted test images, laid out as CIFAR-10-C or ImageNet-C."""
     per_class: bool = False
     """Whether the report has robust accuracy by class."""
     compare_attacks: bool = False
-    """Whether to count each attack's passes."""
+    """Whether to count each attack's forward and backward passes, to compare their cost."""
     keep_images: bool = False
-    """Whether each attack's stage stores the images that it broke."""
+    """Whether each attack stores the adversarial images with which it fooled the model."""
     transfer_from: str = COPY
-    """The source of black-box examples: a copy from another seed, or a model trained with the same
-    defense."""
+    """The model on which black-box attacks make their examples. `"copy"` is the row's own network; any other
+    value names a network as in `models`. Either is trained with the row's defense, from another seed."""
     label: str | None = None
-    """What tables call the network."""
+    """The name of the network in tables."""
     recipe: str | None = None
-    """It fills in the network, defense, data, eps and training keys that are left out."""
+    """The name of a ready-made set of keys, such as a paper's; `rbnas list recipes` shows them. The recipe
+    fills in the network, defense, data, eps and training keys that you leave out."""
     defaults: Literal["chosen", "fixed"] = "chosen"
-    """Whether the training keys that are left out are `"chosen"` for the task, or `"fixed"`."""
+    """Where the `[train]` and `[search]` keys that you leave out come from. With `"chosen"`, rbnas picks
+    values that suit the network, the data and eps. With `"fixed"`, they are the same for every task: the
+    listed defaults, which follow the ABanditNAS paper."""
     judge_epochs: Annotated[tuple[Literal["best", "last"], ...], BeforeValidator(_as_list)] = ()
-    """`["best", "last"]` gives a row for each, from one training."""
+    """Which epochs of a training are evaluated. `["best", "last"]` gives a row for each. By default, the
+    epoch that `train.keep` names."""
     pretrained: bool = False
     """Whether the models bring their own weights, as a model file does. They are then not trained."""
     weights: str | None = None
-    """A checkpoint for the one model, which is then not trained."""
+    """A checkpoint for the only entry of `models`, which is then evaluated and not trained."""
     mean: Numbers | None = None
-    """What a model that has weights expects removed from its images."""
+    """For a model that comes with weights: the mean to subtract from its input pixels."""
     std: Numbers | None = None
-    """What it expects them divided by."""
+    """For a model that comes with weights: the standard deviation to divide its input pixels by."""
     threads: Annotated[Count, Field(le=256)] = 1
-    """CPU threads for each stage. It changes rounding, so a change computes everything again."""
+    """CPU threads for each stage. The number affects rounding, so a change computes everything again."""
     aliases: Aliases = Aliases()
     """`aliases.KIND.NAME` says what a name in the tables stands for. KIND is `strategies`, `models`,
     `defenses` or `attacks`."""
@@ -139,7 +148,8 @@ class Block(Setup):
     """Some rows of a table."""
 
     setup: str | None = None
-    """The entry of `[setups]` whose keys these rows take."""
+    """The name of a shared group of keys. `setup = "small"` gives a table or its rows all the keys under
+    `[setups.small]`."""
 
     @property
     def chooses(self) -> bool:
@@ -196,21 +206,23 @@ def _teacher(attack: str) -> str | None:
 
 class TableHead(Frozen):
     title: str | None = None
-    """By default, the table's name."""
+    """The table's heading. By default, the NAME in `[tables.NAME]`."""
     caption: str | None = None
-    """It stands in for the title in LaTeX."""
+    """The table's caption in LaTeX. By default, the title."""
     layout: Layout = "attacks"
-    """`"attacks"` has a column for each, `"cross"` has one for each defense, and `"time"` gives seconds."""
+    """What the columns are: `"attacks"` has one for each attack, `"cross"` one for each defense, and `"time"`
+    gives seconds."""
     show_cost: bool = True
-    """Columns for parameters and search cost."""
+    """Whether to add columns for the parameter count and the search cost."""
     show_minimum: bool = False
-    """A column for the lowest of a row's attacks."""
+    """Whether to add a column for the lowest accuracy among a row's attacks."""
     show_loss: bool = False
-    """A column for the adversarial loss on held-out training images."""
+    """Whether to add a column for the adversarial loss on held-out images."""
     sweep: Annotated[Numbers, Field(max_length=100)] = ()
-    """Up to 100 numbers. The rows are repeated with each in place of `{x}`."""
+    """Up to 100 numbers. The rows are repeated for each number, which replaces `{x}` in their values, as in
+    `test_eps = "{x}"`."""
     sweep_name: str = "x"
-    """What the table calls that number."""
+    """What the table calls the number that `sweep` varies."""
     published: str | None = None
     """An entry of `benchmarks/published.toml`, to show below the measured rows."""
 
@@ -227,27 +239,35 @@ def _seed_list(value: Any) -> Any:
 
 class GridHead(Frozen):
     format: Literal[1] = 1
-    """The version of this file format."""
+    """The version of the grid file format."""
     seeds: Annotated[tuple[int, ...], BeforeValidator(_seed_list)] = (0,)
-    """How many, from seed 0, or a list such as `[3, 7]`."""
+    """The seeds with which every row is repeated: a count, starting at seed 0, or a list such as `[3, 7]`."""
     reduced: str | None = None
-    """How the run falls short of the full settings. Every table repeats it."""
+    """A note in your own words on how this run was cut down, such as `"Two epochs only."`. Every table shows
+    the note; it changes no computation."""
     default_profile: str | None = None
-    """The profile to take if the command names none."""
+    """The profile to use if the command has no `--profile`."""
     cpu_profile: str | None = None
-    """The one to take instead where there is no GPU."""
+    """The profile to use in place of `default_profile` on a machine without a GPU."""
 
 
 # The three below are never built. They say where each key may stand.
 class TableKeys(Block, TableHead):
     rows: dict[str, Block]
+    """`[tables.NAME.rows.GROUP]` holds the keys for one group of the table's rows. GROUP is a name of your
+    choice."""
 
 
 class LayerKeys(Block, GridHead):
     setups: dict[str, Setup]
+    """`[setups.NAME]` holds keys that several tables share. A table takes them with `setup`."""
     tables: dict[TableName, TableKeys]
+    """`[tables.NAME]` holds the keys of one table, which the report writes as `NAME.tex`, `NAME.csv` and so
+    on. A grid without any has one table, called `table`."""
 
 
 class FileKeys(LayerKeys):
     extends: str
+    """The name of a built-in grid to start from. Your file inherits all of that grid but its tables."""
     profiles: dict[str, LayerKeys]
+    """`[profiles.NAME]` holds keys that replace the file's own under `--profile NAME`."""

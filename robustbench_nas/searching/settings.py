@@ -27,34 +27,41 @@ CELL_KEYS = (
 
 class SearchSettings(LoopSettings):
     batch_size: Annotated[int, Field(ge=2)] = 512
-    """A trial is cut into equal batches of at most this size."""
+    """The largest batch size. A trial's images are cut into equal batches of at most this many."""
     defense: str = "fgsm-rs"
-    """It trains the trials. One search serves every final defense."""
+    """The defense with which trials are trained. The network found is then trained with each of `defenses`,
+    without a new search."""
     ops: tuple[str, ...] = Field(default=PAPER_OPS, min_length=1)
-    """Those of the paper's cells. The op `none` leaves an edge out."""
+    """The ops that an edge may have in the paper's cells; `rbnas list ops` shows the names. The op `none`
+    leaves an edge out."""
     space: str = "edges"
-    """Which networks there are. Unless the grid speaks of the paper's search, rbnas chooses `"residual"`."""
+    """The networks to choose among: `"residual"`, `"darts"`, the paper's cells (`"edges"`, `"all-edges"` or
+    `"nodes"`), or a plugin. The default is `"residual"`. It becomes `"edges"` if the grid has one of the
+    paper's strategies, such as `abandit`, the scorer `shared-weights`, a key about cells, such as
+    `search.ops` or any in `[network]`, or `defaults = "fixed"`."""
     scorer: str | None = None
-    """By default `"shared-weights"` in the paper's cells, and `"training"` in any other space."""
+    """How a trial's network is judged; `rbnas list scorers` shows the names. By default `"shared-weights"` in
+    the paper's cells, and `"training"` in any other space."""
     channels: Count = 16
-    """The width of a trial's first cell."""
+    """The number of channels in the first cell of a trial's network."""
     cells: Annotated[Count, Field(le=64)] = 6
-    """How many cells a trial has."""
+    """How many cells a trial's network has."""
     reductions: tuple[Whole, ...] = (1, 3)
     """The cells that halve the resolution, counted from 0."""
     nodes: Annotated[Count, Field(le=16)] = 4
-    """How many each cell has."""
+    """How many nodes each cell computes from its input."""
     stem_stride: Literal[1, 2] = 1
-    """That of a trial's network."""
+    """The stride of the first convolution in a trial's network: 1, or 2 to halve the resolution."""
     trials: Count | None = None
-    """The most to run. By default the strategy follows its own schedule."""
+    """The largest number of trials to run. By default the strategy follows its own schedule."""
     robust_weight: Share = 0.0
-    """With shared weights, the share of the reward that is accuracy under PGD. The rest is clean accuracy."""
+    """With the scorer `shared-weights`, the share of the reward that is accuracy under PGD. The rest is clean
+    accuracy."""
     check_steps: Count = 10
-    """PGD steps on the held-out images."""
+    """The number of PGD steps with which a trial is attacked on held-out images."""
     max_parameters: Count | None = None
-    """A cap on the final network. A larger trial's reward is scaled by cap / size, and the best network that
-    fits is taken."""
+    """A cap on the final network's parameter count. A larger trial's reward is scaled by cap / size, and the
+    best network that fits is taken."""
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:

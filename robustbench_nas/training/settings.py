@@ -32,64 +32,69 @@ class LoopSettings(Frozen):
     """`"sgd"`, `"adam"` or `"muon"`. Muon trains the kernels at unit length, and leaves the rest to Adam at
     `lr` / 8."""
     schedule: ScheduleName = "cosine"
-    """`"cosine"` and `"linear"` fall to 0, and `"step"` at milestones. `"one-cycle"` is linear, with a
-    warm-up of 0.3."""
+    """How the learning rate changes. `"cosine"` and `"linear"` fall to 0, and `"step"` drops at `milestones`.
+    `"one-cycle"` is linear, with a `warmup` of 0.3."""
     lr: Positive = 0.025
     """The highest learning rate."""
     warmup: Moment = 0.0
-    """The share of the training over which the rate rises linearly from 0."""
+    """The share of the training over which the learning rate rises linearly from 0."""
     milestones: tuple[Moment, ...] = (0.5, 0.75)
-    """At these shares of the training, the schedule `"step"` multiplies the rate by `step_factor`."""
+    """The shares of the training at which the schedule `"step"` lowers the learning rate."""
     step_factor: Share = 0.1
-    """See `milestones`."""
+    """What the schedule `"step"` multiplies the learning rate by at each of `milestones`."""
     momentum: Fraction = 0.9
-    """For Adam, it is the first beta."""
+    """The optimiser's momentum; for Adam, the first beta."""
     nesterov: bool = False
     """Whether SGD's momentum is Nesterov's."""
     cycle_momentum: bool = False
-    """Whether SGD's momentum falls by 0.1 as the rate rises, and comes back, around `momentum`."""
+    """Whether SGD's momentum cycles around `momentum`: down by 0.1 as the learning rate rises, and back as
+    the rate falls."""
     weight_decay: NonNegative = 3e-4
-    """Muon's kernels have none."""
+    """The optimiser's weight decay. The kernels that Muon trains get none."""
     decay_batch_norm: bool = True
-    """Whether batch norm's scales and shifts decay too."""
+    """Whether weight decay also applies to batch norm's scales and shifts."""
     batch_norm_momentum: Annotated[Share, Field(gt=0)] | None = None
-    """That of every batch norm's running statistics. By default, the network's own."""
+    """The momentum of every batch norm's running statistics. By default, each layer keeps its own."""
     clip: NonNegative = 5.0
     """The largest gradient norm; 0 turns clipping off."""
     batch_size: Annotated[int, Field(ge=2)] = 96
-    """An epoch is cut into equal batches of at most this size."""
+    """The largest batch size. An epoch is cut into equal batches of at most this many images."""
     epoch_images: Annotated[int, Field(ge=2)] | None = None
-    """Each epoch or trial trains on a fresh sample of this size. By default, on all images."""
+    """Each epoch or trial trains on a fresh sample of this many images. By default, on all."""
     held_out: Annotated[int, Field(ge=2)] | None = None
-    """Training images kept apart for rewards. By default a fifth, and at most 5,000."""
+    """How many training images a search keeps apart to measure rewards on. By default a fifth, and at most
+    5,000."""
     balance: bool = False
     """Whether every class is drawn equally often, though an image at most 50 times as often as another.
     Held-out figures become means over the classes."""
     eps_warmup: Share = 0.0
     """The share of training over which eps rises from zero."""
     eps_scale: Annotated[Positive, Field(le=4)] = 1.0
-    """The training attack's eps, as a multiple of the eps that the model is checked and judged at."""
+    """The training attack's eps, as a multiple of the eps at which the model is checked and evaluated. rbnas
+    usually chooses 1.15."""
     pad: Whole = 0
-    """Images are cropped at random after this padding."""
+    """Training images are padded by this many pixels, and then cropped at random to their old size."""
     pad_mode: Literal["zeros", "reflect"] = "zeros"
-    """`"zeros"` or `"reflect"`."""
+    """What `pad` fills the border with: `"zeros"` or `"reflect"`."""
     flip: bool | Literal["auto"] = False
     """Whether half of the images are mirrored. `"auto"` mirrors them only if their classes allow it."""
     cutout: Whole = 0
     """The side of a square that is blanked in each image."""
     mixup: NonNegative = 0.0
-    """Before the attack, each image is blended with a Beta(alpha, alpha) share of another. This is alpha."""
+    """The alpha of mixup: before the attack, each image is blended with a Beta(alpha, alpha) share of
+    another. 0 turns mixup off."""
     cutmix: NonNegative = 0.0
-    """The same, with a pasted box. With both, half of the images use each."""
+    """The alpha of CutMix, which pastes a box from another image; 0 turns CutMix off. With `mixup` too, half
+    of the images use each."""
     label_smoothing: Fraction = 0.0
-    """It smooths the labels of the loss. The attack gets them unsmoothed."""
+    """How much the labels in the loss are smoothed. The training attack gets unsmoothed labels."""
     awp: Share = 0.0
-    """How far adversarial weight perturbation moves each layer, as a share of its norm."""
+    """How far adversarial weight perturbation (AWP) moves each layer, as a share of the layer's norm."""
     awp_from: Moment | None = None
-    """The share of the training at which it starts. If set, it reuses the step's attack, and runs no second
-    one."""
+    """The share of the training at which AWP starts. If set, AWP reuses each step's adversarial examples, and
+    runs no second attack."""
     precision: Literal["fp32", "bf16", "auto"] = "fp32"
-    """`"fp32"`, `"bf16"`, or `"auto"` for bf16 where the device computes in it."""
+    """The number format: `"fp32"`, `"bf16"`, or `"auto"` for bf16 on devices that compute in bf16."""
     fused: bool = False
     """Whether to use the fused optimiser on CUDA."""
 
@@ -121,28 +126,31 @@ class LoopSettings(Frozen):
 
 class TrainSettings(LoopSettings):
     epochs: Count = 200
-    """How many there are."""
+    """The number of training epochs."""
     held_out: Whole | None = None
-    """Training images kept apart for checks. By default a tenth, and at most 1,000. With 0, the last epoch is
-    kept."""
+    """How many training images are kept apart for the check after each epoch. By default a tenth, and at most
+    1,000. With 0, the last epoch is kept."""
     check_steps: Count = 10
-    """PGD steps of the held-out check after each epoch."""
+    """The number of PGD steps in the check on held-out images after each epoch."""
     check: Literal["quick", "thorough"] = "quick"
-    """`"thorough"` also attacks with 40 small steps after each epoch."""
+    """How hard the held-out images are attacked after each epoch: `"quick"` runs PGD with `check_steps`, and
+    `"thorough"` adds an attack of 40 small steps."""
     on_escape: Literal["switch", "warn"] = "switch"
-    """If a network escapes an attack made in eval mode, `"switch"` makes it in train mode, and `"warn"` does
-    not."""
+    """What to do if the network escapes its training attack: examples made in eval mode hardly hurt it in
+    train mode, in which it learns. `"switch"` makes a built-in defense attack in train mode from then on, and
+    `"warn"` only warns."""
     recover: bool = False
-    """Whether a training that has failed goes back to its last good state."""
+    """Whether a training that collapses or diverges goes back to its last good epoch and tries again."""
     keep: Literal["best", "last", "auto"] = "best"
-    """The `"best"` epoch on held-out images, or the `"last"`. `"auto"` is the last, unless the best leads by
-    two standard errors."""
+    """Which epoch's weights are the result: the `"best"` on held-out images, or the `"last"`. `"auto"` is the
+    last, unless the best leads by two standard errors."""
     average: Fraction = 0.0
-    """The decay, at each step, of a moving average of the weights. It is what gets checked and kept."""
+    """The decay, at each step, of a moving average of the weights; 0 turns averaging off. The averaged
+    weights are the ones checked and kept."""
     average_warmup: bool = False
-    """Whether the decay at step n is at most (1 + n) / (10 + n)."""
+    """Whether the decay of `average` starts low: at step n, at most (1 + n) / (10 + n)."""
     average_statistics: bool = True
-    """Whether batch norm's statistics are averaged too."""
+    """Whether `average` also covers batch norm's running statistics."""
     threshold_stem: bool = False
     """Whether the first convolution is fixed to single pixels, for images that are nearly black and white."""
     start_from: Annotated[str | None, Field(min_length=1), NOT_KEYED] = None
@@ -152,9 +160,9 @@ class TrainSettings(LoopSettings):
     extra_share: Fraction = 0.0
     """The share of each batch that comes from `extra_images`."""
     tensorboard: Annotated[bool, NOT_KEYED] = False
-    """Whether the curves are written for TensorBoard too."""
+    """Whether the training curves are also written for TensorBoard."""
     compile: bool = False
-    """Whether `torch.compile` is applied."""
+    """Whether the network is compiled with `torch.compile` for the training."""
 
     @model_validator(mode="before")
     @classmethod
