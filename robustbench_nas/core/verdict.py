@@ -89,7 +89,7 @@ def unreliable(outcomes: Sequence[Outcome]) -> list[str]:
     codes = {warning.code for outcome in outcomes for warning in outcome.warnings}
     codes |= {warning.code for warning in compare_outcomes(outcomes)}
     attacks = [outcome for outcome in outcomes if outcome.family != "clean"]
-    fatal = {Code.NEAR_CHANCE}
+    fatal = {Code.NEAR_CHANCE, Code.MISMATCHED_INPUT}
     if worst_case(outcomes):  # No attack could leave fewer than none.
         fatal.add(Code.USELESS_GRADIENTS)
         if all(outcome.family != "suite" for outcome in attacks):

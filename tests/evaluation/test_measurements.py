@@ -1,6 +1,7 @@
 """A measurement in one file of a user's runs everywhere, is stored, and shows in the report."""
 
 import json
+from functools import partial
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ import torch
 import robustbench_nas as rb
 from robustbench_nas.core.errors import PluginError
 from robustbench_nas.data.datasets import open_dataset, resolve_dataset
+from tests.attacks.linear import linear_problem
 from tests.command import rbnas
 
 SOURCE = """
@@ -60,12 +62,12 @@ def test_from_the_command_it_is_stored_and_reported(model, tmp_path):
     )
     first = rbnas(*command.split(), "--measure", "toy.py:lead:scale=2")
     assert "Brightness" in first.out
-    assert shown(rb.load_report("run"), "lead", "Lead") == pytest.approx(
+    assert shown(rb.load_report("run"), "lead-scale-2", "Lead") == pytest.approx(
         2 * leads(model).mean().item(), rel=1e-4
     )
     assert "Brightness" in (tmp_path / "run/report/index.html").read_text(encoding="utf-8")
     again = rbnas(*command.split(), "--measure", "toy.py:lead:scale=2", "--json")
-    assert "0 computed" in again.err and json.loads(again.out)["details"][0]["name"] == "lead"
+    assert "0 computed" in again.err and json.loads(again.out)["details"][0]["name"] == "lead-scale-2"
 
 
 def test_in_a_grid_seeds_are_averaged_and_namesakes_get_a_table_each(model):
@@ -92,3 +94,32 @@ def test_anything_but_a_finite_value_for_each_image_is_refused(answer):
     linear = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(64, 10))
     with pytest.raises(PluginError):
         rb.evaluate(linear, X, Y, eps=0.1, attacks="fgsm", measure=lambda model, x, *_: answer(x))
+
+
+def first_logit(model, x, y, threat, generator, *, column=0):
+    return model(x)[:, column]
+
+
+@pytest.mark.parametrize("stored", [False, True])
+def test_namesakes_keep_their_own_values_of_the_models_own_output(tmp_path, stored):
+    def distances(model, x, y, threat, generator):
+        return {"file": model(x)[:, 2].bfloat16()}
+
+    model, x, y = linear_problem(3, count=12)
+    model = torch.nn.Sequential(model, torch.nn.Softmax(1))
+    measure = [first_logit, partial(first_logit, column=1), distances]
+    result = rb.evaluate(
+        model, x, y, eps=0.01, attacks="fgsm", measure=measure, out=tmp_path if stored else None
+    )
+    assert list(result.per_image) == ["first_logit", "first_logit_2", "distances_2"]
+    found = torch.stack([values for columns in result.per_image.values() for values in columns.values()], 1)
+    assert torch.allclose(found, model(x), atol=0.01)
+
+
+def test_a_scripted_model_is_stored_and_its_mode_does_not_matter(tmp_path):
+    model, x, y = linear_problem(3, count=12)
+    for mode in (True, False):
+        rb.evaluate(model.train(mode), x, y, eps=0.01, attacks="fgsm", out=tmp_path)
+    assert len(list(tmp_path.glob("stages/load-*"))) == 1
+    scripted = torch.jit.script(model.requires_grad_())
+    assert rb.evaluate(scripted, x, y, eps=0.01, attacks="fgsm", out=tmp_path).clean_accuracy == 1

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.genotype import Genotype
 from robustbench_nas.models.cells.genotypes import with_depth
-from robustbench_nas.models.genotype_files import read_genotype
+from robustbench_nas.models.genotype_files import read_genotype, trusted_genotype
 from robustbench_nas.models.zoo.published import SIX_CELLS
 
 TEXT = SIX_CELLS.model_dump_json(indent=1)
@@ -60,3 +60,16 @@ def test_a_bad_file_is_named_with_its_fault(tmp_path, content, message):
     (tmp_path / "g.json").write_bytes(content)
     with pytest.raises(InputError, match=f"g.json.*{message}"):
         read_genotype(tmp_path / "g.json")
+
+
+@pytest.mark.parametrize("place", ["../outside.py", "{root}/outside.py"])
+def test_a_genotype_cannot_run_code_outside_its_folder(tmp_path, place):
+    (tmp_path / "outside.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    edge = {"op": place.format(root=tmp_path) + ":op", "source": 0}
+    (tmp_path / "inner").mkdir()
+    (file := tmp_path / "inner" / "genotype.json").write_text(
+        json.dumps({"format": 1, "cells": [{"reduction": False, "nodes": [[edge]]}]})
+    )
+    with pytest.raises(InputError, match="outside"):
+        trusted_genotype(read_genotype(file), file.parent)
+    assert not (tmp_path / "ran").exists()

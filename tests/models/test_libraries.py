@@ -91,6 +91,7 @@ def tiny_config(transformers):
         ("ViT", {"size": {"height": 24, "width": 20}}),
         ("ViT", {"do_resize": False, "do_normalize": False, "do_rescale": False}),
         ("MobileViT", {"size": {"shortest_edge": 36}, "crop_size": {"height": 28, "width": 28}}),
+        ("Levit", {"size": {"shortest_edge": 28}, "crop_size": {"height": 28, "width": 28}}),
         ("EfficientNet", {"size": {"height": 24, "width": 24}}),
     ],
 )

@@ -140,6 +140,6 @@ def _rank_notes(sections: list[Section]) -> Iterator[str]:
     if any("–" in rank.text for rank in ranks):
         yield "A range of ranks spans the rows that a paired test at the 5% level can't tell from this one."
     if _UNRELIABLE in ranks:
-        yield "An unreliable row has no rank: its model only guesses, or the attacks on it did not work."
+        yield "An unreliable row has no rank: its model does not fit the data, or the attacks did not work."
     if BLANK in ranks:
         yield "A row with no attack, or one missing, has no rank: its worst case so far would flatter it."
