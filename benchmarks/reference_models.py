@@ -12,6 +12,7 @@ from robustbench_nas.models.normalize import Normalized
 CHECKPOINTS = {
     "fast": "fast_adversarial_mnist_fgsm.pth",  # Wong, Rice and Kolter 2020
     "convex": "convex_adversarial_mnist.pth",  # Wong and Kolter 2018
+    "wk17a": "mipverify_mnist_wk17a.pth",  # The same authors' network, as Tjeng et al. 2019 verified it
     "trades": "trades_mnist_smallcnn.pt",  # Zhang et al. 2019
     "resnet2b": "abcrown_cifar10_resnet2b.pth",  # alpha-beta-CROWN
     "resnet20": "resnet20_pgd.pth",  # trained with PGD
@@ -20,6 +21,7 @@ CHECKPOINTS = {
 DATASETS = {
     "fast": "mnist",
     "convex": "mnist",
+    "wk17a": "mnist",
     "trades": "mnist",
     "resnet2b": "cifar10",
     "resnet20": "cifar10",
@@ -28,7 +30,7 @@ DATASETS = {
 
 
 def small_mnist() -> nn.Module:
-    """The network of "fast" and "convex"."""
+    """The network of "fast", "convex" and "wk17a"."""
     return nn.Sequential(
         *(nn.Conv2d(1, 16, 4, stride=2, padding=1), nn.ReLU()),
         *(nn.Conv2d(16, 32, 4, stride=2, padding=1), nn.ReLU()),

@@ -12,7 +12,7 @@ from robustbench_nas.core.version import VERSION
 if TYPE_CHECKING:
     from robustbench_nas.api.audit import audit_search
     from robustbench_nas.api.comparison import compare_strategies
-    from robustbench_nas.api.evaluation import compare_attacks, distances, evaluate
+    from robustbench_nas.api.evaluation import certify, compare_attacks, distances, evaluate
     from robustbench_nas.api.reports import load_report
     from robustbench_nas.api.verbs import bench, search, train
     from robustbench_nas.attacks.protocol import Attack
@@ -47,6 +47,7 @@ __all__ = [
     "TrainingScorer",
     "audit_search",
     "bench",
+    "certify",
     "compare_attacks",
     "compare_strategies",
     "create_model",
@@ -63,7 +64,7 @@ __all__ = [
 _MODULES = {
     "api.audit": ["audit_search"],
     "api.comparison": ["compare_strategies"],
-    "api.evaluation": ["compare_attacks", "distances", "evaluate"],
+    "api.evaluation": ["certify", "compare_attacks", "distances", "evaluate"],
     "api.reports": ["load_report"],
     "api.verbs": ["bench", "search", "train"],
     "attacks.protocol": ["Attack"],

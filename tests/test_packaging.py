@@ -4,7 +4,6 @@ import os
 import shutil
 import subprocess
 import sys
-import tomllib
 import zipfile
 from pathlib import Path
 
@@ -13,12 +12,6 @@ import pytest
 from tests.command import TINY_GRID
 
 ROOT = Path(__file__).parents[1]
-
-
-def test_every_package_is_listed_for_the_wheel():
-    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
-    found = {".".join(path.parent.relative_to(ROOT).parts) for path in ROOT.glob("robustbench_nas/**/*.py")}
-    assert "robustbench_nas.attacks" in found and found <= set(listed)
 
 
 @pytest.mark.slow

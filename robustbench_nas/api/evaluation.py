@@ -1,4 +1,4 @@
-"""`rb.evaluate`, `rb.distances` and `rb.compare_attacks`: a module of the user's on their images."""
+"""`rb.evaluate`, and the other calls that judge a module of the user's on their images."""
 
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -12,7 +12,9 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
 from robustbench_nas.attacks.protocol import Attack
+from robustbench_nas.core.caveats import Code
 from robustbench_nas.core.errors import InputError
+from robustbench_nas.core.manifest import CERTIFY
 from robustbench_nas.core.paths import PathLike
 from robustbench_nas.core.request import Request
 from robustbench_nas.core.threat import ThreatModel
@@ -21,6 +23,7 @@ from robustbench_nas.data.images import Images, TensorImages
 from robustbench_nas.data.in_memory import Tensors
 from robustbench_nas.evaluation.batching import image_shape
 from robustbench_nas.evaluation.in_memory import InMemory, job_of
+from robustbench_nas.evaluation.measurements.certify import Certify
 from robustbench_nas.evaluation.measurements.distances import Distances
 from robustbench_nas.evaluation.result import Evaluation
 from robustbench_nas.evaluation.session import Conditions, opened
@@ -48,6 +51,7 @@ def evaluate(
     eps: float | str | Mapping[str, float | str],
     norm: str = "linf",
     attacks: Sequence[str | Attack] | str | Attack = ("cascade",),
+    certify: bool = False,
     measure: Any = (),
     targets: Any = None,
     seed: int = 0,
@@ -67,6 +71,8 @@ def evaluate(
     `images` has shape (N, C, H, W), as floats in [0, 1] or uint8. It may also be a torch `Dataset` or
     `DataLoader`, which holds the labels. If the model expects normalised input, pass `mean` and `std`.
     An attack is a name, `file.py:name`, or a function `(model, x, y, threat, generator) -> x_adv`.
+
+    `certify` also proves what it can, for a lower bound beside the attacks' upper bound.
 
     `measure` names further measurements: "distances", "corruptions:folder=DIR", `file.py:name`, or a function
     `(model, x, y, threat, generator)` that gives a value for each image.
@@ -95,7 +101,7 @@ def evaluate(
     request = Request(
         threats=_threats(eps, norm),
         attacks=_as_list(attacks),
-        measurements=_as_list(measure),
+        measurements=[*_as_list(measure), *[CERTIFY] * bool(certify)],
         targets=targets,
         seed=seed,
         see_through=see_through,
@@ -159,6 +165,38 @@ def distances(
     for caveat in measured.warnings:
         warnings.warn(f"{caveat.code}: {caveat.message}", stacklevel=2)
     return found["distance"]
+
+
+def certify(
+    model: nn.Module,
+    images: UsersImages,
+    labels: Tensor | np.ndarray | None = None,
+    *,
+    eps: float | str,
+    norm: str = "linf",
+    mean: PerChannel | None = None,
+    std: PerChannel | None = None,
+    device: str | torch.device | None = None,
+    batch_size: int | None = None,
+) -> Tensor:
+    """For each image, whether it is proved that `model` classifies every allowed image near it correctly.
+
+    False says nothing: the bounds may have been too wide. A model that cannot be bounded raises `InputError`,
+    which names the call. The arguments are those of `evaluate`.
+
+    >>> proved = rb.certify(model, images, labels, eps=0.01)
+    >>> bool(rb.evaluate(model, images, labels, eps=0.01, attacks="pgd").robust[proved].all())
+    True
+    """
+    request = Request(threats=[ThreatModel.parse(eps, norm)], batch_size=batch_size)
+    given = _checked(model, images, labels, mean, std, device, None)
+    with opened(given.model, given.images, request.threats[0], given.conditions(request)) as session:
+        measured, found = Certify().run(session, job_of(session))
+    for caveat in measured.warnings:
+        if caveat.code == Code.NO_BOUNDS:
+            raise InputError(caveat.message)
+        warnings.warn(f"{caveat.code}: {caveat.message}", stacklevel=2)
+    return found["proved"]
 
 
 def compare_attacks(

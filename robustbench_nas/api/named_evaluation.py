@@ -10,6 +10,7 @@ from rich.console import Console
 from robustbench_nas.api.stored_evaluation import StoredEvaluation, Subjects, stored_evaluation
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.genotype import NetworkSize
+from robustbench_nas.core.manifest import CERTIFY
 from robustbench_nas.core.request import Request
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.data.datasets import load_split, open_dataset, resolve_dataset
@@ -46,7 +47,7 @@ def evaluate_named(
     is_single = len(subjects.checkpoints) * len(request.threats) == 1
     if save_images and not is_single:
         raise InputError("--save-images is for one model at one eps. Give each a command of its own.")
-    if is_single and not (out or request.measurements or needs_workers):
+    if is_single and not (out or set(request.measurements) - {CERTIFY} or needs_workers):
         return [_in_memory(subjects, request, execution, save_images, console)], None
     with stored_evaluation(subjects, request, execution, out, command, console) as stored:
         if stored.failures:

@@ -11,7 +11,7 @@ from pathlib import Path
 from rich.console import Console
 
 from robustbench_nas.core.caveats import Code
-from robustbench_nas.core.errors import InputError
+from robustbench_nas.core.errors import BrokenProofError, InputError
 from robustbench_nas.core.manifest import Manifest
 from robustbench_nas.core.records import Record
 from robustbench_nas.core.text import printable
@@ -121,6 +121,11 @@ class Run:
         with self.folder.plans_locked():
             report = load_report(self.folder, None if self.plan.adds_up else self._manifest)
             write_report(report, self.folder)
+        for warning in (
+            one for ranking in report.leaderboard for row in ranking.rows for one in row.warnings
+        ):
+            if warning.code == Code.BROKEN_PROOF:
+                raise BrokenProofError(warning.message)
         return report
 
     def own_report(self) -> Report:

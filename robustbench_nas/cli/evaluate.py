@@ -13,7 +13,7 @@ from robustbench_nas.cli.evaluation_output import print_summary, summary_of
 from robustbench_nas.cli.launch import command_line
 from robustbench_nas.cli.options import Json, Out, stderr, stdout, tell
 from robustbench_nas.core.errors import InputError
-from robustbench_nas.core.manifest import DETAILS
+from robustbench_nas.core.manifest import CERTIFY, DETAILS
 from robustbench_nas.core.text import printable
 from robustbench_nas.core.values import parse_number
 from robustbench_nas.plugins.options import quoted
@@ -29,6 +29,9 @@ def evaluate(
     target: Annotated[
         str | None, typer.Option(metavar="random|next|N", help="Run each attack toward this class too.")
     ] = None,
+    certify: Annotated[
+        bool, typer.Option("--certify", help="Also prove what can be proved, for a lower bound.")
+    ] = False,
     measure: Annotated[
         list[str] | None, typer.Option(help="A further measurement, such as file.py:name. Repeatable.")
     ] = None,
@@ -60,6 +63,8 @@ def evaluate(
 ) -> None:
     """Measure a model's robust accuracy, and warn of whatever could make it wrong."""
     threshold, measurements = _share(fail_under), list(measure or ())
+    if certify:
+        measurements.append(CERTIFY)
     if distances:
         measurements.append("distances")
     if corruptions:
@@ -101,7 +106,9 @@ def evaluate(
         for one in found:
             print_summary(one)
         if stored:
-            print_details(stored.report, stdout(), lambda name: name == "norms" or name not in DETAILS)
+            print_details(
+                stored.report, stdout(), lambda name: name == "norms" or name not in (*DETAILS, CERTIFY)
+            )
             where = (
                 f"The report is in {stored.run.folder.report_folder}; start with index.html." if out else None
             )

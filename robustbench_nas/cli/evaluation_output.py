@@ -28,11 +28,13 @@ def summary_of(evaluated: Evaluated, seed: int) -> dict[str, Any]:
         "attack_accuracy": result.attack_accuracy,
         "robust_accuracy": result.robust_accuracy,
         "robust_interval": result.interval,
+        "certified_accuracy": result.certified_accuracy,
         "success_rate": result.success_rate,
         "per_class": result.per_class,
         "warnings": [caveat.model_dump() for caveat in result.warnings],
         "unreliable": result.unreliable,
         "robust": robust,
+        "certified": None if result.certified is None else result.certified.tolist(),
         "broken_by": result.broken_by,
     }
 
@@ -47,6 +49,8 @@ def print_summary(evaluated: Evaluated) -> None:
     width = max(len(printable(name)) for name, _ in rows)
     lines = [f"  {printable(name):{width}}  {accuracy:7.2%}" for name, accuracy in rows]
     lines[-1] += "  (worst case per image; 95% interval {:.1%} to {:.1%})".format(*result.interval)
+    if result.certified_accuracy is not None:
+        lines.append(f"  {'proved':{width}}  {result.certified_accuracy:7.2%}  (no attack can leave fewer)")
     for name, rate in result.success_rate.items():
         lines.append(f"  {printable(name)} took {rate:.2%} of the correct images to their targets")
     lines.append("The robust accuracy is an upper bound: a stronger attack may break more images.")

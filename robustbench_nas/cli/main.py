@@ -21,7 +21,7 @@ from robustbench_nas.cli import (
 )
 from robustbench_nas.cli.declaring import add_command
 from robustbench_nas.cli.options import stderr
-from robustbench_nas.core.errors import DeviceError, InputError, PluginError
+from robustbench_nas.core.errors import BrokenProofError, DeviceError, InputError, PluginError
 from robustbench_nas.core.text import printable
 from robustbench_nas.core.version import VERSION
 
@@ -57,7 +57,7 @@ def main() -> None:
         app(prog_name="rbnas")
     except InputError as error:
         _fail(error, 2)
-    except (DeviceError, PluginError, OSError) as error:
+    except (BrokenProofError, DeviceError, PluginError, OSError) as error:
         _fail(error, 1)
 
 

@@ -114,6 +114,16 @@ class Code(StrEnum):
     DISTANCES_WIN = auto()
     """At some ε, the curve lies over a point below the accuracy that the attacks leave."""
 
+    # Proofs.
+    NO_BOUNDS = auto()
+    """A call of the model has no [rule](../certifying.md#what-can-be-bounded), so nothing is claimed."""
+    HOPELESS_BOUNDS = auto()
+    """On each of the first 8 open images, the linear bounds missed by over 30 times the clean lead. The other
+    images got intervals alone."""
+    BROKEN_PROOF = auto()
+    """An attack broke an image that was proved robust. The model is not what its graph shows, or rbnas has a
+    fault. The command fails, and no proved figure is shown."""
+
     # A search.
     SEARCH_FAILED_TRIALS = auto()
     """Some trials diverged or earned nothing."""

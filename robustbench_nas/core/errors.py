@@ -27,6 +27,10 @@ class DeviceError(RuntimeError):
     """A device cannot run a network, or computes something else than the CPU. The message says where."""
 
 
+class BrokenProofError(RuntimeError):
+    """An attack has broken an image that was proved robust."""
+
+
 class DivergedError(RuntimeError):
     """Training reached a loss or weights that are not finite."""
 

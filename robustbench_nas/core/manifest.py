@@ -13,6 +13,8 @@ STAGE_KEY = "[a-z]+-[0-9a-f]{16}"
 StageKey = Annotated[str, Field(pattern=f"^{STAGE_KEY}$")]
 TABLE_NAME = r"^[A-Za-z0-9][A-Za-z0-9_-]{0,63}$"
 TableName = Annotated[str, Field(pattern=TABLE_NAME)]
+CERTIFY = "certify"
+"""The measurement that proves images robust."""
 DETAILS = ("norms", "classes", "targeted", "attacks")
 """The tables of details that are no measurement's."""
 Target = str | int | tuple[int, ...]

@@ -33,6 +33,8 @@ class Outcome(Frozen):
     """The standard deviation of the accuracy, if a random model judged the same images again."""
     success: float | None = None
     """The share of its images that a targeted attack took to their targets."""
+    is_bracketed: bool = Field(False, exclude=True)
+    """Whether a proof has shown that no attack could do much better than those on this model did."""
 
     @staticmethod
     def pack(correct: Sequence[bool]) -> str:
@@ -133,6 +135,8 @@ class Measured(Frozen):
     """What its lines are."""
     notes: tuple[str, ...] = ()
     warnings: tuple[Caveat, ...] = ()
+    proved: str | None = Field(None, pattern="^[0-9a-f]+$", exclude_if=lambda mask: mask is None)
+    """A hexadecimal number whose bit i is set if image i is proved robust."""
 
 
 Result = Annotated[

@@ -46,6 +46,13 @@ _FAULTY_GRADIENTS = {
     Code.ROBUST_AT_HUGE_EPS,
 }
 _WEAK = {Code.SHORT_REACH, Code.UNBOUNDED_ATTACK}
+_MASKING = _FAULTY_GRADIENTS | {
+    Code.GRADIENT_MASKING,
+    Code.USELESS_GRADIENTS,
+    Code.SATURATED_LOGITS,
+    Code.SEEN_THROUGH,
+}
+_NARROW = 0.02
 
 
 def worst_case(outcomes: Sequence[Outcome]) -> int:
@@ -68,7 +75,7 @@ def compare_outcomes(outcomes: Sequence[Outcome]) -> list[Caveat]:
         if outcome.family == "iterative"
         and all(caveat.code != Code.SHORT_REACH for caveat in outcome.warnings)
     ]
-    if not yardsticks:
+    if not yardsticks or any(outcome.is_bracketed for outcome in outcomes):
         return []
     survivors = worst_case(yardsticks)
     caveats = []
@@ -90,13 +97,35 @@ def unreliable(outcomes: Sequence[Outcome]) -> list[str]:
     codes |= {warning.code for warning in compare_outcomes(outcomes)}
     attacks = [outcome for outcome in outcomes if outcome.family != "clean"]
     fatal = {Code.NEAR_CHANCE, Code.MISMATCHED_INPUT}
-    if worst_case(outcomes):  # No attack could leave fewer than none.
+    # No attack could leave fewer than none, or than are proved.
+    if worst_case(outcomes) and not any(outcome.is_bracketed for outcome in outcomes):
         fatal.add(Code.USELESS_GRADIENTS)
         if all(outcome.family != "suite" for outcome in attacks):
             fatal |= _UPSET if Code.SEEN_THROUGH in codes else _UPSET | _FAULTY_GRADIENTS
         if all({warning.code for warning in outcome.warnings} & _WEAK for outcome in attacks):
             fatal |= _WEAK
     return sorted(codes & fatal)
+
+
+def broken_proof(outcomes: Sequence[Outcome], proved: int) -> Caveat | None:
+    if not (broken := proved & ~worst_case(outcomes)):
+        return None
+    return Code.BROKEN_PROOF(
+        f"An attack broke image {broken.bit_length() - 1}, which was proved robust, so no proof "
+        "of this model holds. Either it does not always take the same steps, or rbnas has a fault."
+    )
+
+
+def beside_proof(outcomes: Sequence[Outcome], proved: int) -> list[Outcome]:
+    """If the proof leaves little between itself and the attacks, masked gradients cannot hide much."""
+    open_share = (worst_case(outcomes) & ~proved).bit_count() / outcomes[0].images
+    if open_share > _NARROW or broken_proof(outcomes, proved):
+        return list(outcomes)
+    kept = [tuple(one for one in outcome.warnings if one.code not in _MASKING) for outcome in outcomes]
+    return [
+        outcome.model_copy(update={"warnings": warnings, "is_bracketed": True})
+        for outcome, warnings in zip(outcomes, kept, strict=True)
+    ]
 
 
 def _clearly_fewer(outcome: Outcome, survivors: int, lead: float) -> bool:

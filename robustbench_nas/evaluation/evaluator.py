@@ -47,6 +47,8 @@ class Extras:
     saver: Saver | None = None
     stopwatch: Stopwatch = field(default_factory=Stopwatch)
     watch: GradientWatch | None = None
+    spared: Tensor | None = None
+    """For each image, whether it needs no attack."""
 
 
 class Judged(NamedTuple):
@@ -107,6 +109,8 @@ class _Work:
         correct, nan, predicted, chance = (column.clone() for column in part.clean)
         targets = None if extras.targets is None else extras.targets[part.rows].to(x.device)
         tried = correct.clone() if targets is None else correct & (targets != y)
+        if extras.spared is not None:
+            tried &= ~extras.spared[part.rows].to(x.device)
         nan, x_adv, found = torch.zeros_like(nan), x.clone(), Findings(x)
         self.attacked.counter = counter = PassCounter(x, y, session.threat) if extras.counts_passes else None
         if tried.any():

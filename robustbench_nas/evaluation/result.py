@@ -7,10 +7,19 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from robustbench_nas.core.errors import BrokenProofError
+from robustbench_nas.core.manifest import CERTIFY
 from robustbench_nas.core.results import Caveat, Measured, Outcome
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.core.uncertainty import Sample
-from robustbench_nas.core.verdict import compare_outcomes, unreliable, worst_case, worst_case_accuracy
+from robustbench_nas.core.verdict import (
+    beside_proof,
+    broken_proof,
+    compare_outcomes,
+    unreliable,
+    worst_case,
+    worst_case_accuracy,
+)
 from robustbench_nas.evaluation.evaluator import Judged
 from robustbench_nas.evaluation.measurements.protocol import Finding
 from robustbench_nas.evaluation.targets import TARGETED
@@ -30,6 +39,7 @@ class Evaluation:
     """
 
     clean_accuracy: float
+    """The share of images that are correct with no attack."""
     robust_accuracy: float
     """The share of images that are correct clean and under every attack."""
     attack_accuracy: dict[str, float]
@@ -40,6 +50,10 @@ class Evaluation:
     """For each image, whether it is correct clean and under every attack."""
     unreliable: list[str] = field(default_factory=list)
     """The codes of any warnings for which `robust_accuracy` says nothing of the model's robustness."""
+    certified: Tensor | None = field(default=None, repr=False)
+    """For each image, whether it is proved robust. None without `certify`, or if the model has no bounds."""
+    certified_accuracy: float | None = None
+    """Their share. The true robust accuracy lies between this and `robust_accuracy`."""
     interval: tuple[float, float] = field(default=(0.0, 1.0), repr=False)
     """The 95% interval of `robust_accuracy`. It counts the choice of images, and a random model's noise."""
     broken_by: list[str | None] = field(default_factory=list, repr=False)
@@ -80,6 +94,14 @@ def summarise(
     def called(name: str, threat: ThreatModel) -> str:
         return f"{name} ({threat.norm})" if len(threats) > 1 else name
 
+    proofs = {
+        threat: one.per_image.get("proved") for (name, threat), one in findings.items() if name == CERTIFY
+    }
+    for threat, proved in proofs.items():
+        if proved is not None:
+            clean, runs = _beside_proof(clean, runs, threat, proved, is_alone=len(threats) == 1)
+    shown = [proved for proved in proofs.values() if proved is not None]
+    certified = torch.stack(shown).all(0) if len(shown) == len(threats) else None
     robust, predictions = torch.tensor(clean.outcome.flags), clean.per_image.get("predicted", labels).clone()
     broken_by = [None if right else "clean" for right in clean.outcome.flags]
     attacked: dict[str, Outcome] = {}
@@ -113,6 +135,8 @@ def summarise(
         attack_accuracy={name: worst_case_accuracy([clean.outcome, one]) for name, one in attacked.items()},
         warnings=warnings,
         robust=robust,
+        certified=certified,
+        certified_accuracy=None if certified is None else float(certified.double().mean()),
         unreliable=sorted({code for outcomes in untargeted.values() for code in unreliable(outcomes)}),
         interval=Sample(
             [worst_case(everything)], len(labels), max(one.noise for one in everything)
@@ -128,6 +152,21 @@ def summarise(
         measurements={name: _flat(one.measured) for name, one in measured.items()},
         per_image={name: one.per_image for name, one in measured.items()},
     )
+
+
+def _beside_proof(
+    clean: Judged, runs: Sequence[AttackRun], threat: ThreatModel, proved: Tensor, *, is_alone: bool
+) -> tuple[Judged, list[AttackRun]]:
+    mask, own = int(Outcome.pack(proved.tolist()), 16), [run for run in runs if run.threat == threat]
+    outcomes = [clean.outcome, *(run.judged.outcome for run in own)]
+    if fault := broken_proof(outcomes, mask):
+        raise BrokenProofError(fault.message)
+    first, *rest = beside_proof(outcomes, mask)
+    changed = iter(rest)
+    return clean._replace(outcome=first) if is_alone else clean, [
+        run._replace(judged=run.judged._replace(outcome=next(changed))) if run.threat == threat else run
+        for run in runs
+    ]
 
 
 def _flat(measured: Measured) -> dict[str, float]:

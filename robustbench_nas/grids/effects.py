@@ -27,6 +27,7 @@ _ABOUT_JUDGING = {
     "averaged_passes",
     "target",
     "measurements",
+    "certify",
     "distances",
     "corruptions",
     "per_class",

@@ -101,6 +101,8 @@ class Setup(Frozen):
     number, or a list with a class for each image."""
     measurements: Names = ()
     """Further measurements of each model, such as `file.py:name`."""
+    certify: bool = False
+    """Whether to prove images robust, for a lower bound beside the attacks' upper bound."""
     distances: bool = False
     """Whether to find each image's smallest adversarial perturbation."""
     corruptions: Annotated[str, Field(min_length=1)] | None = None

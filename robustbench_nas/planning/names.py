@@ -9,6 +9,7 @@ from pathlib import Path
 from robustbench_nas.core.component import Component
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.genotype import GenotypeNetwork
+from robustbench_nas.core.manifest import CERTIFY
 from robustbench_nas.core.paths import user_path
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.data.datasets import resolve_dataset
@@ -154,6 +155,8 @@ def _check_combination(block: Block) -> None:
 
 
 def _measurements(block: Block, folder: Path) -> Iterator[Component]:
+    if block.certify:
+        yield resolve("measurements", CERTIFY)
     if block.distances:
         yield resolve("measurements", "distances")
     if block.corruptions:

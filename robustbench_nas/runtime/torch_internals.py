@@ -9,6 +9,7 @@ from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 
 def leaves_of(nested: Any) -> list[Any]:
@@ -99,3 +100,28 @@ def is_compiler_failure(error: Exception) -> bool:
     from torch._dynamo.exc import BackendCompilerFailed  # It takes a second to import.
 
     return isinstance(error, BackendCompilerFailed)
+
+
+class Dispatching(TorchDispatchMode):
+    """While it is entered, `on_call` sees each call of an ATen function, even from TorchScript."""
+
+    def __init__(self, on_call: Callable[[Any, Any, dict[str, Any]], Any]) -> None:
+        super().__init__()
+        self._on_call = on_call
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Otherwise torch imports its compiler, which takes seconds.
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self._on_call(func, args, kwargs or {})
+
+
+def named_arguments(function: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """All those of an ATen function, with the defaults."""
+    return {
+        parameter.name: args[place]
+        if place < len(args)
+        else kwargs.get(parameter.name, parameter.default_value)
+        for place, parameter in enumerate(function._schema.arguments)
+    }

@@ -59,13 +59,13 @@ def test_a_model_that_calls_view_keeps_its_layout():
     assert not is_channels_last(copy_of(viewing, x))
 
 
-def test_there_is_no_copy_where_folding_would_change_the_model():
+def test_a_norm_is_not_folded_where_that_would_change_the_model():
     def tapped(model, x):
         features = model[0](x)
         return model[2:](model[1](features) + features)
 
     model, x, _ = network()
-    assert copy_of(Disguised(model, tapped), x) is None
+    assert isinstance(copy_of(Disguised(model, tapped), x).model[1], nn.BatchNorm2d)
 
 
 def test_attacks_run_on_the_copy_and_the_model_gives_the_same_verdicts():
@@ -77,8 +77,8 @@ def test_attacks_run_on_the_copy_and_the_model_gives_the_same_verdicts():
 
     model, x, y = network()
     seen = []
-    model[1].register_forward_hook(
-        lambda _, inputs, __: seen.append(len(inputs[0]) * inputs[0].requires_grad)
+    model.register_forward_pre_hook(
+        lambda own, inputs: seen.append(len(inputs[0]) * inputs[0].requires_grad * (own is model))
     )
     fast = rb.evaluate(model, x, y, eps=0.08, attacks=["bim:steps=20"])
     assert 0 < sum(seen) < len(x)

@@ -6,8 +6,8 @@ import pytest
 
 from robustbench_nas.core.records import Environment, Failure
 from robustbench_nas.core.results import Caveat, ModelResult
-from tests.command import rbnas
 from tests.reporting.runs import paper_like, span
+from tests.reporting.test_robustbench import autoattack, exported
 
 
 @pytest.fixture
@@ -30,15 +30,16 @@ def test_records_hold_each_seeds_own_accuracy_and_warnings(two_seeds):
     assert context.to_numpy().tolist() == [["main", "digits", "linf", 0.3, 100, "One epoch."]]
 
 
-def test_json_and_export_know_seeds_by_their_numbers(two_seeds):
+def test_json_knows_seeds_by_their_numbers(two_seeds):
     stored = json.loads(two_seeds.report().to_json())
     assert stored["leaderboard"][0]["rows"][0]["worst_case"]["by_seed"] == {"7": 0.5, "3": 0.2}
 
-    def export(*flags):
-        return rbnas("export", two_seeds.folder.root, "--row=1", *flags)
 
-    assert [json.loads(export(*flags).out)["reported"] for flags in ([], ["--seed=3"])] == ["50.00", "20.00"]
-    assert "seeds 7, 3, not 0" in export("--seed=0").err
+def test_export_knows_seeds_by_their_numbers(run):
+    run.table(run.row("net", {"A": autoattack(span(50))}, {"A": autoattack(span(20))}, seeds=[7, 3]))
+    figures = [json.loads(exported(run, "--row=1", *flags).out)["reported"] for flags in ([], ["--seed=3"])]
+    assert figures == ["50.00", "20.00"]
+    assert "seeds 7, 3, not 0" in exported(run, "--row=1", "--seed=0").err
 
 
 def test_a_missing_accuracy_is_none_with_its_reason(run):

@@ -19,16 +19,16 @@ def test_only_the_white_box_original_fills_the_autoattack_field(run):
         run.row("real", {"clean": span(90), "AA": autoattack(span(60)), "cascade": span(1, 70)}, eps=8 / 255),
         run.row("named so", {"autoattack": span(50), "black": autoattack(span(55), "transfer")}, eps=8 / 255),
     )
-    real, named = (json.loads(exported(run, "--row", row).out) for row in (1, 2))
+    real = json.loads(exported(run, "--row", 1).out)
     figures = ("eps", "clean_acc", "reported", "autoattack_acc")
     assert [real[name] for name in figures] == ["8/255", "90.00", "59.00", "60.00"]
-    assert [named[name] for name in figures] == ["8/255", "100.00", "50.00", ""]
+    assert exported(run, "--row", 2).code == 2
     assert "100 test images" in real["footnote"]
     assert "One epoch." in real["footnote"]
 
 
 def test_a_seed_is_one_model_and_an_unfinished_one_is_refused(run):
-    run.table(run.row("net", {"A": span(10)}, {"A": span(30)}, {"A": None}))
+    run.table(run.row("net", {"A": autoattack(span(10))}, {"A": autoattack(span(30))}, {"A": None}))
     assert json.loads(exported(run, "--row", 1, "--seed", 1).out)["reported"] == "30.00"
     for flags, cure in [
         ([], "1  net + pgd"),

@@ -15,7 +15,7 @@ from robustbench_nas.attacks.randomness import ImageGenerator
 from robustbench_nas.core.component import Component
 from robustbench_nas.core.data_info import DataInfo
 from robustbench_nas.core.errors import PluginError
-from robustbench_nas.core.manifest import DETAILS
+from robustbench_nas.core.manifest import CERTIFY, DETAILS
 from robustbench_nas.core.results import Measured
 from robustbench_nas.core.text import counted
 from robustbench_nas.core.threat import ThreatModel
@@ -24,7 +24,7 @@ from robustbench_nas.evaluation.pools import Columns, Part, Progress, Saver, by_
 from robustbench_nas.evaluation.session import Session
 from robustbench_nas.plugins.components import create, short_name
 
-_OURS = ("distances", "corruptions")
+_OURS = ("distances", "corruptions", CERTIFY)
 
 
 @dataclass(frozen=True)

@@ -55,7 +55,7 @@ def leaderboard_csv(report: RunResults) -> str:
     lines = (
         {
             **_setting(ranking.setting),
-            **_fields(row, leaderboard.COLUMNS),
+            **_fields(row, leaderboard.columns_of(report)),
             "attacks": "; ".join(row.attacks),
             "warnings": joined_warnings(row.warnings),
             **about,
@@ -63,7 +63,7 @@ def leaderboard_csv(report: RunResults) -> str:
         for ranking in report.leaderboard
         for row in ranking.rows
     )
-    names = [name for column in leaderboard.COLUMNS for name in column.field_names]
+    names = [name for column in leaderboard.columns_of(report) for name in column.field_names]
     return csv_text([*_SETTING, *names, "attacks", "warnings", *_RUN], lines)
 
 

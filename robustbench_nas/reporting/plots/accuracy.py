@@ -48,6 +48,23 @@ def trade_offs(rows: Sequence[TradeOff]) -> Figure:
     return figure
 
 
+def brackets(rows: Sequence[tuple[str, LeaderboardRow]]) -> Figure:
+    """The true robust accuracy of each row lies on its bar."""
+    figure = new_figure(7.5, 1.2 + 0.35 * len(rows))
+    axes = figure.subplots()
+    axes.set(xlabel="Accuracy (%)", xlim=(-1, 101), ylim=(len(rows) - 0.5, -0.5))
+    axes.set_yticks(range(len(rows)), [short(name) for name, _ in rows])
+    for place, (_, entry) in enumerate(rows):
+        proved, attacked, clean = (
+            100 * ((one and one.mean) or 0) for one in (entry.certified, entry.worst_case, entry.clean)
+        )
+        axes.hlines(place, proved, attacked, color="C0", alpha=0.3, linewidth=6)
+        ends = (proved, ">", "C2"), (attacked, "<", "C3"), (clean, "|", "black")
+        handles = [axes.plot(x, place, marker, color=colour)[0] for x, marker, colour in ends]
+    add_legend(figure, handles, ["Proved", "Left by attacks", "Clean"])
+    return figure
+
+
 def sweep_curves(rows: Sequence[MeasuredRow], sweep: str, title: str) -> Figure:
     """Accuracy along a sweep. Error bars are the standard deviation between seeds."""
     curves, handles = _curves(rows), []

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from robustbench_nas.core.genotype import Genotype
 from robustbench_nas.core.records import Record
 from robustbench_nas.core.results import Caveat, ModelResult, SearchResult
-from robustbench_nas.reporting.plots.accuracy import TradeOff, sweep_curves, trade_offs
+from robustbench_nas.reporting.plots.accuracy import TradeOff, brackets, sweep_curves, trade_offs
 from robustbench_nas.reporting.plots.canvas import Plot, finished, styled
 from robustbench_nas.reporting.plots.details import accuracy_by_eps, confusions, success_by_passes
 from robustbench_nas.reporting.plots.drawings import cell_drawings, listing
@@ -42,7 +42,13 @@ class _Draft(NamedTuple):
 def draw_plots(report: RunResults, run: RunFolder) -> list[Plot]:
     reduced = [f"Reduced run: {report.run.reduced}"] if report.run.reduced else []
     with styled():
-        drafts = (*_details(report), *_sweeps(report), *_rankings(report, run), *_searches(report, run))
+        drafts = (
+            *_brackets(report),
+            *_details(report),
+            *_sweeps(report),
+            *_rankings(report, run),
+            *_searches(report, run),
+        )
         return [
             finished(figure, name, caption, [*alerts, *reduced]) for name, caption, figure, alerts in drafts
         ]
@@ -51,6 +57,18 @@ def draw_plots(report: RunResults, run: RunFolder) -> list[Plot]:
 def _doubts(warnings: Iterable[Caveat], lacks_seeds: bool) -> list[str]:
     reasons = [*dict.fromkeys(one.code for one in warnings), *(["unfinished seeds"] if lacks_seeds else [])]
     return [f"Hollow points are doubtful; see their table: {', '.join(reasons)}."] if reasons else []
+
+
+def _brackets(report: RunResults) -> Iterator[_Draft]:
+    for number, ranking in enumerate(report.leaderboard[:MOST_SECTIONS], start=1):
+        rows = [
+            (f"{network} + {entry.defense}", entry)
+            for entry, network in zip(ranking.rows, ranking.networks(), strict=True)
+            if entry.certified and None not in (entry.certified.mean, entry.worst_case.mean)
+        ]
+        if rows:
+            caption = f"The true robust accuracy lies on each bar: {heading(ranking.setting)}."
+            yield _Draft(f"brackets-{number}", caption, brackets(rows[: 3 * MOST_ROWS]))
 
 
 def _details(report: RunResults) -> Iterator[_Draft]:

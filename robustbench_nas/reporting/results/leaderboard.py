@@ -3,6 +3,8 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
+from pydantic import Field
+
 from robustbench_nas.core.manifest import Manifest, Row
 from robustbench_nas.core.results import Caveat
 from robustbench_nas.core.uncertainty import Sample, rank_ranges
@@ -24,6 +26,8 @@ class LeaderboardRow(Frozen):
     defense: str
     clean: Statistic
     worst_case: Statistic
+    certified: Statistic | None = Field(None, exclude_if=lambda figure: figure is None)
+    """The share of images that are proved robust, if that was asked for."""
     interval: tuple[float, float] | None
     attacks: tuple[str, ...]
     tables: tuple[str, ...]
@@ -111,11 +115,13 @@ def _unranked_row(
             list(masks.values()), group.setting.images, noise, [search_of[keys] for keys in masks]
         )
     worst_case = results.accuracy(attacked, not_run=spared)
+    certified = results.certified({seed: model.proof for seed, model in by_seed.items() if model.proof})
     entry = LeaderboardRow(
         network=row.network,
         defense=row.defense,
         clean=results.accuracy({seed: (model.clean,) for seed, model in by_seed.items()}),
         worst_case=worst_case,
+        certified=certified,
         interval=sample.interval() if sample else None,
         attacks=attacks,
         tables=tuple(dict.fromkeys(name for key in models for name in tables[key])),
@@ -123,7 +129,9 @@ def _unranked_row(
         model_by_seed={run.seed: run.model for run in row.runs},
         searches=tuple(dict.fromkeys(run.search for run in row.runs if run.search)),
         unreliable=tuple(sorted({code for keys in masks for code in unreliable(results.outcomes(keys))})),
-        warnings=distinct(group.warnings(row) + worst_case.warnings),
+        warnings=distinct(
+            group.warnings(row) + worst_case.warnings + (certified.warnings if certified else ())
+        ),
     )
     return entry, sample
 

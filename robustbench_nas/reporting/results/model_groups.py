@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from robustbench_nas.core.caveats import Code
-from robustbench_nas.core.manifest import Manifest, Row
+from robustbench_nas.core.manifest import CERTIFY, Manifest, Row
 from robustbench_nas.core.results import Caveat
 from robustbench_nas.core.text import counted
 from robustbench_nas.core.threat import ThreatModel
@@ -40,6 +40,7 @@ class ModelStages:
     attacks: dict[str, str] = field(default_factory=dict)
     """The column name of each attack, by its stage key."""
     earlier: dict[str, None] = field(default_factory=dict)
+    proof: str | None = None
 
     @property
     def outcomes(self) -> tuple[str, ...]:
@@ -56,6 +57,7 @@ class ModelGroup:
             model = self.models.setdefault(run.model, ModelStages(built_by, run.clean, eps is None))
             for column, key in run.attacks.items():
                 model.attacks.setdefault(key, column)
+            model.proof = model.proof or run.measurements.get(CERTIFY)
             model.earlier |= dict.fromkeys(results.done(run.earlier))
         self._warnings = {key: _model_warnings(model, results) for key, model in self.models.items()}
         done = results.outcomes(key for model in self.models.values() for key in model.outcomes)

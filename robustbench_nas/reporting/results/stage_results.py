@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from robustbench_nas.core.caveats import Code
-from robustbench_nas.core.manifest import Manifest
+from robustbench_nas.core.manifest import CERTIFY, Manifest, SeedRun
 from robustbench_nas.core.records import Environment, Record
 from robustbench_nas.core.results import Caveat, Measured, ModelResult, Outcome
-from robustbench_nas.core.verdict import worst_case, worst_case_accuracy
+from robustbench_nas.core.verdict import beside_proof, broken_proof, worst_case, worst_case_accuracy
 from robustbench_nas.reporting.results.statistic import Missing, Statistic, most_telling
 from robustbench_nas.store.run_folder import RunFolder
 
@@ -50,6 +50,35 @@ class StageResults:
                 )
             else:
                 self._missing[stage.key] = self._why_missing(*stage.parents)
+        self._broken_proofs: dict[str, Caveat] = {}
+        for seed in (seed for table in manifest.tables for row in table.rows for seed in row.runs):
+            self._set_beside_its_proof(seed)
+
+    def _set_beside_its_proof(self, run: SeedRun) -> None:
+        key, keys = (
+            run.measurements.get(CERTIFY, ""),
+            self.done([run.clean, *run.attacks.values(), *run.earlier]),
+        )
+        if not (keys and (proof := self._details.get(key)) and proof.proved):
+            return
+        outcomes, proved = self.outcomes(keys), int(proof.proved, 16)
+        if fault := broken_proof(outcomes, proved):
+            self._broken_proofs[key] = fault
+            self._missing[key] = Missing(status="failed", message=fault.message)
+            del self._details[key]
+        self._outcomes.update(zip(keys, beside_proof(outcomes, proved), strict=True))
+
+    def certified(self, proofs: Mapping[int, str]) -> Statistic | None:
+        """The share of images that each seed's stage has proved. None if none was planned."""
+        values, warnings = dict[int, float | Missing](), dict[int, tuple[Caveat, ...]]()
+        for seed, key in _once(proofs).items():
+            if (proof := self._details.get(key)) is None:
+                values[seed] = self._why_missing(key)
+                warnings[seed] = tuple(filter(None, [self._broken_proofs.get(key)]))
+            else:
+                values[seed] = proof.figures[""]["Proved"] if proof.proved else Missing(status="no bounds")
+                warnings[seed] = proof.warnings
+        return Statistic.over(values, warnings) if proofs else None
 
     def _keep(self, key: str, record: Record) -> None:
         environment = self._environments.setdefault(record.environment.model_dump_json(), record.environment)

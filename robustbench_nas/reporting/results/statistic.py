@@ -10,8 +10,8 @@ from robustbench_nas.core.results import Caveat
 from robustbench_nas.core.uncertainty import spread
 from robustbench_nas.core.values import Frozen
 
-Status = Literal["diverged", "failed", "not run"]
-STATUSES: tuple[Status, ...] = ("diverged", "failed", "not run")
+Status = Literal["diverged", "failed", "not run", "no bounds"]
+STATUSES: tuple[Status, ...] = ("diverged", "failed", "not run", "no bounds")
 
 
 class Missing(Frozen):

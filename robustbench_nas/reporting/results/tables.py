@@ -2,7 +2,7 @@
 
 from pydantic import Field
 
-from robustbench_nas.core.manifest import Layout, Row, SweepPoint, Table
+from robustbench_nas.core.manifest import CERTIFY, Layout, Row, SweepPoint, Table
 from robustbench_nas.core.records import Environment
 from robustbench_nas.core.results import Caveat
 from robustbench_nas.core.values import Frozen
@@ -33,6 +33,8 @@ class MeasuredRow(Frozen):
     attacks: dict[str, Statistic]
     worst_case: Statistic
     """The share of images that survive all of the row's attacks in this table."""
+    certified: Statistic | None = Field(None, exclude_if=lambda figure: figure is None)
+    """The share of images that are proved robust, if that was asked for."""
     held_out_loss: Statistic | None = Field(None, exclude_if=lambda loss: loss is None)
     parameters: Statistic
     search_cost: SearchCost | None
@@ -79,6 +81,10 @@ class TableResult(Frozen):
     @property
     def rows(self) -> list[MeasuredRow]:
         return [row for group in self.measured for row in group.rows]
+
+    @property
+    def has_proofs(self) -> bool:
+        return any(row.certified for row in self.rows)
 
     @property
     def sweep_name(self) -> str | None:
@@ -141,6 +147,9 @@ def _measure_row(row: Row, table: Table, group: ModelGroup, results: StageResult
                 for run in row.runs
                 if run.attacks
             }
+        ),
+        certified=results.certified(
+            {run.seed: run.measurements[CERTIFY] for run in row.runs if CERTIFY in run.measurements}
         ),
         held_out_loss=results.held_out_loss(models) if table.show_loss else None,
         parameters=results.cost(models, lambda stage: stage.parameters or 0),

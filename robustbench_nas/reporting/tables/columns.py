@@ -13,7 +13,7 @@ from robustbench_nas.reporting.tables.column import Column, Value, statistic_col
 from robustbench_nas.reporting.tables.legend import BLANK, RowWriter
 from robustbench_nas.reporting.tables.text_table import Cell, Header
 
-_OUR_FIELDS = ("Clean", "Worst case", "Params", "Search time", "Min", "Epoch", "Held-out loss")
+_OUR_FIELDS = ("Clean", "Worst case", "Params", "Search time", "Min", "Epoch", "Held-out loss", "Proved")
 RowColumn = Column[MeasuredRow]
 
 
@@ -66,7 +66,10 @@ def attack(column: str, table: TableResult) -> RowColumn:
 def _clean_and_worst_case(row: MeasuredRow, writer: RowWriter) -> Cell:
     clean, worst = writer.percent(row.clean), writer.percent(row.worst_case)
     text = worst if row.clean.mean is None else f"{clean} / {worst}"
-    return Cell(text, writer.marks(row.warnings + row.worst_case.warnings), writer.score(row.worst_case))
+    warnings = row.warnings + row.worst_case.warnings
+    if row.certified and row.clean.mean is not None:
+        text, warnings = f"{text} / {writer.percent(row.certified)}", warnings + row.certified.warnings
+    return Cell(text, writer.marks(warnings), writer.score(row.worst_case))
 
 
 def _millions(statistic: Statistic, writer: RowWriter) -> Cell:
@@ -134,6 +137,8 @@ DEFENSE: Column[MeasuredRow | LeaderboardRow] = Column(
 CLEAN: RowColumn = statistic_column(
     Header("Clean", block="white-box"), lambda row: row.clean, _accuracy, lambda row: row.clean
 )
+PROVED: RowColumn = statistic_column(Header("Proved", block="proved"), lambda row: row.certified, _accuracy)
+PROVED_NOTE = "Proved is a lower bound: no attack within the threat model can break those images."
 MINIMUM: RowColumn = statistic_column(
     Header("Min", block="white-box"), lambda row: row.minimum, _accuracy, lambda row: row.minimum
 )

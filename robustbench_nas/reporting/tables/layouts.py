@@ -94,7 +94,12 @@ class AttacksLayout(Layout):
         return [self.network, columns.DEFENSE, *self.exported()]
 
     def exported(self) -> Columns:
-        accuracies = [columns.CLEAN, *self._attacks(), *self._minimum()]
+        accuracies = [
+            columns.CLEAN,
+            *self._attacks(),
+            *self._minimum(),
+            *[columns.PROVED] * self.table.has_proofs,
+        ]
         loss = [columns.HELD_OUT_LOSS] if self.table.show_loss else []
         return [*self._sweep(), *accuracies, *loss, *(columns.COSTS if self.table.show_cost else [])]
 
@@ -105,6 +110,8 @@ class AttacksLayout(Layout):
 
     def notes(self) -> Iterator[str]:
         yield "Accuracy in percent."
+        if self.table.has_proofs:
+            yield columns.PROVED_NOTE
         if self.table.show_minimum:
             yield "Min is the lowest of a row's attacks. The leaderboard has the worst case per image."
         if self.table.show_loss:
@@ -128,7 +135,13 @@ class CrossLayout(Layout):
         return [self.network, columns.WORST_CASE]
 
     def exported(self) -> Columns:
-        return [*self._sweep(), columns.CLEAN, columns.WORST_CASE, *self._minimum()]
+        return [
+            *self._sweep(),
+            columns.CLEAN,
+            columns.WORST_CASE,
+            *self._minimum(),
+            *[columns.PROVED] * self.table.has_proofs,
+        ]
 
     def headers(self) -> list[Header]:
         return [self.network.header, *(Header(defense, block="defenses") for defense in self._defenses())]
@@ -155,6 +168,8 @@ class CrossLayout(Layout):
     def notes(self) -> Iterator[str]:
         attacks = self._listed(self.table.columns)
         yield f"Clean / worst-case accuracy in percent. The worst case is per image, over: {attacks}."
+        if self.table.has_proofs:
+            yield f"A third figure is the proved accuracy. {columns.PROVED_NOTE}"
         for row in self.table.rows:
             if len(row.attacks) < len(self.table.columns):
                 yield f"{self._name(row)} did not face them all. It faced: {self._listed(row.attacks)}."

@@ -9,7 +9,7 @@ from robustbench_nas.reporting.results.model_groups import Setting
 from robustbench_nas.reporting.results.run_results import RunResults
 from robustbench_nas.reporting.results.statistic import Statistic
 from robustbench_nas.reporting.tables.column import Column, statistic_column
-from robustbench_nas.reporting.tables.columns import DEFENSE
+from robustbench_nas.reporting.tables.columns import DEFENSE, PROVED_NOTE
 from robustbench_nas.reporting.tables.legend import BLANK, Legend, RowWriter, heading, percent_decimals
 from robustbench_nas.reporting.tables.text_table import Cell, Header, Section, TextTable
 
@@ -31,7 +31,7 @@ def _interval(row: LeaderboardRow, writer: RowWriter) -> Cell:
     return Cell("–".join(ends)) if ends else BLANK
 
 
-COLUMNS: list[Column[LeaderboardRow]] = [
+_COLUMNS: list[Column[LeaderboardRow]] = [
     Column(
         Header("Rank", numeric=False),
         _rank,
@@ -56,11 +56,21 @@ COLUMNS: list[Column[LeaderboardRow]] = [
 ]
 
 
+_PROVED: Column[LeaderboardRow] = statistic_column(
+    Header("Proved", block="figures"), lambda row: row.certified, _accuracy
+)
+
+
+def columns_of(report: RunResults) -> list[Column[LeaderboardRow]]:
+    has_proofs = any(row.certified for ranking in report.leaderboard for row in ranking.rows)
+    return [*_COLUMNS, _PROVED] if has_proofs else _COLUMNS
+
+
 def leaderboard_table(report: RunResults) -> TextTable:
     legend = Legend()
-    sections = [_section(ranking, legend) for ranking in report.leaderboard]
+    sections = [_section(ranking, legend, columns_of(report)) for ranking in report.leaderboard]
     notes = [*_method_notes(report.leaderboard), *_rank_notes(sections), *legend.notes()]
-    headers = [column.header for column in COLUMNS]
+    headers = [column.header for column in columns_of(report)]
     return TextTable(
         "Leaderboard", headers, sections, report.run.reduced, legend.warnings(), notes, name="leaderboard"
     )
@@ -75,14 +85,14 @@ def leaderboard_top(report: RunResults, most_rows: int, most_rankings: int) -> T
         shares[ranking.setting] = min(len(ranking.rows), even)
     legend, sections = Legend(), []
     for ranking in (ranking for ranking in report.leaderboard if ranking.setting in shares):
-        section, share = _section(ranking, legend), shares[ranking.setting]
+        section, share = _section(ranking, legend, columns_of(report)), shares[ranking.setting]
         cut = f"; the top {share} of {len(ranking.rows):,} rows" * (len(ranking.rows) > share)
         sections.append(Section(section.heading + cut, section.rows[:share]))
     notes = ["Accuracy in percent; the worst case is per image, and an upper bound.", *_rank_notes(sections)]
     alerts = list(_brief_alerts(report.leaderboard, legend))
     if left_out := len(report.leaderboard) - len(longest):
         notes.append(f"Not shown: {counted(left_out, 'more ranking')}.")
-    headers = [column.header for column in COLUMNS]
+    headers = [column.header for column in columns_of(report)]
     return TextTable("Leaderboard", headers, sections, report.run.reduced, alerts, notes + legend.notes())
 
 
@@ -100,18 +110,20 @@ def _brief_alerts(rankings: tuple[Ranking, ...], legend: Legend) -> Iterator[str
         yield "Not every row faced the same attacks."
 
 
-def _section(ranking: Ranking, legend: Legend) -> Section:
+def _section(ranking: Ranking, legend: Legend, columns: list[Column[LeaderboardRow]]) -> Section:
     lines = []
     for row, network in zip(ranking.rows, ranking.networks(), strict=True):
         named = row.model_copy(update={"network": network})
         writer = RowWriter(legend, named.name, ranking.setting)
-        lines.append([column.cell(named, writer) for column in COLUMNS])
+        lines.append([column.cell(named, writer) for column in columns])
     return Section(heading(ranking.setting), lines)
 
 
 def _method_notes(rankings: tuple[Ranking, ...]) -> Iterator[str]:
     yield "Accuracy in percent. In the worst case, an image counts only if it survives every attack."
     yield "Each worst case is an upper bound: a stronger attack may break more images."
+    if any(row.certified for ranking in rankings for row in ranking.rows):
+        yield PROVED_NOTE
     for ranking in rankings:
         if attacks := _attacks_faced(ranking):
             yield f"Attacks on {ranking.setting.dataset}, {ranking.setting.threat}: {attacks}."

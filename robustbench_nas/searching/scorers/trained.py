@@ -4,13 +4,18 @@ import math
 from dataclasses import dataclass
 from typing import Annotated, ClassVar
 
+import torch
 from pydantic import Field
+from torch import Tensor, nn
 
+from robustbench_nas.attacks.randomness import ImageGenerator
 from robustbench_nas.core.component import Component
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.results import TrialResult
+from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.core.values import Count
 from robustbench_nas.data.traits import DataTraits
+from robustbench_nas.defenses.certified import margins_of
 from robustbench_nas.plugins.components import create
 from robustbench_nas.searching.scorers.protocol import Objective, reward_of, squashed
 from robustbench_nas.searching.settings import SearchSettings
@@ -20,7 +25,7 @@ from robustbench_nas.training.settings import LoopSettings, TrainSettings
 
 HALVING = 3
 """Each further rung keeps one network in this many, and trains it this many times as long."""
-_IMAGES = 11_520
+_IMAGES, _BOUNDED_AT_ONCE = 11_520, 128
 _HELD_OUT, _HELD_OUT_UNTRAINED, _CHECK_STEPS = 1000, 256, 3
 
 
@@ -121,6 +126,22 @@ class TrainingScorer(Scoring):
         if result.measures and result.score is None:
             return reward_of(result.measures, self.objective)
         return super().reward(result)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CertifiedScorer(TrainingScorer):
+    """A short training with the defense `ibp`, scored by the interval loss on held-out images."""
+
+    def default_defense(self) -> str:
+        return "ibp"
+
+    @torch.no_grad()
+    def __call__(
+        self, model: nn.Module, x: Tensor, y: Tensor, threat: ThreatModel, generator: ImageGenerator
+    ) -> float:
+        batches = zip(x.split(_BOUNDED_AT_ONCE), y.split(_BOUNDED_AT_ONCE), strict=True)
+        worst = torch.cat([margins_of(model, *batch, threat).high for batch in batches])
+        return -float(nn.functional.cross_entropy(worst, y))
 
 
 def open_scorer(scorer: Component | None) -> Scoring:

@@ -1,0 +1,1 @@
+"""Bounds on what a network can compute from any allowed image."""

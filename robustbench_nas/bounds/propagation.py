@@ -1,0 +1,174 @@
+"""Bounds that hold in spite of rounding: intervals forward, and linear functions back (CROWN)."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from math import prod
+
+import torch
+from torch import Tensor
+
+from robustbench_nas.bounds.graph import Graph
+from robustbench_nas.bounds.nonlinear_rules import Nonlinear
+from robustbench_nas.bounds.patches import Patches
+from robustbench_nas.bounds.rule import Box, Lines, rounding
+from robustbench_nas.core.norms import NORMS
+from robustbench_nas.core.threat import ThreatModel
+
+_DUAL = {"l2": 2, "l1": torch.inf}
+_UNDERFLOW = 1e-30
+
+
+@dataclass
+class Bounds:
+    """For a few images, an interval around every value that the model can compute from an allowed one."""
+
+    graph: Graph
+    x: Tensor
+    threat: ThreatModel
+    most_values: int
+    """About how many numbers one tensor of rows may hold."""
+    boxes: list[Box]
+    lines: list[Lines]
+    """One for each rule, with the allowance for rounding in its spread."""
+
+    @classmethod
+    def of(cls, graph: Graph, x: Tensor, threat: ThreatModel, most_values: int, refined: int = 0) -> "Bounds":
+        """Before each activation, up to `refined` of an image's loosest intervals get linear bounds."""
+        # The evaluator lets an attack go this far.
+        threat = threat.with_eps(threat.eps + NORMS[threat.norm].slack(threat.eps))
+        image = _outward((x - threat.eps).clamp(0, 1), (x + threat.eps).clamp(0, 1))
+        bounds, is_exact = cls(graph, x, threat, most_values, [image], []), threat.norm == "linf"
+        done = set[int]()
+        for rule in graph.rules:
+            if isinstance(rule, Nonlinear):
+                # Over a box, the intervals of the first layer are as tight as any bounds.
+                if refined and not is_exact and (node := rule.inputs[0].node) not in done:
+                    bounds._refine(node, rule.looseness(bounds.boxes[node]), refined)
+                    done.add(node)
+                is_exact = False
+            given = [bounds.boxes[value.node] for value in rule.inputs]
+            (middle, radius, _), error = rule.interval(*given), rule.error(*given)
+            bounds.boxes.append(Box(middle, radius if error is None else radius + error + _UNDERFLOW))
+            bounds.lines.append(allowing(rule.lines(*given), error, middle))
+        return bounds
+
+    def at(self, images: Tensor | slice) -> "Bounds":
+        lines = [Lines(*(None if part is None else part[images] for part in own)) for own in self.lines]
+        return Bounds(
+            self.graph,
+            self.x[images],
+            self.threat,
+            self.most_values,
+            [box.at(images) for box in self.boxes],
+            lines,
+        )
+
+    def highest(
+        self, node: int, rows: Tensor, other_lines: Mapping[int, Lines] | None = None, stop: int = 0
+    ) -> Tensor:
+        """An upper bound on each of `rows`, of shape (images, rows, *node), times the node's values.
+
+        The rows go back as far as the node `stop`, and meet the intervals there.
+        """
+        waiting, terms = {node: rows}, [rows.new_zeros(rows.shape[:2])]
+        for place in range(node, stop, -1):
+            if place not in waiting:
+                continue
+            rows, rule = waiting.pop(place), self.graph.rules[place - 1]
+            offset, spread, slope, sway = (other_lines or {}).get(place, self.lines[place - 1])
+            if spread is not None:
+                sizes = rows.abs()
+                terms += [_dot(sizes, spread), *([] if offset is None else [_dot(rows, offset)])]
+            if slope is not None:
+                rows = rows * slope[:, None]
+                rows = rows if sway is None else rows.addcmul_(sizes, sway[:, None])
+            given = [] if rule.is_local else [self.boxes[value.node] for value in rule.inputs]
+            for value, part in zip(rule.inputs, rule.back(rows, *given), strict=True):
+                waiting[value.node] = waiting[value.node] + part if value.node in waiting else part
+        every = torch.stack([*terms, *(self._over(place, rows) for place, rows in waiting.items())])
+        return (every.sum(0) + every.abs().sum(0) * rounding(len(every))).nan_to_num(
+            torch.inf, torch.inf, torch.inf
+        )
+
+    def _over(self, node: int, rows: Tensor) -> Tensor:
+        box, sizes, share = self.boxes[node], rows.abs(), rounding(rows[0, 0].numel())
+        in_box = _dot(rows, box.middle) + _dot(sizes, box.radius + share * box.size)
+        if node or self.threat.norm == "linf":
+            return in_box
+        reach = (
+            self.threat.eps
+            * (1 + share)
+            * torch.linalg.vector_norm(rows.flatten(2), _DUAL[self.threat.norm], 2)
+        )
+        return in_box.minimum(_dot(rows, self.x) + _dot(sizes, share * self.x) + reach)
+
+    def widest(self) -> int:
+        return max(prod(box.middle.shape[1:]) for box in self.boxes)
+
+    def _refine(self, node: int, looseness: Tensor, most: int) -> None:
+        box = self.boxes[node]
+        low, high = box.low.contiguous(), box.high.contiguous()
+        if patches := Patches.of(self.graph, node, self.x.shape[1:]):
+            # Each place becomes a small image of its own.
+            counts, window = (looseness > 0).sum(1), patches.windows[0]
+            places = counts.nonzero()[counts[counts > 0].argsort()]
+            width = max(
+                self.boxes[place].middle.shape[1] * seen.side**2 for place, seen in patches.windows.items()
+            )
+            for part in places.split(max(1, self.most_values // width)) if len(places) else ():
+                at = part[:, 0], slice(None), part[:, 1], part[:, 2]
+                image = Box(*(window.cut(values, part) for values in self.boxes[0][:2]))  # type: ignore[arg-type]
+                small = replace(
+                    self,
+                    graph=patches.graph,
+                    x=window.cut(self.x, part),
+                    boxes=[image],
+                    lines=patches.lines(self.lines[:node], part),
+                )
+                ends = small.tightened(
+                    node, *(values[at][..., None, None] for values in (low, high, looseness)), most, width
+                )
+                low[at], high[at] = (end.flatten(1) for end in ends)
+        else:
+            low, high = self.tightened(node, low, high, looseness, most, self.widest())
+        self.boxes[node] = _outward(low, high)
+
+    def tightened(
+        self, node: int, low: Tensor, high: Tensor, looseness: Tensor, most: int, width: int
+    ) -> tuple[Tensor, Tensor]:
+        """No row on the way back has over `width` values."""
+        shape, (low, high, looseness) = low.shape, (part.flatten(1) for part in (low, high, looseness))
+        counts, most_rows = (
+            (looseness > 0).sum(1).clamp_max(most).tolist(),
+            max(1, self.most_values // (2 * width)),
+        )
+        together = max(1, most_rows // max(1, *counts))
+        for images in (slice(first, first + together) for first in range(0, len(counts), together)):
+            part, loosest = self.at(images), looseness[images].topk(max(counts[images])).indices
+            for places in loosest.split(most_rows, 1) if loosest.numel() else ():
+                rows = low.new_zeros(*places.shape, low.shape[1]).scatter_(2, places[..., None], 1.0)
+                upper, lower = part.highest(node, torch.cat([rows, -rows], 1).unflatten(2, shape[1:])).chunk(
+                    2, 1
+                )
+                high[images].scatter_reduce_(1, places, upper, "amin")
+                low[images].scatter_reduce_(1, places, -lower, "amax")
+        return low.view(shape), high.view(shape)
+
+
+def allowing(lines: Lines, error: Tensor | None, output: Tensor) -> Lines:
+    """`lines` in the output's shape, and wider by `error` and by the rounding of their own long sums."""
+    if lines.offset is None and error is None:
+        return lines
+    spread = sum((part for part in (lines.spread, error) if part is not None), torch.zeros_like(output))
+    size = spread if lines.offset is None else spread + lines.offset.abs()
+    wider = lines._replace(spread=spread + size * rounding(output[0].numel()))
+    return Lines(*(None if part is None else part.expand_as(output) for part in wider))
+
+
+def _outward(low: Tensor, high: Tensor) -> Box:
+    box = Box.between(low, high)
+    return Box(box.middle, box.radius + box.size * rounding(0))
+
+
+def _dot(rows: Tensor, values: Tensor) -> Tensor:
+    return (values.flatten(1)[:, None] @ rows.flatten(2).mT)[:, 0]

@@ -1,0 +1,57 @@
+"""Training against interval bounds, so that the network can be proved robust."""
+
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
+
+from robustbench_nas.attacks.randomness import ImageGenerator
+from robustbench_nas.bounds.graph import trace
+from robustbench_nas.bounds.rule import Box
+from robustbench_nas.core.threat import ThreatModel
+from robustbench_nas.core.values import Count, Share
+from robustbench_nas.defenses.adversarial import pgd_examples
+from robustbench_nas.defenses.protocol import attacked_in
+
+_FIRST_WIDTH, _GROWTH = 0.15, 15
+"""The mean radius in the loss is at most this share of the mean margin. It grows so much in a training."""
+
+
+def margins_of(model: nn.Module, x: Tensor, y: Tensor, threat: ThreatModel) -> Box:
+    """An interval around each logit less the true class's."""
+    if threat.norm == "linf":
+        image = Box.between((x - threat.eps).clamp(0, 1), (x + threat.eps).clamp(0, 1))
+    else:  # An L1 ball lies inside the L2 ball of its radius.
+        image = Box(x, x.new_full(x.shape, threat.eps), threat.eps)
+    return trace(model, x, training=True).margins(image, y)
+
+
+class IBP:
+    """The loss of the worst logits that intervals allow (Gowal et al. 2018)."""
+
+    _done = 1.0
+
+    def set_progress(self, done: float) -> None:
+        self._done = done
+
+    def __call__(
+        self, model: nn.Module, x: Tensor, y: Tensor, threat: ThreatModel, generator: ImageGenerator
+    ) -> Tensor:
+        middle, radius, _ = margins_of(model, x, y, threat)
+        # A new network's intervals are vast. Taken whole, they would silence it before it has learned.
+        widest = _FIRST_WIDTH * _GROWTH**self._done * middle.abs().mean()
+        share = (widest / radius.mean().clamp_min(1e-12)).clamp_max(1).detach()
+        return cross_entropy(middle + share * radius, y)
+
+
+class MTLIBP(IBP):
+    """A mix of the interval loss, whose share is `alpha`, and the adversarial one (De Palma et al. 2024)."""
+
+    def __init__(self, *, alpha: Share = 0.5, steps: Count = 1) -> None:
+        self.alpha, self.steps = alpha, steps
+
+    def __call__(
+        self, model: nn.Module, x: Tensor, y: Tensor, threat: ThreatModel, generator: ImageGenerator
+    ) -> Tensor:
+        # Only the intervals move batch norm's statistics, since a proof rests on those.
+        with attacked_in("batch", model):
+            attacked = cross_entropy(model(pgd_examples(model, x, y, threat, generator, steps=self.steps)), y)
+        return (1 - self.alpha) * attacked + self.alpha * super().__call__(model, x, y, threat, generator)
