@@ -22,6 +22,7 @@ nav:
       - docs/evaluating.md
       - docs/inputs.md
       - docs/analysis.md
+      - docs/certifying.md
       - docs/training.md
       - docs/searching.md
       - docs/strategies.md

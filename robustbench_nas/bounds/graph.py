@@ -51,7 +51,7 @@ class Graph:
             )
         middle, radius = (
             part.float() for part in self.intervals(image, len(self.rules))[last.inputs[0].node][:2]
-        )  # type: ignore[union-attr]
+        )
         weight = last.weight.float()
         logits = last.apply(middle, weight, None if last.bias is None else last.bias.float())
         return Box(

@@ -73,7 +73,7 @@ class Convolution(_Weighted):
         if given["transposed"] or self.weight.dim() != 4:
             raise NoRuleError("a convolution that is transposed, or not two-dimensional")
         self.stride, self.padding, self.dilation = (
-            (list(given[name]) * 2)[:2] for name in ("stride", "padding", "dilation")
+            (tuple(given[name]) * 2)[:2] for name in ("stride", "padding", "dilation")
         )
         self.groups = given["groups"]
         self.is_local = all(
@@ -94,7 +94,7 @@ class Convolution(_Weighted):
         stride, padding, dilation, groups = self.stride, self.padding, self.dilation, self.groups
         if channels <= 4 and groups == 1:  # There a CPU's kernel takes twice as long.
             return functional.fold(
-                weight.flatten(1).T @ rows.flatten(2), size, kernel, dilation, padding, stride
+                weight.flatten(1).T @ rows.flatten(2), tuple(size), kernel, dilation, padding, stride
             )
         unread = [
             (n + 2 * p - d * (k - 1) - 1) % s
@@ -124,7 +124,8 @@ class _Scaled(Rule):
         return [rows]
 
     def error(self, *boxes: Box) -> Tensor:
-        return ((boxes[0].size + abs(self.centre)) * self.factor.abs() + abs(self.shift)) * rounding(8)
+        centre, shift = (torch.as_tensor(part).abs() for part in (self.centre, self.shift))
+        return ((boxes[0].size + centre) * self.factor.abs() + shift) * rounding(8)
 
 
 class Arithmetic(_Scaled):
@@ -235,9 +236,12 @@ class BatchNorm(_Scaled):
     def __init__(self, call: Call) -> None:
         given, self.inputs = call.arguments, [call.value("input")]
         self._state = [given[name] for name in ("running_mean", "running_var", "weight", "bias")]
-        self._eps, self._shape = given.get("eps", given.get("epsilon")), (-1, *[1] * (call.output.dim() - 2))
+        self._eps, self._shape = (
+            given["eps" if "eps" in given else "epsilon"],
+            (-1, *[1] * (call.output.dim() - 2)),
+        )
         self.is_training = given.get("training", False)
-        self._momentum = given.get("momentum", given.get("exponential_average_factor"))
+        self._momentum = given["momentum" if "momentum" in given else "exponential_average_factor"]
         if not self.is_training:
             mean, variance, _, bias = self._state
             self.centre, self.factor = mean.view(self._shape), self._factor((variance + self._eps).rsqrt())
@@ -254,7 +258,10 @@ class BatchNorm(_Scaled):
         # The mean square is quicker than `var`, above all in the backward pass.
         deviations = middle - middle.detach().mean(over, keepdim=True)
         factor = self._factor((deviations.square().mean(over).float() + self._eps).rsqrt())
-        normalised = functional.batch_norm(middle, *self._state, True, self._momentum, self._eps)
+        mean, variance, weight, bias = self._state
+        normalised = functional.batch_norm(
+            middle, mean, variance, weight, bias, True, self._momentum, self._eps
+        )
         return Box(normalised, radius * factor.abs().to(radius.dtype))
 
 
@@ -268,7 +275,11 @@ class Reshape(Rule):
 
     def interval(self, *boxes: Box) -> Box:
         middle, radius, ball = boxes[0]
-        return Box(*(part.reshape(-1, *self._shape).to(self._dtype) for part in (middle, radius)), ball)
+        return Box(
+            middle.reshape(-1, *self._shape).to(self._dtype),
+            radius.reshape(-1, *self._shape).to(self._dtype),
+            ball,
+        )
 
     def back(self, rows: Tensor, *boxes: Box) -> Sequence[Tensor]:
         return [rows.reshape(*rows.shape[:2], *self.inputs[0].shape)]
@@ -277,14 +288,17 @@ class Reshape(Rule):
 @rule_for(
     "permute", "transpose", "slice", "select", "flip", "mean", "sum", "avg_pool2d", "_adaptive_avg_pool2d"
 )
-@rule_for("constant_pad_nd", "reflection_pad2d", "replication_pad2d", "upsample_nearest2d")
+@rule_for("constant_pad_nd", "reflection_pad2d", "replication_pad2d", "upsample_nearest2d", "expand")
 class Positive(Rule):
     """A linear call whose weights are all at least 0. Autograd knows its transpose."""
 
     def __init__(self, call: Call) -> None:
         self.inputs, self._call, given = [call.value("self")], call, call.arguments
         rank = len(self.inputs[0].shape) + 1
-        if "permute" in str(call.function):
+        if "expand" in str(call.function):
+            touched = [] if len(given["size"]) == rank else [0]
+            self._call = call._replace(arguments=given | {"size": [-1, *given["size"][1:]]})
+        elif "permute" in str(call.function):
             touched = [] if given["dims"][0] % rank == 0 else [0]
         else:
             named = [given[name] for name in ("dim", "dims", "dim0", "dim1") if name in given]

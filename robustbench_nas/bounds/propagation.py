@@ -38,12 +38,12 @@ class Bounds:
         threat = threat.with_eps(threat.eps + NORMS[threat.norm].slack(threat.eps))
         image = _outward((x - threat.eps).clamp(0, 1), (x + threat.eps).clamp(0, 1))
         bounds, is_exact = cls(graph, x, threat, most_values, [image], []), threat.norm == "linf"
-        done = set[int]()
+        done, clean = set[int](), graph.intervals(Box(x, 0 * x)) if refined else []
         for rule in graph.rules:
             if isinstance(rule, Nonlinear):
                 # Over a box, the intervals of the first layer are as tight as any bounds.
                 if refined and not is_exact and (node := rule.inputs[0].node) not in done:
-                    bounds._refine(node, rule.looseness(bounds.boxes[node]), refined)
+                    bounds._refine(rule, clean[node].middle, refined)
                     done.add(node)
                 is_exact = False
             given = [bounds.boxes[value.node] for value in rule.inputs]
@@ -105,19 +105,19 @@ class Bounds:
     def widest(self) -> int:
         return max(prod(box.middle.shape[1:]) for box in self.boxes)
 
-    def _refine(self, node: int, looseness: Tensor, most: int) -> None:
-        box = self.boxes[node]
+    def _refine(self, rule: Nonlinear, clean: Tensor, most: int) -> None:
+        box = self.boxes[node := rule.inputs[0].node]
         low, high = box.low.contiguous(), box.high.contiguous()
         if patches := Patches.of(self.graph, node, self.x.shape[1:]):
             # Each place becomes a small image of its own.
-            counts, window = (looseness > 0).sum(1), patches.windows[0]
+            counts, window = (rule.looseness(box) > 0).sum(1), patches.windows[0]
             places = counts.nonzero()[counts[counts > 0].argsort()]
             width = max(
                 self.boxes[place].middle.shape[1] * seen.side**2 for place, seen in patches.windows.items()
             )
             for part in places.split(max(1, self.most_values // width)) if len(places) else ():
                 at = part[:, 0], slice(None), part[:, 1], part[:, 2]
-                image = Box(*(window.cut(values, part) for values in self.boxes[0][:2]))  # type: ignore[arg-type]
+                image = Box(*(window.cut(values, part) for values in self.boxes[0][:2]))
                 small = replace(
                     self,
                     graph=patches.graph,
@@ -125,34 +125,38 @@ class Bounds:
                     boxes=[image],
                     lines=patches.lines(self.lines[:node], part),
                 )
-                ends = small.tightened(
-                    node, *(values[at][..., None, None] for values in (low, high, looseness)), most, width
-                )
+                lows, highs, cleans = (values[at][..., None, None] for values in (low, high, clean))
+                ends = small.tightened(rule, lows, highs, cleans, most, width)
                 low[at], high[at] = (end.flatten(1) for end in ends)
         else:
-            low, high = self.tightened(node, low, high, looseness, most, self.widest())
+            low, high = self.tightened(rule, low, high, clean, most, self.widest())
         self.boxes[node] = _outward(low, high)
 
     def tightened(
-        self, node: int, low: Tensor, high: Tensor, looseness: Tensor, most: int, width: int
+        self, rule: Nonlinear, low: Tensor, high: Tensor, clean: Tensor, most: int, width: int
     ) -> tuple[Tensor, Tensor]:
-        """No row on the way back has over `width` values."""
-        shape, (low, high, looseness) = low.shape, (part.flatten(1) for part in (low, high, looseness))
-        counts, most_rows = (
-            (looseness > 0).sum(1).clamp_max(most).tolist(),
-            max(1, self.most_values // (2 * width)),
+        """The ends of the rule's inputs. No row on the way back has over `width` values."""
+        shape, ends, most_rows = (
+            low.shape,
+            torch.stack([high, -low], 1).flatten(1),
+            max(1, self.most_values // width),
         )
-        together = max(1, most_rows // max(1, *counts))
-        for images in (slice(first, first + together) for first in range(0, len(counts), together)):
-            part, loosest = self.at(images), looseness[images].topk(max(counts[images])).indices
-            for places in loosest.split(most_rows, 1) if loosest.numel() else ():
-                rows = low.new_zeros(*places.shape, low.shape[1]).scatter_(2, places[..., None], 1.0)
-                upper, lower = part.highest(node, torch.cat([rows, -rows], 1).unflatten(2, shape[1:])).chunk(
-                    2, 1
-                )
-                high[images].scatter_reduce_(1, places, upper, "amin")
-                low[images].scatter_reduce_(1, places, -lower, "amax")
-        return low.view(shape), high.view(shape)
+        size = ends.shape[1] // 2
+        # The end that faces zero comes first. If it does not reach zero, a ReLU has no need of the other.
+        for is_lower in (clean.flatten(1) > 0, clean.flatten(1) <= 0):
+            looseness = rule.looseness(Box.between(-ends[:, size:], ends[:, :size]))
+            counts = (looseness > 0).sum(1).clamp_max(most).tolist()
+            together = max(1, most_rows // max(1, *counts))
+            for images in (slice(first, first + together) for first in range(0, len(counts), together)):
+                part, loosest = self.at(images), looseness[images].topk(max(counts[images])).indices
+                for places in loosest.split(most_rows, 1) if loosest.numel() else ():
+                    sides = is_lower[images].gather(1, places)
+                    rows = ends.new_zeros(*places.shape, size).scatter_(
+                        2, places[..., None], 1 - 2 * sides[..., None].to(ends)
+                    )
+                    found = part.highest(rule.inputs[0].node, rows.unflatten(2, shape[1:]))
+                    ends[images].scatter_reduce_(1, places + size * sides, found, "amin")
+        return -ends[:, size:].view(shape), ends[:, :size].view(shape)
 
 
 def allowing(lines: Lines, error: Tensor | None, output: Tensor) -> Lines:

@@ -113,7 +113,7 @@ class NetworkSize(Frozen):
     stem_stride: Literal[1, 2] = 1
     """2 halves the resolution at once, for about a quarter of the work."""
     max_multiply_adds: Positive | None = Field(None, exclude_if=lambda cap: not cap)
-    """If set, `channels` is the most that keep within it."""
+    """If set, the network gets as many channels as fit within so many multiply-adds."""
 
     def for_kind(self, kind: type) -> "NetworkSize":
         """With the defaults of that kind of genotype, for what was left out."""

@@ -57,6 +57,7 @@ class ThreatModel(Frozen):
         return f"{round(levels)}/255" if is_fraction else f"{self.eps:.12g}"
 
     def with_eps(self, eps: float) -> ThreatModel:
+        """The same norm with another budget."""
         return ThreatModel(norm=self.norm, eps=eps)
 
     def default_step(self, steps: int) -> float:

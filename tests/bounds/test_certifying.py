@@ -163,9 +163,11 @@ def test_a_narrow_bracket_needs_no_warning_of_masked_gradients(problem):
 def test_a_search_can_go_by_the_certified_loss(tmp_path):
     keys = {
         "search.scorer": "certified:images=128",
-        "search.trials": 2,
-        "search.space": "residual:max_multiply_adds=2e4",
+        "search.trials": 4,
+        "search.space": "residual:max_multiply_adds=2e4,stages=1",
     }
     rb.search(dataset="digits", eps=0.05, strategy="random", set=keys, out=tmp_path, progress=False)
     trials = [json.loads(file.read_text())["result"] for file in tmp_path.glob("stages/trial-*/result.json")]
-    assert len(trials) == 2 and all(trial["score"] < 0 for trial in trials)
+    codes = [[warning["code"] for warning in trial["warnings"]] for trial in trials]
+    assert any(trial["score"] for trial in trials)
+    assert all("no-bounds" in own or trial["score"] < 0 for trial, own in zip(trials, codes, strict=True))

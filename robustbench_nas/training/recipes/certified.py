@@ -8,7 +8,7 @@ from pydantic import Field
 from robustbench_nas.core.values import Positive
 from robustbench_nas.training.recipes.published import Recipe
 
-_IMAGES, _MOST_AN_EPOCH, _BATCH = 300_000, 59_776, 128
+_IMAGES, _MOST_AN_EPOCH, _BATCH = 360_000, 59_776, 128
 
 
 def certified_mnist(*, length: Annotated[Positive, Field(le=1000)] = 1.0) -> Recipe:
@@ -18,17 +18,17 @@ def certified_mnist(*, length: Annotated[Positive, Field(le=1000)] = 1.0) -> Rec
         "source": "rbnas; tuned on held-out training images of MNIST",
         "dataset": "mnist",
         "eps": 0.3,
-        "models": ["interval-net:threshold=true"],
+        "models": ["interval-net:width=1.5,threshold=true"],
         "defenses": ["ibp"],
         "train": {
             "optimizer": "adam",
-            "lr": 0.005,
+            "lr": 0.015,
             "weight_decay": 0,
             "clip": 10,
             "schedule": "linear",
             "warmup": 0.02,
-            "eps_warmup": 0.2,
-            "eps_scale": 1,
+            "eps_warmup": 0.4,
+            "eps_scale": 1.05,
             "average": 0,
             "epochs": epochs,
             "epoch_images": _BATCH * math.ceil(length * _IMAGES / epochs / _BATCH),
