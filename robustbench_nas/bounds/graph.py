@@ -89,6 +89,10 @@ class _Tracer:
         varies = any(map(self.varies, leaves_of((args, kwargs))))
         if not varies or name in _READ_ONLY_SHAPES:
             return function(*args, **kwargs)
+        # The length of what `nonzero` finds can steer Python without any further call.
+        indices = [part for part in leaves_of(args[1:]) if self.varies(part) and part.dtype == torch.bool]
+        if torch.Tag.dynamic_output_shape in function.tags and (name != "index" or indices):
+            self.refusal = self.refusal or NoRuleError(f"{name}, whose size depends on the image")
         given = map_tensors(self._argument, named_arguments(function, args, kwargs))
         is_in_place = name.endswith("_")
         if is_in_place and isinstance(given.get("self"), Tensor):
@@ -117,9 +121,7 @@ class _Tracer:
         if not self.varies(tensor):
             return tensor if self._training else tensor.clone()
         if id(tensor) not in self._values:
-            self._calls.append(
-                NoRuleError("a tensor that was changed through a view, or a call's second result")
-            )
+            self._calls.append(NoRuleError("a split, or a tensor that was changed through a view of it"))
             return Value(len(self._calls), tuple(tensor.shape[1:]))
         return self._values[id(tensor)]
 

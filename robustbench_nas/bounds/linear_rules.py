@@ -204,12 +204,11 @@ def _sum(call: Call) -> Rule:
 
 
 class Sum(Rule):
-    is_local = True
-
     def __init__(self, terms: Sequence[Value], signs: Sequence[float], call: Call) -> None:
-        if any(term.shape != call.output.shape[1:] for term in terms):
-            raise NoRuleError("a sum of tensors of unlike shapes")
+        if any(len(term.shape) + 1 != call.output.dim() for term in terms):
+            raise NoRuleError("a sum across the batch")
         self.inputs, self._signs = terms, signs
+        self.is_local = terms[0].shape == terms[1].shape
 
     def interval(self, *boxes: Box) -> Box:
         (first, second), (one, other) = boxes, self._signs
@@ -219,10 +218,17 @@ class Sum(Rule):
         )
 
     def back(self, rows: Tensor, *boxes: Box) -> Sequence[Tensor]:
-        return [_times(rows, sign) for sign in self._signs]
+        parts = [_times(rows, sign) for sign in self._signs]
+        if self.is_local:
+            return parts
+        return [
+            part.sum_to_size(*rows.shape[:2], *own.shape)
+            for part, own in zip(parts, self.inputs, strict=True)
+        ]
 
     def error(self, *boxes: Box) -> Tensor:
-        return (abs(self._signs[0]) * boxes[0].size + abs(self._signs[1]) * boxes[1].size) * rounding(0)
+        size = abs(self._signs[0]) * boxes[0].size + abs(self._signs[1]) * boxes[1].size
+        return size * rounding(size.numel() // min(box.middle.numel() for box in boxes))
 
 
 def _times(values: Tensor, factor: float) -> Tensor:

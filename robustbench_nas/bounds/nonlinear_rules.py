@@ -122,6 +122,8 @@ class MaxPool(Nonlinear):
 
     def __init__(self, call: Call) -> None:
         self.inputs, given = [call.value("self")], call.arguments
+        if call.output.dim() != 4:
+            raise NoRuleError("max pooling of a tensor without channels")
         self._options = [
             given[name] for name in ("kernel_size", "stride", "padding", "dilation", "ceil_mode")
         ]

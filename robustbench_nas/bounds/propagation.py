@@ -175,4 +175,4 @@ def _outward(low: Tensor, high: Tensor) -> Box:
 
 
 def _dot(rows: Tensor, values: Tensor) -> Tensor:
-    return (values.flatten(1)[:, None] @ rows.flatten(2).mT)[:, 0]
+    return (values.reshape(len(values), 1, -1) @ rows.reshape(*rows.shape[:2], -1).mT)[:, 0]

@@ -79,6 +79,8 @@ class Code(StrEnum):
     verdicts are votes](../analysis.md#random-models)."""
     BATCH_DEPENDENT = auto()
     """Replacing half a batch moves the other images' logits by over 0.1% of the leading two."""
+    STATEFUL_MODEL = auto()
+    """A query changes the answer to the next. The model answers each from the state in which it came."""
     NAN_LOGITS = auto()
     """A clean or attacked image, anywhere in the test set, gives NaN. It counts as misclassified."""
 

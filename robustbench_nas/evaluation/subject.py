@@ -41,6 +41,7 @@ class Traits:
     gradient_error: str = ""
     classes: int = 0
     has_state: bool = False
+    remembers: bool = False
     averaged_passes: int | None = None
     """How many passes of a random model the user wants averaged."""
     possible_outputs: tuple[str, ...] = ()
@@ -225,6 +226,7 @@ def _traits(model: Classifier, images: Images, x: Tensor, batch_size: int) -> Tr
         gradient_error=gradient_error(model, x[: min(batch_size, 2)]),
         classes=first.shape[1],
         has_state=model.first_state is not None,
+        remembers=model.remembers,
         possible_outputs=model.possible_outputs,
     )
 

@@ -11,6 +11,7 @@ from robustbench_nas.core.errors import DeviceError, InputError, PluginError
 from robustbench_nas.models.borrowing import all_modules, borrowed
 from robustbench_nas.models.outputs import UnreadableOutput, score_tables, two_classes
 from robustbench_nas.models.state import FirstState
+from robustbench_nas.runtime.seeding import seeded_globals
 from robustbench_nas.runtime.torch_internals import write_count
 
 _MEMORY_MESSAGES = ("out of memory", "can't allocate memory", "not enough memory")
@@ -40,6 +41,8 @@ class Classifier(nn.Module):
         self.possible_outputs: tuple[str, ...] = ()
         self.first_state: FirstState | None = None
         """A model that remembers its queries gets each from this state."""
+        self.remembers = False
+        """Whether one query was seen to change the answer to the next."""
         self.learns = ""
         """The name of a weight that changes with each call, if one does."""
 
@@ -130,7 +133,7 @@ def _try_out(classifier: Classifier, x: Tensor, state: FirstState) -> None:
     before = {name: write_count(weight) for name, weight in weights.items()}
     scores = classifier(x)
     if state.restore():
-        classifier.first_state = state
+        _study_state(classifier, x, state)
     # Some layers write to their weights without changing them, or set them up in their first call.
     if written := {
         name: weight.clone() for name, weight in weights.items() if write_count(weight) != before[name]
@@ -145,6 +148,23 @@ def _try_out(classifier: Classifier, x: Tensor, state: FirstState) -> None:
         wild = (x, 1 - x, noise, _WILD_PIXEL * (noise - 0.5), _WILD_PIXEL * (0.5 - noise))
         values = torch.cat([classifier(images)[:, 1] for images in wild])
         classifier.gives_one_probability = not ((values < 0) | (values > 1)).any()
+
+
+def _study_state(classifier: Classifier, x: Tensor, state: FirstState) -> None:
+    """A cache that the first call fills, and that changes no answer, is no state."""
+
+    def answers(images: Tensor) -> Tensor:
+        with seeded_globals(0, x.device):
+            return classifier(images)
+
+    near, modules = 0.98 * x + 0.01, all_modules(classifier.model)
+    fresh = answers(near)
+    state.restore()
+    answers(x)
+    after_one = FirstState(modules)
+    classifier.remembers = not torch.allclose(answers(near), fresh, 1e-4, 1e-6, equal_nan=True)
+    if after_one.restore() or classifier.remembers:
+        classifier.first_state = state
 
 
 def _exported_batch_sizes(modules: list[nn.Module]) -> list[int]:

@@ -23,7 +23,7 @@ class FirstState:
         }
 
     def restore(self) -> bool:
-        """Whether anything had changed. Values come back as copies, since a graph may still need the old."""
+        """Whether anything had changed. Tensors come back as copies, since a graph may still need the old."""
         has_changed = False
         for module, kept in self._kept.items():
             now = own_values(module)
@@ -53,7 +53,19 @@ class _Kept:
         return value is self._value and _mark(value) == self._mark
 
     def renewed(self) -> Any:
-        self._value = _copied(self._copy)
+        # A container is refilled, since a hook may hold it too.
+        if _mark(self._value) == self._mark:
+            return self._value
+        if isinstance(self._value, np.ndarray):
+            self._value[...] = self._copy
+        elif isinstance(self._value, list | deque):
+            self._value.clear()
+            self._value.extend(self._copy)
+        elif isinstance(self._value, dict | set):
+            self._value.clear()
+            self._value.update(self._copy)
+        else:
+            self._value = _copied(self._copy)
         self._mark = _mark(self._value)
         return self._value
 

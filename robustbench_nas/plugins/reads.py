@@ -66,6 +66,8 @@ def _is_users_call(frame: FrameType | None, *, through_libraries: bool) -> bool:
     """A library opens a file on the user's behalf, but reads variables for its own sake."""
     while frame := frame and frame.f_back:
         module, file = str(frame.f_globals.get("__name__")), frame.f_code.co_filename
+        if frame.f_code.co_name in ("copy", "__iter__") and module in ("os", "collections.abc"):
+            return False  # All variables are copied for a child process, and most differ from shell to shell.
         if module in (__name__, "robustbench_nas.plugins.user_files", "os", "collections.abc"):
             continue
         if module == "__main__" or not (file.startswith("<") or is_library(file)):

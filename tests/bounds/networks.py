@@ -45,6 +45,7 @@ MIDDLES = {
     "upsampled": lambda net, x: F.interpolate(x[:, :, :4, :4], scale_factor=2),
     "arithmetic": lambda net, x: (1 - x) / -3 + net.norm.bias.view(-1, 1, 1) * x.relu(),
     "gated": lambda net, x: x * x.mean((2, 3), keepdim=True).sigmoid() + x.flip(1) * x,
+    "centred": lambda net, x: (x - x.mean((2, 3), keepdim=True)) * x.mean((1, 2, 3))[:, None, None, None],
     "means": lambda net, x: x.mean(2, keepdim=True).sum(3, keepdim=True).expand(-1, -1, 2, 2),
 }
 

@@ -74,6 +74,7 @@ UNBOUNDED = {
     "decision": lambda model, x: model(x if x.max() <= 1 else -x),
     "numpy": lambda model, x: model(x + torch.from_numpy(x.detach().numpy().copy())),
     "tolist": lambda model, x: model(x + torch.tensor(x.tolist())),
+    "nonzero": lambda model, x: model(-x if len((x > 1).nonzero()) else x),
     "view": through_a_view,
     "batch": lambda model, x: model(x - x.mean(0)),
     "other steps": lambda model, x: model(x if len(x) < 10 else 1 - x),

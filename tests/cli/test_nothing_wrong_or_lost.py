@@ -91,8 +91,8 @@ def stages():
     return {path.name for path in Path("run/stages").iterdir()}
 
 
-def rows():
-    return json.loads(rbnas("leaderboard", "run", "--json").out)["leaderboard"][0]["rows"]
+def rows(folder="run"):
+    return json.loads(rbnas("leaderboard", folder, "--json").out)["leaderboard"][0]["rows"]
 
 
 @pytest.mark.parametrize(
@@ -168,7 +168,6 @@ def test_a_report_replaces_a_report_but_not_the_users_page():
 
 AT_ONCE = """
 import os, sys, time
-import robustbench_nas.api.stored_evaluation, robustbench_nas.cli.evaluate, robustbench_nas.stages.compute
 from tests.command import rbnas
 
 def started(*arguments):
@@ -176,40 +175,34 @@ def started(*arguments):
         os._exit(rbnas(*arguments).code)
     return child
 
-waiting = [started(*sys.argv[1:], "--label", f"row{n}", "--weights", f"{n}.pth") for n in range(8)]
-while waiting:
-    rbnas("clean", "run", "--yes")
-    time.sleep(0.05)
-    for child in waiting[:]:
-        ended, status = os.waitpid(child, os.WNOHANG)
-        assert status == 0
-        waiting = [other for other in waiting if other != ended]
+rbnas(*sys.argv[2:], "--weights", "a.pth", "--out", "warm-up")
+for folder in (f"run{number}" for number in range(int(sys.argv[1]))):
+    flags = [*sys.argv[2:], "--out", folder]
+    waiting = [started(*flags, "--label", f"row{n}", "--weights", f"{n}.pth") for n in range(8)]
+    while waiting:
+        rbnas("clean", folder, "--yes")
+        time.sleep(0.1)
+        for child in waiting[:]:
+            ended, status = os.waitpid(child, os.WNOHANG)
+            assert status == 0
+            waiting = [other for other in waiting if other != ended]
 """
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("_", range(int(os.environ.get("RBNAS_REPEATS", 1))))
-def test_eight_evaluations_at_once_beside_cleaning_lose_nothing(exact, _):
-    """They are forked after the imports, so that they really start together."""
+def test_eight_evaluations_at_once_beside_cleaning_lose_nothing(exact):
+    """They are forked after a warm-up, so that they really start together. RBNAS_REPEATS repeats that."""
     for number in range(8):
         torch.save({name: 2**number * value for name, value in torch.load("a.pth").items()}, f"{number}.pth")
-    flags = [
-        "evaluate",
-        "net.py:build",
-        "--dataset",
-        "data.npz",
-        "--eps",
-        EPS,
-        "--out",
-        "run",
-        "--workers",
-        1,
-    ]
+    flags = ["evaluate", "net.py:build", "--dataset", "data.npz", "--eps", EPS, "--workers", 1]
+    repeats = int(os.environ.get("RBNAS_REPEATS", 1))
     environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2]), "OMP_NUM_THREADS": "1"}
-    subprocess.run(
-        [sys.executable, "-c", AT_ONCE, *map(str, flags)], check=True, env=environment, timeout=600
-    )
-    assert rbnas("clean", "run", "--yes").code == 0
-    assert sorted(row["network"] for row in rows()) == [f"row{number}" for number in range(8)]
-    assert [row["worst_case"]["mean"] for row in rows()] == pytest.approx([exact] * 8)
-    assert len(json.loads(Path("run/report/leaderboard.json").read_text())["leaderboard"][0]["rows"]) == 8
+    subprocess.run([sys.executable, "-c", AT_ONCE, *map(str, [repeats, *flags])], check=True, env=environment)
+    for folder in (f"run{number}" for number in range(repeats)):
+        assert rbnas("clean", folder, "--yes").code == 0
+        assert sorted(row["network"] for row in rows(folder)) == [f"row{number}" for number in range(8)]
+        assert [row["worst_case"]["mean"] for row in rows(folder)] == pytest.approx([exact] * 8)
+        assert (
+            len(json.loads(Path(folder, "report/leaderboard.json").read_text())["leaderboard"][0]["rows"])
+            == 8
+        )

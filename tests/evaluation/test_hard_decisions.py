@@ -48,6 +48,9 @@ SAME_ANSWERS = {
     ),
     "nearest neighbours": nearest_of_six,
     "a comparison": lambda model, x: (model(x) > model(x).flip(1)).float(),
+    "masks": lambda model, x: torch.where(
+        model(x) > model(x).flip(1), torch.tensor(True), torch.tensor(False)
+    ).float(),
     "reentrant checkpointing": lambda model, x: checkpoint(model, x, use_reentrant=True),
 }
 
@@ -103,8 +106,29 @@ class Remembers(nn.Module):
 def test_a_model_that_remembers_is_judged_from_its_first_state_and_keeps_it(problem):
     model, x, y, truth = problem
     remembering = Remembers(model)
-    assert rb.evaluate(remembering, x, y, eps=EPS, attacks=PGD).robust.tolist() == truth.tolist()
+    result = rb.evaluate(remembering, x, y, eps=EPS, attacks=PGD, certify=True)
+    assert result.robust.tolist() == truth.tolist()
     assert remembering.seen == []
+    assert result.certified is None and "stateful-model" in [warning.code for warning in result.warnings]
+
+
+def test_a_hook_still_reaches_its_dict_and_a_cache_is_not_built_for_each_query(problem):
+    model, x, y, truth = problem
+    found, built, inner = {}, [], copy.deepcopy(model)
+    inner.register_forward_hook(lambda *call: found.update(logits=call[2]))
+    hooked = Around(inner, lambda net, x: (net(x), hooked.found["logits"])[1])
+    hooked.found = found
+
+    def caching(net, x):
+        if not hasattr(net, "bank"):
+            net.bank = built.append(1) or torch.zeros(2)
+        return net(x) + net.bank
+
+    for given in (hooked, Around(copy.deepcopy(model), caching)):
+        result = rb.evaluate(given, x, y, eps=EPS, attacks=PGD)
+        assert (result.robust.tolist(), result.warnings) == (truth.tolist(), [])
+        assert torch.equal(given(1 - x), model(1 - x))
+    assert len(built) <= 4
 
 
 def test_a_model_that_learns_from_its_queries_is_refused_by_its_weight(problem):

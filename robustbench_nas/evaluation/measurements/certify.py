@@ -56,8 +56,8 @@ class Certify(Measurement):
 def _prover(session: Session) -> Prover:
     model, traits = session.subject.model, session.subject.traits
     graph = trace(model, sample_of(session.images, session.device))
-    if traits.is_random or traits.depends_on_batch:
-        raise NoRuleError("a model that is random, or whose answers depend on its batch")
+    if traits.is_random or traits.depends_on_batch or traits.has_state:
+        raise NoRuleError("a model that is random, depends on its batch, or changes as it is called")
     return Prover(graph, session.threat)
 
 

@@ -35,6 +35,10 @@ _PROBABILITIES = Code.PROBABILITIES(
     "The model returns probabilities. An attack that did not see through them saw their logarithm, "
     "which hides the gradient where one rounds to zero. Return logits instead.",
 )
+_STATEFUL = Code.STATEFUL_MODEL(
+    "The model's answers depend on its earlier queries. It answered each from its first state, as a new copy "
+    "of it would."
+)
 _BATCH_DEPENDENT = Code.BATCH_DEPENDENT(
     "An image's output depends on the other images in its batch, as with batch norm that keeps no "
     "running statistics. Every figure depends on how the images were batched.",
@@ -66,6 +70,7 @@ def inspect_in(session: Session, screen_first: bool = False) -> Outcome:
         _RANDOM: traits.is_random,
         _PROBABILITIES: traits.gives_probabilities,
         _BATCH_DEPENDENT: traits.depends_on_batch,
+        _STATEFUL: traits.remembers,
     }
     with session.seeded():
         caveats = [

@@ -142,7 +142,7 @@ def _jump(name: str, others: list[Any], *, is_first: bool) -> Any:
     if name in ("mul", "rmul") and len(others) == 1:
         return others[0]
     if name in ("where", "masked_fill") and len(others) == 2:
-        return (others[0] - others[1]) * (1 if name == "where" else -1)
+        return (1.0 * others[0] - 1.0 * others[1]) * (1 if name == "where" else -1)
     return None
 
 
