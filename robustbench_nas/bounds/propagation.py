@@ -78,7 +78,7 @@ class Bounds:
             offset, spread, slope, sway = (other_lines or {}).get(place, self.lines[place - 1])
             if spread is not None:
                 sizes = rows.abs()
-                terms += [_dot(sizes, spread), *([] if offset is None else [_dot(rows, offset)])]
+                terms += [_dot(sizes, spread), *([] if offset is None else [_careful_dot(rows, offset)])]
             if slope is not None:
                 rows = rows * slope[:, None]
                 rows = rows if sway is None else rows.addcmul_(sizes, sway[:, None])
@@ -92,7 +92,9 @@ class Bounds:
 
     def _over(self, node: int, rows: Tensor) -> Tensor:
         box, sizes, share = self.boxes[node], rows.abs(), rounding(rows[0, 0].numel())
-        in_box = _dot(rows, box.middle) + _dot(sizes, box.radius + share * box.size)
+        in_box = _careful_dot(rows, box.middle) + _dot(
+            sizes, box.radius * (1 + share) + _careful_rounding(box.middle) * box.size
+        )
         if node or self.threat.norm == "linf":
             return in_box
         reach = (
@@ -164,8 +166,8 @@ def allowing(lines: Lines, error: Tensor | None, output: Tensor) -> Lines:
     if lines.offset is None and error is None:
         return lines
     spread = sum((part for part in (lines.spread, error) if part is not None), torch.zeros_like(output))
-    size = spread if lines.offset is None else spread + lines.offset.abs()
-    wider = lines._replace(spread=spread + size * rounding(output[0].numel()))
+    slip = 0 if lines.offset is None else lines.offset.abs() * _careful_rounding(output)
+    wider = lines._replace(spread=(spread + slip) * (1 + rounding(output[0].numel())))
     return Lines(*(None if part is None else part.expand_as(output) for part in wider))
 
 
@@ -176,3 +178,14 @@ def _outward(low: Tensor, high: Tensor) -> Box:
 
 def _dot(rows: Tensor, values: Tensor) -> Tensor:
     return (values.reshape(len(values), 1, -1) @ rows.reshape(*rows.shape[:2], -1).mT)[:, 0]
+
+
+def _careful_dot(rows: Tensor, values: Tensor) -> Tensor:
+    """For terms that cancel. Summed in two rounds, an image's 3,072 values round no worse than 128 do."""
+    if values.dim() < 3:
+        return _dot(rows, values)
+    return (rows * values[:, None]).flatten(2, -2).sum(2).sum(2)
+
+
+def _careful_rounding(values: Tensor) -> float:
+    return rounding(values[0].numel() if values.dim() < 3 else prod(values.shape[1:-1]) + values.shape[-1])

@@ -99,7 +99,7 @@ def _rankings(report: RunResults, run: RunFolder) -> Iterator[_Draft]:
         best = [
             (f"{network} + {entry.defense}", entry, records)
             for entry, network in zip(ranking.rows[:MOST_ROWS], ranking.networks(), strict=False)
-            if entry.rank and (records := _records(run, entry.models))
+            if entry.interval and (records := _records(run, entry.models))
         ]
         # A sweep of eps ranks the same models at each eps, and one plot of them is enough.
         models = frozenset(key for _, entry, _ in best for key in entry.models)
