@@ -86,6 +86,8 @@ class _Tracer:
         name = function.overloadpacket.__name__
         if torch.Tag.nondeterministic_seeded in function.tags and not self._training:
             self.refusal = self.refusal or NoRuleError(f"the random call {name}")
+        if self._training and name in ("bernoulli_", "native_dropout"):
+            return self._without_dropout(name, args)
         varies = any(map(self.varies, leaves_of((args, kwargs))))
         if not varies or name in _READ_ONLY_SHAPES:
             return function(*args, **kwargs)
@@ -116,6 +118,14 @@ class _Tracer:
         }
         self._values[id(output)] = Value(len(self._calls), tuple(output.shape[1:]))
         return result
+
+    def _without_dropout(self, name: str, args: Any) -> Any:
+        """A training bounds the network as it will be used."""
+        if name == "bernoulli_":
+            return args[0].fill_(args[1] if len(args) > 1 else 0.5)
+        return self.on_call(torch.ops.aten.clone.default, args[:1], {}), torch.ones_like(
+            args[0], dtype=torch.bool
+        )
 
     def _argument(self, tensor: Tensor) -> Tensor | Value:
         if not self.varies(tensor):

@@ -32,9 +32,10 @@ def fast_copy(model: nn.Module, x: Tensor, seen_as: Callable[[nn.Module], nn.Mod
         return None
     # Flat backgrounds make ties in max pools, which each layout may break in its own way.
     x = x + 0.01 * (torch.rand(x.shape, generator=torch.Generator().manual_seed(0)).to(x) - x)
+    seen = seen_as(model)  # This may run the model, which must not count as a use of its layers.
     with _Layers(model.named_modules() if has_plain_layers else ()) as layers:
         point = x.clone().requires_grad_()
-        logits = seen_as(model)(point)
+        logits = seen(point)
     if not (layers.pairs or denoises):
         return None
     # On a GPU channels-last gains little in float32, and meets faults of pooling and batch norm. On a CPU

@@ -46,7 +46,7 @@ def test_every_defense_stays_in_the_ball_and_leaves_the_model_ready_to_train(nam
     model = nn.Sequential(nn.Conv2d(1, 2, 3), nn.BatchNorm2d(2), nn.Tanh(), nn.Flatten(), nn.Linear(8, 3))
     model.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].detach()))
     loss = loss_of(name, model, x, y, threat)
-    assert all(threat.allows(images, x).all() for images in seen)
+    assert all(threat.allows(images, x[: len(images)]).all() for images in seen)
     assert all(module.training for module in model.modules())
     assert all(parameter.grad is None for parameter in model.parameters())
     assert (loss > functional.cross_entropy(model(x), y) + 1e-4) == (name != "standard")
