@@ -3,7 +3,7 @@
 import os
 import time
 import uuid
-from collections.abc import Collection
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -26,14 +26,14 @@ def write_atomically(path: Path, content: bytes | str) -> None:
         partial.unlink(missing_ok=True)
 
 
-def remove_leftovers(folder: Path, *, locked: Collection[Path] = ()) -> None:
+def remove_leftovers(folder: Path, *, is_locked: Callable[[Path], bool] = lambda _: False) -> None:
     """Delete what killed writes left in `folder`.
 
-    Nobody else can be writing the `locked` files. Another command may be writing any other, so those
+    Nobody else can be writing a file that `is_locked`. Another command may be writing any other, so those
     leftovers go only when old.
     """
     for partial in folder.glob(".*.partial"):
         target = folder / partial.name[1:].rsplit(".", 2)[0]
         with suppress(FileNotFoundError):
-            if target in locked or time.time() - partial.stat().st_mtime > ABANDONED_AFTER_SECONDS:
+            if is_locked(target) or time.time() - partial.stat().st_mtime > ABANDONED_AFTER_SECONDS:
                 partial.unlink()

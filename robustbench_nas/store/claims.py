@@ -25,8 +25,7 @@ def claim(stage: StageFolder) -> Iterator[None]:
     """Be the only process that writes to the stage, or raise ClaimedError."""
     stage.path.mkdir(parents=True, exist_ok=True)
     with _locked(stage):
-        written = (stage.checkpoint_file, stage.model_file, stage.genotype_file, stage.record_file)
-        remove_leftovers(stage.path, locked=(*written, stage.digest_file, stage.failure_file))
+        remove_leftovers(stage.path, is_locked=lambda file: file != stage.spec_file)
         try:
             _holder_file(stage).write_text(this_process(), encoding="utf-8")
             yield
