@@ -27,5 +27,5 @@ def test_leftovers_go_unless_someone_may_still_be_writing_them(tmp_path):
         file.touch()
     for file in (old, other):
         os.utime(file, (0, 0))
-    remove_leftovers(tmp_path, locked=[tmp_path / "a.pt"])
+    remove_leftovers(tmp_path, is_locked=lambda file: file in [tmp_path / "a.pt"])
     assert set(tmp_path.iterdir()) == {fresh, other}
