@@ -13,7 +13,7 @@ setup: .venv/installed
 # torchattacks pins an old `requests` that it never imports, so it goes in without its dependencies.
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[dev,slurm,optuna,tensorboard,hf]"
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[dev,slurm,optuna,tensorboard,hf,onnx]"
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --no-deps torchattacks
 	touch $@
 

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from robustbench_nas.api.audit import audit_search
     from robustbench_nas.api.comparison import compare_strategies
     from robustbench_nas.api.evaluation import certify, compare_attacks, distances, evaluate
+    from robustbench_nas.api.models import load_model
     from robustbench_nas.api.reports import load_report
     from robustbench_nas.api.verbs import bench, search, train
     from robustbench_nas.attacks.protocol import Attack
@@ -22,7 +23,8 @@ if TYPE_CHECKING:
     from robustbench_nas.data.datasets import Dataset
     from robustbench_nas.defenses.protocol import Defense
     from robustbench_nas.evaluation.result import Evaluation
-    from robustbench_nas.models.api import create_model, load_model
+    from robustbench_nas.models.api import create_model
+    from robustbench_nas.models.io.exporting import export_model
     from robustbench_nas.reporting.report import Report
     from robustbench_nas.searching.scorers.protocol import Scorer
     from robustbench_nas.searching.scorers.trained import TrainingScorer
@@ -53,6 +55,7 @@ __all__ = [
     "create_model",
     "distances",
     "evaluate",
+    "export_model",
     "load_model",
     "load_report",
     "optimize",
@@ -65,6 +68,7 @@ _MODULES = {
     "api.audit": ["audit_search"],
     "api.comparison": ["compare_strategies"],
     "api.evaluation": ["certify", "compare_attacks", "distances", "evaluate"],
+    "api.models": ["load_model"],
     "api.reports": ["load_report"],
     "api.verbs": ["bench", "search", "train"],
     "attacks.protocol": ["Attack"],
@@ -74,7 +78,8 @@ _MODULES = {
     "data.datasets": ["Dataset"],
     "defenses.protocol": ["Defense"],
     "evaluation.result": ["Evaluation"],
-    "models.api": ["create_model", "load_model"],
+    "models.api": ["create_model"],
+    "models.io.exporting": ["export_model"],
     "reporting.report": ["Report"],
     "searching.scorers.protocol": ["Scorer"],
     "searching.scorers.trained": ["TrainingScorer"],

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from rich.console import Console
 
+from robustbench_nas.api.runs import Run
 from robustbench_nas.core.errors import InputError, suggest
 from robustbench_nas.core.paths import PathLike, user_path
 from robustbench_nas.data.in_memory import in_memory
@@ -67,6 +68,13 @@ class Arguments:
             slurm=None if slurm is None else SlurmOptions(**slurm),
         )
 
+    def check_stays_here(self, run: Run) -> None:
+        if self.objects and run.plan.processes:
+            raise InputError(
+                f"The object {label(self.objects[0])} exists only in this process, so a training cannot have "
+                "several. Leave processes out, or put it in a file and name it as file.py:name."
+            )
+
     @contextmanager
     def calling(self, progress: bool, *, stored: bool) -> Iterator[Console]:
         """Gives the console for progress. A stage in this process sets the thread count, which is undone."""
@@ -111,6 +119,8 @@ class Arguments:
 
 def _kind_at(path: tuple[str, ...]) -> Kind | None:
     """The kind of plugin that the key at `path` names."""
+    if "candidates" in path[-3:-1]:
+        return None
     if "aliases" in path:
         rest = path[path.index("aliases") + 1 :]
         return _KIND_OF_KEY.get(rest[0]) if len(rest) > 1 else None

@@ -10,10 +10,12 @@ from rich.console import Console
 from robustbench_nas.api.stored_evaluation import StoredEvaluation, Subjects, stored_evaluation
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.genotype import NetworkSize
-from robustbench_nas.core.manifest import CERTIFY
+from robustbench_nas.core.manifest import CERTIFY, ImageSet
 from robustbench_nas.core.request import Request
+from robustbench_nas.core.robustbench import AUTOATTACK, Placing, placing
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.data.datasets import load_split, open_dataset, resolve_dataset
+from robustbench_nas.data.image_sets import describe_test_images
 from robustbench_nas.evaluation.examples import collecting
 from robustbench_nas.evaluation.in_memory import InMemory
 from robustbench_nas.evaluation.result import Evaluation
@@ -22,6 +24,7 @@ from robustbench_nas.execution.display import progress_bars
 from robustbench_nas.execution.options import Execution
 from robustbench_nas.models.io.checkpoints import split_key
 from robustbench_nas.models.io.loading import open_model
+from robustbench_nas.models.zoo.robustbench import refuse_ambiguous
 from robustbench_nas.runtime.devices import pick_device
 
 
@@ -30,6 +33,17 @@ class Evaluated(NamedTuple):
     dataset: str
     threat: ThreatModel
     result: Evaluation
+    images: ImageSet
+
+    @property
+    def placing(self) -> Placing | None:
+        result = self.result
+        if result.unreliable:
+            return None
+        is_standard = AUTOATTACK in result.attack_accuracy
+        return placing(
+            self.images, self.threat, result.robust_accuracy, result.interval, is_standard=is_standard
+        )
 
 
 def evaluate_named(
@@ -56,7 +70,14 @@ def evaluate_named(
             with collecting(stored.images, save_images) as receive:
                 stored.give_images(receive)
         return [
-            Evaluated(row.network, row.dataset, row.threat, stored.evaluation([row])) for row in stored.rows
+            Evaluated(
+                row.network,
+                row.dataset,
+                row.threat,
+                stored.evaluation([row]),
+                stored.run.plan.test_sets[row.test_set],
+            )
+            for row in stored.rows
         ], stored
 
 
@@ -65,10 +86,11 @@ def _in_memory(
 ) -> Evaluated:
     """One model under one threat model, with all the threads of this process."""
     ((name, file, label),), (threat,) = subjects.checkpoints, request.threats
+    refuse_ambiguous(name, threat)
     weights = Path(file) if file else None
     evaluation = InMemory(request, split_key(weights or Path(name))[0])
     device = pick_device(execution.device)
-    data = open_dataset(resolve_dataset(subjects.dataset), execution.data_dir)
+    data = open_dataset(component := resolve_dataset(subjects.dataset), execution.data_dir)
     opening = partial(
         open_model, dataset=data, weights=weights, mean=subjects.mean, std=subjects.std, size=NetworkSize()
     )
@@ -77,6 +99,7 @@ def _in_memory(
         conditions = Conditions.of(request, device, opening(subjects.stand_in) if subjects.stand_in else None)
         receive = stack.enter_context(collecting(images, save_images)) if save_images else None
         progress = stack.enter_context(progress_bars(console))
-        return Evaluated(
-            label, data.info.name, threat, evaluation.run(model, images, conditions, progress, receive)
-        )
+        result = evaluation.run(model, images, conditions, progress, receive)
+    return Evaluated(
+        label, data.info.name, threat, result, describe_test_images(component, data, len(images))
+    )

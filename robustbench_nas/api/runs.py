@@ -7,17 +7,25 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
+from typing import NamedTuple
 
 from rich.console import Console
 
+from robustbench_nas.api.timing import timed_apart
 from robustbench_nas.core.caveats import Code
 from robustbench_nas.core.errors import BrokenProofError, InputError
 from robustbench_nas.core.manifest import Manifest
 from robustbench_nas.core.records import Record
-from robustbench_nas.core.text import printable
+from robustbench_nas.core.text import counted, printable
 from robustbench_nas.data.datasets import forget_datasets
 from robustbench_nas.execution.display import clock_time
-from robustbench_nas.execution.options import Execution, check_execution, worker_devices
+from robustbench_nas.execution.options import (
+    DEFAULT_SLURM_JOBS,
+    Execution,
+    check_execution,
+    devices_named,
+    worker_devices,
+)
 from robustbench_nas.execution.scheduler import Summary, run_stages
 from robustbench_nas.grids.effects import LoneStage
 from robustbench_nas.grids.grid import FIXED_DEFAULTS, Grid, load_grid, settle_grid
@@ -26,8 +34,9 @@ from robustbench_nas.planning.estimate import estimate_seconds
 from robustbench_nas.planning.inputs import Inputs
 from robustbench_nas.planning.plan import make_plan
 from robustbench_nas.planning.reasons import reasons_to_run_again, stored_with_fixed_defaults
+from robustbench_nas.planning.shares import with_shares
 from robustbench_nas.planning.stage_graph import Plan
-from robustbench_nas.planning.storing import store_manifest
+from robustbench_nas.planning.storing import store_manifest, store_shares
 from robustbench_nas.reporting.report import Report, load_report, write_report
 from robustbench_nas.runtime.devices import hardware_name, pick_device
 from robustbench_nas.searching.settings import DEFAULT_STRATEGY
@@ -38,6 +47,12 @@ from robustbench_nas.store.run_folder import RunFolder
 
 _NEEDED = {"models": "a model", "dataset": "a dataset", "eps": "eps"}
 _MOST_NOTES = 12
+
+
+class Timing(NamedTuple):
+    seconds: dict[str, float]
+    """NaN stands for a stage that could not be timed."""
+    hardware: str
 
 
 @dataclass
@@ -56,29 +71,31 @@ class Run:
     def pending(self) -> list[str]:
         return list(self.folder.unfinished(self.plan.stages))
 
-    def estimate(self, console: Console, *, list_stages: bool = False) -> float:
-        """Time the networks, say how long the run will take, and return that in seconds."""
+    @cached_property
+    def timing(self) -> Timing:
+        """Of the stages that are left, on this machine."""
         execution = self.execution
         # A login node may lack the device that its jobs will have.
-        device = pick_device(None if execution.slurm else execution.device)
-        costs = estimate_seconds(self.plan, self.pending, device, execution.data_dir)
+        devices = devices_named("auto" if execution.slurm else execution.device)
+        if self.pending and devices[0].startswith("cuda") and self._has_workers:
+            return Timing(*timed_apart(self.plan, self.pending, devices, execution.data_dir))
+        device = pick_device(devices[0])
+        return Timing(
+            estimate_seconds(self.plan, self.pending, device, execution.data_dir), hardware_name(device)
+        )
+
+    def estimate(self, console: Console, *, briefly: bool = False) -> float:
+        """Time the networks, say how long the run will take, and return that in seconds."""
+        costs, hardware = self.timing
         self._costs = {key: cost for key, cost in costs.items() if not math.isnan(cost)}
-        workers = len(worker_devices(execution)) if costs and not execution.slurm else 1
+        workers = 1 if self.execution.slurm else self._workers
         seconds = max(sum(self._costs.values()) / workers, self._longest_chain())
-        if list_stages:
-            shown = dict.fromkeys(costs, "unknown") | {
-                key: clock_time(cost) for key, cost in self._costs.items()
-            }
-            lines = (
-                f"{shown.get(stage.key, 'done'):>12}  {printable(stage.label)}" for stage in self.plan.stages
-            )
-            print("\n".join(lines), file=console.file)
-        self.describe(console)
+        self.describe(console, briefly=briefly)
         if any(self._costs.values()):
-            who = "1 worker" if workers == 1 else f"{workers} workers"
             time = clock_time(math.ceil(seconds))
             console.print(
-                f"Estimated time: {time} with {who}, as timed on {hardware_name(device)}.", soft_wrap=True
+                f"Estimated time: {time} with {counted(workers, 'worker')}, as timed on {hardware}.",
+                soft_wrap=True,
             )
         if unknown := len(costs) - len(self._costs):
             console.print(
@@ -86,7 +103,7 @@ class Run:
             )
         return seconds
 
-    def describe(self, console: Console) -> None:
+    def describe(self, console: Console, *, briefly: bool = False) -> None:
         grid, stages = self.grid, self.plan.stages
         kinds = Counter(self.plan.specs[stage.key].kind for stage in stages)
         name = f"{grid.name}, profile {grid.profile}" if grid.profile else grid.name
@@ -94,7 +111,8 @@ class Run:
         size = f"{name}: {len(stages):,} stages ({counts}); {len(self.pending):,} to run."
         upgrade = stored_with_fixed_defaults(self.folder, self.plan, self.with_fixed_defaults)
         reasons = reasons_to_run_again(self.folder, self.plan, set(self.pending))
-        lines = [size, *self._notes(), *reasons, *upgrade]
+        notes = self._notes()
+        lines = [size, *([] if briefly and len(notes) > 1 else notes), *self.plan.advice, *reasons, *upgrade]
         if grid.is_for_cpu:
             lines.insert(
                 0, f"There is no GPU, so this run takes the profile {grid.profile}. --profile names another."
@@ -103,13 +121,22 @@ class Run:
             console.print(printable(line), soft_wrap=True)
 
     def start(self, command: str, console: Console) -> Summary:
-        costs = {stage.key: self._costs.get(stage.key, 1.0) for stage in self.plan.stages}
-        with counting_on(self.folder, self.plan.specs):
+        spread, costs = self._spread()
+        with counting_on(self.folder, spread.specs):
             self._manifest = store_manifest(
                 self.folder, self.plan, self.grid, command, self.execution.data_dir
             )
             self._warn_of_reused(console)
-            summary = run_stages(self.folder, self.plan.stages, self.execution, costs=costs, console=console)
+            store_shares(self.folder, spread)
+            costs = {stage.key: costs.get(stage.key, 1.0) for stage in spread.stages}
+            summary = run_stages(
+                self.folder,
+                spread.stages,
+                self.execution,
+                costs=costs,
+                console=console,
+                processes=spread.processes,
+            )
         console.print(
             f"{summary.computed} computed, {summary.reused} reused, "
             f"{len(summary.failed)} failed, {len(summary.skipped)} skipped."
@@ -141,6 +168,22 @@ class Run:
     def last_record(self) -> Record | None:
         return self.folder.stage(self.last_key).record()
 
+    @property
+    def _workers(self) -> int:
+        execution = self.execution
+        return (
+            (execution.workers or DEFAULT_SLURM_JOBS) if execution.slurm else len(worker_devices(execution))
+        )
+
+    @property
+    def _has_workers(self) -> bool:
+        """Whether other processes compute the stages."""
+        is_wide = bool(self.plan.processes) and not self.execution.leads_a_team
+        return bool(self.execution.slurm) or self._workers > 1 or is_wide
+
+    def _spread(self) -> tuple[Plan, dict[str, float]]:
+        return with_shares(self.plan, self._costs, self._workers, self.execution.data_dir)
+
     def _notes(self) -> list[str]:
         labels: dict[str, list[str]] = {}
         for stage in self.plan.stages:
@@ -161,10 +204,12 @@ class Run:
             console.print(f"Warning: {fault.message}", style="yellow", soft_wrap=True)
 
     def _longest_chain(self) -> float:
-        ends: dict[str, float] = {}
-        for stage in self.plan.stages:
+        (spread, costs), ends = self._spread(), dict[str, float]()
+        for stage in spread.stages:
             before = max((ends[key] for key in stage.parents), default=0)
-            ends[stage.key] = before + self._costs.get(stage.key, 0)
+            ends[stage.key] = before + costs.get(stage.key, 0) / min(
+                spread.processes.get(stage.key, 1), self._workers
+            )
         return max(ends.values())
 
 

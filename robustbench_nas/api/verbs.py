@@ -71,6 +71,7 @@ def bench(
     call = ", ".join([shown, *(f"{key}={value!r}" for key, value in keywords.items() if value)])
     with arguments.calling(progress, stored=True) as console:
         run = plan_grid(settled, tables, None if out is None else user_path(out), execution)
+        arguments.check_stays_here(run)
         run.estimate(console)
         summary = run.start(without_numbers(f"rb.bench({call})"), console)
     for key, failure in summary.failed.items():
@@ -177,6 +178,7 @@ def _alone(
         run = plan_alone(
             kind, layer, settings, arguments.layer({"seed": seed}, "seed")["seed"], folder, execution
         )
+        arguments.check_stays_here(run)
         run.describe(console)
         summary = run.start(f"rb.{kind}(...)", console)
         if (record := run.last_record()) is None:

@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from robustbench_nas.bounds import nonlinear_rules  # noqa: F401 (It registers its rules.)
 from robustbench_nas.bounds.linear_rules import BatchNorm, Dense, Reshape
 from robustbench_nas.bounds.rule import RULES, TRACED_IMAGES, Box, Call, NoRuleError, Rule, Value
+from robustbench_nas.runtime.batches import filled
 from robustbench_nas.runtime.torch_internals import Dispatching, leaves_of, map_tensors, named_arguments
 
 _READ_ONLY_SHAPES = (
@@ -62,7 +63,7 @@ class Graph:
 
 def trace(model: Callable[[Tensor], Tensor], x: Tensor, *, training: bool = False) -> Graph:
     """In `training`, the rules' weights keep their gradients, and batch norm may use its batch."""
-    x = x[torch.arange(TRACED_IMAGES, device=x.device) % len(x)]
+    x = filled(x, TRACED_IMAGES)
     tracer = _Tracer(x, training)
     with _Exits(tracer), Dispatching(tracer.on_call):
         output = model(x)

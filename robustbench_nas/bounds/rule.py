@@ -71,9 +71,9 @@ class Call(NamedTuple):
             raise NoRuleError(f"{self.function} with {' and '.join(varying)} depending on the image")
         return self.arguments[name]
 
-    def on(self, x: Tensor, **changes: Any) -> Tensor:
+    def on(self, x: Tensor) -> Tensor:
         """The same call with another first argument."""
-        rest = dict(list((self.arguments | changes).items())[1:])
+        rest = dict(list(self.arguments.items())[1:])
         return self.function(x, **rest)
 
 

@@ -1,5 +1,6 @@
 """rbnas bench."""
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -33,7 +34,7 @@ def bench(
     cluster: Cluster,
 ) -> None:
     """Search, train and attack what a grid names, then report. The same command resumes."""
-    from robustbench_nas.api.runs import open_grid, plan_grid
+    from robustbench_nas.api.runs import Run, open_grid, plan_grid
     from robustbench_nas.reporting.terminal import print_summary
 
     execution = cluster.execution(machine)
@@ -41,7 +42,17 @@ def bench(
     for warning in settled.warnings:
         tell(f"Warning: {warning}", "yellow")
     run = plan_grid(settled, only or (), out, execution)
-    is_done = launch.start(run)
+
+    def planned(other: str) -> Run:
+        return plan_grid(
+            open_grid(grid, other, launch.settings or (), _seeds(seeds), execution),
+            only or (),
+            out,
+            execution,
+        )
+
+    others = [] if profile else [other for other in settled.profiles if other != settled.profile]
+    is_done = launch.start(run, {other: partial(planned, other) for other in others})
     print_summary(run.report(), stdout(), run.folder)
     if not is_done:
         raise typer.Exit(1)

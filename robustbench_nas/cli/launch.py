@@ -2,6 +2,7 @@
 
 import shlex
 import sys
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated
 
@@ -26,15 +27,26 @@ class Launch:
         ),
     ] = None
     dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Print the plan and a time estimate; run nothing.")
+        bool, typer.Option("--dry-run", help="Print what the plan will cost; run nothing.")
     ] = False
+    every_stage: Annotated[bool, typer.Option("--every-stage", help="A dry run that lists every stage.")] = (
+        False
+    )
+    estimate_for: Annotated[
+        str | None, typer.Option(metavar="GPU", help="A dry run for a GPU that is not here, such as a100.")
+    ] = None
     yes: Annotated[bool, typer.Option("--yes", help="Start a plan of many hours without asking.")] = False
 
-    def start(self, run: "Run") -> bool:
+    def start(self, run: "Run", other_profiles: Mapping[str, Callable[[], "Run"]] | None = None) -> bool:
         """Whether every stage ended well."""
-        seconds = run.estimate(stdout() if self.dry_run else stderr(), list_stages=self.dry_run)
-        if self.dry_run:
+        if self.dry_run or self.every_stage or self.estimate_for:
+            from robustbench_nas.api.bills import print_bill
+
+            print_bill(
+                run, other_profiles or {}, stdout(), gpu_name=self.estimate_for, every_stage=self.every_stage
+            )
             raise typer.Exit
+        seconds = run.estimate(stderr())
         # A grid's profile for the CPU is its author's answer to that question.
         if seconds > ASK_ABOVE_HOURS * 3600 and not (self.yes or run.grid.is_for_cpu):
             others = " or ".join(f"--profile {name}" for name in run.grid.smaller_profiles)

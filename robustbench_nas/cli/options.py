@@ -48,7 +48,14 @@ class Cluster:
     workers: Workers = None
     executor: Annotated[Executor, typer.Option(help="Where stages run.")] = Executor.local
     partition: Annotated[str | None, typer.Option(help="Slurm: the partition.")] = None
-    gpus: Annotated[int | None, typer.Option(help="Slurm: GPUs for each job.")] = None
+    gpus: Annotated[
+        int | None,
+        typer.Option(help="Slurm: GPUs for each job. A training of several processes gets one for each."),
+    ] = None
+    nodes: Annotated[
+        int | None,
+        typer.Option(help="Slurm: the nodes for a training of several processes.", show_default="1"),
+    ] = None
     gpu_type: Annotated[str | None, typer.Option(help="Slurm: the kind of GPU, such as h100.")] = None
     minutes: Annotated[
         int | None, typer.Option("--time-limit", metavar="MINUTES", help="Slurm: each job's limit.")

@@ -66,16 +66,35 @@ def report(
 
 
 def export(
-    folder: RunDir,
-    row: Annotated[int | None, typer.Option(min=1, help="Counted from the leaderboard's top.")] = None,
+    source: Annotated[
+        Path, typer.Argument(metavar="DIR|FILE", help="A run folder; with --to, also a model file.")
+    ],
+    row: Annotated[
+        str | None,
+        typer.Option(metavar="NAME|N", help='Such as "lenet + pgd", or its place on the leaderboard.'),
+    ] = None,
     seed: Annotated[
         int | None, typer.Option(min=0, help="Which of the row's models.", show_default="the first")
     ] = None,
+    to: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the model as .pt2 or .onnx.")] = None,
+    plugin: Annotated[
+        list[str] | None,
+        typer.Option(metavar="FILE.py:NAME", help="Code of yours that the model needs. Repeatable."),
+    ] = None,
     grid: GridName = None,
 ) -> None:
-    """Print a row of the leaderboard as RobustBench's model-info JSON."""
+    """Write a row's model as a file that runs without rbnas, or else print RobustBench's model-info JSON."""
     from robustbench_nas.reporting.formats.robustbench import model_info
     from robustbench_nas.reporting.report import load_report
 
-    run = open_run(folder, grid)
-    typer.echo(json.dumps(model_info(load_report(run), run, row, seed), indent=2))
+    if to is None:
+        run = open_run(source, grid)
+        typer.echo(json.dumps(model_info(load_report(run), run, row, seed), indent=2))
+        return
+    from robustbench_nas.api.models import export_stored
+
+    grid = open_run(source, grid).grid if source.is_dir() else grid
+    export_stored(source, to, row=row, seed=seed, grid=grid, plugins=plugin or ())
+    typer.echo(
+        f"Wrote {printable(str(to))}. It takes pixels in [0, 1], and gives the logits of the original."
+    )

@@ -1,13 +1,14 @@
 """rbnas search and rbnas train: one stage of a grid that the flags describe."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
 
 from robustbench_nas.cli.launch import Launch
-from robustbench_nas.cli.options import Machine, Out, Seed, tell
+from robustbench_nas.cli.options import Machine, Out, Seed, stderr, tell
+from robustbench_nas.execution.options import Execution
 from robustbench_nas.store.stage_folder import StageFolder
 
 
@@ -42,9 +43,13 @@ def search(
     launch: Launch,
     machine: Machine,
 ) -> None:
-    """Search for one genotype, and print the path of its file."""
+    """Search for one genotype, show it, and print the path of its file."""
+    from robustbench_nas.reporting.terminal import print_search
+
     keys = {"strategies": strategy, "search": None if defense is None else {"defense": defense}}
-    print(_finished("search", asdict(problem) | keys, seed, out, launch, machine).genotype_file)
+    stage = _finished("search", asdict(problem) | keys, seed, out, launch, machine.execution())
+    print_search(stage, stderr())
+    print(stage.genotype_file)
 
 
 def train(
@@ -58,8 +63,13 @@ def train(
     launch: Launch,
     machine: Machine,
 ) -> None:
-    """Train one network, and print the path of its model file."""
-    print(_finished("train", asdict(training) | {"models": model}, seed, out, launch, machine).model_file)
+    """Train one network, and print the path of its model file. It also runs under torchrun."""
+    from robustbench_nas.api.torchrun import leading
+
+    with leading() as processes:
+        keys = asdict(training) | {"models": model, "processes": processes if processes > 1 else None}
+        execution = replace(machine.execution(), leads_a_team=processes > 1)
+        print(_finished("train", keys, seed, out, launch, execution).model_file)
 
 
 def _finished(
@@ -68,11 +78,11 @@ def _finished(
     seed: int,
     out: Path,
     launch: Launch,
-    machine: Machine,
+    execution: Execution,
 ) -> StageFolder:
     from robustbench_nas.api.runs import plan_alone
 
-    run = plan_alone(kind, keys, launch.settings or (), seed, out, machine.execution())
+    run = plan_alone(kind, keys, launch.settings or (), seed, out, execution)
     launch.start(run)
     if (record := run.last_record()) is None:
         raise typer.Exit(1)

@@ -29,6 +29,10 @@ class Code(StrEnum):
     OTHER_IMAGE_SIZE = auto()
     """Pretrained weights are for another size of image."""
 
+    PUBLISHED_ACCURACY = auto()
+    """A model of RobustBench's zoo misses its published clean accuracy, by more than the choice of images
+    explains. The weights are not that model's."""
+
     # Reading data. These reach every row that was trained or evaluated on the data.
     CLASS_ORDER = auto()
     """Sorted as text and sorted as a person would, the classes come in different orders."""
@@ -128,7 +132,7 @@ class Code(StrEnum):
 
     # A search.
     SEARCH_FAILED_TRIALS = auto()
-    """Some trials diverged or earned nothing."""
+    """Some trials earned nothing, because they diverged or could not be bounded."""
     SEARCH_EQUAL_REWARDS = auto()
     """All rewards are equal, so the strategy had nothing to learn from."""
     SEARCH_NEAR_CHANCE = auto()
@@ -163,6 +167,8 @@ class Code(StrEnum):
     TRAINING_IDLE_PARAMETERS = auto()
     """The loss depends on parameters that nothing trains. Make them attributes of the defense, or freeze
     them."""
+    TRAINING_SPLIT_BATCHES = auto()
+    """A batch did not fit in memory, so batch norm took its statistics from fewer images than was planned."""
     TRAINING_UNCHECKED = auto()
     """A check raised an error, and the training went on without it. The stage's log has the traceback."""
     TRAINING_LEFT_OUT_IMAGES = auto()

@@ -44,6 +44,8 @@ LEFT_OUT_FIELDS: dict[str, dict[str, Any]] = {
         "threshold_stem": False,
         "extra_share": 0.0,
         "recover": False,
+        "batch_parts": 1,
+        "sync_batch_norm": False,
     },
     "SearchSpec": {"version": 1, "space": None, "scorer": None},
     "TrialTraining": {"scorer": None},
@@ -69,6 +71,7 @@ LEFT_OUT_OPTIONS: dict[tuple[str, str], dict[str, Any]] = {
         ("defenses", name): {"start": "authors"}
         for name in ("pgd", "trades", "mart", "rnn-adv", "rnn-trades", "me-net")
     },
+    ("spaces", "residual"): {"denoise": True},
     ("models", "preact-resnet18"): {"shortcut": "raw"},
 }
 """By a built-in plugin's kind and name. Model files leave these out too."""

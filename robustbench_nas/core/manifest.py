@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from robustbench_nas.core.published import Published
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.core.values import Frozen
 
@@ -15,7 +16,7 @@ TABLE_NAME = r"^[A-Za-z0-9][A-Za-z0-9_-]{0,63}$"
 TableName = Annotated[str, Field(pattern=TABLE_NAME)]
 CERTIFY = "certify"
 """The measurement that proves images robust."""
-DETAILS = ("norms", "classes", "targeted", "attacks")
+DETAILS = ("norms", "classes", "targeted", "attacks", "candidates", "effects")
 """The tables of details that are no measurement's."""
 Target = str | int | tuple[int, ...]
 """It is "random", "next", a class, or a class for each image."""
@@ -109,15 +110,28 @@ class Table(Frozen):
     title: str
     caption: str | None = None
     """Stands in for the title in LaTeX."""
+    latex_caption: str | None = None
     layout: Layout = "attacks"
     columns: tuple[str, ...]
     show_cost: bool = True
     """Whether to show parameters, search cost and search method."""
     show_minimum: bool = False
     show_loss: bool = False
-    published: str | None = None
-    """The entry of published.toml to show below the measured rows."""
+    published: str | Published | None = None
+    """The entry of published.toml to show below the measured rows, or the rows of a user's file."""
     rows: tuple[Row, ...]
+
+
+class ImageSet(Frozen):
+    """What reports need to know of a set of test images."""
+
+    class_names: tuple[str, ...] = ()
+    is_unequal: bool = False
+    """Whether its classes differ so much in size that plain accuracy could mislead."""
+    leaderboard: str | None = None
+    """The dataset's name on RobustBench, if it has a leaderboard there."""
+    is_official: bool = False
+    """Whether these are the very images of that leaderboard."""
 
 
 class Manifest(Frozen):
@@ -133,5 +147,7 @@ class Manifest(Frozen):
     adds_up: bool = False
     """Whether later commands add to its rows, as evaluations do. Those have one run each."""
     tables: tuple[Table, ...]
+    test_sets: dict[str, ImageSet] = Field(default_factory=dict)
+    """By their fingerprints."""
     stages: tuple[PlannedStage, ...]
     """Parents come before their children."""

@@ -58,6 +58,15 @@ class Trial(Frozen):
     reward: float
 
 
+class Effect(Frozen):
+    """What an option adds to the reward, compared with the average option of its decision."""
+
+    decision: str
+    option: str
+    mean: float
+    sd: float
+
+
 class SearchResult(Frozen):
     kind: Literal["search"] = "search"
     genotype: AnyGenotype
@@ -65,6 +74,7 @@ class SearchResult(Frozen):
     """Option i of any decision is the op `ops[i % len(ops)]`."""
     trials: tuple[Trial, ...]
     distinct_networks: int
+    effects: tuple[Effect, ...] = Field((), exclude_if=lambda effects: not effects)
     warnings: tuple[Caveat, ...] = ()
 
 
@@ -100,6 +110,25 @@ class Epoch(Frozen):
     clean: float | None
     robust: float | None
     """Accuracy under PGD. Like `clean`, it is measured on held-out training images, if there are any."""
+    logged: dict[str, float] = Field({}, exclude_if=lambda curves: not curves)
+    """The defense's own numbers."""
+
+
+class Validation(Frozen):
+    """How a candidate did on held-out training images. One whose training failed has no accuracies."""
+
+    images: int
+    clean: float | None = None
+    robust: float | None = None
+    failure: str | None = None
+
+
+class Contest(Frozen):
+    """How a row's settings were chosen."""
+
+    candidates: dict[str, Validation]
+    """By their settings, in words."""
+    winner: str
 
 
 class ModelResult(Frozen):
@@ -114,6 +143,11 @@ class ModelResult(Frozen):
     """The epoch that did best on held-out images, if the training stored its weights."""
     held_out_loss: float | None = None
     """The kept weights' adversarial loss."""
+    processes: int = Field(1, exclude_if=lambda count: count == 1)
+    batch_parts: int = Field(1, exclude_if=lambda count: count == 1)
+    """Into how many parts the last batch was cut, for the processes or for want of memory."""
+    validation: Validation | None = Field(None, exclude_if=lambda found: found is None)
+    selection: Contest | None = Field(None, exclude_if=lambda found: found is None)
     warnings: tuple[Caveat, ...] = ()
 
 
@@ -139,7 +173,14 @@ class Measured(Frozen):
     """A hexadecimal number whose bit i is set if image i is proved robust."""
 
 
+class ShareResult(Frozen):
+    """What a share of an evaluation found is in its file of per-image results."""
+
+    kind: Literal["share"] = "share"
+    warnings: tuple[Caveat, ...] = ()
+
+
 Result = Annotated[
-    SearchResult | TrialResult | SharedScores | ModelResult | Outcome | Measured,
+    ShareResult | SearchResult | TrialResult | SharedScores | ModelResult | Outcome | Measured,
     Field(discriminator="kind"),
 ]

@@ -96,7 +96,7 @@ def unreliable(outcomes: Sequence[Outcome]) -> list[str]:
     codes = {warning.code for outcome in outcomes for warning in outcome.warnings}
     codes |= {warning.code for warning in compare_outcomes(outcomes)}
     attacks = [outcome for outcome in outcomes if outcome.family != "clean"]
-    fatal = {Code.NEAR_CHANCE, Code.MISMATCHED_INPUT}
+    fatal = {Code.NEAR_CHANCE, Code.MISMATCHED_INPUT, Code.PUBLISHED_ACCURACY}
     # No attack could leave fewer than none, or than are proved.
     if worst_case(outcomes) and not any(outcome.is_bracketed for outcome in outcomes):
         fatal.add(Code.USELESS_GRADIENTS)

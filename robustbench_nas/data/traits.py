@@ -8,6 +8,8 @@ from torch.nn import functional as F
 
 from robustbench_nas.data.images import Images
 
+UNEQUAL = 1.5
+"""Classes count as unequal if the largest has over so many times the images of the smallest."""
 _CLASSES, _IMAGES_A_CLASS, _FEWEST_FOR_A_CLASS = 64, 100, 20
 _MOST_SIDE, _SIDE, _GRID = 64, 32, 4
 _READ_AT_A_TIME = 16

@@ -1,5 +1,6 @@
 """Training against interval bounds, so that the network can be proved robust."""
 
+import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
@@ -24,21 +25,29 @@ def margins_of(model: nn.Module, x: Tensor, y: Tensor, threat: ThreatModel) -> B
     return trace(model, x, training=True).margins(image, y)
 
 
-class IBP:
+class IBP(nn.Module):
     """The loss of the worst logits that intervals allow (Gowal et al. 2018)."""
 
-    _done = 1.0
+    sizes: Tensor
+    """The last step's mean margin and mean radius. This step's would tie an image's loss to its batch."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._done = 1.0
+        self.register_buffer("sizes", torch.zeros(2))
 
     def set_progress(self, done: float) -> None:
         self._done = done
 
-    def __call__(
+    def forward(
         self, model: nn.Module, x: Tensor, y: Tensor, threat: ThreatModel, generator: ImageGenerator
     ) -> Tensor:
         middle, radius, _ = margins_of(model, x, y, threat)
         # A new network's intervals are vast. Taken whole, they would silence it before it has learned.
-        widest = _FIRST_WIDTH * _GROWTH**self._done * middle.abs().mean()
-        share = (widest / radius.mean().clamp_min(1e-12)).clamp_max(1).detach()
+        share = (
+            _FIRST_WIDTH * _GROWTH**self._done * self.sizes[0] / self.sizes[1].clamp_min(1e-12)
+        ).clamp_max(1)
+        self.sizes = torch.stack([middle.abs().mean(), radius.mean()]).detach().float()
         return cross_entropy(middle + share * radius, y)
 
 
@@ -46,12 +55,13 @@ class MTLIBP(IBP):
     """A mix of the interval loss, whose share is `alpha`, and the adversarial one (De Palma et al. 2024)."""
 
     def __init__(self, *, alpha: Share = 0.5, steps: Count = 1) -> None:
+        super().__init__()
         self.alpha, self.steps = alpha, steps
 
-    def __call__(
+    def forward(
         self, model: nn.Module, x: Tensor, y: Tensor, threat: ThreatModel, generator: ImageGenerator
     ) -> Tensor:
         # Only the intervals move batch norm's statistics, since a proof rests on those.
         with attacked_in("batch", model):
             attacked = cross_entropy(model(pgd_examples(model, x, y, threat, generator, steps=self.steps)), y)
-        return (1 - self.alpha) * attacked + self.alpha * super().__call__(model, x, y, threat, generator)
+        return (1 - self.alpha) * attacked + self.alpha * super().forward(model, x, y, threat, generator)

@@ -2,20 +2,24 @@
 
 import math
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.data.images import Images
 from robustbench_nas.data.prefetch import prefetched
-from robustbench_nas.models.classifier import is_out_of_memory
+from robustbench_nas.runtime.memory import free_bytes, is_out_of_memory, kept_bytes
+from robustbench_nas.runtime.seeding import seeded_globals
 
 _POOL_IMAGES = 1000
 _POOL_VALUES = 2**24  # That is 64 MB of pixels.
 _CPU_BATCH_PIXELS = 100_000  # About this many stay in the cache.
 _GPU_BATCH_PIXELS = 1_600_000
+_FILLS_A_GPU = 256
+_SHARE_FOR_ACTIVATIONS = 0.4  # The rest is for their gradients and for cuDNN's work.
 
 T = TypeVar("T")
 
@@ -30,9 +34,13 @@ def pools(count: int, shape: torch.Size) -> tuple[Tensor, ...]:
     return torch.arange(count).tensor_split(math.ceil(count / largest))
 
 
-def pooled(images: Images, device: torch.device, start: int = 0) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+def pooled(
+    images: Images, device: torch.device, span: range | None = None
+) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
     """Each pool's rows, images and labels. Files are decoded while the model works on the pool before."""
-    groups = [rows for rows in pools(len(images), image_shape(images)) if rows[0] >= start]
+    groups = [
+        rows for rows in pools(len(images), image_shape(images)) if span is None or int(rows[0]) in span
+    ]
     for rows, x in zip(groups, prefetched(images, groups, device), strict=True):
         yield rows, x, images.labels[rows].to(device)
 
@@ -45,6 +53,13 @@ class BatchSize:
             raise InputError(f"The batch size must be a whole number of at least 1, not {size!r}.")
         pixels = _CPU_BATCH_PIXELS if device.type == "cpu" else _GPU_BATCH_PIXELS
         self.size = size or max(4, pixels // shape[1:].numel())
+
+    def suit(self, model: nn.Module, x: Tensor) -> None:
+        """Take the size that the free memory of a GPU allows. Without gradients, it stays as it is."""
+        with suppress(Exception), seeded_globals(0, x.device):
+            if needed := kept_bytes(model, x, (*model.parameters(), *model.buffers())):
+                room = int(_SHARE_FOR_ACTIVATIONS * free_bytes(x.device) / needed)
+                self.size = max(1, min(room, max(self.size, _FILLS_A_GPU)))
 
     def fit(self, work: Callable[[int], T]) -> T:
         """`work(size)`, started again with half the size for as long as it runs out of memory."""

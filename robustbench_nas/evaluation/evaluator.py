@@ -59,17 +59,27 @@ class Judged(NamedTuple):
 
 def attack_in(session: Session, attack: Component, extras: Extras) -> Judged:
     """Which images the model classifies correctly both clean and attacked."""
-    plugin, total, is_own = create("attacks", attack), len(session.images), extras.source is None
-    caveats = setting_caveats(plugin, session.threat)
-    target, target_caveats = (extras.source or session).target_for(plugin)
+    return judged(session, attack, extras, attack_pools(session, attack, extras))
+
+
+def attack_pools(session: Session, attack: Component, extras: Extras, rows: range | None = None) -> Columns:
+    """What becomes of each image. `rows` must begin and end with whole pools."""
+    plugin = create("attacks", attack)
+    setting_caveats(plugin, session.threat)
+    target, _ = (extras.source or session).target_for(plugin)
     target.gradient_watch = extras.watch
     # Counts must not depend on the device, nor favour the built-in attacks, which alone stop early.
-    takes_every_step = extras.needs_strong_images or extras.counts_passes or not is_own
+    takes_every_step = extras.needs_strong_images or extras.counts_passes or extras.source is not None
     target.drops_fooled = not takes_every_step and session.subject.may_drop_fooled(session.device)
     seed = derive_seed(session.seed, "attack", attack.name)
     work = _Work(Trial(label(attack.name), plugin), target, session, seed, extras)
-    found = by_pool(session, work.on, extras.progress, extras.saver)
-    caveats += target_caveats * is_own + nan_caveats(int(found["nan"].sum()), "attacked")
+    return by_pool(session, work.on, extras.progress, extras.saver, rows)
+
+
+def judged(session: Session, attack: Component, extras: Extras, found: Columns) -> Judged:
+    plugin, total, is_own = create("attacks", attack), len(session.images), extras.source is None
+    caveats = setting_caveats(plugin, session.threat) + (session.target_for(plugin)[1] if is_own else [])
+    caveats += nan_caveats(int(found["nan"].sum()), "attacked")
     family: AttackFamily = getattr(plugin, "family", "other") if is_own else "transfer"
     outcome = Outcome(
         attack=describe(attack),

@@ -34,16 +34,21 @@ class Saver(Protocol):
 
 
 def by_pool(
-    session: Session, work: Callable[[Part, int], Columns], progress: Progress, saver: Saver | None
+    session: Session,
+    work: Callable[[Part, int], Columns],
+    progress: Progress,
+    saver: Saver | None,
+    share: range | None = None,
 ) -> Columns:
     """The joined results of `work(part, batch_size)`. No pool's result depends on the pools before it."""
     clean, saved = session.clean, saver.restore() if saver else None
-    done, columns = (saved["done"], saved["columns"]) if saved else (0, {})
+    span = share or range(len(session.images))
+    done, columns = (saved["done"], saved["columns"]) if saved else (span.start, {})
 
-    def report(first: int, size: int, share: float) -> None:
-        progress((first + share * size) / len(session.images))
+    def report(first: int, size: int, part: float) -> None:
+        progress((first - span.start + part * size) / len(span))
 
-    for rows, x, y in pooled(session.images, session.device, start=done):
+    for rows, x, y in pooled(session.images, session.device, range(done, span.stop)):
         verdicts = Verdicts(*(column[rows].to(x.device) for column in clean))
         part = Part(rows, x, y, verdicts, partial(report, done, len(rows)))
         with session.seeded(done):

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from statistics import fmean
 from typing import NamedTuple
 
 import torch
@@ -67,6 +68,8 @@ class Evaluation:
     """
     per_class: dict[int, float] = field(default_factory=dict, repr=False)
     """The robust accuracy of each class that has images."""
+    balanced_accuracy: float = field(default=0.0, repr=False)
+    """The mean of `per_class`, which no class can win by its size."""
     success_rate: dict[str, float] = field(default_factory=dict, repr=False)
     """With targets: of the correct images of other classes, the share that each attack took to the target."""
     measurements: dict[str, dict[str, float]] = field(default_factory=dict, repr=False)
@@ -129,6 +132,7 @@ def summarise(
     )
     warnings += (caveat for outcomes in untargeted.values() for caveat in compare_outcomes(outcomes))
     totals, right = labels.bincount(), labels[robust].bincount(minlength=int(labels.max()) + 1)
+    per_class = {label: int(right[label]) / total for label, total in enumerate(totals.tolist()) if total}
     return Evaluation(
         clean_accuracy=clean.outcome.accuracy,
         robust_accuracy=worst_case_accuracy(everything),
@@ -143,7 +147,8 @@ def summarise(
         ).interval(),
         broken_by=broken_by,
         predictions=predictions,
-        per_class={label: int(right[label]) / total for label, total in enumerate(totals.tolist()) if total},
+        per_class=per_class,
+        balanced_accuracy=fmean(per_class.values()),
         success_rate={
             called(run.name, run.threat): rate
             for run in runs

@@ -24,7 +24,7 @@ from robustbench_nas.runtime.precision import full_precision
 from robustbench_nas.runtime.seeding import seeded_globals
 
 _WORTH_A_COPY = 300  # Making and checking one costs about as much as a tenth of this many gradient passes.
-_COMPARED_IMAGES, _RECHECKED_IMAGES = 2, 16
+_COMPARED_IMAGES, _RECHECKED_IMAGES, _MEASURED_IMAGES = 2, 16, 8
 MOST_AVERAGED_PASSES = 1000
 
 
@@ -165,6 +165,8 @@ def opened(
         stack.enter_context(full_precision(device))
         stack.enter_context(seeded_globals(derive_seed(seed, "globals"), device))
         found = stack.enter_context(examined(model, images, device, batch))
+        if device.type == "cuda" and conditions.batch_size is None:
+            batch.suit(found.model, sample_of(images, device)[: min(batch.size, _MEASURED_IMAGES)])
         subject = Subject(found.model, replace(found.traits, averaged_passes=conditions.averaged_passes))
         given = None if stand_in is None else stack.enter_context(examined(stand_in, images, device, batch))
         yield Session(model, subject, images, threat, seed, device, batch, conditions.see_through, given)

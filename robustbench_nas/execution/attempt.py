@@ -12,7 +12,7 @@ from functools import partial
 from robustbench_nas.core.errors import DeviceError, DivergedError, InputError, PluginError, UselessModelError
 from robustbench_nas.core.manifest import StagesNeededError
 from robustbench_nas.core.records import Failure, Record
-from robustbench_nas.execution.messages import Assignment, Report
+from robustbench_nas.execution.messages import Assignment, Report, retired
 from robustbench_nas.store.claims import ClaimedError, claim, this_process
 from robustbench_nas.store.run_folder import RunFolder
 from robustbench_nas.store.stage_folder import StageFolder
@@ -20,6 +20,12 @@ from robustbench_nas.store.stage_folder import StageFolder
 MAX_MESSAGE_LENGTH = 2000
 # A plugin that calls sys.exit fails its own stage, not the run.
 STAGE_ERRORS = (Exception, SystemExit)
+_DEVICE_FAULTS = (
+    "busy or unavailable",
+    "uncorrectable ECC error",
+    "no CUDA-capable device",
+    "CUDA driver initialization failed",
+)
 
 logger = logging.getLogger("robustbench_nas")
 
@@ -30,7 +36,11 @@ def attempt(assignment: Assignment, key: str, progress: Callable[[float], None])
     compute = partial(_compute, assignment, run, key, progress)
     try:
         with claim(stage):
-            return Report(event="reused") if stage.record() else _compute_and_store(stage, compute)
+            return (
+                Report(event="reused")
+                if stage.record()
+                else _compute_and_store(stage, compute, assignment.device)
+            )
     except ClaimedError:
         return Report(event="claimed")
     except (OSError, InputError) as error:
@@ -42,10 +52,46 @@ def _compute(assignment: Assignment, run: RunFolder, key: str, progress: Callabl
     compute = partial(function, run, key, device=device, data_dir=assignment.data_dir, progress=progress)
     if device == "cpu":
         return compute()
-    from robustbench_nas.runtime.devices import pick_device, selected  # Importing torch takes seconds.
+    from robustbench_nas.runtime.devices import free_memory, pick_device, selected  # torch takes seconds.
 
-    with selected(pick_device(device)):
-        return compute()
+    try:
+        with selected(pick_device(device)):
+            return compute()
+    finally:
+        with suppress(RuntimeError):  # After some errors, every call of CUDA's fails.
+            free_memory(pick_device(device))
+
+
+def unfit(device: str) -> Report | None:
+    """A worker proves its device before it takes work."""
+    if device == "cpu":
+        return None
+    from robustbench_nas.runtime.devices import pick_device, why_unfit
+
+    try:
+        reason = why_unfit(pick_device(device))
+    except InputError as error:
+        reason = str(error).rstrip(".")
+    return retired(device, reason) if reason else None
+
+
+def _blames_the_device(device: str, error: BaseException) -> Report | None:
+    """Another program may take a GPU, or fill it, after the worker has proved it."""
+    if device == "cpu":
+        return None
+    if any(fault in str(error) for fault in _DEVICE_FAULTS):
+        return retired(device, str(error).splitlines()[0])
+    from robustbench_nas.runtime.devices import free_memory, pick_device, why_full
+    from robustbench_nas.runtime.memory import is_out_of_memory
+
+    if not is_out_of_memory(error):
+        return None
+    traceback.clear_frames(error.__traceback__)  # The stage's own tensors must not count.
+    with suppress(RuntimeError):
+        free_memory(pick_device(device))
+        if reason := why_full(pick_device(device)):
+            return retired(device, reason)
+    return None
 
 
 def describe_error(error: BaseException) -> Failure:
@@ -63,7 +109,7 @@ def _storable(text: str) -> str:
     return text[:MAX_MESSAGE_LENGTH].encode(errors="backslashreplace").decode()
 
 
-def _compute_and_store(stage: StageFolder, compute: Callable[[], Record]) -> Report:
+def _compute_and_store(stage: StageFolder, compute: Callable[[], Record], device: str) -> Report:
     try:
         stage.failure_file.unlink(missing_ok=True)
         # A record whose model was damaged must not come to vouch for the new model.
@@ -76,6 +122,8 @@ def _compute_and_store(stage: StageFolder, compute: Callable[[], Record]) -> Rep
     except StagesNeededError as needed:
         return Report(event="waiting", share=needed.share, needs=tuple(needed.stages))
     except STAGE_ERRORS as error:
+        if report := _blames_the_device(device, error):
+            return report
         failure = describe_error(error)
         # On a full disk this fails too, and the report alone carries the news.
         with suppress(OSError):

@@ -153,16 +153,24 @@ def clock_time(seconds: float) -> str:
 
 @contextmanager
 def progress_bars(console: Console) -> Iterator[Callable[[str, float], None]]:
-    """A bar for each attack on a terminal; elsewhere a line as each one starts."""
+    """A bar for each attack on a terminal. Elsewhere its start, and its time left each minute."""
     columns = (TextColumn("{task.description}", markup=False), BarColumn(), TimeRemainingColumn())
     bars = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
     tasks: dict[str, TaskID] = {}
+    # An attack's first progress comes after some of its work, so its time counts from the end of the last.
+    began = last_call = last_line = time.monotonic()
 
     def update(attack: str, share: float) -> None:
+        nonlocal began, last_call, last_line
+        now = time.monotonic()
         if attack not in tasks:
-            tasks[attack] = bars.add_task(printable(attack), total=1)
+            tasks[attack], began = bars.add_task(printable(attack), total=1), last_call
             if bars.disable:
                 console.print(f"Running {printable(attack)}", soft_wrap=True)
+        if bars.disable and 0 < share < 1 and now - last_line > QUIET_SECONDS:
+            last_line, left = now, clock_time((now - began) * (1 - share) / share)
+            console.print(f"Running {printable(attack)}: {share:.0%}, about {left} left", soft_wrap=True)
+        last_call = now
         bars.update(tasks[attack], completed=share)
 
     with bars:

@@ -1,6 +1,6 @@
 """What passes between the scheduler and its workers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Literal, Protocol
 
@@ -24,17 +24,19 @@ class Report(Frozen):
 
     It is `ready` once it has started. Given a stage, it reports `progress`, then that the stage was
     `computed`, is `reused`, is `claimed` by another process, has `failed`, or is `waiting` for the stages
-    that it `needs`. At last it has `left` of its own accord, or is `lost`.
+    that it `needs`. At last it has `left` of its own accord, is `lost`, or is `retired` with its device.
     """
 
-    event: Literal["ready", "progress", "computed", "reused", "claimed", "failed", "waiting", "left", "lost"]
+    event: Literal[
+        "ready", "progress", "computed", "reused", "claimed", "failed", "waiting", "left", "lost", "retired"
+    ]
     share: float = 0.0
     failure: Failure | None = None
     needs: tuple[PlannedStage, ...] = ()
 
     @property
     def ends_worker(self) -> bool:
-        return self.event in ("left", "lost")
+        return self.event in ("left", "lost", "retired")
 
 
 Deliver = Callable[[int, Report], None]
@@ -47,7 +49,11 @@ class Workers(Protocol):
 
     def launch(self, slot: int) -> None: ...
 
-    def send(self, slot: int, key: str) -> None: ...
+    def send(self, slot: int, key: str, processes: int, lent: Sequence[int]) -> None:
+        """The stage runs in so many processes, which may use the devices of the `lent` slots."""
+
+    def replace_device(self, slot: int) -> bool:
+        """Give the slot's device up, and say whether its next worker has another."""
 
     def listen(self, deliver: Deliver) -> None:
         """Pass on each report with its slot, waiting a moment if there is none."""
@@ -57,3 +63,7 @@ class Workers(Protocol):
 
 def lost(how: str) -> Report:
     return Report(event="lost", failure=Failure(cause="killed", message=how))
+
+
+def retired(device: str, reason: str) -> Report:
+    return Report(event="retired", failure=Failure(cause="error", message=f"{device} is left out: {reason}."))

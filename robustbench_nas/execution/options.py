@@ -28,9 +28,12 @@ class SlurmOptions:
     constraint: str | None = None
     gpu_type: str | None = None
     """The cluster's name for a kind of GPU, such as a100."""
+    nodes: int = 1
+    """Over how many nodes a training of several processes is spread."""
 
     def __post_init__(self) -> None:
         _check_range("The number of GPUs for a job", self.gpus, 0, 64)
+        _check_range("The number of nodes for a training", self.nodes, 1, 1024)
         _check_range("The time limit in minutes", self.minutes, 1, MAX_MINUTES)
         if self.memory_gb is not None:
             _check_range("The memory of a job in GB", self.memory_gb, 1, 100_000)
@@ -58,10 +61,12 @@ class Execution:
     threads: int = 1
     """How many threads one stage uses."""
     slurm: SlurmOptions | None = None
+    leads_a_team: bool = False
+    """Whether other processes stand ready to help this one with its trainings, as under torchrun."""
 
     def will_use_gpu(self) -> bool:
         """A login node may lack the GPUs that its jobs will have."""
-        return self.slurm is not None or _devices(self.device) != ["cpu"]
+        return self.slurm is not None or devices_named(self.device) != ["cpu"]
 
 
 def check_execution(execution: Execution) -> None:
@@ -76,12 +81,12 @@ def check_execution(execution: Execution) -> None:
 
 def worker_devices(execution: Execution) -> list[str]:
     """The device of each worker on this machine."""
-    devices = _devices(execution.device)
+    devices = devices_named(execution.device)
     count = execution.workers or (_cpu_slots(execution.threads) if devices == ["cpu"] else len(devices))
     return [devices[slot % len(devices)] for slot in range(count)]
 
 
-def _devices(name: str) -> list[str]:
+def devices_named(name: str) -> list[str]:
     if name == "cpu":
         return [name]
     import torch

@@ -10,12 +10,13 @@ from rich.console import Console
 
 from robustbench_nas.core.manifest import PlannedStage
 from robustbench_nas.core.records import Failure
+from robustbench_nas.execution.backends.devices import Devices
 from robustbench_nas.execution.backends.inline import InlineWorker
 from robustbench_nas.execution.backends.processes import ProcessWorkers
 from robustbench_nas.execution.display import Display, clock_time
 from robustbench_nas.execution.forecast import Forecast
 from robustbench_nas.execution.messages import Assignment, Report, Workers
-from robustbench_nas.execution.options import DEFAULT_SLURM_JOBS, Execution, worker_devices
+from robustbench_nas.execution.options import DEFAULT_SLURM_JOBS, Execution, devices_named, worker_devices
 from robustbench_nas.execution.ready_queue import ReadyQueue
 from robustbench_nas.execution.worker_pool import WorkerPool
 from robustbench_nas.store.atomic import remove_leftovers
@@ -44,9 +45,13 @@ def run_stages(
     *,
     costs: Mapping[str, float],
     console: Console,
+    processes: Mapping[str, int] | None = None,
     compute: str = "robustbench_nas.stages.compute:compute_stage",
 ) -> Summary:
-    """Compute the stages that have no record. Parents come before their children in `stages`."""
+    """Compute the stages that have no record. Parents come before their children in `stages`.
+
+    `processes` has the number for each stage that is to run in several.
+    """
     remove_leftovers(run.root)
     unfinished = run.unfinished(stages)
     for key in {stage.key for stage in stages} - unfinished.keys():
@@ -56,35 +61,48 @@ def run_stages(
     summary = Summary(reused=len(stages) - len(pending))
     if not pending:
         return summary
-    workers = _choose_workers(run, execution, compute)
-    forecast = Forecast({stage.key: costs[stage.key] for stage in pending}, workers.size)
+    widths = {} if execution.leads_a_team else dict(processes or {})
+    workers = _choose_workers(run, execution, compute, set(widths.values()))
+    pools = {one: WorkerPool(one, lends=not execution.slurm) for one in workers.values()}
+    forecast = Forecast({stage.key: costs[stage.key] for stage in pending}, workers[1].size)
     try:
         with Display(console, pending, forecast) as display:
             if execution.slurm and execution.slurm.gpus > 1:
-                display.warn("A job computes on one of its GPUs. To use more at once, raise --workers.")
-            queue = ReadyQueue(pending, costs)
-            _Scheduler(run, queue, WorkerPool(workers), forecast, display, summary).work()
+                display.warn(
+                    "A job computes on one of its GPUs. To use more, raise --workers or set processes."
+                )
+            by_width = {width: pools[one] for width, one in workers.items()}
+            _Scheduler(run, ReadyQueue(pending, costs), by_width, widths, forecast, display, summary).work()
     finally:
-        workers.stop()
+        for one in pools:
+            one.stop()
     return summary
 
 
-def _choose_workers(run: RunFolder, execution: Execution, compute: str) -> Workers:
-    def assignment(device: str) -> Assignment:
-        return Assignment(
-            root=run.root.absolute(), device=device, data_dir=execution.data_dir, compute=compute
-        )
-
+def _choose_workers(
+    run: RunFolder, execution: Execution, compute: str, widths: set[int]
+) -> dict[int, Workers]:
+    """For the stages of each number of processes. On Slurm those have jobs of their own size."""
+    # A job that was given a GPU must fail if it cannot use it, and not go on slowly on the CPU.
+    has_gpus = execution.slurm and execution.slurm.gpus
+    device = "cuda" if has_gpus and execution.device == "auto" else execution.device
+    assignment = Assignment(
+        root=run.root.absolute(), device=device, data_dir=execution.data_dir, compute=compute
+    )
     if execution.slurm:
         # It needs submitit, which is an extra.
         from robustbench_nas.execution.backends.slurm import SlurmWorkers
 
         size = execution.workers or DEFAULT_SLURM_JOBS
-        # A job that was given a GPU must fail if it cannot use it, and not go on slowly on the CPU.
-        device = "cuda" if execution.slurm.gpus and execution.device == "auto" else execution.device
-        return SlurmWorkers(assignment(device), execution.slurm, size=size, cpus=execution.threads)
-    assignments = [assignment(device) for device in worker_devices(execution)]
-    return ProcessWorkers(assignments) if len(assignments) > 1 else InlineWorker(assignments[0])
+        return {
+            tasks: SlurmWorkers(assignment, execution.slurm, size=size, cpus=execution.threads, tasks=tasks)
+            for tasks in {1, *widths}
+        }
+    own = worker_devices(execution)
+    devices = Devices(own, own if execution.leads_a_team else devices_named(execution.device))
+    # A team ends its leader if a helper dies, and that must not be the user's own process.
+    kind = ProcessWorkers if len(own) > 1 or widths else InlineWorker
+    return dict.fromkeys({1, *widths}, kind(assignment, devices))
 
 
 @dataclass(frozen=True)
@@ -100,7 +118,9 @@ class _Start:
 class _Scheduler:
     run: RunFolder
     queue: ReadyQueue
-    pool: WorkerPool
+    pools: Mapping[int, WorkerPool]
+    """By the number of a stage's processes."""
+    widths: Mapping[str, int]
     forecast: Forecast
     display: Display
     summary: Summary
@@ -115,24 +135,46 @@ class _Scheduler:
             self._watch_other_commands()
             self._hand_out()
             self._show()
-            if self.queue:
-                self.pool.listen(self._hear)
+            for pool in set(self.pools.values()):
+                if self.queue:
+                    pool.listen(self._hear)
 
     def _hand_out(self) -> None:
-        while self.queue.ready and (self.pool.idle or self.pool.has_room(self.queue.ready)):
+        """No stage takes the workers that one before it in the queue is waiting for."""
+        awaited, full, waiting = Counter[WorkerPool](), set[WorkerPool](), []
+        while self.queue.ready and full != set(self.pools.values()):
             key = self.queue.take()
-            stage = self.run.stage(key)
-            if stage.record():
-                self._reuse(key)
-            elif holder(stage):
-                self.elsewhere[key] = time.monotonic() + WATCH_SECONDS
-            elif self.pool.idle:
-                self.starts[key] = _Start(time.monotonic(), self.forecast.share(key), _checkpoint_time(stage))
-                self.forecast.start(key, resumed=self.starts[key].checkpoint is not None)
-                self.pool.assign(key)
-            else:
-                self.queue.put_back(key)
-                self.pool.start_worker()
+            pool = self.pools[width := self.widths.get(key, 1)]
+            slots = pool.slots_for(width)
+            can_start = not awaited[pool] and len(pool.idle) >= slots
+            lacking = awaited[pool] + slots - len(pool.idle) - len(pool.starting)
+            if (can_start or (lacking > 0 and pool.has_room)) and self._needs_no_worker(key):
+                continue
+            if can_start:
+                saved = _checkpoint_time(self.run.stage(key))
+                self.starts[key] = _Start(time.monotonic(), self.forecast.share(key), saved)
+                self.forecast.start(key, resumed=saved is not None)
+                pool.assign(key, width)
+                continue
+            waiting.append(key)
+            awaited[pool] += slots
+            for _ in range(lacking):
+                if pool.has_room:
+                    pool.start_worker()
+                else:
+                    full.add(pool)
+        for key in waiting:
+            self.queue.put_back(key)
+
+    def _needs_no_worker(self, key: str) -> bool:
+        stage = self.run.stage(key)
+        if stage.record():
+            self._reuse(key)
+        elif holder(stage):
+            self.elsewhere[key] = time.monotonic() + WATCH_SECONDS
+        else:
+            return False
+        return True
 
     def _watch_other_commands(self) -> None:
         for key in [key for key, due in self.elsewhere.items() if due <= time.monotonic()]:
@@ -175,7 +217,7 @@ class _Scheduler:
                 self.elsewhere[key] = time.monotonic() + WATCH_SECONDS
             case Report(event="failed", failure=Failure() as failure):
                 self._fail(key, failure)
-            case Report(event="lost", failure=Failure() as failure):
+            case Report(event="lost" | "retired", failure=Failure() as failure):
                 self._retry(key, start, failure.message)
             case Report(event="left"):
                 self.queue.put_back(key)
@@ -223,15 +265,19 @@ class _Scheduler:
         skipped = self.queue.fail(key)
         self.summary.failed[key] = failure
         self.summary.skipped += skipped
-        # No plan names a search's trials, so reports learn of their failure from the search.
-        for waiting in self.has_waited.intersection(skipped):
+        # No plan names a trial or a share, so reports learn of its failure from the stage that needs it.
+        for waiting in skipped if key.startswith("share-") else self.has_waited.intersection(skipped):
             self._store_failure(waiting, failure)
         for dropped in (key, *skipped):
             self.forecast.drop(dropped)
         self.display.failed(key, f"{failure.message}\nLog: {self.run.stage(key).log_file}", len(skipped))
 
     def _show(self) -> None:
-        self.display.update(list(self.starts), len(self.elsewhere), len(self.pool.starting))
+        self.display.update(
+            list(self.starts),
+            len(self.elsewhere),
+            sum(len(pool.starting) for pool in set(self.pools.values())),
+        )
 
 
 def _checkpoint_time(stage: StageFolder) -> int | None:

@@ -10,7 +10,8 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from robustbench_nas.execution.attempt import attempt
+from robustbench_nas.execution.attempt import attempt, unfit
+from robustbench_nas.execution.helpers import helped_on
 from robustbench_nas.execution.messages import Assignment, Report
 from robustbench_nas.store.run_folder import RunFolder
 
@@ -18,23 +19,25 @@ Send = Callable[[Report], None]
 STANDARD_OUTPUTS = (1, 2)
 
 
-def serve(assignment: Assignment, keys: Iterable[str], send: Send, *, progress_seconds: float) -> None:
+def serve(assignment: Assignment, orders: Iterable[str], send: Send, *, progress_seconds: float) -> None:
+    """An order is a stage's key, and then the device of each helper that is to be started for it."""
     faulthandler.enable()
     # Import before taking a stage, so that a worker that cannot start is not blamed on one.
     pkgutil.resolve_name(assignment.compute)
+    if refusal := unfit(assignment.device):
+        send(refusal)
+        return
     send(Report(event="ready"))
-    for key in keys:
-        with _native_output_to(RunFolder(assignment.root).stage(key).log_file):
+    for key, *helpers in map(str.split, orders):
+        with _native_output_to(RunFolder(assignment.root).stage(key).log_file), helped_on(helpers):
             report = attempt(assignment, key, _progress_sender(send, progress_seconds))
+            is_spent = report.failure is not None and report.failure.cause != "diverged" and _may_be_broken()
         send(report)
-        if report.failure and report.failure.cause == "error" and _uses_cuda():
-            break  # After some CUDA errors, every later call in the process fails too.
+        if report.ends_worker:
+            return
+        if is_spent:
+            break
     send(Report(event="left"))
-
-
-def import_path() -> str:
-    """A PYTHONPATH with which a worker finds the modules that this process finds."""
-    return os.pathsep.join(str(Path(folder).absolute()) for folder in sys.path)
 
 
 def _progress_sender(send: Send, interval: float) -> Callable[[float], None]:
@@ -49,9 +52,10 @@ def _progress_sender(send: Send, interval: float) -> Callable[[float], None]:
     return progress
 
 
-def _uses_cuda() -> bool:
+def _may_be_broken() -> bool:
+    """After some errors, every later call of CUDA's fails too, and a team is out of step."""
     torch = sys.modules.get("torch")
-    return torch is not None and torch.cuda.is_initialized()
+    return torch is not None and (torch.cuda.is_initialized() or torch.distributed.is_initialized())
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from robustbench_nas.core.errors import DeviceError
 from robustbench_nas.execution.messages import Report, Workers
 
 MAX_FAILED_STARTS = 5
@@ -9,27 +10,36 @@ MAX_FAILED_STARTS = 5
 
 
 class WorkerPool:
-    def __init__(self, workers: Workers) -> None:
-        self._workers = workers
+    def __init__(self, workers: Workers, *, lends: bool = False) -> None:
+        self._workers, self._lends = workers, lends
+        self._lent: dict[int, int] = {}
+        """For a slot whose worker stands aside, the slot that has its device."""
         self._empty = list(reversed(range(workers.size)))
         self._failed_starts = 0
         self.starting: set[int] = set()
         self.idle: list[int] = []
         self.busy: dict[int, str] = {}
 
-    def has_room(self, waiting_stages: int) -> bool:
-        """Whether one more worker may start, and would find a stage."""
-        return bool(self._empty) and len(self.starting) < waiting_stages and not self._starts_keep_failing()
+    @property
+    def has_room(self) -> bool:
+        """Whether one more worker may start."""
+        return bool(self._empty) and not self._starts_keep_failing()
+
+    def slots_for(self, processes: int) -> int:
+        """How many workers a stage holds: its own, and those whose devices its helpers borrow."""
+        alive = len(self.starting) + len(self.idle) + len(self.busy) + len(self._lent)
+        return max(1, min(processes, alive + len(self._empty) * self.has_room)) if self._lends else 1
 
     def start_worker(self) -> None:
         slot = self._empty.pop()
         self.starting.add(slot)
         self._workers.launch(slot)
 
-    def assign(self, key: str) -> None:
-        slot = self.idle.pop()
+    def assign(self, key: str, processes: int) -> None:
+        slot, *lent = (self.idle.pop() for _ in range(self.slots_for(processes)))
         self.busy[slot] = key
-        self._workers.send(slot, key)
+        self._lent |= dict.fromkeys(lent, slot)
+        self._workers.send(slot, key, processes, lent)
 
     def listen(self, hear: Callable[[str | None, Report], None]) -> None:
         """Pass on each report, with the key of the stage that its worker had."""
@@ -43,9 +53,19 @@ class WorkerPool:
             self._note_start(report)
         elif report.ends_worker:
             self._failed_starts = 0  # If a cap on jobs kept new workers out, there is room now.
+            self._lent.pop(slot, None)
             if slot in self.idle:
                 self.idle.remove(slot)
-        (self._empty if report.ends_worker else self.idle).append(slot)
+        for lent in [lent for lent, borrower in self._lent.items() if borrower == slot]:
+            del self._lent[lent]
+            self.idle.append(lent)
+        if report.event != "retired" or self._workers.replace_device(slot):
+            (self._empty if report.ends_worker else self.idle).append(slot)
+        elif report.failure and not (self._empty or self.starting or self.idle or self.busy):
+            raise DeviceError(
+                f"{report.failure.message} No device is left. Finished stages are kept: run the same "
+                "command to go on."
+            )
         return self.busy.pop(slot, None)
 
     def _note_start(self, report: Report) -> None:

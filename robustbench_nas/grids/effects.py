@@ -37,14 +37,15 @@ _ABOUT_JUDGING = {
     "judge_epochs",
     "label",
     "seeds_per_search",
+    "candidates",
 }
 _UNUSED_ALONE: dict[LoneStage, set[str]] = {
-    "search": _ABOUT_JUDGING | {"train", "defenses", "models", "recipe", "weights"},
+    "search": _ABOUT_JUDGING | {"train", "defenses", "models", "recipe", "weights", "processes"},
     "train": _ABOUT_JUDGING | {"search", "strategies", "pretrained"},
-    "audit": _ABOUT_JUDGING | {"models", "weights", "pretrained"},
+    "audit": _ABOUT_JUDGING | {"models", "weights", "pretrained", "processes"},
 }
 _CALLED: dict[LoneStage, str] = {"search": "a search", "train": "a training", "audit": "an audit"}
-_DESCRIBE_A_ROW = ("network", "defenses", "train")
+_DESCRIBE_A_ROW = ("network", "defenses", "train", "candidates")
 
 
 class IdleKey(NamedTuple):
@@ -94,6 +95,10 @@ class KeyEffects:
                 "a model that comes with weights is judged as it is. Leave it out or, to train from those "
                 "weights, give them as train.start_from."
             )
+        if key == "candidates" and block.is_given:
+            return "a model that comes with weights is not trained. Leave it out."
+        if key == "train" and inner in block.candidates.train:
+            return f"candidates.train.{inner} takes its place. Leave one out."
         if key in ("search", "seeds_per_search") and not block.strategies:
             return "nothing is searched. Leave it out, or add strategies."
         # An audit has several scorers, and asks this of each.
@@ -111,7 +116,7 @@ class KeyEffects:
 def why_no_search_uses(key: str, space: str, scorer: str) -> str | None:
     scorer = PluginRef.parse(scorer).name
     sizes = () if space == "darts" else ("channels", "cells", "stem_stride")
-    if key in ("ops", "nodes", "reductions", *sizes) and space not in CELL_SPACES:
+    if key in ("ops", "more_ops", "nodes", "reductions", *sizes) and space not in CELL_SPACES:
         return "it describes the paper's cells. Leave it out; other spaces take options, as in darts:nodes=3."
     if key == "robust_weight" and scorer != SHARED_WEIGHTS:
         return "it is for shared weights. Leave it out, or write training:objective=robust."

@@ -11,10 +11,12 @@ from pydantic import BaseModel, ValidationError
 
 from robustbench_nas.core.errors import InputError, first_reason, suggest
 from robustbench_nas.core.manifest import TABLE_NAME, SweepPoint
-from robustbench_nas.core.shipped import built_in_grids, published_table
+from robustbench_nas.core.published import Published
+from robustbench_nas.core.shipped import built_in_grids
 from robustbench_nas.core.values import digest
 from robustbench_nas.grids.changes import check_parts_exist, replaced_keys, unused_aliases
 from robustbench_nas.grids.effects import IdleKey, KeyEffects, LoneStage
+from robustbench_nas.grids.quoting import quoted_rows
 from robustbench_nas.grids.reading import (
     Layer,
     extended,
@@ -49,6 +51,7 @@ class GridTable:
     """Where each block of a sweep stands in it."""
     replaced: frozenset[str]
     """The file's own keys that lose to a profile that it inherits."""
+    published: Published | None
 
 
 @dataclass(frozen=True)
@@ -57,8 +60,7 @@ class Grid:
     folder: Path
     """What the grid's relative paths start from."""
     profile: str | None
-    smaller_profiles: tuple[str, ...]
-    """Those that the file lists after this one."""
+    profiles: tuple[str, ...]
     seeds: tuple[int, ...]
     reduced: str | None
     digest: str
@@ -69,6 +71,11 @@ class Grid:
     is_for_cpu: bool
     """Whether it has its profile for want of a GPU."""
     with_fixed_defaults: Callable[[], "Grid"] = field(compare=False, repr=False)
+
+    @property
+    def smaller_profiles(self) -> tuple[str, ...]:
+        """Those that the file lists after this one."""
+        return self.profiles[self.profiles.index(self.profile) + 1 if self.profile else 0 :]
 
     def only(self, names: Sequence[str]) -> tuple[GridTable, ...]:
         known = [table.name for table in self.tables]
@@ -143,7 +150,7 @@ def settle_grid(
         name=path.stem,
         folder=path.parent.resolve(),
         profile=profile,
-        smaller_profiles=tuple(profiles)[list(profiles).index(profile) + 1 if profile else 0 :],
+        profiles=tuple(profiles),
         seeds=head.seeds,
         reduced=" ".join(filter(None, notes)) or None,
         digest=digest(repr([*layers[:2], overrides | {"seeds": whole.get("seeds", 1)}])),
@@ -228,8 +235,10 @@ def _table(
             f"and none of {', '.join(_REPORT_FILES)}."
         )
     head = _validated(TableHead, table, where)
-    if head.published is not None:
-        _check_published(head.published, head.layout, where)
+    try:
+        published = None if head.published is None else quoted_rows(head.published, head.layout, path.parent)
+    except InputError as error:
+        raise InputError(f"{where}: {error}") from None
     if head.sweep and head.layout == "cross":
         raise InputError(f"{where}: a cross table has no place for a sweep.")
     if len(head.sweep) * len(table.get("rows", ())) > MAX_SWEPT_ROWS:
@@ -248,7 +257,7 @@ def _table(
             effects.note(blocks[at], [_parts(layer, setup, name, row) for layer in written])
             if x is not None:
                 points[at] = SweepPoint(name=head.sweep_name, value=x)
-    return GridTable(name, head, blocks, points, frozenset(replaced))
+    return GridTable(name, head, blocks, points, frozenset(replaced), published)
 
 
 def _block(values: Layer, folder: Path, where: str) -> Block:
@@ -257,16 +266,6 @@ def _block(values: Layer, folder: Path, where: str) -> Block:
     except InputError as error:
         raise InputError(f"{where}: {error}") from None
     return _validated(Block, values, where)
-
-
-def _check_published(name: str, layout: str, where: str) -> None:
-    try:
-        figures = published_table(name)
-    except InputError as error:
-        raise InputError(f"{where}: {error}") from None
-    fitting = "attacks" if "clean" in figures["rows"][0] else "time"
-    if layout != fitting:
-        raise InputError(f"{where}: the published figures {name!r} fit only the layout {fitting!r}.")
 
 
 def _block_values(layers: Sequence[Layer], setup: str | None, table_name: str, row: str | None) -> Layer:

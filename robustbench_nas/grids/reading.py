@@ -27,7 +27,7 @@ def find_grid(name: str) -> Path:
 
 def read_grid_text(path: Path) -> str:
     if path.stat().st_size > MAX_BYTES:
-        raise InputError(f"{path} is over the limit of {MAX_BYTES:,} bytes for a grid.")
+        raise InputError(f"{path} is over the limit of {MAX_BYTES:,} bytes.")
     try:
         return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError:
@@ -35,14 +35,17 @@ def read_grid_text(path: Path) -> str:
 
 
 def parse_grid(text: str, path: Path) -> Layer:
+    return checked_document(parse_toml(text, path), path)
+
+
+def parse_toml(text: str, path: Path) -> Layer:
     try:
-        document = tomllib.loads(text)
+        return tomllib.loads(text)
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise InputError(
             f"{path} is not valid TOML: {error}. Names and fractions need straight quotes, as in "
             'eps = "8/255", and decimals need a point.'
         ) from None
-    return checked_document(document, path)
 
 
 def checked_document(document: Layer, path: Path) -> Layer:

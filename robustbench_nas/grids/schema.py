@@ -1,5 +1,6 @@
 """The keys of a grid file."""
 
+import math
 from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BeforeValidator, Field
@@ -55,6 +56,23 @@ class Aliases(Frozen):
     models: dict[str, str] = Field(default_factory=dict)
     defenses: dict[str, str] = Field(default_factory=dict)
     attacks: dict[str, str] = Field(default_factory=dict)
+
+
+Values = Annotated[tuple[bool | int | float | str, ...], BeforeValidator(_as_list), Field(min_length=1)]
+
+
+class Candidates(Frozen):
+    """The values to try for each key or option."""
+
+    train: dict[str, Values] = Field(default_factory=dict)
+    defense: dict[str, Values] = Field(default_factory=dict)
+    model: dict[str, Values] = Field(default_factory=dict)
+
+    @property
+    def count(self) -> int:
+        """Of their combinations. It is 0 if nothing is to be tried."""
+        lists = [values for _, part in self for values in part.values()]
+        return math.prod(map(len, lists)) if lists else 0
 
 
 class Setup(Frozen):
@@ -138,6 +156,12 @@ class Setup(Frozen):
     """For a model that comes with weights: the standard deviation to divide its input pixels by."""
     threads: Annotated[Count, Field(le=256)] = 1
     """CPU threads for each stage. The number affects rounding, so a change computes everything again."""
+    processes: Annotated[Count, Field(le=1024)] = 1
+    """How many processes share each training, each on a GPU of its own if there are any. The batch size stays
+    that of all together."""
+    candidates: Candidates = Candidates()
+    """Lists under `candidates.train.KEY`, `candidates.defense.OPTION` and `candidates.model.OPTION`.
+    Of all their combinations, each row keeps the most robust on held-out training images."""
     aliases: Aliases = Aliases()
     """`aliases.KIND.NAME` says what a name in the tables stands for. KIND is `strategies`, `models`,
     `defenses` or `attacks`."""
@@ -210,7 +234,9 @@ class TableHead(Frozen):
     title: str | None = None
     """The table's heading. By default, the NAME in `[tables.NAME]`."""
     caption: str | None = None
-    """The table's caption in LaTeX. By default, the title."""
+    """The caption of the LaTeX table, as plain text. By default, the title."""
+    latex_caption: str | None = None
+    """A caption that is LaTeX already, and is written as it stands. Put it in single quotes."""
     layout: Layout = "attacks"
     """What the columns are: `"attacks"` has one for each attack, `"cross"` one for each defense, and `"time"`
     gives seconds."""
@@ -226,7 +252,8 @@ class TableHead(Frozen):
     sweep_name: str = "x"
     """What the table calls the number that `sweep` varies."""
     published: str | None = None
-    """An entry of `benchmarks/published.toml`, to show below the measured rows."""
+    """Published rows to show below the measured ones: an entry of `benchmarks/published.toml`, or a `.toml`
+    file of yours."""
 
 
 def _seed_list(value: Any) -> Any:

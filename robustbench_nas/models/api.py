@@ -38,15 +38,8 @@ def create_model(name: Any, *, dataset: Any, seed: int = 0) -> nn.Module:
     )
 
 
-def load_model(path: str | os.PathLike[str], *, plugins: Sequence[Any] = ()) -> nn.Module:
-    """The model in a file that rbnas wrote, on the CPU, in eval mode. It takes pixels in [0, 1].
-
-    A model file never runs code by itself. If it needs a network, op, space or defense that is not
-    installed, list that in `plugins`, as `file.py:name` or as the object itself.
-
-    >>> rb.load_model(model_file)(images).shape[1]
-    10
-    """
+def read_model(path: str | os.PathLike[str], *, plugins: Sequence[Any] = ()) -> nn.Module:
+    """The model in a file that rbnas wrote. Only `plugins` may run code of the user's."""
     file = user_path(path)
     header = read_header(file)
     if header is None:
@@ -67,7 +60,8 @@ def load_model(path: str | os.PathLike[str], *, plugins: Sequence[Any] = ()) -> 
         command = "" if is_object(name) else f"rbnas evaluate {name} --weights {file}, or "
         raise InputError(
             f"{file} holds the weights of {label(name)!r}, and a model file may not run code. "
-            f"If you trust that code, name it: {command}rb.load_model(FILE, plugins=[...])."
+            f"If you trust that code, name it: {command}rb.load_model(FILE, plugins=[...]), or "
+            "--plugin in rbnas export."
         )
     return restore(file, header, architecture)
 

@@ -18,6 +18,7 @@ from robustbench_nas.core.genotype import DartsGenotype, Genotype, GenotypeNetwo
 from robustbench_nas.core.paths import user_path
 from robustbench_nas.core.values import derive_seed
 from robustbench_nas.models.cells.genotypes import with_depth
+from robustbench_nas.models.cost import image_shape
 from robustbench_nas.models.fine_tuning import replace_last_layer
 from robustbench_nas.models.genotype_files import SUFFIXES, read_genotype
 from robustbench_nas.models.genotype_networks import genotype_network
@@ -28,7 +29,7 @@ from robustbench_nas.plugins import components, objects
 from robustbench_nas.runtime.seeding import seeded_globals
 
 Architecture = GenotypeNetwork | Component
-LIBRARIES = ("timm", "torchvision", "hf")
+LIBRARIES = ("timm", "torchvision", "hf", "robustbench")
 _MOST_PARAMETERS, _MOST_TENSORS = 2 * 10**9, 20_000
 
 
@@ -57,7 +58,9 @@ def build_model(
 ) -> Normalized:
     """A new model that takes pixels in [0, 1]."""
     network = build_network(architecture, info, seed=seed, new_head=new_head)
-    return network if isinstance(network, Normalized) else Normalized(network, info.mean, info.std)
+    model = network if isinstance(network, Normalized) else Normalized(network, info.mean, info.std)
+    model.image_shape = image_shape(info)
+    return model
 
 
 def build_network(

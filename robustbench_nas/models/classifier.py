@@ -11,10 +11,11 @@ from robustbench_nas.core.errors import DeviceError, InputError, PluginError
 from robustbench_nas.models.borrowing import all_modules, borrowed
 from robustbench_nas.models.outputs import UnreadableOutput, score_tables, two_classes
 from robustbench_nas.models.state import FirstState
+from robustbench_nas.runtime.batches import filled
+from robustbench_nas.runtime.memory import is_out_of_memory
 from robustbench_nas.runtime.seeding import seeded_globals
 from robustbench_nas.runtime.torch_internals import write_count
 
-_MEMORY_MESSAGES = ("out of memory", "can't allocate memory", "not enough memory")
 _WILD_PIXEL = 100.0
 
 
@@ -81,11 +82,6 @@ class Classifier(nn.Module):
 
     def _padded(self, x: Tensor, size: int) -> Tensor:
         return self._scores(filled(x, size))[: len(x)]
-
-
-def filled(x: Tensor, size: int) -> Tensor:
-    """A batch of `size` images, in which those of `x` repeat."""
-    return x[torch.arange(size, device=x.device) % len(x)]
 
 
 @contextmanager
@@ -178,10 +174,3 @@ def _exported_batch_sizes(modules: list[nn.Module]) -> list[int]:
 def is_models_own(error: Exception) -> bool:
     """False for errors that no other way of calling the model could cure, or that explain themselves."""
     return not (isinstance(error, InputError | PluginError | DeviceError) or is_out_of_memory(error))
-
-
-def is_out_of_memory(error: Exception) -> bool:
-    # Only CUDA has an exception of its own for this.
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(
-        message in str(error) for message in _MEMORY_MESSAGES
-    )

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from robustbench_nas.ops.conv_bn import conv_bn
 from robustbench_nas.ops.residual import ResidualOp
+from robustbench_nas.runtime.recording import is_being_recorded
 
 
 class Denoise(ResidualOp):
@@ -36,7 +37,7 @@ def non_local_means(x: Tensor) -> Tensor:
         rows = x.to(torch.promote_types(x.dtype, torch.float32)).permute(0, 2, 3, 1).flatten(1, 2)
         size = channels * height * width
         if channels <= height * width:
-            product = rows @ (Gram.apply(rows) / size)
+            product = rows @ ((rows.mT @ rows if is_being_recorded() else Gram.apply(rows)) / size)
         else:
             product = (rows @ rows.mT / size) @ rows
     return product.view(count, height, width, channels).permute(0, 3, 1, 2)

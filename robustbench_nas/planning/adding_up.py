@@ -36,7 +36,9 @@ def added_to_earlier(run: RunFolder, earlier: Manifest, new: Manifest) -> Manife
     columns = dict.fromkeys(column for row in rows.values() for seed in row.runs for column in seed.attacks)
     table = table.model_copy(update={"rows": tuple(rows.values()), "columns": tuple(columns)})
     command = " && ".join(dict.fromkeys([*earlier.command.split(" && "), new.command]))
-    return new.model_copy(update={"command": command, "tables": (table,)})
+    return new.model_copy(
+        update={"command": command, "tables": (table,), "test_sets": earlier.test_sets | new.test_sets}
+    )
 
 
 def with_earlier_attacks(run: RunFolder, earlier: Manifest, new: Manifest) -> Manifest:

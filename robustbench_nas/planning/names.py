@@ -20,6 +20,7 @@ from robustbench_nas.evaluation.measurements.protocol import by_table_name
 from robustbench_nas.grids.schema import COPY, AttackColumn, Block
 from robustbench_nas.models.building import LIBRARIES, Architecture, resolve_model
 from robustbench_nas.models.io.files import Header, read_header
+from robustbench_nas.models.zoo.robustbench import refuse_ambiguous
 from robustbench_nas.planning.plugins import resolve_defense, resolve_plugin
 from robustbench_nas.planning.searches import ResolvedSearch, resolve_search
 from robustbench_nas.planning.user_code import with_its_files
@@ -92,6 +93,8 @@ def resolve_block(block: Block, folder: Path) -> ResolvedBlock:
         source=source,
         stand_in=_given(block, block.stand_in, folder) if block.stand_in else None,
     )
+    for name in block.models:
+        refuse_ambiguous(block.aliases.models.get(name, name), resolved.threat)
     if block.is_given and block.has_black_box and source is None:
         raise InputError("A model that comes with weights has no copy. Name a model in transfer_from.")
     # Some options can only be judged by the plugin itself.
@@ -218,7 +221,7 @@ def _model(block: Block, name: str, folder: Path) -> Architecture:
         or block.train.start_from
     ):
         return model
-    names_weights = model.name == "hf" or "." in model.options["name"]
+    names_weights = model.name in ("hf", "robustbench") or "." in model.options["name"]
     if names_weights and "pretrained" not in PluginRef.parse(text).options:
         return model.model_copy(update={"options": model.options | {"pretrained": True}})
     return model

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.manifest import Row, Table
+from robustbench_nas.core.shipped import published_tables
 from robustbench_nas.grids.grid import Grid, GridTable
 from robustbench_nas.grids.schema import Block
 from robustbench_nas.grids.sweep import check_sweep_changes
@@ -80,11 +81,12 @@ def _table(table: GridTable, blocks: Sequence[ResolvedBlock], rows: Sequence[Row
         name=table.name,
         title=table.head.title or table.name,
         caption=table.head.caption,
+        latex_caption=table.head.latex_caption,
         layout=table.head.layout,
         columns=tuple(sorted(columns, key=lambda column: column in ranking)),
         show_cost=table.head.show_cost,
         show_minimum=table.head.show_minimum,
         show_loss=table.head.show_loss,
-        published=table.head.published,
+        published=table.head.published if table.head.published in published_tables() else table.published,
         rows=tuple(rows),
     )

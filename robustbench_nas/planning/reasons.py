@@ -14,7 +14,7 @@ from robustbench_nas.store.run_folder import RunFolder
 
 _MOST_REASONS = 6
 _MOST_CHANGES = 3
-_LONG_KINDS = ("search-", "trial-", "scores-", "train-")
+_LONG_KINDS = ("search-", "trial-", "scores-", "train-", "candidate-")
 
 
 def reasons_to_run_again(run: RunFolder, plan: Plan, pending: Collection[str]) -> list[str]:

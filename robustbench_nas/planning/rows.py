@@ -11,24 +11,28 @@ from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.manifest import Row, SeedRun, SweepPoint
 from robustbench_nas.core.values import derive_seed
 from robustbench_nas.data.datasets import open_dataset
+from robustbench_nas.data.image_sets import describe_test_images
 from robustbench_nas.defenses.protocol import is_adversarial
 from robustbench_nas.evaluation.attacker_files import LEARNED, outside_a_grid
 from robustbench_nas.evaluation.measurements.protocol import open_measurement
 from robustbench_nas.grids.schema import AttackColumn
 from robustbench_nas.models.building import Architecture
 from robustbench_nas.models.io.checkpoints import split_key
+from robustbench_nas.planning.candidates import candidates_of
 from robustbench_nas.planning.choices import note_on
 from robustbench_nas.planning.inputs import Inputs
 from robustbench_nas.planning.names import ResolvedBlock
-from robustbench_nas.planning.searches import ResolvedSearch, search_spec, with_space
+from robustbench_nas.planning.searches import ResolvedSearch, ops_left_out, search_spec, with_space
 from robustbench_nas.planning.stage_graph import Plan
 from robustbench_nas.planning.trainings import TrainingPlanner
-from robustbench_nas.plugins.components import create
+from robustbench_nas.plugins.components import create, resolve
 from robustbench_nas.plugins.objects import label
 from robustbench_nas.plugins.user_files import used_file
 from robustbench_nas.searching.spaces.base import SearchSpace
-from robustbench_nas.stages.inputs import open_given
+from robustbench_nas.stages.inputs import a_training_of, open_given
 from robustbench_nas.stages.specs import (
+    CandidateSpec,
+    ChosenSpec,
     DataRef,
     EpochSpec,
     EvaluateSpec,
@@ -41,6 +45,7 @@ from robustbench_nas.stages.specs import (
 )
 
 PRETRAINED = "pretrained"
+_CHOOSING_SEED = 0  # It is fixed, so that runs with other seeds make the same choice.
 
 
 class RowPlanner:
@@ -49,7 +54,14 @@ class RowPlanner:
         self.plan, self.resolved, self.block, self.data = plan, resolved, resolved.block, data
         self.dataset = open_dataset(resolved.dataset, data.data_dir)
         self._trainings = TrainingPlanner(plan, resolved, data, self.dataset.info)
+        self._candidates = {
+            name: (candidate, TrainingPlanner(plan, candidate, data, self.dataset.info))
+            for name, candidate in candidates_of(resolved).items()
+        }
         self.test = data.test_images(resolved.dataset, self.block.test_images)
+        if data.is_tested and self.test.fingerprint not in plan.test_sets:
+            used = self.test.limit or len(self.dataset.load("test"))
+            plan.test_sets[self.test.fingerprint] = describe_test_images(resolved.dataset, self.dataset, used)
         if isinstance(target := self.block.target, int) and target >= (classes := self.dataset.info.classes):
             raise InputError(f"There are {classes} classes, so a target is from 0 to {classes - 1}.")
 
@@ -124,6 +136,7 @@ class RowPlanner:
             seed=seed,
         )
         named = {"space": self.block.search.space, "scorer": label(spec.settings.scorer_name)}
+        self.plan.advice |= dict.fromkeys(ops_left_out(spec))
         note = note_on(spec.threat, spec.defense, named | chosen)
         key = self.plan.add(spec, f"search {self._where(self.block.label or name, seed)}", note)
         return SearchedNetwork(search=key, size=self.block.network.for_kind(space.kind))
@@ -133,7 +146,38 @@ class RowPlanner:
     ) -> str:
         data = self._training_data("train", self.block.train.held_out)
         spec, note = self._trainings.spec(network, defense, data, seed)
-        return self.plan.add(spec, f"train {title}", note)
+        return self._trainings.shared_out(self.plan.add(spec, f"train {title}", note), spec)
+
+    def _own_model(
+        self, network: SearchedNetwork | Architecture, name: str, defense: str, seed: int, title: str
+    ) -> str:
+        """The training of the row's network, with the best of the candidates if it has any."""
+        if not self._candidates:
+            return self._train(network, self.resolved.defenses[defense], seed, title)
+        data, searched = self._training_data("train", self.block.train.held_out), None
+        if isinstance(network, SearchedNetwork):
+            searched = self._searched(self.resolved.strategies[name], name, _CHOOSING_SEED)
+        keys, trainings, subject = [], [], f"{self.block.label or name} + {defense}"
+        for settings, (candidate, planner) in self._candidates.items():
+            tried = searched or self.data.with_starting_weights(candidate.models[name], self.dataset.info)
+            training, note = planner.spec(tried, candidate.defenses[defense], data, _CHOOSING_SEED)
+            spec = CandidateSpec(
+                data=data, threads=training.threads, training=training, attack=resolve("attacks", "cascade")
+            )
+            stage = self.plan.add(spec, f"try {self._where(f'{subject} ({settings})', _CHOOSING_SEED)}", note)
+            keys.append(planner.shared_out(stage, training))
+            trainings.append(
+                planner.spec(network if searched else tried, candidate.defenses[defense], data, seed)[0]
+            )
+            planner.shared_out(trainings[-1].key, trainings[-1])
+        chosen = ChosenSpec(
+            data=data,
+            threads=self.block.threads,
+            labels=tuple(self._candidates),
+            candidates=tuple(keys),
+            trainings=tuple(trainings),
+        )
+        return self.plan.add(chosen, f"choose {title}")
 
     def _trained(
         self,
@@ -144,16 +188,16 @@ class RowPlanner:
         epoch: Literal["best", "last"] | None,
     ) -> SeedRun:
         subject = f"{self.block.label or name} + {defense}"
-        own = self.resolved.defenses[defense]
-        model = self._train(network, own, seed, self._where(subject, seed))
+        model = own = self._own_model(network, name, defense, seed, self._where(subject, seed))
         training = self.plan.specs[model]
-        assert isinstance(training, TrainSpec)
-        if epoch and epoch != training.settings.keep:
+        if epoch and not (isinstance(training, TrainSpec) and epoch == training.settings.keep):
             subject, data = f"{subject} ({epoch} epoch)", training.data
             spec = EpochSpec(data=data, threads=self.block.threads, training=model, epoch=epoch)
             model = self.plan.add(spec, f"take {self._where(subject, seed)}")
         attackers = {
-            column: self._train(network, teacher or own, seed, self._where(f"{name} for {column}", seed))
+            column: self._train(network, teacher, seed, self._where(f"{name} for {column}", seed))
+            if teacher
+            else own
             for column, teacher in self.resolved.attackers.items()
         }
         search = network.search if isinstance(network, SearchedNetwork) else None
@@ -172,6 +216,8 @@ class RowPlanner:
         assert source is not None
         shown = label(self.block.transfer_from) if named else f"a copy of {self.block.label or name}"
         title = self._where(f"{shown} + {defense}", seed)
+        if not named:
+            return self._own_model(source, name, defense, derive_seed(seed, "source"), title)
         return self._train(source, self.resolved.defenses[defense], derive_seed(seed, "source"), title)
 
     def _judged(
@@ -256,7 +302,7 @@ class RowPlanner:
     def _see_through(self, model: str) -> bool | None:
         spec = self.plan.specs[model]
         spec = self.plan.specs[spec.training] if isinstance(spec, EpochSpec) else spec
-        plugins = (spec.network, spec.defense) if isinstance(spec, TrainSpec) else ()
+        plugins = (training.network, training.defense) if (training := a_training_of(spec)) else ()
         is_users = not plugins or any(isinstance(part, Component) and part.is_users for part in plugins)
         return None if self.block.see_through and not is_users else self.block.see_through
 

@@ -14,6 +14,7 @@ from robustbench_nas.planning.plugins import resolve_defense
 from robustbench_nas.planning.user_code import space_with_its_files, with_its_files
 from robustbench_nas.plugins.components import resolve
 from robustbench_nas.plugins.objects import label, without_numbers
+from robustbench_nas.plugins.registry import BUILT_IN, available
 from robustbench_nas.searching.scorers.trained import open_scorer
 from robustbench_nas.searching.settings import CELL_SPACES, SHARED_WEIGHTS, SearchSettings
 from robustbench_nas.searching.size_cap import SizeCap
@@ -36,6 +37,8 @@ class ResolvedSearch:
 def resolve_search(block: Block, settings: SearchSettings, folder: Path) -> ResolvedSearch:
     space = resolve("spaces", settings.space, folder)
     scorer = with_its_files("scorers", resolve("scorers", settings.scorer_name, folder))
+    if (space.name, scorer.name) == ("residual", "certified"):  # The denoising block cannot be bounded.
+        space = space.model_copy(update={"options": space.options | {"denoise": False}})
     in_cells = space.name in CELL_SPACES
     if scorer.name == SHARED_WEIGHTS and not in_cells:
         raise InputError(
@@ -111,3 +114,16 @@ def search_spec(
         scorer=search.scorer,
     )
     return spec, chosen
+
+
+def ops_left_out(spec: SearchSpec) -> list[str]:
+    """Installing an op changes no search, and its owner may not expect that."""
+    used = {op.name for op in spec.ops}
+    installed = [name for name, (plugin, *_) in available("ops").items() if plugin.provider != BUILT_IN]
+    if not (names := [name for name in installed if name not in used]):
+        return []
+    where = "" if spec.ops else ", which searches the paper's cells"
+    return [
+        f"Installed, but not in this search: {', '.join(names)}. To add one, set "
+        f"search.more_ops={names[0]}{where}."
+    ]

@@ -1,11 +1,13 @@
 """How long a network takes for one image: timed on this machine or, where that would be slow, counted."""
 
+import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from statistics import median
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -13,9 +15,9 @@ from torch.nn.modules import module as every_module
 
 from robustbench_nas.core.data_info import DataInfo
 from robustbench_nas.core.errors import InputError
-from robustbench_nas.models.classifier import is_out_of_memory
 from robustbench_nas.models.cost import count_multiply_adds, image_shape
 from robustbench_nas.runtime.contiguous import no_guard_left_on
+from robustbench_nas.runtime.memory import is_out_of_memory
 
 TIMING_SECONDS = 20.0
 """After this long, further networks are counted instead of timed. After twice as long, neither."""
@@ -36,6 +38,20 @@ class Speed:
 
     def times(self, factor: float) -> "Speed":
         return Speed(factor * self.attack, factor * self.training)
+
+
+class Workload(NamedTuple):
+    """A network, and how a stage runs it."""
+
+    name: str
+    """It is equal for networks that cost the same on batches of one size."""
+    build: Builder
+    outline: Builder
+    """It gives the same network as `build`, but need not give it any values."""
+    info: DataInfo
+    batch_size: int
+    precision: str | None = None
+    """That of a training. An evaluation has none, and computes in plain float32."""
 
 
 @dataclass
@@ -62,9 +78,15 @@ class SpeedMeter:
         self._device, self._started = device, time.monotonic()
         self._slowest: Speed | None = None
         self._timings: list[_Timing] = []
+        self._speeds: dict[str, Speed] = {}
+
+    def __call__(self, work: Workload) -> Speed:
+        if work.name not in self._speeds:
+            self._speeds[work.name] = Speed(math.nan, math.nan)  # It stays so if the network fails.
+            self._speeds[work.name] = self.measure(work.build, work.outline, work.info, work.batch_size)
+        return self._speeds[work.name]
 
     def measure(self, build: Builder, outline: Builder, info: DataInfo, batch_size: int) -> Speed:
-        """`outline` gives the same network as `build`, but need not give it any values."""
         spent = time.monotonic() - self._started
         if spent > 2 * TIMING_SECONDS and self._slowest:
             return self._slowest

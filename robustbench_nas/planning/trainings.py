@@ -22,6 +22,7 @@ class TrainingPlanner:
     def __init__(self, plan: Plan, resolved: ResolvedBlock, inputs: Inputs, info: DataInfo) -> None:
         self._plan, self._resolved, self._inputs, self._info = plan, resolved, inputs, info
         self._typical: GenotypeNetwork | None = None
+        self._most_processes: dict[str, int] = {}
 
     def spec(
         self, network: SearchedNetwork | Architecture, defense: Component, data: DataRef, seed: int
@@ -37,6 +38,11 @@ class TrainingPlanner:
             is_masked = inputs.is_masked(named, data.dataset, defense, threat)
         traits, intake, findings = inputs.examined(named, data.dataset)
         settings, chosen = training_settings(block, inputs.traits(data.dataset), traits, threat)
+        splits = (
+            traits.has_batch_norm
+            and not settings.sync_batch_norm
+            and "batch_parts" not in block.train.model_fields_set
+        )
         keeps_scales = traits.is_trained and settings.optimizer == "muon"
         intake = intake.model_copy(update={"keeps_scales": keeps_scales, "sees_through": is_masked})
         if is_masked:
@@ -54,7 +60,44 @@ class TrainingPlanner:
             intake=None if intake == Intake() else intake,
             **self._files,
         )
+        if splits and (spec := self._split(spec)).settings.batch_parts > 1:
+            chosen = chosen | {"batch_parts": spec.settings.batch_parts}
+        if traits.has_batch_norm and not settings.sync_batch_norm:
+            self._most_processes[spec.key] = spec.settings.batch_parts
         return spec, note_on(threat, defense, chosen, findings)
+
+    def shared_out(self, key: str, training: TrainSpec) -> str:
+        """Note how many processes the stage `key` has use for."""
+        asked = self._resolved.block.processes
+        if (count := min(asked, self._most_processes.get(training.key, asked))) > 1:
+            self._plan.processes[key] = count
+        if count < asked and not (self._plan.run and self._plan.run.stage(key).record_file.exists()):
+            advice = (
+                f"A training with batch norm keeps its batch_parts of {count}, and has no use for "
+                "more processes. "
+                f"To start it anew with all, set train.batch_parts={asked}."
+            )
+            self._plan.advice[advice] = None
+        return key
+
+    def _split(self, spec: TrainSpec) -> TrainSpec:
+        """Batch norm sees one part for each process, unless the folder has this training with other parts."""
+
+        def with_parts(count: int) -> TrainSpec:
+            fields = {name: getattr(spec, name) for name in TrainSpec.model_fields}
+            return TrainSpec(**fields | {"settings": spec.settings.model_copy(update={"batch_parts": count})})
+
+        asked, begun = self._resolved.block.processes, self._plan.begun_trainings
+        return with_parts(
+            next(
+                (
+                    count
+                    for count in (asked, *sorted(begun))
+                    if count in begun and with_parts(count).key in begun[count]
+                ),
+                asked,
+            )
+        )
 
     @cached_property
     def _files(self) -> TrainingFiles:

@@ -99,7 +99,8 @@ def trusted(kind: Kind, text: str) -> Component:
     if (kind, text) not in _trusted:
         raise InputError(
             f"This model needs the {singular(kind)} {objects.label(text)!r}, and a stored file may not run "
-            "code. If you trust that code, pass it or its file.py:name: rb.load_model(FILE, plugins=[...])."
+            "code. If you trust that code, pass it or its file.py:name: rb.load_model(FILE, plugins=[...]), "
+            "or --plugin in rbnas export."
         )
     return _trusted[kind, text]
 

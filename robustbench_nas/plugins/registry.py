@@ -45,7 +45,7 @@ class KindOfPlugin(NamedTuple):
 
 
 KINDS: dict[Kind, KindOfPlugin] = {
-    "ops": KindOfPlugin("op", ("ops",), 2, trial_arguments=(4, 1)),
+    "ops": KindOfPlugin("op", ("ops", "more_ops"), 2, trial_arguments=(4, 1)),
     "strategies": KindOfPlugin("strategy", ("strategies",), 3, trial_arguments=((2,), None, 0)),
     "spaces": KindOfPlugin("space", ("space",), 1),
     "scorers": KindOfPlugin("scorer", ("scorer",), returns="a score"),

@@ -35,7 +35,7 @@ if TYPE_CHECKING:
 
 _SUFFIXES = ("md", "tex", "csv", "json")
 _OUR_FIGURE = re.compile(
-    r"(sweep-.+|trade-offs|training|cells|search|distances|attacks|classes)-\d+\.(svg|pdf)"
+    r"(sweep-.+|training(-.+)?|intervals|brackets|trade-offs|cells|search|distances|attacks|classes)-\d+\.(svg|pdf)"
 )
 
 

@@ -6,16 +6,20 @@ from collections.abc import Callable
 from rich.console import Console
 from rich.text import Text
 
-from robustbench_nas.core.text import printable
+from robustbench_nas.core.results import SearchResult
+from robustbench_nas.core.text import counted, printable
 from robustbench_nas.reporting.details.wording import detail_text
 from robustbench_nas.reporting.formats.console import print_table
+from robustbench_nas.reporting.genotypes import in_words
 from robustbench_nas.reporting.results.run_results import RunResults
 from robustbench_nas.reporting.tables.layouts import text_table
 from robustbench_nas.reporting.tables.leaderboard import leaderboard_table, leaderboard_top
 from robustbench_nas.store.run_folder import RunFolder
+from robustbench_nas.store.stage_folder import StageFolder
 
 _SUMMARY_ROWS = 16
 _SUMMARY_RANKINGS = 4
+_CLEAREST = 6
 
 
 def print_tables(report: RunResults, console: Console) -> None:
@@ -28,6 +32,27 @@ def print_details(report: RunResults, console: Console, is_wanted: Callable[[str
     for table in report.details:
         if is_wanted(table.name):
             print_table(detail_text(table, report.run), console)
+
+
+def print_search(stage: StageFolder, console: Console) -> None:
+    """The network that was found, and the options whose effects stand out from the noise."""
+    record = stage.record()
+    assert record is not None and isinstance(record.result, SearchResult)
+    search = record.result
+    lines = [
+        f"\nFound, after {counted(len(search.trials), 'trial')}:",
+        *(f"  {line}" for line in in_words(search.genotype)),
+    ]
+    clear = sorted(
+        (one for one in search.effects if abs(one.mean) > 2 * one.sd), key=lambda one: -abs(one.mean)
+    )
+    lines.append("The clearest effects, in points of reward:" if clear else "No option's effect stands out.")
+    lines += (
+        f"  {one.decision}: {one.option}  {100 * one.mean:+.2g} ± {200 * one.sd:.2g}"
+        for one in clear[:_CLEAREST]
+    )
+    lines.append(f"All effects, and figures: rbnas report {shlex.quote(str(stage.path.parents[1]))}")
+    console.print(Text(printable("\n".join(lines))), soft_wrap=True)
 
 
 def print_leaderboard(report: RunResults, console: Console) -> None:

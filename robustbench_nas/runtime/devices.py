@@ -17,6 +17,7 @@ import torch
 from robustbench_nas.core.errors import InputError
 
 _warn_once = cache(logging.getLogger("robustbench_nas").warning)
+_LEAST_FREE = 0.1
 _CPUINFO = Path("/proc/cpuinfo")
 
 
@@ -93,6 +94,25 @@ def free_memory(device: torch.device) -> None:
     if device.type != "cpu":
         gc.collect()
         torch.get_device_module(device.type).empty_cache()
+
+
+def why_unfit(device: torch.device) -> str | None:
+    """What keeps a GPU from taking work, if anything does."""
+    try:
+        x = torch.ones(2, 2, 4, 4, device=device)
+        (torch.conv2d(x, x[:, :, :3, :3]) @ x[:, :, :2, :2]).sum().item()
+    except RuntimeError as error:
+        return str(error).splitlines()[0]
+    return why_full(device)
+
+
+def why_full(device: torch.device) -> str | None:
+    if device.type != "cuda":
+        return None
+    free, total = torch.cuda.mem_get_info(device)
+    return (
+        f"only {free / 1e9:.1f} of its {total / 1e9:.0f} GB are free" if free < _LEAST_FREE * total else None
+    )
 
 
 def still_works(device: torch.device) -> bool:

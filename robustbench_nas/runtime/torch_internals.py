@@ -3,8 +3,10 @@
 The names are looked up when they are used, so that losing one stops only the feature that needs it.
 """
 
+import sys
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeGuard
 
 import torch
@@ -60,6 +62,11 @@ def lerp_all(tensors: list[Tensor], ends: list[Tensor], share: float) -> None:
     torch._foreach_lerp_(tensors, ends, share)
 
 
+def copy_all(tensors: list[Tensor], sources: list[Tensor]) -> None:
+    """`Tensor.copy_` for each pair, in one call."""
+    torch._foreach_copy_(tensors, sources)
+
+
 def write_count(tensor: Tensor) -> int:
     """It rises whenever the tensor is changed in place."""
     return tensor._version
@@ -94,6 +101,11 @@ def leave_function_mode() -> None:
 
 def forget_optimised_graphs(method: torch.ScriptMethod) -> None:
     method._debug_flush_compilation_cache()  # type: ignore[attr-defined]
+
+
+def uncompiled() -> AbstractContextManager[object]:
+    """Compiled code runs as it was written. Asking for that imports the compiler, which takes seconds."""
+    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
 
 
 def is_compiler_failure(error: Exception) -> bool:

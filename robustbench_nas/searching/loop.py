@@ -47,12 +47,15 @@ class Judge(ABC):
     def after_trial(self, trials: Sequence[Trial]) -> None:  # noqa: B027 (It is optional.)
         """A place to save and to report."""
 
+    def why_nothing(self) -> str:
+        return "If they diverged, try a lower search.lr."
+
     def doubts(self, rewards: Sequence[float], networks: int) -> tuple[Caveat, ...]:
         if networks > 1 and len(set(rewards)) == 1:
             message = "Every trial got the same reward, so the network found is no better than a random one."
             return (Code.SEARCH_EQUAL_REWARDS(message),)
         if failed := rewards.count(0):
-            message = f"{failed} of {len(rewards)} trials diverged or earned nothing. Try a lower search.lr."
+            message = f"{failed} of {len(rewards)} trials earned nothing. {self.why_nothing()}"
             return (Code.SEARCH_FAILED_TRIALS(message),)
         return ()
 
@@ -90,7 +93,7 @@ class Search:
             self._asked = None
             self.judge.after_trial(trials)
         if self.judge.pays_nothing_for_divergence and not any(trial.reward for trial in trials):
-            raise DivergedError("No trial earned any reward. If they diverged, try a lower search.lr.")
+            raise DivergedError(f"No trial earned any reward. {self.judge.why_nothing()}")
         tried = [
             self.judge.network(trial.choice) for trial in sorted(trials, key=lambda trial: -trial.reward)
         ]

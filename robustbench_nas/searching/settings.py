@@ -1,10 +1,11 @@
 """Search settings. The values here are those of `defaults = "fixed"`, which are the paper's for MNIST."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
 from robustbench_nas.core.genotype import PAPER_OPS, DartsGenotype, Genotype, NetworkSize
+from robustbench_nas.core.keys import NOT_KEYED
 from robustbench_nas.core.values import Count, Share, Whole
 from robustbench_nas.training.settings import LoopSettings
 
@@ -34,6 +35,8 @@ class SearchSettings(LoopSettings):
     ops: tuple[str, ...] = Field(default=PAPER_OPS, min_length=1)
     """The ops that an edge may have in the paper's cells; `rbnas list ops` shows the names. The op `none`
     leaves an edge out."""
+    more_ops: Annotated[tuple[str, ...], NOT_KEYED] = Field((), exclude=True)
+    """Ops to add to `ops`, such as one of your own beside the paper's nine."""
     space: str = "edges"
     """The networks to choose among: `"residual"`, `"darts"`, the paper's cells (`"edges"`, `"all-edges"` or
     `"nodes"`), or a plugin. The default is `"residual"`. It becomes `"edges"` if the grid has one of the
@@ -62,6 +65,15 @@ class SearchSettings(LoopSettings):
     max_parameters: Count | None = None
     """A cap on the final network's parameter count. A larger trial's reward is scaled by cap / size, and the
     best network that fits is taken."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _has_its_further_ops(cls, keys: Any) -> Any:
+        if not (isinstance(keys, dict) and keys.get("more_ops")):
+            return keys
+        lists = (keys.get("ops", PAPER_OPS), keys["more_ops"])
+        ops = [op for given in lists for op in (given if isinstance(given, list | tuple) else [given])]
+        return keys | {"ops": ops, "more_ops": ()}
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:

@@ -7,25 +7,29 @@ from pathlib import Path
 import torch
 
 from robustbench_nas.core.records import Environment, Record
-from robustbench_nas.core.results import ModelResult, Result
+from robustbench_nas.core.results import ModelResult, Result, ShareResult
 from robustbench_nas.core.version import VERSION
 from robustbench_nas.models.borrowing import plain_checkpoints
 from robustbench_nas.models.cost import count_parameters
 from robustbench_nas.plugins.reads import noting_reads
 from robustbench_nas.runtime.devices import hardware_name, pick_device
 from robustbench_nas.runtime.self_check import collected_self_checks
+from robustbench_nas.stages.choosing import candidate_stage, chosen_stage
 from robustbench_nas.stages.epochs import take_epoch
 from robustbench_nas.stages.inputs import finished_model, open_data, read_spec
-from robustbench_nas.stages.judging import Context, evaluate_stage, measure_stage
+from robustbench_nas.stages.judging import Context, evaluate_stage, measure_stage, share_stage
 from robustbench_nas.stages.searching import search_stage
 from robustbench_nas.stages.shared_scores import shared_scores_stage
 from robustbench_nas.stages.specs import (
+    CandidateSpec,
+    ChosenSpec,
     EpochSpec,
     EvaluateSpec,
     LoadSpec,
     MeasureSpec,
     ScoresSpec,
     SearchSpec,
+    ShareSpec,
     TrainSpec,
     TrialSpec,
 )
@@ -56,12 +60,19 @@ def compute_stage(
                 result = shared_scores_stage(spec, context)
             case TrainSpec():
                 (result, pace), product = train_stage(spec, context), folder.model_file
+            case CandidateSpec():
+                result, pace, seconds = candidate_stage(spec, context)
+                product = folder.model_file if folder.model_file.exists() else None
+            case ChosenSpec():
+                (result, pace, seconds), product = chosen_stage(spec, context), folder.model_file
             case EpochSpec():
                 result, product = take_epoch(run, spec), folder.model_file
             case LoadSpec():
                 result = ModelResult(parameters=count_parameters(finished_model(run, key, data_dir)))
             case EvaluateSpec():
-                result, pace = evaluate_stage(spec, context)
+                result, pace, seconds = evaluate_stage(spec, context)
+            case ShareSpec():
+                result, pace = ShareResult(), share_stage(spec, context)
             case MeasureSpec():
                 result = measure_stage(spec, context)
     if product:

@@ -11,7 +11,7 @@ from robustbench_nas.core.component import Component
 from robustbench_nas.core.data_info import DataInfo
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.genotype import GenotypeNetwork
-from robustbench_nas.core.results import SearchResult
+from robustbench_nas.core.results import ModelResult, SearchResult
 from robustbench_nas.data.datasets import Dataset, load_split, open_dataset
 from robustbench_nas.data.images import Images
 from robustbench_nas.data.overlap import rows_not_in
@@ -23,6 +23,8 @@ from robustbench_nas.plugins.components import trust
 from robustbench_nas.runtime.torch_internals import leaves_of
 from robustbench_nas.stages.specs import (
     SPEC,
+    CandidateSpec,
+    ChosenSpec,
     DataRef,
     EpochSpec,
     GivenModel,
@@ -80,15 +82,26 @@ def _packed_weights(model: nn.Module) -> list[Tensor]:
 def read_spec(run: RunFolder, key: str) -> Spec:
     """The stage's spec. From here on, genotypes and model files may name the user's plugins that it has."""
     spec = SPEC.validate_json(run.stage(key).spec_file.read_bytes())
-    if isinstance(spec, TrainSpec) and isinstance(spec.network, SearchedNetwork):
-        read_spec(run, spec.network.search)
-    trust_plugins(spec)
+    trust_all(run, spec)
     return spec
 
 
+def trust_all(run: RunFolder, spec: Spec) -> None:
+    """The plugins of `spec`, and of the search that it rests on."""
+    trust_plugins(spec)
+    if (training := a_training_of(spec)) and isinstance(training.network, SearchedNetwork):
+        read_spec(run, training.network.search)
+
+
+def a_training_of(spec: Spec) -> TrainSpec | None:
+    """Candidates differ only in settings and options, so the first stands for all."""
+    if isinstance(spec, ChosenSpec):
+        return spec.trainings[0]
+    return spec.training if isinstance(spec, CandidateSpec) else spec if isinstance(spec, TrainSpec) else None
+
+
 def trust_plugins(spec: Spec) -> None:
-    if isinstance(spec, ScoresSpec):
-        trust_plugins(spec.search)
+    spec = spec.search if isinstance(spec, ScoresSpec) else a_training_of(spec) or spec
     if not isinstance(spec, SearchSpec | TrialSpec | TrainSpec):
         return
     if spec.space:
@@ -120,8 +133,16 @@ def finished_model(run: RunFolder, key: str, data_dir: Path | None) -> nn.Module
         return model
     if isinstance(spec, EpochSpec):
         spec = read_spec(run, spec.training)
+    if isinstance(spec, ChosenSpec):
+        record = run.stage(key).record()
+        if not (record and isinstance(record.result, ModelResult) and record.result.selection):
+            raise InputError(f"The result of {key} is gone. Run the command again.")
+        spec = spec.trainings[spec.labels.index(record.result.selection.winner)]
     assert isinstance(spec, TrainSpec)
-    file = run.stage(key).model_file
+    return restored_model(run.stage(key).model_file, spec)
+
+
+def restored_model(file: Path, spec: TrainSpec) -> nn.Module:
     if (header := read_header(file)) is None:
         raise InputError(f"{file} is damaged. Delete it, and run the command again.")
     # The file knows its own genotype, even if the search has since been run again on other hardware, and the

@@ -1,30 +1,38 @@
 """Computing the stages that judge a finished model: attacks and other measurements."""
 
-from collections.abc import Callable
-from contextlib import ExitStack
+import math
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from pathlib import Path
+from statistics import median
 
 import torch
 from torch import Tensor, nn
 
+from robustbench_nas.core.component import Component
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.results import Measured, Outcome
-from robustbench_nas.core.stopwatch import Stopwatch
 from robustbench_nas.data.datasets import open_dataset, reading_of
+from robustbench_nas.data.images import Images
 from robustbench_nas.evaluation.attacker_files import with_attacker_from
-from robustbench_nas.evaluation.evaluator import Extras, attack_in, describe
+from robustbench_nas.evaluation.batching import image_shape, pools
+from robustbench_nas.evaluation.evaluator import Extras, attack_pools, describe, judged
 from robustbench_nas.evaluation.measurements.protocol import Job, open_measurement
 from robustbench_nas.evaluation.pools import Columns
 from robustbench_nas.evaluation.probes.inspection import inspect_in
-from robustbench_nas.evaluation.session import Conditions, opened
+from robustbench_nas.evaluation.session import Conditions, Session, opened
 from robustbench_nas.evaluation.targets import TARGETED, choose_targets
+from robustbench_nas.plugins.reads import note
 from robustbench_nas.stages.inputs import finished_model, open_data
-from robustbench_nas.stages.specs import EvaluateSpec, MeasureSpec
-from robustbench_nas.store.arrays import write_arrays
+from robustbench_nas.stages.specs import EvaluateSpec, MeasureSpec, ShareSpec
+from robustbench_nas.store.arrays import read_arrays, write_arrays
 from robustbench_nas.store.run_folder import RunFolder
 from robustbench_nas.store.stage_folder import StageFolder
 from robustbench_nas.training.checkpoints import Checkpoints
+
+_MOST_SHARES = 16  # Each opens the model and classifies all clean images anew.
 
 
 @dataclass(frozen=True)
@@ -42,23 +50,81 @@ class Context:
         return finished_model(self.run, key, self.data_dir).to(self.device)
 
 
-def evaluate_stage(spec: EvaluateSpec, context: Context) -> tuple[Outcome, float | None]:
-    """The outcome, and the seconds that it took for an image."""
+def evaluate_stage(spec: EvaluateSpec, context: Context) -> tuple[Outcome, float | None, float]:
+    """The outcome, the seconds that it took for an image, and those in all."""
     _, images = open_data(spec.data, context.data_dir)
-    conditions, stopwatch = _conditions(spec, context), Stopwatch()
+    if spec.attack is None:
+        return _clean(spec, images, context), None, context.checkpoints.seconds()
+    folders = [context.run.stage(share.in_folder(context.run).key) for share in shares_of(spec, images)]
+    shares = list(filter(None, (folder.record() for folder in folders)))
+    is_joined = bool(shares) and len(shares) == len(folders)
+    with _attacking(spec, images, context) as (session, attack, extras):
+        columns = _joined(folders) if is_joined else attack_pools(session, attack, extras)
+        outcome, per_image = judged(session, attack, extras, columns)
+    pace, seconds = extras.stopwatch.pace, context.checkpoints.seconds()
+    if is_joined:
+        paces = [share.pace for share in shares if share.pace]
+        pace, seconds = median(paces) if paces else None, seconds + sum(share.seconds for share in shares)
+        for share in shares:
+            note(share.reads)
+    _store(context.folder.per_image_file, per_image)
+    # Under the name that the grid gave, since a path would tie the result to one folder.
+    name = describe(spec.attack) + TARGETED * (spec.target is not None)
+    return outcome.model_copy(update={"attack": name}), pace, seconds
+
+
+def shares_of(spec: EvaluateSpec, images: Images) -> list[ShareSpec]:
+    """They depend on the data alone, so that a run may go on with another number of workers."""
+    starts = [int(rows[0]) for rows in pools(len(images), image_shape(images))]
+    if len(starts) == 1 or spec.attack is None or spec.keeps_images:
+        return []
+    ends = [*starts[:: math.ceil(len(starts) / _MOST_SHARES)], len(images)]
+    return [
+        ShareSpec(data=spec.data, threads=spec.threads, evaluation=spec, start=start, stop=stop)
+        for start, stop in pairwise(ends)
+    ]
+
+
+def share_stage(spec: ShareSpec, context: Context) -> float | None:
+    """The seconds that it took for an image."""
+    with _attacking(spec.evaluation, open_data(spec.data, context.data_dir)[1], context) as (
+        session,
+        attack,
+        extras,
+    ):
+        _store(
+            context.folder.per_image_file, attack_pools(session, attack, extras, range(spec.start, spec.stop))
+        )
+    return extras.stopwatch.pace
+
+
+def _joined(shares: list[StageFolder]) -> Columns:
+    arrays = [read_arrays(share.per_image_file) for share in shares]
+    return {name: torch.cat([torch.from_numpy(part[name]) for part in arrays]) for name in arrays[0]}
+
+
+def _clean(spec: EvaluateSpec, images: Images, context: Context) -> Outcome:
+    with opened(context.model(spec.model), images, spec.threat, _conditions(spec, context)) as session:
+        _store(context.folder.per_image_file, {"label": images.labels, "predicted": session.clean.predicted})
+        outcome = inspect_in(session)
+    reading = reading_of(open_dataset(spec.data.dataset, context.data_dir))
+    return outcome.model_copy(
+        update={"warnings": tuple(dict.fromkeys([*outcome.warnings, *reading.warnings]))}
+    )
+
+
+@contextmanager
+def _attacking(
+    spec: EvaluateSpec, images: Images, context: Context
+) -> Iterator[tuple[Session, Component, Extras]]:
+    conditions, attack, source, targets = _conditions(spec, context), spec.attack, None, None
+    assert attack is not None
+
+    def keep(rows: Tensor, x_adv: Tensor, broken: Tensor) -> None:
+        _store(context.folder.images_file(int(rows[0])), {"rows": rows[broken], "images": x_adv[broken]})
+
     with ExitStack() as stack:
         session = stack.enter_context(opened(context.model(spec.model), images, spec.threat, conditions))
-        if spec.attack is None:
-            _store(
-                context.folder.per_image_file, {"label": images.labels, "predicted": session.clean.predicted}
-            )
-            outcome, reading = (
-                inspect_in(session),
-                reading_of(open_dataset(spec.data.dataset, context.data_dir)),
-            )
-            warnings = tuple(dict.fromkeys([*outcome.warnings, *reading.warnings]))
-            return outcome.model_copy(update={"warnings": warnings}), None
-        attack, source, targets = spec.attack, None, None
         if spec.attacker:
             attack = with_attacker_from(context.run.stage(spec.attacker).model_file, attack)
         if spec.source:
@@ -66,10 +132,6 @@ def evaluate_stage(spec: EvaluateSpec, context: Context) -> tuple[Outcome, float
             source = stack.enter_context(opened(context.model(spec.source), images, spec.threat, plain))
         if spec.target is not None:
             targets = choose_targets(spec.target, images.labels, session.classes, spec.seed)
-
-        def keep(rows: Tensor, x_adv: Tensor, broken: Tensor) -> None:
-            _store(context.folder.images_file(int(rows[0])), {"rows": rows[broken], "images": x_adv[broken]})
-
         extras = Extras(
             source=source,
             targets=targets,
@@ -78,13 +140,8 @@ def evaluate_stage(spec: EvaluateSpec, context: Context) -> tuple[Outcome, float
             needs_strong_images=spec.keeps_images,
             progress=context.progress,
             saver=context.checkpoints,
-            stopwatch=stopwatch,
         )
-        outcome, per_image = attack_in(session, attack, extras)
-    _store(context.folder.per_image_file, per_image)
-    # Under the name that the grid gave, since a path would tie the result to one folder.
-    name = describe(spec.attack) + TARGETED * (spec.target is not None)
-    return outcome.model_copy(update={"attack": name}), stopwatch.pace
+        yield session, attack, extras
 
 
 def measure_stage(spec: MeasureSpec, context: Context) -> Measured:

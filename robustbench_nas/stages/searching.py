@@ -4,11 +4,12 @@ from functools import partial
 from pathlib import Path
 from typing import cast
 
+from robustbench_nas.core.caveats import Code
 from robustbench_nas.core.component import Component
 from robustbench_nas.core.genotype import AnyGenotype, DartsGenotype, GenotypeNetwork
 from robustbench_nas.core.manifest import PlannedStage, StagesNeededError
 from robustbench_nas.core.records import Reads
-from robustbench_nas.core.results import SearchResult, Trial, TrialResult
+from robustbench_nas.core.results import Caveat, SearchResult, Trial, TrialResult
 from robustbench_nas.core.values import derive_seed
 from robustbench_nas.plugins.reads import note
 from robustbench_nas.searching.loop import Judge, Search, Unjudged
@@ -21,6 +22,7 @@ from robustbench_nas.stages.shared_scores import shared_trials
 from robustbench_nas.stages.specs import SearchSpec, TrialSpec, TrialTraining
 from robustbench_nas.store.atomic import write_atomically
 from robustbench_nas.strategies.driver import start_strategy
+from robustbench_nas.strategies.effects import estimate_effects
 
 _waiting: dict[Path, Search] = {}
 """The searches that this process has left waiting for trials. Another process replays them."""
@@ -58,9 +60,9 @@ def search_stage(spec: SearchSpec, context: Context) -> tuple[SearchResult, floa
         seconds, ops = sum(staged.seconds.values()), ()
     assert not isinstance(outcome, Unjudged)
     result, ranked = outcome
-    result = result.model_copy(
-        update={"genotype": spec.cap.first_within(ranked, info) if spec.cap else ranked[0], "ops": ops}
-    )
+    found = spec.cap.first_within(ranked, info) if spec.cap else ranked[0]
+    effects = estimate_effects(space.names, result.trials)
+    result = result.model_copy(update={"genotype": found, "ops": ops, "effects": effects})
     if isinstance(result.genotype, DartsGenotype):
         write_atomically(context.folder.genotype_file.with_suffix(".txt"), f"{result.genotype}\n")
     write_atomically(context.folder.genotype_file, result.genotype.model_dump_json(indent=1))
@@ -113,6 +115,14 @@ class _StagedTrials(Judge):
         self.seconds: dict[str, float] = {}
         """What each trial that the search has used cost, whichever search ran it."""
         self.reads: list[Reads] = []
+        self._no_bounds: Caveat | None = None
+
+    def why_nothing(self) -> str:
+        return (
+            f"{self._no_bounds.message} Leave that out of the space."
+            if self._no_bounds
+            else super().why_nothing()
+        )
 
     def reward(self, genotype: AnyGenotype, rung: int) -> float | None:
         key, cap = self._trial(genotype, rung).key, self._spec.cap
@@ -121,6 +131,7 @@ class _StagedTrials(Judge):
         assert isinstance(record.result, TrialResult)
         self.seconds[key] = record.seconds
         self.reads.append(record.reads)
+        self._no_bounds = self._no_bounds or record.warning(Code.NO_BOUNDS)
         return self._scorer.reward(record.result) * (cap.discount(genotype, self._info) if cap else 1)
 
     def ask_for(self, unjudged: Unjudged) -> list[PlannedStage]:

@@ -141,6 +141,32 @@ class TrainSpec(_Stage):
         return (self.network.search,) if isinstance(self.network, SearchedNetwork) else ()
 
 
+class CandidateSpec(_Stage):
+    """A training, and an attack on its held-out images. If the training fails, that is its result."""
+
+    kind: Literal["candidate"] = "candidate"
+    training: TrainSpec
+    attack: Component
+
+    @property
+    def parents(self) -> tuple[str, ...]:
+        return self.training.parents
+
+
+class ChosenSpec(_Stage):
+    """One seed's model, with the settings of the best candidate. It names no test image."""
+
+    kind: Literal["chosen"] = "chosen"
+    labels: tuple[str, ...]
+    candidates: tuple[str, ...]
+    trainings: tuple[TrainSpec, ...]
+    """For each candidate, the training that gives this seed's model if it wins."""
+
+    @property
+    def parents(self) -> tuple[str, ...]:
+        return (*self.candidates, *self.trainings[0].parents)
+
+
 class EpochSpec(_Stage):
     """The best or the last epoch of a training, as a model of its own. Nothing is trained again."""
 
@@ -202,6 +228,19 @@ class EvaluateSpec(_Attacking):
         return tuple(dict.fromkeys(filter(None, (self.model, self.source, self.attacker, self.stand_in))))
 
 
+class ShareSpec(_Stage):
+    """Some pools of a large evaluation, which another worker attacks meanwhile."""
+
+    kind: Literal["share"] = "share"
+    evaluation: EvaluateSpec
+    start: int
+    stop: int
+
+    @property
+    def parents(self) -> tuple[str, ...]:
+        return self.evaluation.parents
+
+
 class MeasureSpec(_Attacking):
     kind: Literal["measure"] = "measure"
     measurement: Component
@@ -220,5 +259,17 @@ class MeasureSpec(_Attacking):
         return tuple(dict.fromkeys(filter(None, (self.model, self.stand_in))))
 
 
-Spec = SearchSpec | TrialSpec | ScoresSpec | TrainSpec | EpochSpec | LoadSpec | EvaluateSpec | MeasureSpec
+Spec = (
+    SearchSpec
+    | TrialSpec
+    | ScoresSpec
+    | TrainSpec
+    | CandidateSpec
+    | ChosenSpec
+    | EpochSpec
+    | LoadSpec
+    | EvaluateSpec
+    | ShareSpec
+    | MeasureSpec
+)
 SPEC: TypeAdapter[Spec] = TypeAdapter(Annotated[Spec, Field(discriminator="kind")])

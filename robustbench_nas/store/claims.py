@@ -1,15 +1,15 @@
 """Who is computing a stage. The operating system frees a claim when its process dies."""
 
-import errno
 import os
 import socket
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from filelock import FileLock, Timeout
+from filelock import Timeout
 
 from robustbench_nas.store.atomic import remove_leftovers
+from robustbench_nas.store.locks import locked
 from robustbench_nas.store.stage_folder import StageFolder
 
 # This wait is long enough to outlast another process that only looks at the lock.
@@ -53,17 +53,11 @@ def this_process() -> str:
 
 @contextmanager
 def _locked(stage: StageFolder) -> Iterator[None]:
-    # A soft lock is a file that a kill leaves behind, and the stage would then wait for ever.
-    lock = FileLock(stage.path / "lock", fallback_to_soft=False)
     with ExitStack() as held:
         try:
-            held.enter_context(lock.acquire(PATIENCE_SECONDS, PATIENCE_SECONDS / 4))
+            held.enter_context(locked(stage.path / "lock", patience=PATIENCE_SECONDS))
         except Timeout:
             raise ClaimedError from None
-        except OSError as error:
-            # On a disk without locks, the worst that can happen is that two commands compute one stage.
-            if error.errno != errno.ENOSYS:
-                raise
         yield
 
 

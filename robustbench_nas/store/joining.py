@@ -39,6 +39,7 @@ class PlanJoiner:
                 "command": " && ".join(dict.fromkeys(commands)),
                 "reduced": reduced or None,
                 "tables": tuple(tables.values()),
+                "test_sets": first.test_sets | second.test_sets,
                 "stages": tuple({stage.key: stage for stage in (*first.stages, *second.stages)}.values()),
             }
         )

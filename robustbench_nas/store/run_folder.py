@@ -6,13 +6,13 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from filelock import FileLock
 from pydantic import ValidationError
 
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.manifest import STAGE_KEY, Manifest, PlannedStage
 from robustbench_nas.core.values import digest
 from robustbench_nas.store.atomic import remove_leftovers, write_atomically
+from robustbench_nas.store.locks import locked
 from robustbench_nas.store.migrations import from_format_1, from_format_2
 from robustbench_nas.store.migrations.from_format_1 import Spec
 from robustbench_nas.store.stage_folder import StageFolder
@@ -102,7 +102,7 @@ class RunFolder:
     def plans_locked(self) -> Iterator[None]:
         """While this lasts, no other process stores a plan here. It may be entered twice."""
         self._plans_folder.mkdir(parents=True, exist_ok=True)
-        with FileLock(self._plans_folder.absolute() / "lock", is_singleton=True):
+        with locked(self._plans_folder / "lock", is_reentrant=True):
             yield
 
     @property

@@ -44,14 +44,17 @@ class RewardModel:
         self._rewards: list[float] = []
 
     def observe(self, choice: Choice, reward: float) -> None:
-        self._seen = np.vstack([self._seen, self._encode(np.array([choice]))])
-        self._rewards.append(reward)
+        # The variances carry over from trial to trial, so two steps each time keep up with the data.
+        self.observe_all([choice], [reward], steps=2)
+
+    def observe_all(self, choices: Sequence[Choice], rewards: Sequence[float], steps: int) -> None:
+        self._seen = np.vstack([self._seen, self._encode(np.array(choices))])
+        self._rewards += rewards
         count = len(self._rewards)
         targets = (np.array(self._rewards) - np.mean(self._rewards)) / max(np.std(self._rewards), 1e-6)
         kernels = np.array([*self._kernels(self._seen), *self._trends[:, :count, :count], np.eye(count)])
         self._condition(kernels, targets)
-        # The variances carry over from trial to trial, so two steps each time keep up with the data.
-        for _ in range(2):
+        for _ in range(steps):
             self._improve_variances(kernels)
             self._condition(kernels, targets)
         self._among_seen = self._covariance(kernels[:4])
@@ -77,6 +80,15 @@ class RewardModel:
         own, shared = self._variances[:2]
         to_seen = ((own * self._seen + shared * self._seen @ self._kinds @ self._kinds.T) * self._scale).T
         prior = (own + shared) * self._scale**2 * (1 - 1 / self._siblings)
+        return to_seen @ self._weights, self._deviation(prior, to_seen)
+
+    def pooled_effects(self, mixtures: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The same for each row of `mixtures`, which says how much of each option's effect to take."""
+        sizes = self._siblings[self.starts]
+        averages = np.repeat(np.add.reduceat(mixtures, self.starts, axis=1) / sizes, sizes, axis=1)
+        codes, (own, shared) = (mixtures - averages) * self._scale, self._variances[:2]
+        to_seen = self._covariance(self._kernels(codes)[:2])
+        prior = own * np.square(codes).sum(axis=1) + shared * np.square(codes @ self._kinds).sum(axis=1)
         return to_seen @ self._weights, self._deviation(prior, to_seen)
 
     def _encode(self, candidates: np.ndarray) -> np.ndarray:

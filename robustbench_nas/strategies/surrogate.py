@@ -28,7 +28,7 @@ _FINALISTS = 5
 _THREAD_POOLS = ThreadpoolController()
 
 
-def _one_thread() -> AbstractContextManager[object]:
+def one_thread() -> AbstractContextManager[object]:
     """Small matrices gain nothing from threads, and a replay must round as the first run did."""
     return _THREAD_POOLS.limit(limits=1, user_api="blas")
 
@@ -49,13 +49,13 @@ class Surrogate:
         rounds = max(1, round(_OPENING_SHARE * self.trials / max(choices)))
         self._opening = [choice for _ in range(rounds) for choice in balanced_round(choices, self._rng)]
         self._tried: list[Choice] = []
-        with _one_thread():
+        with one_thread():
             self._model = RewardModel(choices, self.trials)
 
     def ask(self) -> Choice:
         if len(self._tried) < len(self._opening):
             return self._opening[len(self._tried)]
-        with _one_thread():
+        with one_thread():
             candidates = self._candidates()
             bounds = self._model.bound(candidates, _OPTIMISM)
         tried = set(self._tried)
@@ -64,19 +64,19 @@ class Surrogate:
 
     def tell(self, choice: Choice, reward: float) -> None:
         self._tried.append(choice)
-        with _one_thread():
+        with one_thread():
             self._model.observe(choice, reward)
 
     def recommend(self) -> Choice:
         """A local maximum of a cautious prediction. It need not have been tried."""
-        with _one_thread():
+        with one_thread():
             each_best = [means.argmax() for means in self._by_decision(self._model.effects()[0])]
             starts = np.array([*self._tried, each_best])
             return tuple(self._climb(starts[self._model.bound(starts, -_CAUTION).argmax()]).tolist())
 
     def scores(self) -> list[float]:
         best = self._model.starts + self.recommend()
-        with _one_thread():
+        with one_thread():
             return self._model.effects()[0][best].tolist()
 
     def _by_decision(self, per_option: np.ndarray) -> list[np.ndarray]:

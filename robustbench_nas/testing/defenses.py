@@ -2,12 +2,14 @@
 
 import io
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from robustbench_nas.core.errors import PluginError
 from robustbench_nas.core.threat import ThreatModel
+from robustbench_nas.defenses.method import introduce
 from robustbench_nas.models.io.restoring import check_restores
 from robustbench_nas.runtime.seeding import seeded_globals
 from robustbench_nas.testing.faults import (
@@ -20,6 +22,8 @@ from robustbench_nas.testing.faults import (
     weights_of,
 )
 
+_IMAGES, _CLASSES = 6, 3
+
 
 def cases(factory: Factory) -> Cases:
     for eps, norm in ((0.1, "linf"), (0.5, "l2"), (0, "linf")):
@@ -29,16 +33,22 @@ def cases(factory: Factory) -> Cases:
     yield "a saved model", partial(_restores, factory)
 
 
+def _introduced(factory: Factory) -> Any:
+    x = small_problem(_IMAGES, _CLASSES)[1]
+    introduce(defense := factory(), _IMAGES, _CLASSES, x.shape[1:])
+    return defense
+
+
 def _problem(factory: Factory) -> tuple[nn.Module, Tensor, Tensor]:
     """As in training, the wrapper comes from an instance of its own."""
-    (model, x, y), defense = small_problem(6, 3), factory()
+    (model, x, y), defense = small_problem(_IMAGES, _CLASSES), factory()
     model = defense.wrap(model) if hasattr(defense, "wrap") else model
     require(isinstance(model, nn.Module), "wrap(model) did not give a torch.nn.Module")
     return model.train(), x, y
 
 
 def _gives_a_loss(factory: Factory, threat: ThreatModel) -> None:
-    defense = factory()
+    defense = _introduced(factory)
     model, x, y = _problem(factory)
     before, given = weights_of(model), x.clone()
     loss = defense(model, given, y, threat, generator_for(x))
@@ -67,7 +77,7 @@ def _restores(factory: Factory) -> None:
 
 
 def _resumes(factory: Factory, threat: ThreatModel) -> None:
-    defense, resumed = factory(), factory()
+    defense, resumed = _introduced(factory), _introduced(factory)
     model, x, y = _problem(factory)
 
     def next_losses(which: Factory) -> list[float]:

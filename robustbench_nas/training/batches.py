@@ -1,7 +1,8 @@
 """An epoch's batches. All that is random in them is drawn and copied to the device before the first step."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from operator import getitem
 from typing import NamedTuple
 
 import torch
@@ -92,7 +93,8 @@ class BatchSource:
         rows = torch.arange(self.settings.images_per_epoch(len(self.images)))
         return len(even_batches(rows, self.settings.batch_size))
 
-    def epoch(self, number: int) -> Iterator[Batch]:
+    def epoch(self, number: int, own: Callable[[int], range] = range) -> Iterator[tuple[Batch, int]]:
+        """Of each batch, the rows that `own` names for its size; and that size."""
         shuffler = torch.Generator().manual_seed(derive_seed(self.seed, "batches", number))
         order = self._order(shuffler)
         # A GPU needs one shape for its autotuner. On the CPU, stored results depend on these very batches
@@ -104,12 +106,21 @@ class BatchSource:
             self._augmentation.draw(count, self._height, self._width, shuffler)
             for count in (sizes if on_cpu else [sum(sizes)])
         ]
+        by_batch: Sequence[Tensor] = torch.cat(draws).to(self.device).split(sizes)
+        cuts = [slice(span.start, span.stop) for span in map(own, sizes)]
+        # A process reads only its own images, unless other images are joined or mixed with them.
+        if not (self.extra or self.settings.mixes_images):
+            rows, by_batch = (tuple(map(getitem, parts, cuts)) for parts in (rows, by_batch))
+            cuts = [slice(None)] * len(cuts)
         batches = self._with_extra(rows, self.extra, number) if self.extra else self._own(rows)
-        augmented = (
+        augmented: Iterator[Batch] = (
             batch._replace(x=self._augmentation.apply(batch.x, drawn))
-            for batch, drawn in zip(batches, torch.cat(draws).to(self.device).split(sizes), strict=True)
+            for batch, drawn in zip(batches, by_batch, strict=True)
         )
-        return self._mixed(augmented, sizes, number) if self.settings.mixes_images else augmented
+        if self.settings.mixes_images:
+            augmented = self._mixed(augmented, sizes, number)
+        for batch, cut, size in zip(augmented, cuts, sizes, strict=True):
+            yield Batch(*(column[cut] for column in batch)), size
 
     def _order(self, shuffler: torch.Generator) -> Tensor:
         count = self.settings.images_per_epoch(len(self.images))

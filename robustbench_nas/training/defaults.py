@@ -7,14 +7,13 @@ import math
 from typing import Any
 
 from robustbench_nas.core.threat import ThreatModel
-from robustbench_nas.data.traits import DataTraits
+from robustbench_nas.data.traits import UNEQUAL, DataTraits
 from robustbench_nas.models.traits import NetworkTraits
 from robustbench_nas.training.settings import LoopSettings, TrainSettings
 
 Keys = dict[str, Any]
 
 _LARGE_EPS = 0.05
-_UNEQUAL = 1.5
 _EPOCHS, _FEWEST_EPOCHS, _MOST_EPOCHS = 30, 3, 100
 _FEWEST_IMAGES, _MOST_IMAGES = 40_000, 1_500_000
 _DEEP = 8  # With more layers than this and no norm, a network depends on the scale of its weights.
@@ -40,7 +39,7 @@ def attack_options(threat: ThreatModel, steps: int) -> Keys:
 
 
 def for_data(written: LoopSettings, data: DataTraits) -> Keys:
-    return _left_out(written, {"balance": data.imbalance > _UNEQUAL})
+    return _left_out(written, {"balance": data.imbalance > UNEQUAL})
 
 
 def for_training(

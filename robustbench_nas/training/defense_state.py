@@ -28,8 +28,15 @@ def parameters_to_train(defense: Defense) -> list[nn.Parameter]:
     return [weight for weight in state.parameters() if weight.requires_grad and weight not in left]
 
 
-def optimised_by(defense: Defense) -> set[Tensor]:
+def optimizers_of(defense: Defense) -> list[Optimizer]:
     owners = (defense, *state_of(defense).modules())
-    attributes = [value for owner in owners for value in getattr(owner, "__dict__", {}).values()]
-    groups = [group for value in attributes if isinstance(value, Optimizer) for group in value.param_groups]
-    return {weight for group in groups for weight in group["params"]}
+    attributes = (value for owner in owners for value in getattr(owner, "__dict__", {}).values())
+    return list(dict.fromkeys(value for value in attributes if isinstance(value, Optimizer)))
+
+
+def weights_of(optimizer: Optimizer) -> list[Tensor]:
+    return [weight for group in optimizer.param_groups for weight in group["params"]]
+
+
+def optimised_by(defense: Defense) -> set[Tensor]:
+    return {weight for optimizer in optimizers_of(defense) for weight in weights_of(optimizer)}

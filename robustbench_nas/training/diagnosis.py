@@ -159,7 +159,9 @@ def escape(
     # While eps is still rising, the modes differ only because batch norm has yet to see a full attack.
     if getattr(defense, "mode", None) != "eval" or settings.eps_share(number / settings.epochs) < 1:
         return None
-    in_eval_mode, in_train_mode = check.accuracy_by_mode(model, pgd_steps=settings.check_steps)
+    in_eval_mode, in_train_mode = check.accuracy_by_mode(
+        model, pgd_steps=settings.check_steps, batch_size=settings.batch_size
+    )
     if in_train_mode - in_eval_mode <= ALARMING_GAP:
         return None
     message = (
@@ -193,3 +195,10 @@ def for_another_epoch(result: ModelResult, number: int) -> tuple[Caveat, ...]:
         ):
             warnings.append(warning)
     return tuple(warnings)
+
+
+def smaller_parts(parts: int) -> Caveat:
+    return Code.TRAINING_SPLIT_BATCHES(
+        f"For want of memory each batch was cut into {parts} parts, and batch norm saw one at a time. "
+        f"To train so on any device, set train.batch_parts = {parts}."
+    )

@@ -1,8 +1,8 @@
 """Training a fixed network to the end, and keeping the weights of its best and its last epoch."""
 
 import logging
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from copy import deepcopy
 from typing import Any, NamedTuple
 
@@ -30,11 +30,12 @@ from robustbench_nas.training.checkpoints import Checkpoints
 from robustbench_nas.training.curves import curves_in
 from robustbench_nas.training.defaults import is_large
 from robustbench_nas.training.history import History, Weights
+from robustbench_nas.training.parts import Sharing
 from robustbench_nas.training.recovery import Recovery
 from robustbench_nas.training.review import Review
 from robustbench_nas.training.settings import TrainSettings
 from robustbench_nas.training.threshold_stem import threshold_stem
-from robustbench_nas.training.trainer import Trainer
+from robustbench_nas.training.trainer import Adjustment, Trainer
 from robustbench_nas.training.view import View
 from robustbench_nas.training.watch import Watch
 
@@ -52,7 +53,26 @@ class Trained(NamedTuple):
     """Why the kept weights are useless, if they are."""
 
 
+def split_for(images: Images, settings: TrainSettings, seed: int) -> tuple[Images, Images | None]:
+    """The images to train on, and those that are held out."""
+    held_out = settings.held_out_images(len(images))
+    return hold_out(images, held_out, derive_seed(seed, "hold out")) if held_out else (images, None)
+
+
 def train(
+    *arguments: Any,
+    checkpoints: Checkpoints,
+    progress: Callable[[float], None],
+    last_check: bool = True,
+    **options: Any,
+) -> Trained:
+    """The other arguments are those of `prepared`."""
+    with prepared(*arguments, **options) as training:
+        return training.lead(checkpoints, progress, last_check)
+
+
+@contextmanager
+def prepared(
     model: nn.Module,
     images: Images,
     defense: Component,
@@ -61,22 +81,15 @@ def train(
     *,
     seed: int,
     device: torch.device,
-    checkpoints: Checkpoints,
-    progress: Callable[[float], None],
     classes: int | None = None,
     extra_images: ExtraImages | None = None,
     view: View = View(),  # noqa: B008 (It is frozen.)
     keeps_scales: bool = False,
     wrapper: Defense | None = None,
-    last_check: bool = True,
-) -> Trained:
-    """Train `model` in place. It ends with the kept epoch's weights. Curves go beside the checkpoint.
-
-    Only a caller that judges the model itself may leave the `last_check` out.
-    """
-    held = None
-    if held_out := settings.held_out_images(len(images)):
-        images, held = hold_out(images, held_out, derive_seed(seed, "hold out"))
+    sharing: Sharing | None = None,
+) -> Iterator["FinalTraining"]:
+    """A training of `model`, in place."""
+    images, held = split_for(images, settings, seed)
     trainer = Trainer(
         model,
         images,
@@ -91,21 +104,21 @@ def train(
         view=view,
         keeps_scales=keeps_scales,
         wrapper=wrapper,
+        sharing=sharing,
     )
     with (
         threshold_stem(model) if settings.threshold_stem else nullcontext(),
         proven(model, first_images(images), device, training=True),
     ):
-        training = _Training(trainer, images, held, settings)
+        training = FinalTraining(trainer, images, held, settings)
         if settings.extra_share and not extra_images:
             training.history.warnings.append(diagnosis.missing_extra_images(settings))
         if extra_images and extra_images.left_out:
             training.history.warnings.append(diagnosis.leaked_extra_images(extra_images.left_out))
-        training.run(checkpoints, progress)
-        return training.finish(checkpoints, last_check)
+        yield training
 
 
-class _Training:
+class FinalTraining:
     def __init__(
         self, trainer: Trainer, images: Images, held: Images | None, settings: TrainSettings
     ) -> None:
@@ -124,7 +137,26 @@ class _Training:
         if settings.compile:
             trainer.compile()
 
-    def run(self, checkpoints: Checkpoints, progress: Callable[[float], None]) -> None:
+    def lead(self, checkpoints: Checkpoints, progress: Callable[[float], None], last_check: bool) -> Trained:
+        """The model ends with the kept epoch's weights. Curves go beside the checkpoint.
+
+        Only a caller that judges the model itself may leave the `last_check` out.
+        """
+        self._run(checkpoints, progress)
+        return self._finish(checkpoints, last_check)
+
+    def follow(self) -> None:
+        """Take part in each epoch that the leader runs, from its state. The leader alone checks and saves."""
+        trainer = self.trainer
+        while order := trainer.team.hear():
+            trainer.load_state_dict(order["state"])
+            trainer.adjustment = Adjustment(*order["adjustment"])
+            if order["has_switched_mode"]:
+                trainer.attack_in_train_mode()
+            with suppress(DivergedError):
+                trainer.run_epoch(order["epoch"])
+
+    def _run(self, checkpoints: Checkpoints, progress: Callable[[float], None]) -> None:
         settings, history = self.settings, self.history
         if saved := checkpoints.restore():
             self._load(saved)
@@ -145,7 +177,7 @@ class _Training:
                     if not went_on:
                         break
 
-    def finish(self, checkpoints: Checkpoints, last_check: bool) -> Trained:
+    def _finish(self, checkpoints: Checkpoints, last_check: bool) -> Trained:
         trainer, history, watch, last = self.trainer, self.history, self.watch, self.settings.epochs
         weights = {history.best: history.best_weights} if history.best_weights else {}
         if last not in weights:
@@ -158,6 +190,8 @@ class _Training:
                 review = watch.review(thorough=True)
         warnings = watch.warnings(kept) + (self.recovery.warnings if self.recovery else [])
         warnings += diagnosis.of_the_kept_weights(review, is_short=self.is_short) if review else []
+        if trainer.norms_see_less:
+            warnings.append(diagnosis.smaller_parts(trainer.parts.count))
         failure = None
         if review and not self.is_short:
             failure = diagnosis.uselessness(
@@ -171,6 +205,8 @@ class _Training:
             kept_epoch=kept,
             best_epoch=history.best if watch.held_out and history.best_weights else None,
             held_out_loss=loss,
+            processes=trainer.team.size,
+            batch_parts=trainer.parts.count,
             warnings=tuple(warnings),
         )
         trainer.model.train().load_state_dict(weights[kept]["model"])
@@ -223,11 +259,21 @@ class _Training:
         self._go_back_if_failed(number)
 
     def _run_epoch(self, number: int) -> Epoch:
+        trainer = self.trainer
+        if trainer.team.size > 1:
+            trainer.team.tell(
+                {
+                    "epoch": number - 1,
+                    "state": trainer.state_dict(),
+                    "adjustment": tuple(trainer.adjustment),
+                    "has_switched_mode": trainer.has_switched_mode,
+                }
+            )
         with self.stopwatch.lap():
-            loss = self.trainer.run_epoch(number - 1)
+            loss = trainer.run_epoch(number - 1)
         self.watch.for_escape(number)
         with self._judged():
-            return self.watch.epoch(number, loss)
+            return self.watch.epoch(number, loss).model_copy(update={"logged": trainer.logged})
 
     def _go_back_if_failed(self, number: int) -> None:
         recovery, is_last = self.recovery, number == self.settings.epochs

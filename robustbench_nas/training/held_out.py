@@ -60,7 +60,7 @@ class HeldOutCheck:
     ) -> None:
         """If it is `balanced`, every class counts alike in its figures, whatever its size."""
         self.images, self.threat, self.device = images.to(device), threat, device
-        self.seed = derive_seed(seed, "held-out check")
+        self.seed, self._batch_size = derive_seed(seed, "held-out check"), batch_size
         # The order is shuffled, because the search network normalises by each batch's own statistics.
         order = torch.randperm(len(images), generator=torch.Generator().manual_seed(self.seed))
         self._rows = even_batches(order, batch_size)
@@ -119,12 +119,12 @@ class HeldOutCheck:
             raise DivergedError(f"The loss on held-out images is {loss}. Try a lower lr.")
         return Measures(clean=clean, robust=robust, loss=loss)
 
-    def accuracy_by_mode(self, model: nn.Module, *, pgd_steps: int) -> tuple[float, float]:
-        """Accuracy in eval mode, then in train mode, on two batches of examples made in eval mode."""
+    def accuracy_by_mode(self, model: nn.Module, *, pgd_steps: int, batch_size: int) -> tuple[float, float]:
+        """Accuracy in eval mode, then in train mode, on two steps' examples made in eval mode."""
         with self._checking(model):
             examples = [
                 (pgd_examples(model, x, y, self.threat, generator, steps=pgd_steps), y)
-                for x, y, generator in islice(self._batches(), 2)
+                for x, y, generator in islice(self._batches(), 2 * max(1, batch_size // self._batch_size))
             ]
             with kept_as_it_is(model):  # Train mode moves batch norm's statistics.
                 in_eval_mode, in_train_mode = (

@@ -1,8 +1,8 @@
 """Epochs of training under a defense, for searched and fixed networks alike."""
 
 import math
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any, NamedTuple, cast
 
@@ -15,6 +15,7 @@ from robustbench_nas.core.errors import DivergedError, InputError, PluginError
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.core.values import derive_seed
 from robustbench_nas.data.images import Images
+from robustbench_nas.defenses.method import introduce, per_example_state, take_logged
 from robustbench_nas.defenses.protocol import Defense
 from robustbench_nas.evaluation.probes.gradient_errors import graph_nodes
 from robustbench_nas.plugins.components import create
@@ -22,14 +23,16 @@ from robustbench_nas.runtime.devices import autotuned
 from robustbench_nas.runtime.precision import uses_bf16
 from robustbench_nas.runtime.seeding import seeded_globals
 from robustbench_nas.runtime.torch_internals import is_batch_norm, map_tensors
-from robustbench_nas.training.batches import Batch, BatchSource, ExtraShare
+from robustbench_nas.training.batches import BatchSource, ExtraShare, first_images
 from robustbench_nas.training.defense_state import optimised_by, parameters_to_train, state_of
 from robustbench_nas.training.held_out import HeldOutCheck
 from robustbench_nas.training.objective import Objective, check_defense
 from robustbench_nas.training.optimizers import make_optimizer
-from robustbench_nas.training.settings import LoopSettings
+from robustbench_nas.training.parts import BatchPart, Parts, Sharing, Terms
+from robustbench_nas.training.settings import LoopSettings, TrainSettings
+from robustbench_nas.training.synchronised import synchronised
 from robustbench_nas.training.view import View
-from robustbench_nas.training.weight_perturbation import worsened
+from robustbench_nas.training.weight_perturbation import layers_of, worsened
 
 _MOMENTUM_SWING = 0.1
 
@@ -78,6 +81,7 @@ class Trainer:
         view: View = View(),  # noqa: B008 (It is frozen.)
         keeps_scales: bool = False,
         wrapper: Defense | None = None,
+        sharing: Sharing | None = None,
     ) -> None:
         """`classes` is the number of the model's outputs. By default it is as many as the labels need.
 
@@ -97,6 +101,8 @@ class Trainer:
                 if wrapper is not None and parameters_to_train(wrapper)
                 else create("defenses", defense)
             )
+            examples = len(images) + (len(extra.images) if extra else 0)
+            introduce(instance, examples, classes, first_images(images).shape[1:])
         check_defense(instance, defense.name, settings)
         self._defense_state = state_of(instance).to(device)
         self.network = view.of(model)
@@ -113,17 +119,32 @@ class Trainer:
         for layer in model.modules():
             if settings.batch_norm_momentum and is_batch_norm(layer):
                 layer.momentum = settings.batch_norm_momentum
-        self.adjustment = Adjustment()
+        self._share_out(sharing or Sharing())
+        self.adjustment, self.has_switched_mode = Adjustment(), False
         self.idle_parameters: int | None = None
         """How many parameters in the first step's loss no optimiser has."""
         self.after_step: Callable[[], None] = lambda: None
+        self.logged: dict[str, float] = {}
+        """The defense's own numbers in the last epoch."""
+        self._like_a_loss = torch.empty((), device=device)
+
+    def _share_out(self, sharing: Sharing) -> None:
+        settings = self.settings if isinstance(self.settings, TrainSettings) else TrainSettings()
+        has_norms = any(map(is_batch_norm, self.model.modules()))
+        self.team, self._synchronises = sharing.team, settings.sync_batch_norm and sharing.team.size > 1
+        if settings.sync_batch_norm and sharing.processes > 1 and self.device.type != "cuda":
+            raise InputError("torch synchronises batch norm only on CUDA. Set train.sync_batch_norm = false.")
+        count = sharing.parts(settings.batch_parts, is_fixed=has_norms and not settings.sync_batch_norm)
+        self.parts = Parts(count, self.team, self.model, self.defense, self.device)
+        self.norms_see_less = has_norms and sharing.finer > 1
+        """Whether want of memory has changed the images from which batch norm takes its statistics."""
 
     @property
     def defense(self) -> Defense:
         return self.objective.defense
 
     def check_on(self, images: Images, *, balanced: bool) -> HeldOutCheck:
-        size = self.settings.batch_size
+        size = max(2, self.settings.batch_size // self.parts.count)
         return HeldOutCheck(
             images, self.threat, batch_size=size, seed=self.seed, device=self.device, balanced=balanced
         )
@@ -136,6 +157,7 @@ class Trainer:
     def attack_in_train_mode(self) -> None:
         """For one of our own defenses, of which most are frozen."""
         defense: Any = self.defense
+        self.has_switched_mode = True
         if isinstance(defense, nn.Module):
             defense.mode = "train"  # type: ignore[assignment]
         else:
@@ -150,12 +172,21 @@ class Trainer:
     def run_epoch(self, epoch: int) -> float:
         """Train epoch number `epoch`, counted from 0, and give its mean loss."""
         self.objective.model.train()
+        self.parts.start_epoch()
         steps, attack_seed = len(self._batches), derive_seed(self.seed, "attack", epoch)
         losses = []
-        with seeded_globals(derive_seed(self.seed, "dropout", epoch), self.device), autotuned(self.device):
-            for number, batch in enumerate(self._batches.epoch(epoch)):
-                done = (epoch + (number + 0.5) / steps) / self.epochs
-                losses.append(self._step(batch, ImageGenerator(attack_seed, batch.ids), done))
+        with (
+            seeded_globals(derive_seed(self.seed, "dropout", epoch), self.device),
+            autotuned(self.device),
+            synchronised(self.model) if self._synchronises else nullcontext(),
+            self.team.in_step(),
+        ):
+            for number, (batch, size) in enumerate(self._batches.epoch(epoch, self.parts.rows)):
+                self.parts.begin(batch, size)
+                losses.append(
+                    self._step(batch.ids, attack_seed, (epoch + (number + 0.5) / steps) / self.epochs)
+                )
+        self.logged = take_logged(self.defense)
         loss = torch.stack(losses).mean().item()
         if not math.isfinite(loss) or not torch.stack([p.sum() for p in self._parameters]).isfinite().all():
             raise DivergedError(f"Training diverged in epoch {epoch + 1} (loss {loss:g}). Try a lower lr.")
@@ -173,21 +204,20 @@ class Trainer:
     def _stateful_parts(self) -> dict[str, nn.Module | torch.optim.Optimizer]:
         return {"model": self.model, "optimizer": self.optimizer, "defense": self._defense_state}
 
-    def _step(self, batch: Batch, generator: ImageGenerator, done: float) -> Tensor:
-        settings = self.settings
+    def _step(self, ids: Tensor, attack_seed: int, done: float) -> Tensor:
+        settings, added_steps = self.settings, self.adjustment.added_steps
         if hasattr(self.defense, "set_progress"):
             self.defense.set_progress(done)
         threat = self.threat.with_eps(self.threat.eps * settings.eps_scale * self.eps_share(done))
-        objective = self.objective.of(batch, threat, generator, self.adjustment.added_steps)
+        objectives = self.parts.each(
+            lambda part: self.objective.of(
+                part.batch, threat, ImageGenerator(attack_seed, part.batch.ids), added_steps
+            )
+        )
         awp = settings.awp if done >= (settings.awp_from or 0) else 0
-        with worsened(self._parameters, self._checked(objective()), awp) if awp else nullcontext():
-            loss = self._checked(objective())
-            if self.idle_parameters is None:
-                self.idle_parameters = self._count_idle(loss)
-            # This comes after the defense, whose attack may have called backward. Gradients become None
-            # rather than zero, so that momentum and weight decay don't move the ops that weren't sampled.
-            self.optimizer.zero_grad(set_to_none=True)
-            loss.backward()
+        with self._worsened(objectives, ids, awp) if awp else nullcontext():
+            loss = self._backward(objectives)
+        self.parts.share_rows(per_example_state(self.defense), ids)
         if settings.clip:
             nn.utils.clip_grad_norm_([*self._parameters, *self._others], settings.clip)
         rate = settings.learning_rate(done)
@@ -198,7 +228,46 @@ class Trainer:
                 group["momentum"] = settings.momentum + swing * (0.5 - rate / settings.lr)
         self.optimizer.step()
         self.after_step()
-        return loss.detach()
+        return loss
+
+    def _worsened(
+        self, objectives: Sequence[Callable[[], Tensor]], ids: Tensor, share: float
+    ) -> AbstractContextManager[None]:
+        layers, before = (
+            layers_of(self._parameters),
+            [table[ids] for table in per_example_state(self.defense)],
+        )
+        gradients = self.parts.mean(
+            lambda part: torch.autograd.grad(
+                self._checked(objectives[part.number]()), layers, allow_unused=True
+            ),
+            layers,
+        )
+        # The defense is called again in this step, and its state must move once.
+        for table, rows in zip(per_example_state(self.defense), before, strict=True):
+            table[ids] = rows
+        return worsened(layers, gradients, share)
+
+    def _backward(self, objectives: Sequence[Callable[[], Tensor]]) -> Tensor:
+        """Give the weights their gradients, and return the loss."""
+        weights = [weight for weight in (*self._parameters, *self._others) if weight.requires_grad]
+
+        def terms(part: BatchPart) -> Terms:
+            loss = self._checked(objectives[part.number]())
+            if self.idle_parameters is None:
+                self.idle_parameters = self._count_idle(loss)
+            # This comes after the defense, whose attack may have called backward. Gradients become None
+            # rather than zero, so that momentum and weight decay don't move the ops that weren't sampled.
+            self.optimizer.zero_grad(set_to_none=True)
+            loss.backward()
+            return [loss.detach(), *(weight.grad for weight in weights)]
+
+        loss, *gradients = self.parts.mean(terms, [self._like_a_loss, *weights])
+        for weight, gradient in zip(weights, gradients, strict=True):
+            weight.grad = gradient
+        assert loss is not None
+        # A view would keep all of this step's gradients alive until the epoch ends.
+        return loss if self.parts.is_whole else loss.clone()
 
     def _count_idle(self, loss: Tensor) -> int:
         known = {*self._parameters, *self._others, *optimised_by(self.defense)}

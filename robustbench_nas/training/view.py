@@ -12,6 +12,7 @@ from robustbench_nas.attacks.ascent import loss_and_gradient
 from robustbench_nas.attacks.randomness import ImageGenerator
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.data.images import Images
+from robustbench_nas.defenses.method import introduce
 from robustbench_nas.defenses.protocol import Defense
 from robustbench_nas.evaluation.batching import BatchSize, image_shape
 from robustbench_nas.evaluation.see_through.choosing import choose_remedies, standing_in
@@ -101,6 +102,7 @@ def for_defense(view: View, model: nn.Module, defense: Defense, images: Images, 
         return view
     x = first_images(images).to(device_of(model))
     y, ids = images.labels[: len(x)].to(x.device), torch.arange(len(x), device=x.device)
+    introduce(defense, len(x), view.classes, x.shape[1:])
     state_of(defense).to(x.device)
     try:
         with seeded_globals(0, x.device), kept_as_it_is(model):

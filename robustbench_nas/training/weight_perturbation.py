@@ -3,15 +3,18 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-import torch
 from torch import Tensor, nn
 
 
+def layers_of(parameters: Sequence[nn.Parameter]) -> list[nn.Parameter]:
+    return [weight for weight in parameters if weight.dim() > 1 and weight.requires_grad]
+
+
 @contextmanager
-def worsened(parameters: Sequence[nn.Parameter], loss: Tensor, share: float) -> Iterator[None]:
-    """Each layer's weights move up the gradient of `loss` by `share` of their norm, and then back."""
-    layers = [weight for weight in parameters if weight.dim() > 1 and weight.requires_grad]
-    gradients = torch.autograd.grad(loss, layers, allow_unused=True)
+def worsened(
+    layers: Sequence[nn.Parameter], gradients: Sequence[Tensor | None], share: float
+) -> Iterator[None]:
+    """Each layer's weights move up its gradient by `share` of their norm, and then back."""
     moved = [
         (weight, up, weight.data) for weight, up in zip(layers, gradients, strict=True) if up is not None
     ]

@@ -6,11 +6,11 @@ import re
 import pytest
 
 from robustbench_nas.core.errors import InputError
+from robustbench_nas.core.published import load_published
 from robustbench_nas.core.records import Environment, Failure
 from robustbench_nas.core.results import Caveat, ModelResult, SearchResult
 from robustbench_nas.core.shipped import built_in_grids, published_tables
 from robustbench_nas.grids.grid import load_grid
-from robustbench_nas.reporting.results.published import load_published
 from tests.reporting.runs import GENOTYPE, FakeRun, span
 
 NOTHING = {"clean": None, "A": None}

@@ -17,7 +17,7 @@ from robustbench_nas.stages.specs import DataRef, EpochSpec, TrainSpec
 from robustbench_nas.stages.training_files import training_files
 from robustbench_nas.store.atomic import write_atomically
 from robustbench_nas.store.run_folder import RunFolder
-from robustbench_nas.training.final import _Training
+from robustbench_nas.training.final import FinalTraining
 from robustbench_nas.training.settings import TrainSettings
 from tests.training.helpers import DIGITS, IMAGES, QUICK, THREAT
 
@@ -58,11 +58,11 @@ def test_one_training_gives_the_weights_of_both_its_best_and_its_last_epoch(run,
     def worsening(self, number):
         return Epoch(loss=self.trainer.run_epoch(number - 1), clean=0.9, robust=0.1 / number)
 
-    monkeypatch.setattr(_Training, "_run_epoch", worsening)
+    monkeypatch.setattr(FinalTraining, "_run_epoch", worsening)
     specs = {keep: training(keep=keep) for keep in ("best", "last")}
     models = {keep: computed(run, spec).model_file.read_bytes() for keep, spec in specs.items()}
     assert models["best"] != models["last"]
-    monkeypatch.delattr(_Training, "_run_epoch")
+    monkeypatch.delattr(FinalTraining, "_run_epoch")
     for spec in specs.values():
         for number, epoch in enumerate(models, start=1):
             stage = computed(run, epoch_of(spec, epoch))

@@ -48,6 +48,18 @@ class FashionMNIST(MNIST):
     """Clothes, 28x28: 60,000 to train and 10,000 to test."""
 
     info = MNIST.info.model_copy(update={"name": "fashion-mnist", "mean": (0.2860,), "std": (0.3530,)})
+    shown_names = (
+        "T-shirt/top",
+        "Trouser",
+        "Pullover",
+        "Dress",
+        "Coat",
+        "Sandal",
+        "Shirt",
+        "Sneaker",
+        "Bag",
+        "Ankle boot",
+    )
     _torchvision_name = "FashionMNIST"
 
 
@@ -88,6 +100,7 @@ class CIFAR10:
             for name, md5 in checksums.items():
                 read_checked(folder / name, md5)
             raise
+        self.shown_names = loaded.classes
         return TensorImages(torch.from_numpy(loaded.data).permute(0, 3, 1, 2), torch.tensor(loaded.targets))
 
 

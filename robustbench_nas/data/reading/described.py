@@ -29,6 +29,8 @@ class Reading:
     """If so, a class without images shifts the labels of those after it."""
     imagenet_indices: list[int] | None = None
     """For each class, its index in ImageNet, if the classes are some of those but are numbered anew."""
+    is_imagenet: bool = False
+    """Whether it has ImageNet's classes, under ImageNet's numbers."""
 
     def cure(self, model_classes: int, info: DataInfo) -> str:
         if model_classes in self.cures or model_classes <= info.classes or not self.takes_classes:

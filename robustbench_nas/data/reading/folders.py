@@ -104,6 +104,7 @@ class ImageFolder:
             takes_classes=True,
             is_numbered_by_order=labelled.rule in ("sorted", "natural"),
             imagenet_indices=imagenet_indices(names) if labelled.rule == "sorted" else None,
+            is_imagenet=len(names) == 1000 and bool(imagenet_indices(names)),
         )
 
     def load(self, split: str) -> Images:

@@ -24,6 +24,7 @@ _FEWEST_SCREENED, _SCREENED_SHARE = 2, 1 / 16
 _MISLED_SHARE = 0.2  # Gradients that are pure noise give 0.5.
 _UNBOUNDED_SHARE = 0.25
 _SATURATED_LEAD = 100  # In float32, exp(-104) is zero.
+_STANDARD_ERRORS = 4
 _ANY_IMAGE = ThreatModel(norm="linf", eps=1.0)
 
 _RANDOM = Code.RANDOM_MODEL(
@@ -77,6 +78,7 @@ def inspect_in(session: Session, screen_first: bool = False) -> Outcome:
             *dict.fromkeys(loaded),
             *_output_caveats(traits.possible_outputs),
             *mismatch_caveats(session),
+            *_published_caveats(session),
             *nan_caveats(int(clean.nan.sum()), "clean"),
             *(caveat for caveat, found in flagged.items() if found),
             *_probe(session, screen_first),
@@ -89,6 +91,24 @@ def inspect_in(session: Session, screen_first: bool = False) -> Outcome:
         warnings=tuple(caveats),
         noise=noise_of(clean.chance),
     )
+
+
+def _published_caveats(session: Session) -> list[Caveat]:
+    entry = next(
+        filter(None, (vars(module).get("rbnas_published") for module in session.model.modules())), None
+    )
+    if entry is None:
+        return []
+    found, published = float(session.clean.correct.double().mean()), entry.clean / 100
+    chance = _STANDARD_ERRORS * (published * (1 - published) / len(session.images)) ** 0.5
+    if abs(found - published) <= chance + 1 / len(session.images):
+        return []
+    message = (
+        f"RobustBench gives {entry.name} {published:.2%} clean accuracy, but these weights have {found:.2%}."
+    )
+    return [
+        Code.PUBLISHED_ACCURACY(f"{message} They are another model's, or the images are not its test images.")
+    ]
 
 
 def _output_caveats(places: tuple[str, ...]) -> list[Caveat]:

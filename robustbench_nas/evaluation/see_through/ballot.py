@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from robustbench_nas.evaluation.see_through.selections import selection_in
 from robustbench_nas.evaluation.see_through.tail import is_top
-from robustbench_nas.models.classifier import filled
+from robustbench_nas.runtime.batches import filled
 
 # Hardly any other dimension has these sizes, so the batch can be told from the voters.
 _UNUSUAL_BATCH, _PLANTED_AT_ONCE = 17, 251

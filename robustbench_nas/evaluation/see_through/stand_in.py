@@ -16,7 +16,7 @@ from robustbench_nas.evaluation.see_through.selections import Softened
 from robustbench_nas.evaluation.see_through.sites import Site
 from robustbench_nas.evaluation.see_through.squashing import unsquashed
 from robustbench_nas.evaluation.see_through.tail import Scores, agreeing
-from robustbench_nas.models.classifier import filled
+from robustbench_nas.runtime.batches import filled
 
 _INSIDE = 1e-6  # This far from 0 and 1, a pixel is inside any clamp to the pixel range, rounding included.
 

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from robustbench_nas.evaluation.see_through.sites import Site, SiteMode
-from robustbench_nas.models.classifier import filled
 from robustbench_nas.models.outputs import as_table, two_classes
+from robustbench_nas.runtime.batches import filled
 
 _PLANTED_ROWS = 32
 _PLANTED_SCALES = (1.0, 0.3, 1.0, 0.001)

@@ -1,9 +1,11 @@
 """Running stages in the scheduler's own process."""
 
 import time
+from collections.abc import Sequence
 
 from robustbench_nas.core.errors import DeviceError
-from robustbench_nas.execution.attempt import attempt
+from robustbench_nas.execution.attempt import attempt, unfit
+from robustbench_nas.execution.backends.devices import Devices
 from robustbench_nas.execution.messages import Assignment, Deliver, Report
 
 PAUSE_SECONDS = 0.1
@@ -12,16 +14,23 @@ PAUSE_SECONDS = 0.1
 class InlineWorker:
     size = 1
 
-    def __init__(self, assignment: Assignment) -> None:
-        self._assignment = assignment
+    def __init__(self, assignment: Assignment, devices: Devices) -> None:
+        self._common, self._devices = assignment, devices
         self._starting = False
         self._key: str | None = None
         self._last_failed = False
 
+    @property
+    def _assignment(self) -> Assignment:
+        return self._common.model_copy(update={"device": self._devices.of_slots[0]})
+
+    def replace_device(self, slot: int) -> bool:
+        return self._devices.replace(slot)
+
     def launch(self, slot: int) -> None:
         self._starting = True
 
-    def send(self, slot: int, key: str) -> None:
+    def send(self, slot: int, key: str, processes: int, lent: Sequence[int]) -> None:
         if self._last_failed and self._assignment.device != "cpu":
             _check_device(self._assignment.device)
         self._key = key
@@ -32,11 +41,11 @@ class InlineWorker:
 
         if self._starting:
             self._starting = False
-            deliver(0, Report(event="ready"))
+            deliver(0, unfit(self._assignment.device) or Report(event="ready"))
         elif key := self._key:
             self._key = None
             report = attempt(self._assignment, key, progress)
-            self._last_failed = report.failure is not None
+            self._last_failed = report.event == "failed"
             deliver(0, report)
         else:
             time.sleep(PAUSE_SECONDS)

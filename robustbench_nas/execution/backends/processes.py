@@ -10,33 +10,37 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import IO, cast
 
+from robustbench_nas.execution.backends.devices import Devices
+from robustbench_nas.execution.children import start_module
 from robustbench_nas.execution.messages import Assignment, Deliver, Report, lost
-from robustbench_nas.execution.worker import import_path, serve
+from robustbench_nas.execution.worker import serve
 
 PAUSE_SECONDS = 0.1
 
 
 class ProcessWorkers:
-    def __init__(self, assignments: Sequence[Assignment]) -> None:
-        self.size = len(assignments)
-        self._assignments = assignments
+    def __init__(self, assignment: Assignment, devices: Devices) -> None:
+        self.size, self._assignment, self._devices = len(devices.of_slots), assignment, devices
         self._processes: dict[int, subprocess.Popen[bytes]] = {}
         self._reports: queue.SimpleQueue[tuple[int, Report]] = queue.SimpleQueue()
 
     def launch(self, slot: int) -> None:
-        process = self._processes[slot] = subprocess.Popen(
-            [sys.executable, "-P", "-m", __name__, self._assignments[slot].model_dump_json()],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            env={**os.environ, "PYTHONPATH": import_path()},
-            start_new_session=True,  # Ctrl-C reaches the scheduler alone, which then stops its workers.
+        own = self._assignment.model_copy(update={"device": self._devices.of_slots[slot]})
+        # In a session of its own, it gets no Ctrl-C. The scheduler does, and then stops its workers.
+        process = start_module(
+            __name__, own.model_dump_json(), stdout=subprocess.PIPE, start_new_session=True
         )
+        self._processes[slot] = process
         threading.Thread(target=self._relay, args=(slot, process), daemon=True).start()
 
-    def send(self, slot: int, key: str) -> None:
+    def send(self, slot: int, key: str, processes: int, lent: Sequence[int]) -> None:
+        order = " ".join([key, *self._devices.for_helpers(slot, processes, lent)])
         # If the worker has just died, the report of that is on its way.
         with suppress(BrokenPipeError):
-            os.write(cast(IO[bytes], self._processes[slot].stdin).fileno(), f"{key}\n".encode())
+            os.write(cast(IO[bytes], self._processes[slot].stdin).fileno(), f"{order}\n".encode())
+
+    def replace_device(self, slot: int) -> bool:
+        return self._devices.replace(slot)
 
     def listen(self, deliver: Deliver) -> None:
         try:
@@ -65,7 +69,7 @@ class ProcessWorkers:
                 with suppress(ValueError):
                     report = Report.model_validate_json(line)
                     self._reports.put((slot, report))
-                    if report.event == "left":
+                    if report.ends_worker:
                         return
         code = process.wait()
         how = f"signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exit code {code}"

@@ -3,6 +3,7 @@
 import itertools
 import time
 import uuid
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from robustbench_nas.execution.backends.mailbox import Mailbox
@@ -25,11 +26,14 @@ class _Job:
 
 
 class SlurmWorkers:
-    def __init__(self, assignment: Assignment, options: SlurmOptions, *, size: int, cpus: int) -> None:
+    def __init__(
+        self, assignment: Assignment, options: SlurmOptions, *, size: int, cpus: int, tasks: int = 1
+    ) -> None:
         self.size = size
         self._assignment, self._minutes = assignment, options.minutes
         self._folder = assignment.root / "slurm" / uuid.uuid4().hex[:8]
-        self._cluster = Cluster(self._folder, options, cpus)
+        self._cluster = Cluster(self._folder, options, cpus, tasks)
+        self._tasks = tasks
         self._numbers = itertools.count()
         self._jobs: dict[int, _Job] = {}
         self._refusals: dict[int, str] = {}
@@ -39,8 +43,9 @@ class SlurmWorkers:
         self._folder.mkdir(parents=True, exist_ok=True)
         number = next(self._numbers)
         orders, reports = (Mailbox(self._folder / f"worker{number}.{box}") for box in ("orders", "reports"))
+        meeting = Mailbox(self._folder / f"worker{number}.meeting") if self._tasks > 1 else None
         try:
-            job = self._cluster.submit(work_in_job, self._assignment, orders, reports, self._minutes)
+            job = self._cluster.submit(work_in_job, self._assignment, orders, reports, self._minutes, meeting)
             self._jobs[slot] = _Job(job, orders, reports)
         except RefusedError as error:
             if number == 0:
@@ -48,9 +53,13 @@ class SlurmWorkers:
             # The options were good once, so this is an outage or a cap on jobs. Try again later.
             self._refusals[slot] = str(error)
 
-    def send(self, slot: int, key: str) -> None:
+    def send(self, slot: int, key: str, processes: int, lent: Sequence[int]) -> None:
+        """The job has a task for each process already."""
         self._jobs[slot].key = key
         self._jobs[slot].orders.post(key)
+
+    def replace_device(self, slot: int) -> bool:
+        return True  # Slurm chooses the next job's.
 
     def listen(self, deliver: Deliver) -> None:
         time.sleep(max(PAUSE_SECONDS, len(self._jobs) / MAX_READS_A_SECOND))

@@ -12,8 +12,8 @@ from pathlib import Path
 import submitit
 
 from robustbench_nas.core.errors import InputError
+from robustbench_nas.execution.children import import_path
 from robustbench_nas.execution.options import SlurmOptions
-from robustbench_nas.execution.worker import import_path
 
 END_STATES = {
     "BOOT_FAIL",
@@ -35,12 +35,16 @@ class RefusedError(InputError):
 
 
 class Cluster:
-    def __init__(self, folder: Path, options: SlurmOptions, cpus: int) -> None:
+    def __init__(self, folder: Path, options: SlurmOptions, cpus: int, tasks: int = 1) -> None:
         """The name of `folder`, which gets the jobs' scripts and logs, tells these jobs from all others."""
         if found := re.search(r"[%\\\x00-\x1f]", str(folder)):
             raise InputError(f"Slurm misreads {found[0]!r} in the path of a log. Choose another --out.")
         self._folder, self._name, self._minutes = folder, f"rbnas-{folder.name}", options.minutes
-        self._executor = submitit.SlurmExecutor(folder, python=f"exec {shlex.quote(sys.executable)} -P")
+        python, nodes = f"{shlex.quote(sys.executable)} -P", options.nodes if tasks > 1 else 1
+        if tasks % nodes:
+            raise InputError(f"A training's {tasks} processes cannot be spread evenly over --nodes {nodes}.")
+        gpus = options.gpus and max(options.gpus, tasks // nodes)
+        self._executor = submitit.SlurmExecutor(folder, python=python if tasks > 1 else f"exec {python}")
         self._executor.update_parameters(
             job_name=self._name,
             partition=options.partition,
@@ -48,11 +52,13 @@ class Cluster:
             qos=options.qos,
             constraint=options.constraint,
             time=options.minutes,
-            gpus_per_node=f"{options.gpu_type}:{options.gpus}" if options.gpu_type else options.gpus or None,
+            gpus_per_node=f"{options.gpu_type}:{gpus}" if options.gpu_type else gpus or None,
             mem=options.memory_gb and f"{options.memory_gb}G",
-            ntasks_per_node=1,
+            nodes=nodes,
+            ntasks_per_node=tasks // nodes,
             cpus_per_task=cpus,
-            use_srun=False,
+            use_srun=tasks > 1,
+            srun_args=["--kill-on-bad-exit=1", f"--cpus-per-task={cpus}"],
             setup=[f"export PYTHONPATH={shlex.quote(import_path())}"],
             stderr_to_stdout=True,
             wckey=None,

@@ -1,10 +1,12 @@
 """A worker inside a Slurm job."""
 
+import os
 import signal
 import time
 from collections.abc import Iterator
 
 from robustbench_nas.execution.backends.mailbox import Mailbox
+from robustbench_nas.execution.helpers import help_in
 from robustbench_nas.execution.messages import Assignment
 from robustbench_nas.execution.worker import serve
 
@@ -14,9 +16,30 @@ PAUSE_SECONDS = 0.05
 PROGRESS_SECONDS = 2
 
 
-def work_in_job(assignment: Assignment, orders: Mailbox, reports: Mailbox, minutes: int) -> None:
+def work_in_job(
+    assignment: Assignment, orders: Mailbox, reports: Mailbox, minutes: int, meeting: Mailbox | None = None
+) -> None:
+    """In a job of several tasks, the first is the worker. It tells the others in `meeting` where it is."""
     # submitit ignores this signal, so a cancelled job would hold its stage until Slurm lost patience.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    if meeting is None:
+        return _work(assignment, orders, reports, minutes)
+    from robustbench_nas.runtime.team import go_to_meeting, joined, open_meeting  # torch takes seconds.
+
+    rank, size = int(os.environ["SLURM_PROCID"]), int(os.environ["SLURM_NTASKS"])
+    if rank:
+        while not (addresses := meeting.collect()):
+            time.sleep(PAUSE_SECONDS)
+        return help_in(
+            joined(rank, size, go_to_meeting(addresses[0], size)), f"cuda:{os.environ['SLURM_LOCALID']}"
+        )
+    store, address = open_meeting(size, on_one_machine=os.environ["SLURM_JOB_NUM_NODES"] == "1")
+    meeting.post(address)
+    with joined(0, size, store):
+        return _work(assignment, orders, reports, minutes)
+
+
+def _work(assignment: Assignment, orders: Mailbox, reports: Mailbox, minutes: int) -> None:
     # Whatever stage a job takes has half the time limit or more to reach a checkpoint or its end.
     keys = take_orders(orders, until=time.monotonic() + 60 * minutes / 2)
     serve(

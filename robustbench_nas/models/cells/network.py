@@ -16,6 +16,7 @@ from robustbench_nas.ops.building import build_op
 from robustbench_nas.ops.conv_bn import ConvBN
 from robustbench_nas.ops.denoise import Denoise
 from robustbench_nas.runtime.contiguous import avoid_known_faults
+from robustbench_nas.runtime.recording import is_being_recorded
 
 Edges = Sequence[tuple[int, nn.Module]]
 """The (source node, op) pairs that one node sums."""
@@ -90,7 +91,9 @@ class _Cell(nn.Module):
         states = [self.entry(x.relu())]
         for node in self.nodes:
             states.append(node(states))
-        return self.denoise(_Concatenate.apply(*states[1:]))
+        return self.denoise(
+            torch.cat(states[1:], 1) if is_being_recorded() else _Concatenate.apply(*states[1:])
+        )
 
 
 class _Concatenate(torch.autograd.Function):

@@ -18,7 +18,7 @@ from robustbench_nas.core.results import Caveat
 from robustbench_nas.data.datasets import Dataset, reading_of
 from robustbench_nas.data.reading.class_names import matched
 from robustbench_nas.data.reading.described import Reading
-from robustbench_nas.models.api import load_model
+from robustbench_nas.models.api import read_model
 from robustbench_nas.models.borrowing import set_eval_mode
 from robustbench_nas.models.building import LIBRARIES, Architecture, build_network, resolve_model
 from robustbench_nas.models.io.checkpoints import how_to_run_program, split_key
@@ -26,9 +26,11 @@ from robustbench_nas.models.io.files import Header, read_header
 from robustbench_nas.models.io.restoring import restore
 from robustbench_nas.models.io.untrained import untrained_warnings, weight_that_differs
 from robustbench_nas.models.io.weights import Loaded, Mismatch, fill
+from robustbench_nas.models.layout import use_fastest_layout
 from robustbench_nas.models.normalize import Normalized, PerChannel
 from robustbench_nas.models.outputs import score_tables
 from robustbench_nas.models.probing import count_classes, misfit, normalises
+from robustbench_nas.models.zoo import robustbench
 from robustbench_nas.plugins import components
 from robustbench_nas.plugins.registry import find
 
@@ -105,6 +107,8 @@ class _Request:
         file = split_key(self.weights)[0] if self.weights else None
         if file and (header := read_header(file)):
             return self._normalised_as_asked(_with_our_weights(architecture, header, file, info), info)
+        if isinstance(architecture, Component) and architecture.name == robustbench.NAME:
+            return self._from_robustbench(architecture, info)
         is_from_library = isinstance(architecture, Component) and architecture.name in LIBRARIES
         if is_from_library and not self.weights:
             assert isinstance(architecture, Component)
@@ -130,6 +134,16 @@ class _Request:
                 "%s gets plain pixels. If it was trained on normalised ones, give --mean and --std.",
                 self.text,
             )
+        return model
+
+    def _from_robustbench(self, architecture: Component, info: DataInfo) -> nn.Module:
+        if self._gives_normalisation:
+            raise InputError(f"{self.text} has its own normalisation. Leave mean and std out.")
+        entry = robustbench.find_entry(architecture.options["name"], architecture.options["norm"], info)
+        model = robustbench.published_model(entry, self.weights and user_path(self.weights))
+        use_fastest_layout(model, info)
+        if info.name == entry.dataset:
+            vars(model)["rbnas_published"] = entry
         return model
 
     def _checked(self, network: nn.Module, info: DataInfo) -> nn.Module:
@@ -258,7 +272,7 @@ def _from_model_file(file: Path, info: DataInfo) -> nn.Module:
         _check_trained_on(header, file, info)
     elif advice := how_to_run_program(file):
         raise InputError(advice)
-    return load_model(file)
+    return read_model(file)
 
 
 def _check_trained_on(header: Header, file: Path, info: DataInfo) -> None:
@@ -280,7 +294,7 @@ def _with_our_weights(architecture: Architecture, header: Header, file: Path, in
         # Options such as stem_stride change what a network computes, but not its weights' shapes.
         if architecture != header.architecture:
             raise InputError(f"{file} is for another network, and says which. Name it alone, as the model.")
-        return load_model(file)
+        return read_model(file)
     return restore(file, header, architecture)
 
 

@@ -1,5 +1,7 @@
 """The one shape that every table of details has."""
 
+from pydantic import Field
+
 from robustbench_nas.core.results import Caveat, Unit
 from robustbench_nas.core.values import Frozen
 from robustbench_nas.reporting.results.statistic import Statistic
@@ -30,6 +32,7 @@ class DetailRow(Frozen):
     curve: Curve | None = None
     confusion: tuple[tuple[int, ...], ...] | None = None
     """How many attacked images of each class got each answer."""
+    class_names: tuple[str, ...] = Field((), exclude_if=lambda names: not names)
     only_images: tuple[int, ...] | None = None
     """Those that no other attack broke."""
 

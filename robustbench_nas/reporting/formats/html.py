@@ -57,4 +57,5 @@ def _templates() -> "Environment":
         base64=lambda content: b64encode(content).decode(),
         first_sentence=lambda title: re.split(r"(?<!Fig)\. ", title)[0],
     )
+    templates.tests["opens_its_table"] = lambda name: name.startswith("intervals-")
     return templates

@@ -70,7 +70,7 @@ def _pages(table: TextTable) -> list[list[str]]:
 
 def _caption(table: TextTable, page: int) -> list[str]:
     # LaTeX numbers the table itself.
-    text = _escape(table.caption or re.sub(r"^Table \d+[.:] +", "", table.title))
+    text = table.latex_caption or _escape(table.caption or re.sub(r"^Table \d+[.:] +", "", table.title))
     if page > 0:
         return [rf"\caption{{{text} (continued)}}"]
     return [rf"\caption{{{text}}}", rf"\label{{tab:{table.name}}}"]
@@ -103,9 +103,9 @@ def _float(table: TextTable, page: int, lines: list[str], notes: list[str]) -> s
 def as_latex(table: TextTable, provenance: Sequence[str]) -> str:
     notes = [rf"\textbf{{{_escape(alert)}}}" for alert in table.alerts]
     bold = [_BOLD_NOTE] if any(section.best_cells() for section in table.sections) else []
-    notes += map(_escape, (*table.notes, *bold, *provenance))
+    notes += map(_escape, (*table.notes, *bold))
     floats = [_float(table, page, lines, notes) for page, lines in enumerate(_pages(table))]
-    return (
-        "% Needs \\usepackage{booktabs}. With graphicx too, a wide table shrinks to fit.\n"
-        + "\\clearpage\n".join(floats)
-    )
+    needs = "Needs \\usepackage{booktabs}. With graphicx too, a wide table shrinks to fit."
+    # TeX would read ^^M as the end of a comment.
+    comments = (f"% {one_line(line).replace('^^', '^ ^')}\n" for line in (needs, *provenance))
+    return "".join(comments) + "\\clearpage\n".join(floats)

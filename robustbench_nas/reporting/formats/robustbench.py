@@ -4,29 +4,28 @@ from typing import Any
 
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.results import Outcome
+from robustbench_nas.core.robustbench import AUTOATTACK
 from robustbench_nas.core.verdict import worst_case_accuracy
-from robustbench_nas.reporting.results.leaderboard import LeaderboardRow
-from robustbench_nas.reporting.results.model_groups import ModelGroups, Setting
+from robustbench_nas.reporting.results.model_groups import ModelGroups
 from robustbench_nas.reporting.results.run_results import RunResults
 from robustbench_nas.reporting.results.stage_results import StageResults
+from robustbench_nas.reporting.rows import find_row, model_key
 from robustbench_nas.reporting.tables.legend import heading
 from robustbench_nas.store.run_folder import RunFolder
 
-_LISTED = 40
 
-
-def model_info(report: RunResults, run: RunFolder, row: int | None, seed: int | None) -> dict[str, Any]:
+def model_info(report: RunResults, run: RunFolder, row: str | None, seed: int | None) -> dict[str, Any]:
     """RobustBench lists single models, so the figures are one seed's. The author fills the empty fields."""
-    setting, entry = _choose(report, row)
+    setting, entry = find_row(report, row)
     manifest = run.manifest()
     results = StageResults(run, manifest)
-    model = ModelGroups(manifest, results).of(setting).models[_model_key(entry, seed)]
+    model = ModelGroups(manifest, results).of(setting).models[model_key(entry, seed)]
     outcomes = results.outcomes(model.outcomes)
     if not model.attacks:
         raise InputError("That model has faced no attack. Add one to the grid.")
     if len(outcomes) < len(model.outcomes) or set(entry.attacks) - set(model.attacks.values()):
         raise InputError("That model has not faced all of its attacks yet. Run the bench command again.")
-    original = [found for found in outcomes if found.attack == "autoattack" and found.family != "transfer"]
+    original = [found for found in outcomes if found.attack == AUTOATTACK and found.family != "transfer"]
     if not original:
         raise InputError(
             "RobustBench ranks by AutoAttack, which that model has not faced. Add the attack autoattack, "
@@ -50,30 +49,6 @@ def model_info(report: RunResults, run: RunFolder, row: int | None, seed: int | 
         "autoattack_acc": _percent(original),
         "footnote": " ".join(notes),
     }
-
-
-def _choose(report: RunResults, row: int | None) -> tuple[Setting, LeaderboardRow]:
-    rows = [(ranking.setting, entry) for ranking in report.leaderboard for entry in ranking.rows]
-    if row is None or row > len(rows):
-        lines = [
-            f"{number:4}  {entry.name}: {heading(setting)}"
-            for number, (setting, entry) in enumerate(rows[:_LISTED], start=1)
-        ]
-        raise InputError(
-            "\n".join([f"Choose a --row from 1 to {len(rows)}, in the leaderboard's order.", *lines])
-        )
-    return rows[row - 1]
-
-
-def _model_key(entry: LeaderboardRow, seed: int | None) -> str:
-    if seed is None:
-        return entry.models[0]
-    if seed not in entry.model_by_seed:
-        seeds = list(entry.model_by_seed)
-        counted = len(seeds) > 1 and seeds == list(range(len(seeds)))
-        named = f"0 to {seeds[-1]}" if counted else ", ".join(map(str, seeds))
-        raise InputError(f"That row has seeds {named}, not {seed}.")
-    return entry.model_by_seed[seed]
 
 
 def _percent(outcomes: list[Outcome]) -> str:

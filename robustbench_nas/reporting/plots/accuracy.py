@@ -48,6 +48,19 @@ def trade_offs(rows: Sequence[TradeOff]) -> Figure:
     return figure
 
 
+def intervals(rows: Sequence[tuple[str, LeaderboardRow]]) -> Figure:
+    figure = new_figure(7.5, 1.1 + 0.3 * len(rows))
+    axes = figure.subplots()
+    axes.set(xlabel="Worst-case accuracy (%)", ylim=(len(rows) - 0.5, -0.5))
+    axes.set_yticks(range(len(rows)), [short(name) for name, _ in rows])
+    for place, (_, entry) in enumerate(rows):
+        assert entry.worst_case.mean is not None and entry.interval is not None
+        axes.hlines(place, 100 * entry.interval[0], 100 * entry.interval[1], color="C0")
+        fill = "white" if entry.warnings or entry.worst_case.missing else None
+        axes.plot(100 * entry.worst_case.mean, place, "o", color="C0", markerfacecolor=fill)
+    return figure
+
+
 def brackets(rows: Sequence[tuple[str, LeaderboardRow]]) -> Figure:
     """The true robust accuracy of each row lies on its bar."""
     figure = new_figure(7.5, 1.2 + 0.35 * len(rows))

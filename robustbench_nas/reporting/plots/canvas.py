@@ -37,6 +37,8 @@ class Plot:
     caption: str
     svg: bytes
     pdf: bytes
+    table: str | None = None
+    """The name of the table that it belongs to."""
 
 
 @contextmanager
@@ -73,7 +75,9 @@ def svg_of(figure: Figure) -> bytes:
     return _saved(figure, "svg", {"Date": None})
 
 
-def finished(figure: Figure, name: str, caption: str, alerts: Sequence[str]) -> Plot:
+def finished(
+    figure: Figure, name: str, caption: str, alerts: Sequence[str], table: str | None = None
+) -> Plot:
     """Save a figure with its alerts printed on it, since it may be shown without its table."""
     if alerts:
         width = int(_CHARACTERS_AN_INCH * figure.get_figwidth())
@@ -82,7 +86,7 @@ def finished(figure: Figure, name: str, caption: str, alerts: Sequence[str]) -> 
         )
     svg = svg_of(figure)
     figure.set_layout_engine("none")  # The first file has settled the layout.
-    return Plot(name, caption, svg, _saved(figure, "pdf", {"CreationDate": None}))
+    return Plot(name, caption, svg, _saved(figure, "pdf", {"CreationDate": None}), table)
 
 
 def _saved(figure: Figure, kind: str, metadata: dict[str, Any]) -> bytes:

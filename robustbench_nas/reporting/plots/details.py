@@ -8,10 +8,11 @@ from matplotlib.ticker import MaxNLocator
 
 from robustbench_nas.reporting.details.table import DetailRow
 from robustbench_nas.reporting.plots.canvas import add_legend, new_figure, short, use_log_x
+from robustbench_nas.reporting.tables.text_table import one_line
 
 _NEARLY_NONE = 0.02
 _MATRICES_A_LINE = 3
-_MOST_TICKS = 10
+_MOST_TICKS, _MOST_NAMES = 10, 20
 
 
 def accuracy_by_eps(rows: Sequence[DetailRow]) -> Figure:
@@ -54,6 +55,10 @@ def confusions(rows: Sequence[DetailRow]) -> Figure:
         image = axes.imshow(shares, "Blues", vmin=0, vmax=100, interpolation="none")
         axes.set(title=short(row.name), xlabel="Answer under attack", ylabel="True class")
         for axis in (axes.xaxis, axes.yaxis):
-            axis.set_major_locator(MaxNLocator(_MOST_TICKS + 1, integer=True))
+            if len(row.class_names) == len(counts) <= _MOST_NAMES:
+                axis.set_ticks(range(len(counts)), [one_line(name)[:16] for name in row.class_names], size=7)
+                axes.tick_params("x", labelrotation=90)
+            else:
+                axis.set_major_locator(MaxNLocator(_MOST_TICKS + 1, integer=True))
     figure.colorbar(image, ax=figure.axes, label="Percent of the class", shrink=0.8)
     return figure

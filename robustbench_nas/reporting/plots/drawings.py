@@ -1,7 +1,6 @@
 """Drawings of a genotype."""
 
 import math
-from collections.abc import Iterator
 from itertools import islice
 from textwrap import shorten
 
@@ -9,6 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from robustbench_nas.core.genotype import Cell, DartsGenotype, Genotype, SpaceGenotype
+from robustbench_nas.reporting.genotypes import in_words
 from robustbench_nas.reporting.plots.canvas import new_figure, short
 from robustbench_nas.reporting.tables.text_table import one_line
 
@@ -29,28 +29,12 @@ def cell_drawings(genotype: Genotype) -> Figure:
 
 
 def listing(genotype: DartsGenotype | SpaceGenotype) -> Figure:
-    lines = [shorten(one_line(line), 100) for line in islice(_lines(genotype), _MOST_LINES)]
+    lines = [shorten(one_line(line), 100) for line in islice(in_words(genotype), _MOST_LINES)]
     figure = new_figure(7, 0.2 * len(lines) + 0.6)
     axes = figure.subplots()
     axes.text(0, 1, "\n".join(lines), va="top", linespacing=1.5)
     axes.set_axis_off()
     return figure
-
-
-def _lines(genotype: DartsGenotype | SpaceGenotype) -> Iterator[str]:
-    if isinstance(genotype, DartsGenotype):
-        for name, edges in (("Normal", genotype.normal), ("Reducing", genotype.reduce)):
-            for node, pair in enumerate(zip(edges[::2], edges[1::2], strict=True), start=2):
-                yield f"{name} cell, node {node}: " + " + ".join(f"{op}({source})" for op, source in pair)
-        return
-    for key, value in genotype.values.items():
-        parts = value if isinstance(value, list) else []
-        if parts and all(isinstance(part, dict) for part in parts):
-            for number, part in enumerate(parts, start=1):
-                assert isinstance(part, dict)
-                yield f"{key} {number}: " + ", ".join(f"{name} {item}" for name, item in part.items())
-        else:
-            yield f"{key}: {value}"
 
 
 def _draw(axes: Axes, cell: Cell) -> None:

@@ -10,11 +10,12 @@ from matplotlib.figure import Figure
 from robustbench_nas.core.genotype import Genotype
 from robustbench_nas.core.records import Record
 from robustbench_nas.core.results import Caveat, ModelResult, SearchResult
-from robustbench_nas.reporting.plots.accuracy import TradeOff, brackets, sweep_curves, trade_offs
+from robustbench_nas.reporting.details.effects import searches_of
+from robustbench_nas.reporting.plots.accuracy import TradeOff, brackets, intervals, sweep_curves, trade_offs
 from robustbench_nas.reporting.plots.canvas import Plot, finished, styled
 from robustbench_nas.reporting.plots.details import accuracy_by_eps, confusions, success_by_passes
 from robustbench_nas.reporting.plots.drawings import cell_drawings, listing
-from robustbench_nas.reporting.plots.progress import rewards, training_curves
+from robustbench_nas.reporting.plots.progress import MOST_CURVES, rewards, training_curves
 from robustbench_nas.reporting.results.leaderboard import LeaderboardRow
 from robustbench_nas.reporting.results.run_results import RunResults
 from robustbench_nas.reporting.results.tables import MeasuredRow
@@ -37,26 +38,56 @@ class _Draft(NamedTuple):
     caption: str
     figure: Figure
     alerts: Sequence[str] = ()
+    table: str | None = "leaderboard"
 
 
 def draw_plots(report: RunResults, run: RunFolder) -> list[Plot]:
     reduced = [f"Reduced run: {report.run.reduced}"] if report.run.reduced else []
     with styled():
         drafts = (
+            *_intervals(report),
             *_brackets(report),
             *_details(report),
             *_sweeps(report),
             *_rankings(report, run),
+            *_trainings(report, run),
             *_searches(report, run),
         )
         return [
-            finished(figure, name, caption, [*alerts, *reduced]) for name, caption, figure, alerts in drafts
+            finished(figure, name, caption, [*alerts, *reduced], table)
+            for name, caption, figure, alerts, table in drafts
         ]
 
 
 def _doubts(warnings: Iterable[Caveat], lacks_seeds: bool) -> list[str]:
     reasons = [*dict.fromkeys(one.code for one in warnings), *(["unfinished seeds"] if lacks_seeds else [])]
     return [f"Hollow points are doubtful; see their table: {', '.join(reasons)}."] if reasons else []
+
+
+def _intervals(report: RunResults) -> Iterator[_Draft]:
+    rankings = [
+        ranking for ranking in report.leaderboard if sum(bool(entry.rank) for entry in ranking.rows) > 1
+    ]
+    for number, ranking in enumerate(rankings[:MOST_RANKINGS], start=1):
+        rows = [
+            (f"{network} + {entry.defense}", entry)
+            for entry, network in zip(ranking.rows, ranking.networks(), strict=True)
+            if entry.rank
+        ]
+        where, rows = (
+            heading(ranking.setting) + f"; the best {3 * MOST_ROWS} rows" * (len(rows) > 3 * MOST_ROWS),
+            rows[: 3 * MOST_ROWS],
+        )
+        alerts = _doubts(
+            (one for _, entry in rows for one in entry.warnings),
+            any(entry.worst_case.missing for _, entry in rows),
+        )
+        yield _Draft(
+            f"intervals-{number}",
+            f"Worst-case accuracy with its 95% interval: {where}.",
+            intervals(rows),
+            alerts,
+        )
 
 
 def _brackets(report: RunResults) -> Iterator[_Draft]:
@@ -77,7 +108,13 @@ def _details(report: RunResults) -> Iterator[_Draft]:
         for number, (section, rows) in enumerate(islice(table.sections().items(), MOST_SECTIONS), start=1):
             if drawn := [row for row in rows if row.curve or row.confusion][:MOST_ROWS]:
                 doubts = [f"{row.name} has warnings; see its table." for row in drawn if row.warnings]
-                yield _Draft(f"{table.name}-{number}", f"{caption}: {section}.", draw(drawn), doubts)
+                yield _Draft(
+                    f"{table.name}-{number}",
+                    f"{caption}: {section}.",
+                    draw(drawn),
+                    doubts,
+                    f"details/{table.name}",
+                )
 
 
 def _sweeps(report: RunResults) -> Iterator[_Draft]:
@@ -90,7 +127,7 @@ def _sweeps(report: RunResults) -> Iterator[_Draft]:
                 warnings = (warning for row in rows for warning in row.warnings + row.worst_case.warnings)
                 alerts = _doubts(warnings, any(row.worst_case.missing for row in rows))
                 figure = sweep_curves(rows, table.sweep_name, dataset)
-                yield _Draft(f"sweep-{table.name}-{number}", table.title, figure, alerts)
+                yield _Draft(f"sweep-{table.name}-{number}", table.title, figure, alerts, table.name)
 
 
 def _rankings(report: RunResults, run: RunFolder) -> Iterator[_Draft]:
@@ -115,9 +152,31 @@ def _rankings(report: RunResults, run: RunFolder) -> Iterator[_Draft]:
                 trade_offs([_trade_off(*row, run) for row in best]),
                 _doubts(warnings, any(entry.worst_case.missing for _, entry, _ in best)),
             )
-        if trained := [(name, _model(records[0])) for name, _, records in best if _was_checked(records[0])]:
-            caption = f"Training, first seed; a dot marks the epoch kept: {where}."
-            yield _Draft(f"training-{number}", caption, training_curves(trained))
+
+
+def _trainings(report: RunResults, run: RunFolder) -> Iterator[_Draft]:
+    for table in report.tables:
+        by_dataset: dict[str, dict[str, MeasuredRow]] = {}
+        for group in table.measured:
+            for row in group.rows:
+                by_dataset.setdefault(group.setting.dataset, {}).setdefault(
+                    next(iter(row.models.values())), row
+                )
+        pages = []
+        for dataset, rows in by_dataset.items():
+            is_swept = len({(row.network, row.defense) for row in rows.values()}) < len(rows)
+            trained = [
+                (f"{row.label if is_swept else row.network} + {row.defense}", _model(record))
+                for key, row in islice(rows.items(), MOST_SECTIONS * MOST_CURVES)
+                if (record := run.stage(key).record()) and _model(record).epochs
+            ]
+            pages += [
+                (dataset, trained[first : first + MOST_CURVES])
+                for first in range(0, len(trained), MOST_CURVES)
+            ]
+        for number, (dataset, page) in enumerate(pages, start=1):
+            caption = f"Training on {dataset}, first seed; a dot marks the epoch kept."
+            yield _Draft(f"training-{table.name}-{number}", caption, training_curves(page), table=table.name)
 
 
 def _searches(report: RunResults, run: RunFolder) -> Iterator[_Draft]:
@@ -129,20 +188,31 @@ def _searches(report: RunResults, run: RunFolder) -> Iterator[_Draft]:
             best_of_table = dict.fromkeys(entry.tables, entry.searches[0]) | best_of_table
     leaders = [key for key in names if key in best_of_table.values()]
     chosen = list(dict.fromkeys([*leaders, *names]))[: min(max(len(leaders), FEWEST_SEARCHES), MOST_SEARCHES)]
-    for number, record in enumerate(_records(run, chosen), start=1):
-        search, name = record.result, names[record.key]
+    tables = {
+        entry.searches[0]: entry.tables[0]
+        for ranking in report.leaderboard
+        for entry in ranking.rows
+        if entry.searches
+    }
+    searches = [(names[record.key], record.result, tables[record.key]) for record in _records(run, chosen)]
+    lone = {} if report.tables else searches_of(run.manifest(), run)
+    for number, (name, search, table) in enumerate(
+        [*searches, *((*one, None) for one in lone.items())], start=1
+    ):
         assert isinstance(search, SearchResult)
         alerts = [f"Warning: {warning.code}." for warning in search.warnings]
         if isinstance(search.genotype, Genotype):
             caption = f"The cells found by {name}. Node 0 is a cell's input; its output joins the others."
-            yield _Draft(f"cells-{number}", caption, cell_drawings(search.genotype), alerts)
+            yield _Draft(f"cells-{number}", caption, cell_drawings(search.genotype), alerts, table)
         else:
-            yield _Draft(f"cells-{number}", f"The network found by {name}.", listing(search.genotype), alerts)
+            yield _Draft(
+                f"cells-{number}", f"The network found by {name}.", listing(search.genotype), alerts, table
+            )
         if len(search.trials) > 1 and not search.ops:
-            yield _Draft(f"search-{number}", f"Rewards: {name}.", rewards(search), alerts)
+            yield _Draft(f"search-{number}", f"Rewards: {name}.", rewards(search), alerts, table)
         elif search.trials and search.ops:
             caption = f"Rewards, and how the search narrowed: {name}."
-            yield _Draft(f"search-{number}", caption, rewards(search), alerts)
+            yield _Draft(f"search-{number}", caption, rewards(search), alerts, table)
 
 
 def _records(run: RunFolder, keys: Sequence[str]) -> list[Record]:
@@ -152,12 +222,6 @@ def _records(run: RunFolder, keys: Sequence[str]) -> list[Record]:
 def _model(record: Record) -> ModelResult:
     assert isinstance(record.result, ModelResult)
     return record.result
-
-
-def _was_checked(record: Record) -> bool:
-    """Whether the training held images out, and so has accuracies to draw."""
-    epochs = _model(record).epochs
-    return bool(epochs) and all(epoch.robust is not None for epoch in epochs)
 
 
 def _trade_off(name: str, entry: LeaderboardRow, trainings: Sequence[Record], run: RunFolder) -> TradeOff:

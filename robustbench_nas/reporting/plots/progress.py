@@ -1,29 +1,51 @@
 """How training and search went."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from robustbench_nas.core.results import ModelResult, SearchResult
-from robustbench_nas.reporting.plots.canvas import add_legend, new_figure
+from robustbench_nas.core.results import Epoch, ModelResult, SearchResult
+from robustbench_nas.reporting.plots.canvas import add_legend, new_figure, short
+
+_ACROSS, _COLOURS, _DASHES = 3, 10, ("-", "--", ":", "-.")
+MOST_CURVES = _COLOURS * len(_DASHES)
 
 
 def training_curves(models: Sequence[tuple[str, ModelResult]]) -> Figure:
-    """A dot marks the epoch whose weights were kept."""
-    figure = new_figure(9, 3.2)
-    panels = figure.subplots(1, 2, sharey=True)
-    panels[0].set_ylabel("Held-out accuracy (%)")
-    for axes, measure, title in zip(panels, ("clean", "robust"), ("Clean", "Under PGD"), strict=True):
-        axes.set(title=title, xlabel="Epoch")
-        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-        for _, model in models:
-            values = [100 * getattr(epoch, measure) for epoch in model.epochs]
-            kept = [model.kept_epoch - 1] if model.kept_epoch else []
-            axes.plot(range(1, len(values) + 1), values, marker="o", markersize=4, markevery=kept)
-    add_legend(figure, panels[0].lines, [name for name, _ in models])
+    """A panel for each number that any of them has. A dot marks the epoch whose weights were kept."""
+    numbers = [list(map(_numbers, model.epochs)) for _, model in models]
+    titles = list(dict.fromkeys(title for epochs in numbers for epoch in epochs for title in epoch))[
+        : 3 * _ACROSS
+    ]
+    down = math.ceil(len(titles) / _ACROSS)
+    figure = new_figure(2.5 + 2.8 * min(len(titles), _ACROSS), max(3 * down, 0.6 + 0.3 * len(models)))
+    for place, title in enumerate(titles, start=1):
+        axes = figure.add_subplot(down, min(len(titles), _ACROSS), place, title=short(title), xlabel="Epoch")
+        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+        for index, ((_, model), epochs) in enumerate(zip(models, numbers, strict=True)):
+            values, kept = (
+                [epoch.get(title, math.nan) for epoch in epochs],
+                [model.kept_epoch - 1] if model.kept_epoch else [],
+            )
+            axes.plot(
+                range(1, len(values) + 1),
+                values,
+                marker="o",
+                markersize=4,
+                markevery=kept,
+                linestyle=_DASHES[index // _COLOURS],
+            )
+    add_legend(figure, figure.axes[0].lines, [name for name, _ in models])
     return figure
+
+
+def _numbers(epoch: Epoch) -> dict[str, float]:
+    shares = {"Held out, clean (%)": epoch.clean, "Held out, under PGD (%)": epoch.robust}
+    percentages = {title: 100 * share for title, share in shares.items() if share is not None}
+    return percentages | {"Training loss": epoch.loss} | epoch.logged
 
 
 def rewards(search: SearchResult) -> Figure:

@@ -7,6 +7,7 @@ from pydantic import Field
 
 from robustbench_nas.core.manifest import Manifest, Row
 from robustbench_nas.core.results import Caveat
+from robustbench_nas.core.robustbench import AUTOATTACK, Placing, placing
 from robustbench_nas.core.uncertainty import Sample, rank_ranges
 from robustbench_nas.core.values import Frozen
 from robustbench_nas.core.verdict import unreliable
@@ -29,6 +30,8 @@ class LeaderboardRow(Frozen):
     certified: Statistic | None = Field(None, exclude_if=lambda figure: figure is None)
     """The share of images that are proved robust, if that was asked for."""
     interval: tuple[float, float] | None
+    robustbench: Placing | None = Field(None, exclude_if=lambda place: place is None)
+    """Where it would stand on RobustBench, if that has a leaderboard for this setting."""
     attacks: tuple[str, ...]
     tables: tuple[str, ...]
     models: tuple[str, ...]
@@ -133,6 +136,15 @@ def _unranked_row(
             group.warnings(row) + worst_case.warnings + (certified.warnings if certified else ())
         ),
     )
+    if sample and not entry.unreliable:
+        outcomes = results.outcomes(next(iter(masks)))
+        is_standard = len(masks) == 1 and any(
+            one.attack == AUTOATTACK and one.family != "transfer" for one in outcomes
+        )
+        place = placing(
+            group.images, group.setting.threat, sample.mean, sample.interval(), is_standard=is_standard
+        )
+        entry = entry.model_copy(update={"robustbench": place})
     return entry, sample
 
 

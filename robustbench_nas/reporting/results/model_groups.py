@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from robustbench_nas.core.caveats import Code
-from robustbench_nas.core.manifest import CERTIFY, Manifest, Row
+from robustbench_nas.core.manifest import CERTIFY, ImageSet, Manifest, Row
 from robustbench_nas.core.results import Caveat
 from robustbench_nas.core.text import counted
 from robustbench_nas.core.threat import ThreatModel
@@ -50,7 +50,8 @@ class ModelStages:
 class ModelGroup:
     """The models of one setting, by their stage keys."""
 
-    def __init__(self, rows: list[Row], results: StageResults) -> None:
+    def __init__(self, rows: list[Row], results: StageResults, images: ImageSet) -> None:
+        self.images = images
         self.models: dict[str, ModelStages] = {}
         for eps, run in ((row.training_eps, run) for row in rows for run in row.runs):
             built_by = (run.search, run.model) if run.search else (run.model,)
@@ -112,7 +113,10 @@ def _fooled_check(held_out: float, tested: float) -> list[Caveat]:
 class ModelGroups:
     def __init__(self, manifest: Manifest, results: StageResults) -> None:
         grouped = _by_setting(row for table in manifest.tables for row in table.rows)
-        self._groups = {key: ModelGroup(rows, results) for key, rows in grouped.items()}
+        self._groups = {
+            key: ModelGroup(rows, results, manifest.test_sets.get(rows[0].test_set, ImageSet()))
+            for key, rows in grouped.items()
+        }
 
     def of(self, setting: Setting) -> ModelGroup:
         return self._groups[setting.dataset, setting.test_set, setting.threat]

@@ -4,12 +4,15 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import TypeVar
 
+import numpy as np
+
 from robustbench_nas.core.caveats import Code
 from robustbench_nas.core.manifest import CERTIFY, Manifest, SeedRun
 from robustbench_nas.core.records import Environment, Record
-from robustbench_nas.core.results import Caveat, Measured, ModelResult, Outcome
+from robustbench_nas.core.results import Caveat, Contest, Measured, ModelResult, Outcome
 from robustbench_nas.core.verdict import beside_proof, broken_proof, worst_case, worst_case_accuracy
 from robustbench_nas.reporting.results.statistic import Missing, Statistic, most_telling
+from robustbench_nas.store.arrays import read_arrays
 from robustbench_nas.store.run_folder import RunFolder
 
 _Stages = TypeVar("_Stages", bound=Hashable)
@@ -25,12 +28,13 @@ class StageSummary:
     held_out: float | None
     """The kept epoch's accuracy under the training's own PGD check."""
     held_out_loss: float | None
+    selection: Contest | None
     warnings: tuple[Caveat, ...]
 
 
 class StageResults:
     def __init__(self, run: RunFolder, manifest: Manifest) -> None:
-        self._outcomes: dict[str, Outcome] = {}
+        self._run, self._outcomes = run, dict[str, Outcome]()
         self._summaries: dict[str, StageSummary] = {}
         self._details: dict[str, Measured] = {}
         self._paces: dict[str, float | None] = {}
@@ -88,12 +92,12 @@ class StageResults:
         elif isinstance(result, Measured):
             self._details[key] = result
         else:
-            parameters = held_out = loss = None
+            parameters = held_out = loss = selection = None
             if isinstance(result, ModelResult):
-                parameters, loss = result.parameters, result.held_out_loss
+                parameters, loss, selection = result.parameters, result.held_out_loss, result.selection
                 held_out = result.epochs[result.kept_epoch - 1].robust if result.kept_epoch else None
             self._summaries[key] = StageSummary(
-                record.seconds, environment, parameters, held_out, loss, result.warnings
+                record.seconds, environment, parameters, held_out, loss, selection, result.warnings
             )
 
     def _why_missing(self, *keys: str) -> Missing:
@@ -142,6 +146,25 @@ class StageResults:
             elif (pace := self._paces[key]) is not None:
                 timed[seed] = pace * units
         return Statistic.over(timed) if timed else None
+
+    def selection(self, models: Iterable[str]) -> Contest | None:
+        """How a row's settings were chosen, which is the same for all its seeds."""
+        summaries = (self._summaries.get(key) for key in models)
+        return next((summary.selection for summary in summaries if summary), None)
+
+    def balanced(self, seeds: Mapping[int, tuple[str, ...]]) -> Statistic:
+        """As `accuracy`, but as a mean over the classes. Each seed's first stage is the clean one."""
+        values: dict[int, float | Missing] = {}
+        for seed, keys in _once(seeds).items():
+            labels = read_arrays(self._run.stage(keys[0]).per_image_file).get("label")
+            if isinstance(gap := self.survivors(keys), Missing) or labels is None:
+                values[seed] = gap if isinstance(gap, Missing) else Missing(status="not run")
+            else:
+                correct = np.all([outcome.flags for outcome in self.outcomes(keys)], axis=0)
+                values[seed] = float(
+                    np.mean([correct[labels == label].mean() for label in np.unique(labels)])
+                )
+        return Statistic.over(values) if values else Statistic.not_run()
 
     def outcomes(self, keys: Iterable[str]) -> list[Outcome]:
         """The outcomes of those of the stages that are done."""

@@ -3,11 +3,11 @@
 from pydantic import Field
 
 from robustbench_nas.core.manifest import CERTIFY, Layout, Row, SweepPoint, Table
+from robustbench_nas.core.published import Published, load_published
 from robustbench_nas.core.records import Environment
-from robustbench_nas.core.results import Caveat
+from robustbench_nas.core.results import Caveat, Contest
 from robustbench_nas.core.values import Frozen
 from robustbench_nas.reporting.results.model_groups import ModelGroup, ModelGroups, Setting
-from robustbench_nas.reporting.results.published import Published, load_published
 from robustbench_nas.reporting.results.stage_results import StageResults
 from robustbench_nas.reporting.results.statistic import Missing, Statistic
 
@@ -35,6 +35,10 @@ class MeasuredRow(Frozen):
     """The share of images that survive all of the row's attacks in this table."""
     certified: Statistic | None = Field(None, exclude_if=lambda figure: figure is None)
     """The share of images that are proved robust, if that was asked for."""
+    balanced_clean: Statistic | None = Field(None, exclude_if=lambda figure: figure is None)
+    balanced_worst_case: Statistic | None = Field(None, exclude_if=lambda figure: figure is None)
+    """Both are means over the classes, if those are unequal."""
+    selection: Contest | None = Field(None, exclude_if=lambda found: found is None)
     held_out_loss: Statistic | None = Field(None, exclude_if=lambda loss: loss is None)
     parameters: Statistic
     search_cost: SearchCost | None
@@ -68,6 +72,7 @@ class TableResult(Frozen):
     name: str
     title: str
     caption: str | None
+    latex_caption: str | None = Field(None, exclude=True)
     layout: Layout
     columns: tuple[str, ...]
     black_box: tuple[str, ...]
@@ -87,6 +92,13 @@ class TableResult(Frozen):
         return any(row.certified for row in self.rows)
 
     @property
+    def quoted_columns(self) -> list[str]:
+        """The published figures that none of the measured columns is named for."""
+        names = (name for row in (self.published.rows if self.published else ()) for name in row.attacks)
+        own = {column.casefold() for column in self.columns}
+        return list({name.casefold(): name for name in names if name.casefold() not in own}.values())
+
+    @property
     def sweep_name(self) -> str | None:
         return next((row.sweep.name for row in self.rows if row.sweep), None)
 
@@ -96,6 +108,7 @@ def measure_table(table: Table, groups: ModelGroups, results: StageResults) -> T
         name=table.name,
         title=table.title,
         caption=table.caption,
+        latex_caption=table.latex_caption,
         layout=table.layout,
         columns=table.columns,
         black_box=tuple(column for column in table.columns if _is_black_box(column, table, results)),
@@ -109,7 +122,7 @@ def measure_table(table: Table, groups: ModelGroups, results: StageResults) -> T
             )
             for group, rows in groups.split(table.rows)
         ),
-        published=load_published(table.published) if table.published else None,
+        published=load_published(table.published) if isinstance(table.published, str) else table.published,
     )
 
 
@@ -130,24 +143,27 @@ def _measure_row(row: Row, table: Table, group: ModelGroup, results: StageResult
         column: {run.seed: run.attacks[column] for run in row.runs if column in run.attacks}
         for column in dict.fromkeys(column for run in row.runs for column in run.attacks)
     }
+    cleans = {run.seed: (run.clean,) for run in row.runs}
+    # Without an attack there is no worst case: clean accuracy must not stand in for it.
+    attacked = {
+        run.seed: (run.clean, *run.attacks.values(), *results.done(run.earlier))
+        for run in row.runs
+        if run.attacks
+    }
     return MeasuredRow(
         network=row.network,
         defense=row.defense,
         transfer_source=row.transfer_source,
         sweep=row.sweep,
-        clean=results.accuracy({run.seed: (run.clean,) for run in row.runs}),
+        clean=results.accuracy(cleans),
         attacks={
             column: results.accuracy({seed: (key,) for seed, key in keys.items()})
             for column, keys in stages.items()
         },
-        # Without an attack there is no worst case: clean accuracy must not stand in for it.
-        worst_case=results.accuracy(
-            {
-                run.seed: (run.clean, *run.attacks.values(), *results.done(run.earlier))
-                for run in row.runs
-                if run.attacks
-            }
-        ),
+        worst_case=results.accuracy(attacked),
+        balanced_clean=results.balanced(cleans) if group.images.is_unequal else None,
+        balanced_worst_case=results.balanced(attacked) if group.images.is_unequal else None,
+        selection=results.selection(models.values()),
         certified=results.certified(
             {run.seed: run.measurements[CERTIFY] for run in row.runs if CERTIFY in run.measurements}
         ),

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from robustbench_nas.reporting.results.published import PublishedRow
+from robustbench_nas.core.published import PublishedRow
 from robustbench_nas.reporting.results.statistic import Statistic
 from robustbench_nas.reporting.tables.legend import BLANK, RowWriter
 from robustbench_nas.reporting.tables.text_table import Cell, Header

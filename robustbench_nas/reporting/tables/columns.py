@@ -5,15 +5,26 @@ from dataclasses import replace
 from math import floor, log10
 from operator import attrgetter
 
+from robustbench_nas.core.published import PublishedRow
 from robustbench_nas.reporting.results.leaderboard import LeaderboardRow
-from robustbench_nas.reporting.results.published import PublishedRow
 from robustbench_nas.reporting.results.statistic import Statistic
 from robustbench_nas.reporting.results.tables import MeasuredRow, TableResult
 from robustbench_nas.reporting.tables.column import Column, Value, statistic_column
 from robustbench_nas.reporting.tables.legend import BLANK, RowWriter
 from robustbench_nas.reporting.tables.text_table import Cell, Header
 
-_OUR_FIELDS = ("Clean", "Worst case", "Params", "Search time", "Min", "Epoch", "Held-out loss", "Proved")
+_OUR_FIELDS = (
+    "Clean",
+    "Worst case",
+    "Params",
+    "Search time",
+    "Min",
+    "Epoch",
+    "Held-out loss",
+    "Proved",
+    "Balanced clean",
+    "Balanced worst",
+)
 RowColumn = Column[MeasuredRow]
 
 
@@ -58,7 +69,7 @@ def attack(column: str, table: TableResult) -> RowColumn:
         Header(attack_title(column, table), block="black-box" if column in table.black_box else "white-box"),
         lambda row: row.attacks.get(column),
         _accuracy,
-        lambda row: row.attacks.get(column),
+        lambda row: row.under(column),
         name=_attack_field(column, table),
     )
 
@@ -74,6 +85,7 @@ def _clean_and_worst_case(row: MeasuredRow, writer: RowWriter) -> Cell:
 
 def _millions(statistic: Statistic, writer: RowWriter) -> Cell:
     """Three decimals, or as many as it takes to show two digits of a tiny network."""
+    statistic = statistic.model_copy(update={"sd": statistic.sd or None})  # Most networks have one size.
     return Cell(writer.number(statistic, 1e-6, max(3, 7 - floor(log10(statistic.mean or 1e6)))))
 
 
@@ -103,7 +115,7 @@ def attack_time(column: str, table: TableResult) -> RowColumn:
     return _time(
         Header(column, block="attacks"),
         lambda row: row.timing.attacks.get(column) if row.timing else None,
-        lambda row: row.attacks.get(column),
+        lambda row: row.under(column),
         f"{_attack_field(column, table)} time",
     )
 
@@ -138,6 +150,12 @@ CLEAN: RowColumn = statistic_column(
     Header("Clean", block="white-box"), lambda row: row.clean, _accuracy, lambda row: row.clean
 )
 PROVED: RowColumn = statistic_column(Header("Proved", block="proved"), lambda row: row.certified, _accuracy)
+BALANCED: list[RowColumn] = [
+    statistic_column(Header("Balanced clean", block="balanced"), lambda row: row.balanced_clean, _accuracy),
+    statistic_column(
+        Header("Balanced worst", block="balanced"), lambda row: row.balanced_worst_case, _accuracy
+    ),
+]
 PROVED_NOTE = "Proved is a lower bound: no attack within the threat model can break those images."
 MINIMUM: RowColumn = statistic_column(
     Header("Min", block="white-box"), lambda row: row.minimum, _accuracy, lambda row: row.minimum

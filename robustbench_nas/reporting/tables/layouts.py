@@ -4,7 +4,8 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
-from robustbench_nas.reporting.results.published import PublishedRow
+from robustbench_nas.core.published import PublishedRow
+from robustbench_nas.core.text import counted
 from robustbench_nas.reporting.results.run_results import RunInfo
 from robustbench_nas.reporting.results.tables import MeasuredRow, RowGroup, TableResult
 from robustbench_nas.reporting.tables import columns
@@ -43,7 +44,7 @@ class Layout(ABC):
         return heading(group.setting)
 
     def published_heading(self, row: PublishedRow) -> str:
-        return f"{row.dataset}, {row.threat}"
+        return f"{row.dataset}, {row.threat}" if row.threat else row.dataset
 
     def lines(self, group: RowGroup, legend: Legend) -> list[list[Cell]]:
         shown = self.shown()
@@ -77,7 +78,9 @@ class Layout(ABC):
         return [columns.sweep(self.table.sweep_name)] if self.table.sweep_name else []
 
     def _attacks(self) -> Columns:
-        return [columns.attack(name, self.table) for name in self.table.columns]
+        return [
+            columns.attack(name, self.table) for name in (*self.table.columns, *self.table.quoted_columns)
+        ]
 
     def _minimum(self) -> Columns:
         return [columns.MINIMUM] if self.table.show_minimum else []
@@ -91,7 +94,16 @@ class AttacksLayout(Layout):
     """A column for each attack."""
 
     def shown(self) -> Columns:
-        return [self.network, columns.DEFENSE, *self.exported()]
+        published = self.table.published.rows if self.table.published else ()
+        is_searched = any(row.search_cost for row in self.table.rows) or any(
+            row.search_cost for row in published
+        )
+        silent = () if is_searched else columns.COSTS[1:]
+        return [
+            self.network,
+            columns.DEFENSE,
+            *(column for column in self.exported() if column not in silent),
+        ]
 
     def exported(self) -> Columns:
         accuracies = [
@@ -99,9 +111,14 @@ class AttacksLayout(Layout):
             *self._attacks(),
             *self._minimum(),
             *[columns.PROVED] * self.table.has_proofs,
+            *columns.BALANCED * self._is_unequal,
         ]
         loss = [columns.HELD_OUT_LOSS] if self.table.show_loss else []
         return [*self._sweep(), *accuracies, *loss, *(columns.COSTS if self.table.show_cost else [])]
+
+    @property
+    def _is_unequal(self) -> bool:
+        return any(row.balanced_clean for row in self.table.rows)
 
     def measured_heading(self, group: RowGroup) -> str:
         # A sweep of eps shows it in a column, so that its rows can share one heading.
@@ -112,6 +129,8 @@ class AttacksLayout(Layout):
         yield "Accuracy in percent."
         if self.table.has_proofs:
             yield columns.PROVED_NOTE
+        if self._is_unequal:
+            yield "The classes are unequal. Balanced figures are means over them."
         if self.table.show_minimum:
             yield "Min is the lowest of a row's attacks. The leaderboard has the worst case per image."
         if self.table.show_loss:
@@ -208,7 +227,8 @@ class TimeLayout(Layout):
         yield "Stages that run at once slow each other: for figures to publish, use --workers 1."
 
     def _times(self) -> Columns:
-        return [columns.EPOCH_TIME, *(columns.attack_time(name, self.table) for name in self.table.columns)]
+        names = (*self.table.columns, *self.table.quoted_columns)
+        return [columns.EPOCH_TIME, *(columns.attack_time(name, self.table) for name in names)]
 
 
 _LAYOUTS: dict[str, type[Layout]] = {"attacks": AttacksLayout, "cross": CrossLayout, "time": TimeLayout}
@@ -221,7 +241,7 @@ def layout_of(table: TableResult) -> Layout:
 def text_table(table: TableResult, run: RunInfo) -> TextTable:
     layout, legend = layout_of(table), Legend()
     sections = [*layout.measured_sections(legend), *layout.published_sections()]
-    notes = [*layout.notes(), *legend.notes()]
+    notes = [*layout.notes(), *dict.fromkeys(_choices(table)), *legend.notes()]
     if table.published:
         notes += [f"Published rows: {table.published.source}.", *table.published.footnotes]
     return TextTable(
@@ -233,4 +253,15 @@ def text_table(table: TableResult, run: RunInfo) -> TextTable:
         notes,
         table.name,
         table.caption,
+        table.latex_caption,
     )
+
+
+def _choices(table: TableResult) -> Iterator[str]:
+    for row in table.rows:
+        if selection := row.selection:
+            images = selection.candidates[selection.winner].images
+            yield (
+                f"{row.network} + {row.defense} has {selection.winner}, the best of "
+                f"{counted(len(selection.candidates), 'candidate')} on {images:,} held-out training images."
+            )

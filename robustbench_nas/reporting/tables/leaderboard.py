@@ -1,8 +1,9 @@
 """The leaderboard, laid out for reading."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
+from robustbench_nas.core.robustbench import WHY_AN_ESTIMATE
 from robustbench_nas.core.text import counted
 from robustbench_nas.reporting.results.leaderboard import LeaderboardRow, Ranking
 from robustbench_nas.reporting.results.model_groups import Setting
@@ -61,15 +62,42 @@ _PROVED: Column[LeaderboardRow] = statistic_column(
 )
 
 
+_ROBUSTBENCH: Column[LeaderboardRow] = Column(
+    Header("RobustBench", block="published"),
+    lambda row, _: Cell(str(row.robustbench)) if row.robustbench else BLANK,
+    ("robustbench_best_place", "robustbench_worst_place", "robustbench_is_estimate"),
+    lambda row: (*row.robustbench.places, row.robustbench.is_estimate) if row.robustbench else (),
+)
+
+
 def columns_of(report: RunResults) -> list[Column[LeaderboardRow]]:
-    has_proofs = any(row.certified for ranking in report.leaderboard for row in ranking.rows)
-    return [*_COLUMNS, _PROVED] if has_proofs else _COLUMNS
+    rows = [row for ranking in report.leaderboard for row in ranking.rows]
+    optional = (
+        (_PROVED, any(row.certified for row in rows)),
+        (_ROBUSTBENCH, any(row.robustbench for row in rows)),
+    )
+    return [*_COLUMNS, *(column for column, is_needed in optional if is_needed)]
+
+
+def _placing_notes(rankings: Iterable[Ranking]) -> Iterator[str]:
+    places = [
+        (ranking.setting, row.robustbench) for ranking in rankings for row in ranking.rows if row.robustbench
+    ]
+    for setting, source in dict.fromkeys((setting, place.source) for setting, place in places):
+        yield f"RobustBench: on {setting.dataset} in {setting.threat.norm}, the place among {source}."
+    if any(place.is_estimate for _, place in places):
+        yield f'"About" marks an estimate. {WHY_AN_ESTIMATE}'
 
 
 def leaderboard_table(report: RunResults) -> TextTable:
     legend = Legend()
     sections = [_section(ranking, legend, columns_of(report)) for ranking in report.leaderboard]
-    notes = [*_method_notes(report.leaderboard), *_rank_notes(sections), *legend.notes()]
+    notes = [
+        *_method_notes(report.leaderboard),
+        *_rank_notes(sections),
+        *dict.fromkeys(_placing_notes(report.leaderboard)),
+        *legend.notes(),
+    ]
     headers = [column.header for column in columns_of(report)]
     return TextTable(
         "Leaderboard", headers, sections, report.run.reduced, legend.warnings(), notes, name="leaderboard"
@@ -89,6 +117,7 @@ def leaderboard_top(report: RunResults, most_rows: int, most_rankings: int) -> T
         cut = f"; the top {share} of {len(ranking.rows):,} rows" * (len(ranking.rows) > share)
         sections.append(Section(section.heading + cut, section.rows[:share]))
     notes = ["Accuracy in percent; the worst case is per image, and an upper bound.", *_rank_notes(sections)]
+    notes += dict.fromkeys(_placing_notes(longest))
     alerts = list(_brief_alerts(report.leaderboard, legend))
     if left_out := len(report.leaderboard) - len(longest):
         notes.append(f"Not shown: {counted(left_out, 'more ranking')}.")

@@ -71,6 +71,7 @@ class TextTable:
     name: str = "table"
     """The stem of its files, and its label in LaTeX."""
     caption: str | None = None
+    latex_caption: str | None = None
 
     @property
     def alerts(self) -> list[str]:

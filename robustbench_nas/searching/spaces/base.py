@@ -10,6 +10,8 @@ from robustbench_nas.core.genotype import AnyGenotype
 class SearchSpace(ABC):
     choices: tuple[int, ...]
     """How many options each decision has."""
+    names: Sequence[tuple[str, Sequence[str]]]
+    """What to call each decision and its options. Those with equal names have their effects pooled."""
     kind: type
     """The class of its genotypes."""
 

@@ -24,6 +24,7 @@ class CellSpace(SearchSpace):
                     by_source = [[edge for edges in by_source for edge in edges]]
                 self._decisions += [(cell, node, edges) for edges in by_source]
         self.choices = tuple(len(edges) for _, _, edges in self._decisions)
+        self.names = [("op", [edge.op for edge in edges]) for _, _, edges in self._decisions]
 
     def genotype(self, choice: Sequence[int], seed: int) -> Genotype:
         return self.final(choice, [0.0] * len(choice), seed)

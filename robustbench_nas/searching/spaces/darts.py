@@ -31,6 +31,15 @@ class DartsSpace(SearchSpace):
         self._nodes = tuple(range(2, 2 + nodes))
         self._pairs = [list(combinations(range(node), 2)) for node in self._nodes]
         self.choices = 2 * tuple(n for pairs in self._pairs for n in (len(pairs), len(_OPS), len(_OPS)))
+        self.names = [
+            named
+            for cell in ("normal cell", "reducing cell")
+            for node, pairs in zip(self._nodes, self._pairs, strict=True)
+            for named in (
+                (f"{cell}, sources of node {node}", [f"{a} and {b}" for a, b in pairs]),
+                *[(f"{cell}, op", _OPS)] * 2,
+            )
+        ]
 
     def genotype(self, choice: Sequence[int], seed: int) -> DartsGenotype:
         options = iter(choice)

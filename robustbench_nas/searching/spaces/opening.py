@@ -46,6 +46,10 @@ class _PluginSpace(SearchSpace):
             {name: list(options) for name, options in decisions.items()}, "decisions"
         )
         self.choices = tuple(map(len, self._decisions.values()))
+        self.names = [
+            (name, [one if isinstance(one, str) else json.dumps(one) for one in options])
+            for name, options in self._decisions.items()
+        ]
 
     def genotype(self, choice: Sequence[int], seed: int) -> SpaceGenotype:
         pairs = zip(self._decisions.items(), choice, strict=True)

@@ -33,6 +33,7 @@ class Residual:
         max_parameters: Positive | None = None,
         stages: Annotated[Count, Field(le=residual.MOST_STAGES)] = 3,
         max_blocks: Annotated[Count, Field(le=residual.MOST_BLOCKS)] = 3,
+        denoise: bool = True,
     ) -> None:
         if max_multiply_adds is None and max_parameters is None:
             max_multiply_adds = _MULTIPLY_ADDS_A_PIXEL * info.height * info.width
@@ -41,7 +42,7 @@ class Residual:
             "width": _RELATIVE_WIDTHS,
             "blocks": tuple(range(max_blocks + 1)),
             "kernel": (3, 5),
-            "extra": get_args(residual.Extra),
+            "extra": tuple(extra for extra in get_args(residual.Extra) if denoise or extra != "denoise"),
         }
         self.decisions: dict[str, tuple[Any, ...]] = {
             "stem": get_args(residual.Stem),

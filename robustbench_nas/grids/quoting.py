@@ -1,0 +1,37 @@
+"""The published rows that a table quotes: ours by their name, or the user's from a file."""
+
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from robustbench_nas.core.errors import InputError, first_reason
+from robustbench_nas.core.paths import user_path
+from robustbench_nas.core.published import Published, load_published
+from robustbench_nas.grids.reading import parse_toml, read_grid_text
+
+
+def quoted_rows(name: str, layout: str, folder: Path) -> Published:
+    published = (
+        _from_a_file(user_path(name, folder)) if name.lower().endswith(".toml") else load_published(name)
+    )
+    fitting = "time" if any(row.epoch_seconds for row in published.rows) else "attacks"
+    if layout != fitting:
+        raise InputError(f"the published figures {name!r} fit only the layout {fitting!r}.")
+    figures = [one for row in published.rows for one in (row.clean, *row.attacks.values()) if one is not None]
+    if layout == "attacks" and not 1 < max(figures, default=0) <= 100:
+        raise InputError(f"write the accuracies in {name} in percent, such as 53.08.")
+    return published
+
+
+def _from_a_file(path: Path) -> Published:
+    if not path.is_file():
+        raise InputError(f"there is no file {path} of published rows.")
+    try:
+        return Published.model_validate(parse_toml(read_grid_text(path), path))
+    except ValidationError as error:
+        place = " ".join(
+            str(part + 1 if isinstance(part, int) else part) for part in error.errors()[0]["loc"]
+        )
+        raise InputError(
+            f"in {path.name}, at {place.replace('rows ', 'row ')}: {first_reason(error).rstrip('.')}."
+        ) from None
