@@ -14,6 +14,7 @@ import typer
 from pydantic import BaseModel
 
 import robustbench_nas as rb
+from robustbench_nas import methods
 from robustbench_nas.cli.main import app
 from robustbench_nas.core.caveats import Code
 from robustbench_nas.core.genotype import NetworkSize
@@ -164,11 +165,16 @@ def python() -> str:
             title, find = members[name]
             parts.append(_table((title, "Meaning"), ((f"`{key}`", meaning) for key, meaning in find(public))))
         parts.append(f"```pycon\n{prompt}{example}\n```" if example else "")
+    parts.append("## methods\n\n`from robustbench_nas import methods`")
+    for name in methods.__all__:
+        public = getattr(methods, name)
+        call = _call(name, public, "methods") if inspect.isfunction(public) else ""
+        parts += [f"### methods.{name}", call, inspect.cleandoc(public.__doc__)]
     return _page(parts)
 
 
-def _call(name: str, function: Any) -> str:
-    call = f"rb.{name}{_plain_signature(function)}"
+def _call(name: str, function: Any, module: str = "rb") -> str:
+    call = f"{module}.{name}{_plain_signature(function)}"
     return f"```text\n{textwrap.fill(call, 100, subsequent_indent='    ')}\n```"
 
 

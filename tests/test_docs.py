@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -14,6 +15,7 @@ from docs import make_reference
 from robustbench_nas.cli.main import app
 from robustbench_nas.core.genotype import Genotype
 from robustbench_nas.grids.grid import load_grid
+from robustbench_nas.grids.quoting import quoted_rows
 from robustbench_nas.planning.plan import make_plan
 from tests.attacks.linear import linear_problem
 from tests.command import TINY_GRID, rbnas
@@ -151,6 +153,21 @@ def test_a_tutorial_runs_from_an_empty_folder_to_its_report(tmp_path, name):
     assert {record["status"] for record in records} == {"done"}
     assert min(record["accuracy"] for record in records if record["kind"] == "clean") > 0.8
     assert (folder / "report/index.html").exists()
+    if name == "defense":
+        assert (tmp_path / "mine.pt2").exists()
+        if not shutil.which("pdflatex"):
+            pytest.skip("needs pdflatex")
+        run_script("pdflatex -halt-on-error -interaction=batchmode paper.tex", tmp_path)
+
+
+def test_the_tutorials_method_is_the_example_plugin():
+    example = (ROOT / "registry/example_plugin/self_adaptive.py").read_text(encoding="utf-8")
+    assert example in blocks("docs/tutorials/defense.md", "sh")[0]
+
+
+def test_the_example_of_published_rows_is_valid(tmp_path):
+    (tmp_path / "theirs.toml").write_text(blocks("docs/reports.md", "toml")[0])
+    assert quoted_rows("theirs.toml", "attacks", tmp_path).rows[0].under("PGD-20") == 56.61
 
 
 @pytest.mark.slow

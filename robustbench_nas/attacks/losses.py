@@ -6,6 +6,7 @@ from torch.nn import functional
 
 
 def cross_entropy(logits: Tensor, y: Tensor) -> Tensor:
+    """One loss for each image. `y` holds labels, or class probabilities."""
     return functional.cross_entropy(logits, y, reduction="none")
 
 

@@ -67,7 +67,7 @@ def report(
 
 def export(
     source: Annotated[
-        Path, typer.Argument(metavar="DIR|FILE", help="A run folder; with --to, also a model file.")
+        Path, typer.Argument(metavar="PATH", help="A run folder; with --to, also a model file.")
     ],
     row: Annotated[
         str | None,

@@ -26,14 +26,18 @@ def margins_of(model: nn.Module, x: Tensor, y: Tensor, threat: ThreatModel) -> B
 
 
 class IBP(nn.Module):
-    """The loss of the worst logits that intervals allow (Gowal et al. 2018)."""
+    """The loss of the worst logits that intervals allow (Gowal et al. 2018).
+
+    `gce` is the exponent of the generalised cross-entropy (Zhang and Sabuncu 2018), which spends less on
+    images that cannot be proved. `l1` weighs the sum of the absolute weights, which widen the intervals.
+    """
 
     sizes: Tensor
     """The last step's mean margin and mean radius. This step's would tie an image's loss to its batch."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, gce: Share = 0.0, l1: Share = 0.0) -> None:
         super().__init__()
-        self._done = 1.0
+        self.gce, self.l1, self._done = gce, l1, 1.0
         self.register_buffer("sizes", torch.zeros(2))
 
     def set_progress(self, done: float) -> None:
@@ -48,7 +52,11 @@ class IBP(nn.Module):
             _FIRST_WIDTH * _GROWTH**self._done * self.sizes[0] / self.sizes[1].clamp_min(1e-12)
         ).clamp_max(1)
         self.sizes = torch.stack([middle.abs().mean(), radius.mean()]).detach().float()
-        return cross_entropy(middle + share * radius, y)
+        losses = cross_entropy(middle + share * radius, y, reduction="none")
+        loss = (-(-self.gce * losses).expm1() / self.gce if self.gce else losses).mean()
+        if self.l1:
+            loss = loss + self.l1 * sum(each.abs().sum() for each in model.parameters() if each.dim() > 1)
+        return loss
 
 
 class MTLIBP(IBP):

@@ -59,6 +59,7 @@ class WorkerPool:
         for lent in [lent for lent, borrower in self._lent.items() if borrower == slot]:
             del self._lent[lent]
             self.idle.append(lent)
+        key = self.busy.pop(slot, None)
         if report.event != "retired" or self._workers.replace_device(slot):
             (self._empty if report.ends_worker else self.idle).append(slot)
         elif report.failure and not (self._empty or self.starting or self.idle or self.busy):
@@ -66,7 +67,7 @@ class WorkerPool:
                 f"{report.failure.message} No device is left. Finished stages are kept: run the same "
                 "command to go on."
             )
-        return self.busy.pop(slot, None)
+        return key
 
     def _note_start(self, report: Report) -> None:
         self._failed_starts = self._failed_starts + 1 if report.failure else 0

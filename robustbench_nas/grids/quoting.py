@@ -11,10 +11,9 @@ from robustbench_nas.grids.reading import parse_toml, read_grid_text
 
 
 def quoted_rows(name: str, layout: str, folder: Path) -> Published:
-    published = (
-        _from_a_file(user_path(name, folder)) if name.lower().endswith(".toml") else load_published(name)
-    )
-    fitting = "time" if any(row.epoch_seconds for row in published.rows) else "attacks"
+    is_a_file = name.lower().endswith(".toml")
+    published = _from_a_file(user_path(name, folder)) if is_a_file else load_published(name)
+    fitting = "attacks" if is_a_file or published.rows[0].clean is not None else "time"
     if layout != fitting:
         raise InputError(f"the published figures {name!r} fit only the layout {fitting!r}.")
     figures = [one for row in published.rows for one in (row.clean, *row.attacks.values()) if one is not None]

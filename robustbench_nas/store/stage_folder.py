@@ -1,5 +1,6 @@
 """The files of one stage, and whether its stored result still counts."""
 
+import csv
 import json
 import re
 import shutil
@@ -14,6 +15,7 @@ from robustbench_nas.core.digests import file_digest
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.manifest import STAGE_KEY
 from robustbench_nas.core.records import Failure, Record
+from robustbench_nas.core.results import Epoch
 from robustbench_nas.store.atomic import write_atomically
 from robustbench_nas.store.versions import read_stored
 
@@ -36,6 +38,18 @@ class StageFolder:
     @property
     def images_files(self) -> list[Path]:
         return sorted(self.path.glob("adversarial-*.npz"))
+
+    def epochs_so_far(self) -> tuple[Epoch, ...]:
+        """Those of a training that has no record, without the defense's own numbers."""
+        with (
+            suppress(OSError, ValueError, KeyError),
+            (self.path / "curves.csv").open(encoding="utf-8") as file,
+        ):
+            return tuple(
+                Epoch.model_validate({key: line[key] or None for key in ("loss", "clean", "robust")})
+                for line in csv.DictReader(file)
+            )
+        return ()
 
     def trial_keys(self) -> list[str]:
         try:

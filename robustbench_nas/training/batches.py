@@ -88,23 +88,22 @@ class BatchSource:
         )
         self._mixing = Mixing(mixup=settings.mixup, cutmix=settings.cutmix)
 
-    def __len__(self) -> int:
-        """The steps of an epoch."""
-        rows = torch.arange(self.settings.images_per_epoch(len(self.images)))
-        return len(even_batches(rows, self.settings.batch_size))
+    @property
+    def sizes(self) -> list[int]:
+        """Those of an epoch's batches."""
+        return list(
+            map(len, self._in_batches(torch.arange(self.settings.images_per_epoch(len(self.images)))))
+        )
 
-    def epoch(self, number: int, own: Callable[[int], range] = range) -> Iterator[tuple[Batch, int]]:
-        """Of each batch, the rows that `own` names for its size; and that size."""
+    def epoch(self, number: int, own: Callable[[int], range] = range) -> Iterator[Batch]:
+        """Of each batch, the rows that `own` names for its size."""
         shuffler = torch.Generator().manual_seed(derive_seed(self.seed, "batches", number))
-        order = self._order(shuffler)
-        # A GPU needs one shape for its autotuner. On the CPU, stored results depend on these very batches
-        # and on the order of these draws.
-        on_cpu = self.device.type == "cpu"
-        rows = (even_batches if on_cpu else equal_batches)(order, self.settings.batch_size)
+        rows = self._in_batches(self._order(shuffler))
         sizes = [len(batch) for batch in rows]
+        # On the CPU, stored results depend on the order of these draws.
         draws = [
             self._augmentation.draw(count, self._height, self._width, shuffler)
-            for count in (sizes if on_cpu else [sum(sizes)])
+            for count in (sizes if self.device.type == "cpu" else [sum(sizes)])
         ]
         by_batch: Sequence[Tensor] = torch.cat(draws).to(self.device).split(sizes)
         cuts = [slice(span.start, span.stop) for span in map(own, sizes)]
@@ -119,8 +118,12 @@ class BatchSource:
         )
         if self.settings.mixes_images:
             augmented = self._mixed(augmented, sizes, number)
-        for batch, cut, size in zip(augmented, cuts, sizes, strict=True):
-            yield Batch(*(column[cut] for column in batch)), size
+        for batch, cut in zip(augmented, cuts, strict=True):
+            yield Batch(*(column[cut] for column in batch))
+
+    def _in_batches(self, rows: Tensor) -> tuple[Tensor, ...]:
+        """A GPU needs one shape for its autotuner. Stored results of the CPU need these very batches."""
+        return (even_batches if self.device.type == "cpu" else equal_batches)(rows, self.settings.batch_size)
 
     def _order(self, shuffler: torch.Generator) -> Tensor:
         count = self.settings.images_per_epoch(len(self.images))

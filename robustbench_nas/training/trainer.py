@@ -23,7 +23,7 @@ from robustbench_nas.runtime.devices import autotuned
 from robustbench_nas.runtime.precision import uses_bf16
 from robustbench_nas.runtime.seeding import seeded_globals
 from robustbench_nas.runtime.torch_internals import is_batch_norm, map_tensors
-from robustbench_nas.training.batches import BatchSource, ExtraShare, first_images
+from robustbench_nas.training.batches import Batch, BatchSource, ExtraShare, first_images
 from robustbench_nas.training.defense_state import optimised_by, parameters_to_train, state_of
 from robustbench_nas.training.held_out import HeldOutCheck
 from robustbench_nas.training.objective import Objective, check_defense
@@ -173,7 +173,7 @@ class Trainer:
         """Train epoch number `epoch`, counted from 0, and give its mean loss."""
         self.objective.model.train()
         self.parts.start_epoch()
-        steps, attack_seed = len(self._batches), derive_seed(self.seed, "attack", epoch)
+        sizes, attack_seed = self._batches.sizes, derive_seed(self.seed, "attack", epoch)
         losses = []
         with (
             seeded_globals(derive_seed(self.seed, "dropout", epoch), self.device),
@@ -181,11 +181,10 @@ class Trainer:
             synchronised(self.model) if self._synchronises else nullcontext(),
             self.team.in_step(),
         ):
-            for number, (batch, size) in enumerate(self._batches.epoch(epoch, self.parts.rows)):
-                self.parts.begin(batch, size)
-                losses.append(
-                    self._step(batch.ids, attack_seed, (epoch + (number + 0.5) / steps) / self.epochs)
-                )
+            for number, batch in enumerate(self._batches.epoch(epoch, self.parts.rows)):
+                self.parts.begin(batch, sizes[number])
+                done = (epoch + (number + 0.5) / len(sizes)) / self.epochs
+                losses.append(self._step(batch, attack_seed, done))
         self.logged = take_logged(self.defense)
         loss = torch.stack(losses).mean().item()
         if not math.isfinite(loss) or not torch.stack([p.sum() for p in self._parameters]).isfinite().all():
@@ -204,7 +203,7 @@ class Trainer:
     def _stateful_parts(self) -> dict[str, nn.Module | torch.optim.Optimizer]:
         return {"model": self.model, "optimizer": self.optimizer, "defense": self._defense_state}
 
-    def _step(self, ids: Tensor, attack_seed: int, done: float) -> Tensor:
+    def _step(self, batch: Batch, attack_seed: int, done: float) -> Tensor:
         settings, added_steps = self.settings, self.adjustment.added_steps
         if hasattr(self.defense, "set_progress"):
             self.defense.set_progress(done)
@@ -215,9 +214,9 @@ class Trainer:
             )
         )
         awp = settings.awp if done >= (settings.awp_from or 0) else 0
-        with self._worsened(objectives, ids, awp) if awp else nullcontext():
+        with self._worsened(objectives, batch.ids, awp) if awp else nullcontext():
             loss = self._backward(objectives)
-        self.parts.share_rows(per_example_state(self.defense), ids)
+        self.parts.share_rows(per_example_state(self.defense), batch.ids)
         if settings.clip:
             nn.utils.clip_grad_norm_([*self._parameters, *self._others], settings.clip)
         rate = settings.learning_rate(done)

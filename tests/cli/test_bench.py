@@ -35,7 +35,8 @@ def test_a_second_run_computes_nothing_and_a_new_attack_only_itself(bench, tmp_p
 def test_a_dry_run_estimates_and_writes_nothing(bench, tmp_path):
     result = bench("--dry-run")
     assert result.code == 0
-    assert "search abandit" in result.out
+    assert re.search(r"table +5 +[\d.]+ [MG]FLOP +\d+ MB +0:00:", result.out)
+    assert "search abandit" not in result.out and "search abandit" in bench("--every-stage").out
     assert "Estimated time" in result.out
     assert not (tmp_path / "run").exists()
 

@@ -19,9 +19,10 @@ def batch(classes):
 
 
 def loss_of(name, model, x, y, threat):
-    return create("defenses", resolve("defenses", name))(
-        model, x, y, threat, ImageGenerator(0, torch.arange(16))
-    )
+    defense = create("defenses", resolve("defenses", name))
+    if name == "ibp":  # Its first step only learns how wide the intervals are.
+        defense(model, x, y, threat, None)
+    return defense(model, x, y, threat, ImageGenerator(0, torch.arange(16)))
 
 
 @pytest.mark.parametrize("norm", ["linf", "l2"])

@@ -83,8 +83,15 @@ def test_a_job_asks_for_its_kind_of_gpu_and_must_use_it(run, tmp_path, monkeypat
         (tmp_path / tool).chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
     execution = Execution(slurm=SlurmOptions(gpus=2, gpu_type="a100_3g.40gb"))
-    workers = _choose_workers(run, execution, "module:compute")
+    workers = _choose_workers(run, execution, "module:compute", set())[1]
     workers.launch(0)
     (script,) = run.root.glob("slurm/*/1_submission.sh")
     assert "#SBATCH --gpus-per-node=a100_3g.40gb:2\n" in script.read_text()
     assert workers._assignment.device == "cuda"
+    script.unlink()
+    _choose_workers(run, Execution(slurm=SlurmOptions(gpus=1, nodes=2)), "module:compute", {8})[8].launch(0)
+    (script,) = run.root.glob("slurm/*/1_submission.sh")
+    assert all(
+        line in script.read_text()
+        for line in ("--nodes=2", "--ntasks-per-node=4", "--gpus-per-node=4", "--kill-on-bad-exit")
+    )

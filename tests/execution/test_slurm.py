@@ -4,6 +4,7 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 from rich.console import Console
 
 import robustbench_nas as rb
@@ -147,3 +148,29 @@ def test_a_searchs_trials_run_as_jobs_and_give_the_search_of_one_process(tmp_pat
 
     assert search("jobs", workers=2, slurm={"partition": "main"}) == search("inline", workers=1)
     assert len(list(tmp_path.glob("jobs/slurm/*/*_log.out"))) >= 2
+
+
+def test_a_training_runs_as_a_job_of_two_tasks_and_the_attacks_in_jobs_of_one(tmp_path):
+    train = {"epochs": 2, "epoch_images": 256, "batch_size": 32, "optimizer": "sgd", "lr": 0.05}
+    grid = {
+        "dataset": "digits",
+        "eps": 0.3,
+        "norm": "l2",
+        "models": ["lenet:width=0.1"],
+        "ranking_attack": "fgsm",
+        "train": train,
+    }
+    shared = rb.bench(
+        grid | {"processes": 2}, out=tmp_path / "two", device="cpu", workers=1, slurm={}, progress=False
+    )
+    rb.bench(grid, out=tmp_path / "one", device="cpu", workers=1, progress=False)
+    assert {record["status"] for record in shared.records()} == {"done"}
+    two, one = (rb.load_model(tmp_path / name).state_dict() for name in ("two", "one"))
+    torch.testing.assert_close(two, one, rtol=0, atol=1e-5)
+    assert (
+        RunFolder(tmp_path / "two").stage(shared.leaderboard[0].rows[0].models[0]).record().result.processes
+        == 2
+    )
+    scripts = [file.read_text() for file in tmp_path.glob("two/slurm/*/*_submission.sh")]
+    assert {re.search(r"ntasks-per-node=(\d)", script)[1] for script in scripts} == {"1", "2"}
+    wait_until(queue_is_empty, 20)

@@ -43,6 +43,7 @@ class FakeRun:
         self.images = images
         self.stages = {}
         self.tables = []
+        self.test_sets = {}
 
     def stage(self, kind, identity, result, parents=(), seconds=90, environment=CPU):
         """`result` is a stage's result, a Failure, or None for a stage that hasn't run."""
@@ -106,6 +107,7 @@ class FakeRun:
                 command=command,
                 reduced=reduced,
                 tables=self.tables,
+                test_sets=self.test_sets,
                 stages=list(self.stages.values()),
             )
         )

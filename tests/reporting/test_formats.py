@@ -80,8 +80,10 @@ def test_names_stay_text_in_the_terminal(awkward):
 def test_latex_escapes_names(awkward):
     latex = awkward.files(command="rbnas bench --grid g")["main.tex"]
     assert latex.isascii()
-    for escaped in (r"a\_b\_ 5\%", r"\textless{}b\textgreater{}", "{[}red{]}", r"\'{e}", "-{}-grid"):
+    for escaped in (r"a\_b\_ 5\%", r"\textless{}b\textgreater{}", "{[}red{]}", r"\'{e}"):
         assert escaped in latex
+    assert "\n% Command: rbnas bench --grid g\n" in latex.partition("\\begin{table}")[0]
+    assert "Hardware" not in latex.partition("\\begin{table}")[2]
 
 
 def test_latex_does_not_number_a_table_twice(run):

@@ -1,3 +1,4 @@
+import re
 from xml.etree import ElementTree
 
 from robustbench_nas.core.manifest import SweepPoint
@@ -23,11 +24,13 @@ def test_figures_keep_names_as_text_say_what_was_reduced_and_go_when_stale(run):
     stages = {"search": SEARCH, "model": MODEL, "A": span(50)}
     run.table(run.row("_$\\x{$ <b>", stages, strategy="abandit"), run.row("网络", {"A": span(9)}))
     page, folder = run.files(reduced="One epoch.")["index.html"], run.folder.report_folder / "figures"
-    names = {"trade-offs-1", "training-1", "cells-1", "search-1"}
+    names = {"trade-offs-1", "intervals-1", "training-main-1", "cells-1", "search-1"}
     assert {file.name for file in folder.iterdir()} == {
         f"{name}.{kind}" for name in names for kind in ("svg", "pdf")
     }
-    assert page.count('<img src="data:') == page.count(" src=") == 4
+    assert page.count('<img src="data:') == page.count(" src=") == 5
+    order = re.findall(r"<table>|figures/([\w-]+)\.pdf", page)
+    assert order == ["intervals-1", "", "trade-offs-1", "", "training-main-1", "cells-1", "search-1"]
     assert {"_$\\x{$ <b> + pgd", "网络 + pgd"} <= texts(folder / "trade-offs-1.svg")
     assert "skip" in texts(folder / "cells-1.svg")
     assert all("Reduced run: One epoch." in texts(file) for file in folder.glob("*.svg"))

@@ -90,6 +90,22 @@ def test_a_script_forgets_its_optimised_graphs():
         script.get_debug_state()
 
 
+def test_several_tensors_are_copied_in_one_call():
+    tensors = [torch.zeros(2), torch.zeros(())]
+    internals.copy_all(tensors, [torch.ones(2), torch.tensor(3.0)])
+    assert [tensor.tolist() for tensor in tensors] == [[1, 1], 3]
+
+
+def test_compiled_code_can_run_as_it_was_written():
+    graphs = []
+    double = torch.compile(lambda x: 2 * x, backend=lambda graph, _: graphs.append(graph) or graph)
+    with internals.uncompiled():
+        double(torch.ones(1))
+    assert not graphs
+    double(torch.ones(1))
+    assert graphs
+
+
 def test_a_compilers_failure_is_told_from_others():
     def broken(graph, inputs):
         raise OSError

@@ -93,7 +93,7 @@ def test_halving_warns_of_finalists_that_diverged_and_ranks_finalists_first():
         return Search(start, Judged(0, reward), [6]).run()
 
     (warning,) = run(lambda genotype, rung: 0.0 if rung else merit(genotype))[0].warnings
-    assert "6 of 24 trials diverged" in warning.message
+    assert "6 of 24 trials earned nothing" in warning.message
     ranked = run(merit)[1]
     late = [merit(genotype, 1) for genotype in ranked[:6]]
     assert late == sorted(late, reverse=True) and len(ranked) == 18

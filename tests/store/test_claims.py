@@ -5,6 +5,7 @@ from unittest.mock import Mock
 import pytest
 
 from robustbench_nas.store.claims import ClaimedError, claim, holder
+from robustbench_nas.store.run_folder import RunFolder
 from robustbench_nas.store.stage_folder import StageFolder
 
 
@@ -28,14 +29,15 @@ def test_a_claim_clears_killed_writes_but_not_another_commands_spec(tmp_path):
         assert (checkpoint.exists(), spec.exists()) == (False, True)
 
 
-def test_a_disk_without_locks_leaves_nothing_that_blocks_the_next_claim(tmp_path, monkeypatch):
+@pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, 524])
+def test_a_disk_without_locks_leaves_nothing_that_blocks_the_next_claim(tmp_path, monkeypatch, code):
     def unsupported(*_):
-        raise OSError(errno.ENOSYS, "Function not implemented")
+        raise OSError(code, "No locks")
 
     monkeypatch.setattr("fcntl.flock", unsupported)
     stage = StageFolder(tmp_path)
     # To the second claim, the first looks just like one whose process was killed.
-    with claim(stage), claim(stage):
+    with claim(stage), claim(stage), RunFolder(tmp_path).plans_locked():
         assert holder(stage) is None
 
 

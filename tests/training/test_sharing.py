@@ -23,6 +23,7 @@ from robustbench_nas.planning.plan import make_plan
 from robustbench_nas.planning.storing import store_specs
 from robustbench_nas.plugins.objects import named
 from robustbench_nas.plugins.registry import available
+from robustbench_nas.runtime.team import joined, open_meeting
 from robustbench_nas.store.run_folder import RunFolder
 from robustbench_nas.testing import check_defense
 from robustbench_nas.training.synchronised import synchronised
@@ -376,3 +377,12 @@ def test_two_gpus_give_the_weights_of_one(folder, more):
             check=True,
         )
     assert_same_model(folder / f"cuda1{len(more)}", folder / f"cuda2{len(more)}", atol=0.02)
+
+
+@pytest.mark.cuda
+def test_nccl_starts_and_adds_up_beside_gloo():
+    store, _ = open_meeting(1, on_one_machine=True)
+    with joined(0, 1, store):
+        for device in ("cuda", "cpu"):
+            torch.distributed.all_reduce(ones := torch.ones(3, device=device))
+            assert ones.tolist() == [1, 1, 1]

@@ -13,7 +13,7 @@ from robustbench_nas.training.batches import even_batches
 from robustbench_nas.training.held_out import HeldOutCheck
 from robustbench_nas.training.settings import LoopSettings
 from robustbench_nas.training.trainer import Trainer
-from robustbench_nas.training.weight_perturbation import worsened
+from robustbench_nas.training.weight_perturbation import layers_of, worsened
 from tests.training.helpers import stop, trained, trainer_of
 
 
@@ -124,7 +124,8 @@ def test_the_kept_weights_are_the_moving_average_of_every_step(tmp_path, monkeyp
 def test_weight_perturbation_moves_each_layer_uphill_by_its_share_and_back():
     layer, x = nn.Linear(3, 1), torch.tensor([3.0, 0, -4])
     weight, bias = layer.weight.detach().clone(), layer.bias.detach().clone()
-    with worsened([*layer.parameters(), nn.Parameter(torch.ones(2, 2))], layer(x).sum(), 0.1):
+    layers = layers_of([*layer.parameters(), nn.Parameter(torch.ones(2, 2))])
+    with worsened(layers, torch.autograd.grad(layer(x).sum(), layers, allow_unused=True), 0.1):
         torch.testing.assert_close(layer.weight.detach(), weight + 0.1 * weight.norm() * x / 5)
         assert torch.equal(layer.bias, bias)
     assert torch.equal(layer.weight, weight)

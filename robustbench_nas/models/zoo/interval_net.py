@@ -19,7 +19,7 @@ class _Thresholds(nn.Module):
 
 def interval_net(info: DataInfo, *, width: Positive = 1.0, threshold: bool = False) -> nn.Module:
     """Two convolutions and a hidden layer. `threshold` first compares each pixel with three levels."""
-    first, second, hidden = (max(1, round(size * width)) for size in (16, 32, 256))
+    first, second, hidden = (max(1, round(size * width)) for size in (12, 32, 192))
     channels = info.channels * (len(_LEVELS) if threshold else 1)
     features = second * (info.height // 4) * (info.width // 4)
     layers = [

@@ -1,32 +1,29 @@
 """What each option added to a search's rewards."""
 
-from collections.abc import Mapping
+from itertools import islice
 
 from robustbench_nas.core.manifest import Manifest
-from robustbench_nas.core.results import SearchResult
 from robustbench_nas.reporting.details.table import DetailRow, DetailTable, Quantity
+from robustbench_nas.reporting.results.stage_results import StageResults, StageSummary
 from robustbench_nas.reporting.results.statistic import Statistic
-from robustbench_nas.store.run_folder import RunFolder
 
 _TITLES, _DEVIATIONS = ("Effect", "95% low", "95% high"), 1.96
 _MOST_SEARCHES = 20
 
 
-def searches_of(manifest: Manifest, run: RunFolder) -> dict[str, SearchResult]:
-    """By their labels: that of each row's first seed, or those of a lone command."""
+def searches_of(manifest: Manifest) -> dict[str, str]:
+    """The key and the name of each row's first search, or of a lone one."""
     firsts = {row.runs[0].search for table in manifest.tables for row in table.rows}
-    stages = [
-        one for one in manifest.stages if one.key in firsts or (not firsts and one.key.startswith("search-"))
-    ]
-    found: dict[str, SearchResult] = {}
-    for stage in stages[:_MOST_SEARCHES]:
-        if (record := run.stage(stage.key).record()) and isinstance(record.result, SearchResult):
+    names: dict[str, str] = {}
+    for stage in manifest.stages:
+        if stage.key in firsts or (not firsts and stage.key.startswith("search-")):
             name = stage.label.removeprefix("search ")
-            found[f"{name} ({stage.key})" if name in found else name] = record.result
-    return found
+            names[stage.key] = f"{name} ({stage.key})" if name in names.values() else name
+    return dict(islice(names.items(), _MOST_SEARCHES))
 
 
-def effect_table(searches: Mapping[str, SearchResult]) -> DetailTable:
+def effect_table(manifest: Manifest, results: StageResults) -> DetailTable:
+    summaries = {name: results.summary(key) for key, name in searches_of(manifest).items()}
     return DetailTable(
         name="effects",
         title="Estimated effects on a search's reward",
@@ -34,14 +31,15 @@ def effect_table(searches: Mapping[str, SearchResult]) -> DetailTable:
         columns=tuple(Quantity(title=title, unit="number") for title in _TITLES),
         rows=tuple(
             DetailRow(
-                section=f"{name}; {len(search.trials):,} trials",
+                section=name,
                 name=f"{effect.decision}: {effect.option}",
                 values={
                     title: Statistic.over({0: 100 * (effect.mean + side * _DEVIATIONS * effect.sd)})
                     for title, side in zip(_TITLES, (0, -1, 1), strict=True)
                 },
             )
-            for name, search in searches.items()
+            for name, search in summaries.items()
+            if isinstance(search, StageSummary)
             for effect in search.effects
         ),
         notes=(

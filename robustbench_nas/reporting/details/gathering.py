@@ -4,7 +4,7 @@ from robustbench_nas.core.manifest import Manifest
 from robustbench_nas.reporting.details.attacks import comparison_table, targeted_table
 from robustbench_nas.reporting.details.candidates import candidate_table
 from robustbench_nas.reporting.details.classes import class_table
-from robustbench_nas.reporting.details.effects import effect_table, searches_of
+from robustbench_nas.reporting.details.effects import effect_table
 from robustbench_nas.reporting.details.judged import judged_rows
 from robustbench_nas.reporting.details.measurements import measurement_table
 from robustbench_nas.reporting.details.norms import norm_table
@@ -22,5 +22,5 @@ def gather_details(
     rows = judged_rows(manifest, groups, results, run)
     measured = dict.fromkeys(name for row in rows for run in row.row.runs for name in run.measurements)
     tables = [*(measurement_table(name, rows) for name in measured), *(make(rows) for make in _TABLES)]
-    tables.append(effect_table(searches_of(manifest, run)))
+    tables.append(effect_table(manifest, results))
     return tuple(table for table in tables if table.rows)

@@ -21,6 +21,7 @@ from robustbench_nas.reporting.results.run_results import RunResults
 from robustbench_nas.reporting.results.tables import MeasuredRow
 from robustbench_nas.reporting.tables.legend import heading
 from robustbench_nas.store.run_folder import RunFolder
+from robustbench_nas.store.stage_folder import StageFolder
 
 MOST_ROWS = 10
 MOST_RANKINGS = 4
@@ -165,10 +166,13 @@ def _trainings(report: RunResults, run: RunFolder) -> Iterator[_Draft]:
         pages = []
         for dataset, rows in by_dataset.items():
             is_swept = len({(row.network, row.defense) for row in rows.values()}) < len(rows)
+            stages = ((row, run.stage(key)) for key, row in islice(rows.items(), MOST_SECTIONS * MOST_CURVES))
             trained = [
-                (f"{row.label if is_swept else row.network} + {row.defense}", _model(record))
-                for key, row in islice(rows.items(), MOST_SECTIONS * MOST_CURVES)
-                if (record := run.stage(key).record()) and _model(record).epochs
+                curve
+                for row, stage in stages
+                if (curve := _curve(f"{row.label if is_swept else row.network} + {row.defense}", stage))[
+                    1
+                ].epochs
             ]
             pages += [
                 (dataset, trained[first : first + MOST_CURVES])
@@ -177,6 +181,15 @@ def _trainings(report: RunResults, run: RunFolder) -> Iterator[_Draft]:
         for number, (dataset, page) in enumerate(pages, start=1):
             caption = f"Training on {dataset}, first seed; a dot marks the epoch kept."
             yield _Draft(f"training-{table.name}-{number}", caption, training_curves(page), table=table.name)
+
+
+def _curve(name: str, stage: StageFolder) -> tuple[str, ModelResult]:
+    """The curves of a training that failed may show why."""
+    if record := stage.record():
+        return name, _model(record)
+    return f"{name} (failed)", ModelResult(
+        parameters=0, epochs=stage.epochs_so_far() if stage.failure() else ()
+    )
 
 
 def _searches(report: RunResults, run: RunFolder) -> Iterator[_Draft]:
@@ -194,11 +207,10 @@ def _searches(report: RunResults, run: RunFolder) -> Iterator[_Draft]:
         for entry in ranking.rows
         if entry.searches
     }
-    searches = [(names[record.key], record.result, tables[record.key]) for record in _records(run, chosen)]
-    lone = {} if report.tables else searches_of(run.manifest(), run)
-    for number, (name, search, table) in enumerate(
-        [*searches, *((*one, None) for one in lone.items())], start=1
-    ):
+    if not report.tables:
+        chosen = list(names := searches_of(run.manifest()))
+    for number, record in enumerate(_records(run, chosen), start=1):
+        search, name, table = record.result, names[record.key], tables.get(record.key)
         assert isinstance(search, SearchResult)
         alerts = [f"Warning: {warning.code}." for warning in search.warnings]
         if isinstance(search.genotype, Genotype):

@@ -9,7 +9,7 @@ import numpy as np
 from robustbench_nas.core.caveats import Code
 from robustbench_nas.core.manifest import CERTIFY, Manifest, SeedRun
 from robustbench_nas.core.records import Environment, Record
-from robustbench_nas.core.results import Caveat, Contest, Measured, ModelResult, Outcome
+from robustbench_nas.core.results import Caveat, Contest, Effect, Measured, ModelResult, Outcome, SearchResult
 from robustbench_nas.core.verdict import beside_proof, broken_proof, worst_case, worst_case_accuracy
 from robustbench_nas.reporting.results.statistic import Missing, Statistic, most_telling
 from robustbench_nas.store.arrays import read_arrays
@@ -29,6 +29,7 @@ class StageSummary:
     """The kept epoch's accuracy under the training's own PGD check."""
     held_out_loss: float | None
     selection: Contest | None
+    effects: tuple[Effect, ...]
     warnings: tuple[Caveat, ...]
 
 
@@ -97,7 +98,14 @@ class StageResults:
                 parameters, loss, selection = result.parameters, result.held_out_loss, result.selection
                 held_out = result.epochs[result.kept_epoch - 1].robust if result.kept_epoch else None
             self._summaries[key] = StageSummary(
-                record.seconds, environment, parameters, held_out, loss, selection, result.warnings
+                record.seconds,
+                environment,
+                parameters,
+                held_out,
+                loss,
+                selection,
+                result.effects if isinstance(result, SearchResult) else (),
+                result.warnings,
             )
 
     def _why_missing(self, *keys: str) -> Missing:

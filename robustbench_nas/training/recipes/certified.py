@@ -8,21 +8,24 @@ from pydantic import Field
 from robustbench_nas.core.values import Positive
 from robustbench_nas.training.recipes.published import Recipe
 
-_IMAGES, _MOST_AN_EPOCH, _BATCH = 360_000, 59_776, 128
+_IMAGES, _MOST_AN_EPOCH, _BATCH = 750_000, 59_776, 128
 
 
 def certified_mnist(*, length: Annotated[Positive, Field(le=1000)] = 1.0) -> Recipe:
     """Interval training of a small network that first compares each pixel with three levels."""
-    epochs = math.ceil(length * _IMAGES / _MOST_AN_EPOCH)
+    # More time goes partly into width, whose square is the cost of an image.
+    growth = max(1, length) ** (1 / 6)
+    images = length * _IMAGES / growth**2
+    epochs = math.ceil(images / _MOST_AN_EPOCH)
     return {
         "source": "rbnas; tuned on held-out training images of MNIST",
         "dataset": "mnist",
         "eps": 0.3,
-        "models": ["interval-net:width=1.5,threshold=true"],
-        "defenses": ["ibp"],
+        "models": [f"interval-net:width={2 * growth:.2g},threshold=true"],
+        "defenses": ["ibp:gce=0.4,l1=1e-5"],
         "train": {
             "optimizer": "adam",
-            "lr": 0.015,
+            "lr": 0.007,
             "weight_decay": 0,
             "clip": 10,
             "schedule": "linear",
@@ -31,7 +34,7 @@ def certified_mnist(*, length: Annotated[Positive, Field(le=1000)] = 1.0) -> Rec
             "eps_scale": 1.05,
             "average": 0,
             "epochs": epochs,
-            "epoch_images": _BATCH * math.ceil(length * _IMAGES / epochs / _BATCH),
+            "epoch_images": _BATCH * math.ceil(images / epochs / _BATCH),
             "batch_size": _BATCH,
             "flip": False,
             "pad": 0,

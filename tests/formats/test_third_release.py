@@ -1,0 +1,19 @@
+"""A run folder with candidates, parts of batches and proofs, in format 3. Never regenerate v3/."""
+
+import json
+import shutil
+from pathlib import Path
+
+import robustbench_nas as rb
+from tests.command import rbnas
+
+
+def test_the_folder_gives_its_leaderboard_and_its_model_and_is_reused(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(Path(__file__).with_name("v3"), tmp_path / "v3"))
+    before, now = (
+        json.loads(text)["leaderboard"][0]["rows"][0]
+        for text in (Path("leaderboard.json").read_text(), rbnas("leaderboard", "run", "--json").out)
+    )
+    assert before.items() <= now.items()
+    assert not rb.load_model("run", row="interval-net:width=0.1 + ibp", seed=1).training
+    assert "0 computed, 10 reused" in rbnas("bench", "--grid=grid.toml", "--out=run", "--workers=1").err
