@@ -79,9 +79,9 @@ def test_it_gains_half_as_much_again_as_abandit_on_sixty_edges():
 
 @pytest.mark.slow
 def test_on_real_cells_it_beats_random_search_and_evolution(data_dir):
-    table = data_dir / "nas-table" / "cells.csv"
+    table = data_dir / "nas-robust-table" / "cells.csv"
     if not table.exists():
-        pytest.skip("needs nas-table/cells.csv in the data folder")
-    problems = load_table(table, "edge*", [], None)
+        pytest.skip("needs nas-robust-table/cells.csv in the data folder")
+    problems = load_table(table, "edge*", ["cifar10_pgd_8", "cifar100_pgd_8"], None)
     found = compare(["surrogate", "evolution"], problems, budget=47, seeds=range(50), noise=0.01)
     assert all(found.overall["surrogate"].against[rival].high < 0 for rival in ("random", "evolution"))
