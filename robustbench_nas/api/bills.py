@@ -65,7 +65,8 @@ def print_bill(
 
 
 def _method(gpu_name: str | None, every_stage: bool) -> Iterator[str]:
-    yield f"Times are for one {gpu_name or 'worker'}. Memory is that of the largest training step."
+    yield f"Times are for one {gpu_name or 'worker'}."
+    yield "Memory is that of the largest training step, in each of its processes."
     if not every_stage:
         yield "--every-stage lists the stages, and the settings that were chosen for them."
 

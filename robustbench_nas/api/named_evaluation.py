@@ -12,7 +12,7 @@ from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.genotype import NetworkSize
 from robustbench_nas.core.manifest import CERTIFY, ImageSet
 from robustbench_nas.core.request import Request
-from robustbench_nas.core.robustbench import AUTOATTACK, Placing, placing
+from robustbench_nas.core.robustbench import AUTOATTACK, STRONG_ATTACKS, Placing, placing
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.data.datasets import load_split, open_dataset, resolve_dataset
 from robustbench_nas.data.image_sets import describe_test_images
@@ -38,7 +38,8 @@ class Evaluated(NamedTuple):
     @property
     def placing(self) -> Placing | None:
         result = self.result
-        if result.unreliable:
+        faced = {name.partition(":")[0] for name in result.attack_accuracy}
+        if result.unreliable or faced.isdisjoint(STRONG_ATTACKS):
             return None
         is_standard = AUTOATTACK in result.attack_accuracy
         return placing(

@@ -145,7 +145,7 @@ class ModelResult(Frozen):
     """The kept weights' adversarial loss."""
     processes: int = Field(1, exclude_if=lambda count: count == 1)
     batch_parts: int = Field(1, exclude_if=lambda count: count == 1)
-    """Into how many parts the last batch was cut, for the processes or for want of memory."""
+    """Into how many parts a batch was cut at most, for the processes or for want of memory."""
     validation: Validation | None = Field(None, exclude_if=lambda found: found is None)
     selection: Contest | None = Field(None, exclude_if=lambda found: found is None)
     warnings: tuple[Caveat, ...] = ()

@@ -11,6 +11,8 @@ from robustbench_nas.core.values import Frozen, Number
 
 DATE = "2025-03-31"
 AUTOATTACK = "autoattack"
+STRONG_ATTACKS = (AUTOATTACK, "cascade")
+"""A model gets a place only if it has faced one. Any weaker attack would flatter it."""
 
 
 class Entry(Frozen):

@@ -10,7 +10,7 @@ from robustbench_nas.attacks.randomness import ImageGenerator
 from robustbench_nas.core.errors import PluginError
 from robustbench_nas.core.threat import ThreatModel
 
-_OUR_CURVES = ("epoch", "lr", "loss", "clean", "robust")
+_OUR_CURVES = ("epoch", "lr", "loss", "clean", "robust", "Training loss")
 
 
 class Method(nn.Module):

@@ -75,7 +75,7 @@ def unfit(device: str) -> Report | None:
     return retired(device, reason) if reason else None
 
 
-def _blames_the_device(device: str, error: BaseException) -> Report | None:
+def blames_the_device(device: str, error: BaseException) -> Report | None:
     """Another program may take a GPU, or fill it, after the worker has proved it."""
     if device == "cpu":
         return None
@@ -122,7 +122,7 @@ def _compute_and_store(stage: StageFolder, compute: Callable[[], Record], device
     except StagesNeededError as needed:
         return Report(event="waiting", share=needed.share, needs=tuple(needed.stages))
     except STAGE_ERRORS as error:
-        if report := _blames_the_device(device, error):
+        if report := blames_the_device(device, error):
             return report
         failure = describe_error(error)
         # On a full disk this fails too, and the report alone carries the news.

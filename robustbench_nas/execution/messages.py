@@ -33,6 +33,8 @@ class Report(Frozen):
     share: float = 0.0
     failure: Failure | None = None
     needs: tuple[PlannedStage, ...] = ()
+    warning: str | None = None
+    """It comes with `progress`."""
 
     @property
     def ends_worker(self) -> bool:
@@ -50,7 +52,7 @@ class Workers(Protocol):
     def launch(self, slot: int) -> None: ...
 
     def send(self, slot: int, key: str, processes: int, lent: Sequence[int]) -> None:
-        """The stage runs in so many processes, which may use the devices of the `lent` slots."""
+        """The stage runs in so many processes, on the devices of the `lent` slots too. Their workers end."""
 
     def replace_device(self, slot: int) -> bool:
         """Give the slot's device up, and say whether its next worker has another."""

@@ -152,6 +152,8 @@ class _Scheduler:
                 continue
             if can_start:
                 saved = _checkpoint_time(self.run.stage(key))
+                with suppress(OSError):  # If the worker is lost, an earlier failure must not seem the cause.
+                    self.run.stage(key).failure_file.unlink()
                 self.starts[key] = _Start(time.monotonic(), self.forecast.share(key), saved)
                 self.forecast.start(key, resumed=saved is not None)
                 pool.assign(key, width)
@@ -192,6 +194,8 @@ class _Scheduler:
         if key is None:
             if report.failure:
                 self.display.warn(report.failure.message)
+        elif report.warning:
+            self.display.warn(report.warning, key)
         elif report.event == "progress":
             self.forecast.advance(key, report.share)
             self._show()
@@ -217,6 +221,8 @@ class _Scheduler:
                 self.elsewhere[key] = time.monotonic() + WATCH_SECONDS
             case Report(event="failed", failure=Failure() as failure):
                 self._fail(key, failure)
+            case Report(event="lost") if helpers_failure := self.run.stage(key).failure():
+                self._fail(key, helpers_failure)
             case Report(event="lost" | "retired", failure=Failure() as failure):
                 self._retry(key, start, failure.message)
             case Report(event="left"):

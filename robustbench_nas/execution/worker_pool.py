@@ -13,7 +13,7 @@ class WorkerPool:
     def __init__(self, workers: Workers, *, lends: bool = False) -> None:
         self._workers, self._lends = workers, lends
         self._lent: dict[int, int] = {}
-        """For a slot whose worker stands aside, the slot that has its device."""
+        """For a slot whose worker has given way, the slot that has its device."""
         self._empty = list(reversed(range(workers.size)))
         self._failed_starts = 0
         self.starting: set[int] = set()
@@ -53,12 +53,11 @@ class WorkerPool:
             self._note_start(report)
         elif report.ends_worker:
             self._failed_starts = 0  # If a cap on jobs kept new workers out, there is room now.
-            self._lent.pop(slot, None)
             if slot in self.idle:
                 self.idle.remove(slot)
         for lent in [lent for lent, borrower in self._lent.items() if borrower == slot]:
             del self._lent[lent]
-            self.idle.append(lent)
+            self._empty.append(lent)
         key = self.busy.pop(slot, None)
         if report.event != "retired" or self._workers.replace_device(slot):
             (self._empty if report.ends_worker else self.idle).append(slot)
@@ -70,6 +69,8 @@ class WorkerPool:
         return key
 
     def _note_start(self, report: Report) -> None:
+        if self._lends and report.event == "retired":
+            return  # The next worker gets another device, and there are only so many.
         self._failed_starts = self._failed_starts + 1 if report.failure else 0
         if report.failure and self._starts_keep_failing() and not (self.starting or self.idle or self.busy):
             raise ChildProcessError(

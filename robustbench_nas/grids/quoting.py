@@ -16,9 +16,13 @@ def quoted_rows(name: str, layout: str, folder: Path) -> Published:
     fitting = "attacks" if is_a_file or published.rows[0].clean is not None else "time"
     if layout != fitting:
         raise InputError(f"the published figures {name!r} fit only the layout {fitting!r}.")
-    figures = [one for row in published.rows for one in (row.clean, *row.attacks.values()) if one is not None]
-    if layout == "attacks" and not 1 < max(figures, default=0) <= 100:
-        raise InputError(f"write the accuracies in {name} in percent, such as 53.08.")
+    for number, row in enumerate(published.rows, start=1):
+        if layout == "attacks" and not 1 < max((row.clean or 0, *row.attacks.values())) <= 100:
+            raise InputError(f"write the accuracies in row {number} of {name} in percent, such as 53.08.")
+        if len({"clean", *map(str.casefold, row.attacks)}) <= len(row.attacks):
+            raise InputError(
+                f"in row {number} of {name}, each attack needs a name of its own, and not clean."
+            )
     return published
 
 

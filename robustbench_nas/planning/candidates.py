@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import product
 from typing import Any
 
@@ -15,6 +15,7 @@ from robustbench_nas.plugins.components import in_a_file
 from robustbench_nas.plugins.objects import is_object, label
 from robustbench_nas.plugins.options import PluginRef
 from robustbench_nas.plugins.registry import Kind
+from robustbench_nas.stages.specs import TrainSpec
 from robustbench_nas.training.settings import TrainSettings
 
 MOST_CANDIDATES = 100
@@ -36,6 +37,19 @@ def candidates_of(resolved: ResolvedBlock) -> dict[str, ResolvedBlock]:
         except InputError as error:
             raise InputError(f"the candidate {name}: {error}") from None
     return found
+
+
+def labels_of(block: Block, trainings: Mapping[str, TrainSpec]) -> tuple[str, ...]:
+    """What rbnas chooses may follow a candidate's key, as the optimiser follows lr. Its label says so."""
+    values = [
+        training.settings.model_dump(mode="json", exclude=set(block.candidates.train))
+        for training in trainings.values()
+    ]
+    keys = [key for key in values[0] if any(one[key] != values[0][key] for one in values)]
+    return tuple(
+        f"{name} (with {_in_words({'train': {key: one[key] for key in keys}})})" if keys else name
+        for name, one in zip(trainings, values, strict=True)
+    )
 
 
 def _in_words(chosen: dict[str, dict[str, Any]]) -> str:

@@ -18,7 +18,7 @@ from robustbench_nas.evaluation.measurements.protocol import open_measurement
 from robustbench_nas.grids.schema import AttackColumn
 from robustbench_nas.models.building import Architecture
 from robustbench_nas.models.io.checkpoints import split_key
-from robustbench_nas.planning.candidates import candidates_of
+from robustbench_nas.planning.candidates import candidates_of, labels_of
 from robustbench_nas.planning.choices import note_on
 from robustbench_nas.planning.inputs import Inputs
 from robustbench_nas.planning.names import ResolvedBlock
@@ -85,7 +85,7 @@ class RowPlanner:
             self.resolved.defenses, dict.fromkeys(self.block.judge_epochs or [None])
         ):
             runs = [self._trained(network, name, defense, seed, epoch) for seed, network in networks.items()]
-            row = self._row(name, defense, strategy, runs)
+            row = self._row(name, f"{defense} (tuned)" if self._candidates else defense, strategy, runs)
             yield row.model_copy(update={"defense": f"{row.defense} ({epoch} epoch)"}) if epoch else row
 
     def _row(self, name: str, defense: str, strategy: str | None, runs: Sequence[SeedRun]) -> Row:
@@ -173,7 +173,7 @@ class RowPlanner:
         chosen = ChosenSpec(
             data=data,
             threads=self.block.threads,
-            labels=tuple(self._candidates),
+            labels=labels_of(self.block, dict(zip(self._candidates, trainings, strict=True))),
             candidates=tuple(keys),
             trainings=tuple(trainings),
         )

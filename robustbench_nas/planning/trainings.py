@@ -16,6 +16,7 @@ from robustbench_nas.searching.spaces.opening import open_space
 from robustbench_nas.stages.inputs import trust_plugins
 from robustbench_nas.stages.specs import DataRef, Intake, SearchedNetwork, SearchSpec, TrainSpec
 from robustbench_nas.stages.training_files import TrainingFiles, training_files
+from robustbench_nas.training.parts import parts_matter
 
 
 class TrainingPlanner:
@@ -38,11 +39,8 @@ class TrainingPlanner:
             is_masked = inputs.is_masked(named, data.dataset, defense, threat)
         traits, intake, findings = inputs.examined(named, data.dataset)
         settings, chosen = training_settings(block, inputs.traits(data.dataset), traits, threat)
-        splits = (
-            traits.has_batch_norm
-            and not settings.sync_batch_norm
-            and "batch_parts" not in block.train.model_fields_set
-        )
+        has_fixed_parts = parts_matter(settings, traits.has_batch_norm, defense)
+        splits = has_fixed_parts and "batch_parts" not in block.train.model_fields_set
         keeps_scales = traits.is_trained and settings.optimizer == "muon"
         intake = intake.model_copy(update={"keeps_scales": keeps_scales, "sees_through": is_masked})
         if is_masked:
@@ -62,7 +60,7 @@ class TrainingPlanner:
         )
         if splits and (spec := self._split(spec)).settings.batch_parts > 1:
             chosen = chosen | {"batch_parts": spec.settings.batch_parts}
-        if traits.has_batch_norm and not settings.sync_batch_norm:
+        if has_fixed_parts:
             self._most_processes[spec.key] = spec.settings.batch_parts
         return spec, note_on(threat, defense, chosen, findings)
 
@@ -73,7 +71,7 @@ class TrainingPlanner:
             self._plan.processes[key] = count
         if count < asked and not (self._plan.run and self._plan.run.stage(key).record_file.exists()):
             advice = (
-                f"A training with batch norm keeps its batch_parts of {count}, and has no use for "
+                f"A training keeps its batch_parts of {count}, and has no use for "
                 "more processes. "
                 f"To start it anew with all, set train.batch_parts={asked}."
             )
@@ -81,7 +79,7 @@ class TrainingPlanner:
         return key
 
     def _split(self, spec: TrainSpec) -> TrainSpec:
-        """Batch norm sees one part for each process, unless the folder has this training with other parts."""
+        """There is one part for each process, unless the folder has this training with other parts."""
 
         def with_parts(count: int) -> TrainSpec:
             fields = {name: getattr(spec, name) for name in TrainSpec.model_fields}

@@ -72,13 +72,14 @@ def train_stage(spec: TrainSpec, context: Context) -> tuple[ModelResult, float |
     return trained.result, trained.seconds_per_epoch
 
 
-def follow(team: Team, gpu: str) -> None:
-    """Take part in each training of the team's leader, on `gpu` if the leader has one. Nothing is written."""
+def follow(team: Team, gpu: str, begin: Callable[[StageFolder], None]) -> None:
+    """Take part in each training of the team's leader, on `gpu` if the leader has one."""
     while order := team.hear():
         spec, run = TrainSpec.model_validate_json(order["spec"]), RunFolder(Path(order["root"]))
         trust_all(run, spec)
         torch.set_num_threads(spec.threads)
-        device, folder = pick_device(gpu if order["has_gpu"] else "cpu"), run.stage(spec.key)
+        device, folder = pick_device(gpu if order["has_gpu"] else "cpu"), run.stage(order["stage"])
+        begin(folder)
         data_dir = Path(order["data_dir"])
         context = Context(run, folder, device, data_dir, Checkpoints(folder.checkpoint_file), lambda _: None)
         work, sharing = (
@@ -150,6 +151,7 @@ class _Work:
         sharing.team.tell(
             {
                 "spec": self.spec.model_dump_json(),
+                "stage": context.folder.path.name,
                 "root": str(context.run.root.absolute()),
                 "data_dir": str(data_folder(context.data_dir)),
                 "has_gpu": context.device.type == "cuda",

@@ -134,6 +134,7 @@ class FinalTraining:
         recovers = settings.recover and not self.is_short
         self.recovery = Recovery(trainer, self._state, self._go_back_to) if recovers else None
         self._last_review: Review | None = None
+        self._most_parts, self._norms_saw_less = trainer.parts.count, trainer.norms_see_less
         if settings.compile:
             trainer.compile()
 
@@ -162,6 +163,9 @@ class FinalTraining:
             self._load(saved)
             if self.recovery:
                 self.recovery.load_state_dict(saved["recovery"])
+            parts, saw_less = saved.get("parts", (1, False))
+            self._most_parts = max(self._most_parts, parts)
+            self._norms_saw_less |= saw_less
             self.watch.switch_mode_if_escaped()
             log.info("Resuming after epoch %d.", len(history.epochs))
         checkpoints.leave_out_warm_up()
@@ -190,8 +194,8 @@ class FinalTraining:
                 review = watch.review(thorough=True)
         warnings = watch.warnings(kept) + (self.recovery.warnings if self.recovery else [])
         warnings += diagnosis.of_the_kept_weights(review, is_short=self.is_short) if review else []
-        if trainer.norms_see_less:
-            warnings.append(diagnosis.smaller_parts(trainer.parts.count))
+        if self._norms_saw_less:
+            warnings.append(diagnosis.smaller_parts(self._most_parts))
         failure = None
         if review and not self.is_short:
             failure = diagnosis.uselessness(
@@ -206,7 +210,7 @@ class FinalTraining:
             best_epoch=history.best if watch.held_out and history.best_weights else None,
             held_out_loss=loss,
             processes=trainer.team.size,
-            batch_parts=trainer.parts.count,
+            batch_parts=self._most_parts,
             warnings=tuple(warnings),
         )
         trainer.model.train().load_state_dict(weights[kept]["model"])
@@ -224,7 +228,10 @@ class FinalTraining:
         return {"trainer": self.trainer.state_dict(), "average": average} | self.history.state_dict()
 
     def _save(self, checkpoints: Checkpoints) -> None:
-        checkpoints.save(self._state() | {"recovery": self.recovery and self.recovery.state_dict()})
+        recovery = self.recovery and self.recovery.state_dict()
+        checkpoints.save(
+            self._state() | {"recovery": recovery, "parts": (self._most_parts, self._norms_saw_less)}
+        )
 
     def _load(self, state: dict[str, Any]) -> None:
         self.trainer.load_state_dict(state["trainer"])

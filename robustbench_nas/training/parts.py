@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from robustbench_nas.core.component import Component
 from robustbench_nas.defenses.method import per_example_state
 from robustbench_nas.defenses.protocol import Defense
 from robustbench_nas.runtime.seeding import restored_globals
@@ -20,11 +21,17 @@ from robustbench_nas.runtime.team import Team
 from robustbench_nas.runtime.torch_internals import copy_all, is_batch_norm
 from robustbench_nas.training.batches import Batch
 from robustbench_nas.training.defense_state import optimizers_of, weights_of
+from robustbench_nas.training.settings import TrainSettings
 from robustbench_nas.training.whole_draws import WholeDraws
 
 Found = TypeVar("Found")
 Terms = Sequence[Tensor | None]
 _ALIGNMENT = 16  # Kernels read several values at once from aligned memory.
+
+
+def parts_matter(settings: TrainSettings, has_batch_norm: bool, defense: Component) -> bool:
+    """Whether their number may change more than rounding. A user's loss need not be a mean over images."""
+    return (has_batch_norm or defense.is_users) and not settings.sync_batch_norm
 
 
 @dataclass(frozen=True)

@@ -163,7 +163,7 @@ class TrainSettings(LoopSettings):
     """Whether the training curves are also written for TensorBoard."""
     batch_parts: Annotated[Count, Field(le=4096)] = 1
     """Into how many parts each batch is cut. Their gradients add up, and batch norm sees one part at a time.
-    For a network with batch norm, rbnas chooses the number of `processes`."""
+    With batch norm or a defense of your own, rbnas chooses the number of `processes`."""
     sync_batch_norm: bool = False
     """Whether batch norm takes its statistics from the images of all `processes`. It needs CUDA."""
     compile: bool = False

@@ -1,7 +1,7 @@
-"""Batch norm over the images of all processes, for the steps alone."""
+"""Batch norm over the images of all processes, for the loss alone."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 
 from torch import nn
 
@@ -11,9 +11,11 @@ from robustbench_nas.runtime.torch_internals import is_batch_norm
 _PLAIN = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
 
-@contextmanager
-def synchronised(model: nn.Module) -> Iterator[None]:
-    """The stand-ins share the originals' tensors. The leader's checks, made alone, need the originals."""
+def synchronising(model: nn.Module) -> Callable[[], AbstractContextManager[None]]:
+    """Gives a context in which stand-ins with the same tensors replace the layers.
+
+    Attacks and the leader's checks keep the originals, which exchange nothing.
+    """
     places = [
         (parent, name, layer)
         for parent in model.modules()
@@ -24,10 +26,16 @@ def synchronised(model: nn.Module) -> Iterator[None]:
         raise InputError(
             f"train.sync_batch_norm would drop what {others[0]} adds to batch norm. Set it to false."
         )
-    try:
-        for parent, name, layer in places:
-            setattr(parent, name, nn.SyncBatchNorm.convert_sync_batchnorm(layer))
-        yield
-    finally:
-        for parent, name, layer in places:
-            setattr(parent, name, layer)
+    stand_ins = [nn.SyncBatchNorm.convert_sync_batchnorm(layer) for _, _, layer in places]
+
+    @contextmanager
+    def synchronised() -> Iterator[None]:
+        try:
+            for (parent, name, _), stand_in in zip(places, stand_ins, strict=True):
+                setattr(parent, name, stand_in)
+            yield
+        finally:
+            for parent, name, layer in places:
+                setattr(parent, name, layer)
+
+    return synchronised

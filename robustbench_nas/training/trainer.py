@@ -28,9 +28,9 @@ from robustbench_nas.training.defense_state import optimised_by, parameters_to_t
 from robustbench_nas.training.held_out import HeldOutCheck
 from robustbench_nas.training.objective import Objective, check_defense
 from robustbench_nas.training.optimizers import make_optimizer
-from robustbench_nas.training.parts import BatchPart, Parts, Sharing, Terms
+from robustbench_nas.training.parts import BatchPart, Parts, Sharing, Terms, parts_matter
 from robustbench_nas.training.settings import LoopSettings, TrainSettings
-from robustbench_nas.training.synchronised import synchronised
+from robustbench_nas.training.synchronised import synchronising
 from robustbench_nas.training.view import View
 from robustbench_nas.training.weight_perturbation import layers_of, worsened
 
@@ -119,7 +119,7 @@ class Trainer:
         for layer in model.modules():
             if settings.batch_norm_momentum and is_batch_norm(layer):
                 layer.momentum = settings.batch_norm_momentum
-        self._share_out(sharing or Sharing())
+        self._share_out(sharing or Sharing(), defense)
         self.adjustment, self.has_switched_mode = Adjustment(), False
         self.idle_parameters: int | None = None
         """How many parameters in the first step's loss no optimiser has."""
@@ -128,13 +128,15 @@ class Trainer:
         """The defense's own numbers in the last epoch."""
         self._like_a_loss = torch.empty((), device=device)
 
-    def _share_out(self, sharing: Sharing) -> None:
+    def _share_out(self, sharing: Sharing, defense: Component) -> None:
         settings = self.settings if isinstance(self.settings, TrainSettings) else TrainSettings()
         has_norms = any(map(is_batch_norm, self.model.modules()))
         self.team, self._synchronises = sharing.team, settings.sync_batch_norm and sharing.team.size > 1
         if settings.sync_batch_norm and sharing.processes > 1 and self.device.type != "cuda":
             raise InputError("torch synchronises batch norm only on CUDA. Set train.sync_batch_norm = false.")
-        count = sharing.parts(settings.batch_parts, is_fixed=has_norms and not settings.sync_batch_norm)
+        count = sharing.parts(settings.batch_parts, is_fixed=parts_matter(settings, has_norms, defense))
+        if settings.sync_batch_norm and settings.batch_size < 2 * count:
+            raise InputError(f"train.sync_batch_norm needs two images in each of a batch's {count} parts.")
         self.parts = Parts(count, self.team, self.model, self.defense, self.device)
         self.norms_see_less = has_norms and sharing.finer > 1
         """Whether want of memory has changed the images from which batch norm takes its statistics."""
@@ -174,11 +176,10 @@ class Trainer:
         self.objective.model.train()
         self.parts.start_epoch()
         sizes, attack_seed = self._batches.sizes, derive_seed(self.seed, "attack", epoch)
-        losses = []
+        losses, self._synchronised = [], synchronising(self.model) if self._synchronises else nullcontext
         with (
             seeded_globals(derive_seed(self.seed, "dropout", epoch), self.device),
             autotuned(self.device),
-            synchronised(self.model) if self._synchronises else nullcontext(),
             self.team.in_step(),
         ):
             for number, batch in enumerate(self._batches.epoch(epoch, self.parts.rows)):
@@ -214,7 +215,7 @@ class Trainer:
             )
         )
         awp = settings.awp if done >= (settings.awp_from or 0) else 0
-        with self._worsened(objectives, batch.ids, awp) if awp else nullcontext():
+        with self._synchronised(), self._worsened(objectives, batch.ids, awp) if awp else nullcontext():
             loss = self._backward(objectives)
         self.parts.share_rows(per_example_state(self.defense), batch.ids)
         if settings.clip:

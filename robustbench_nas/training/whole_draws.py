@@ -38,7 +38,8 @@ class WholeDraws:
             return function(*args, **kwargs)
         self._has_drawn = True
         whole = [_for_all(argument, rows, size) for argument in args]
-        if all(new is old for new, old in zip(whole, args, strict=True)):
+        is_over_choices = name == "multinomial" and args[0].dim() == 1
+        if is_over_choices or all(new is old for new, old in zip(whole, args, strict=True)):
             return function(*args, **kwargs)
         found = map_tensors(lambda drawn: drawn[rows.start : rows.stop].clone(), function(*whole, **kwargs))
         return args[0].copy_(found) if name.endswith("_") else found

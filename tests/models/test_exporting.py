@@ -1,5 +1,6 @@
 import subprocess
 import sys
+import zipfile
 
 import pytest
 import timm
@@ -63,6 +64,13 @@ def test_searched_darts_and_fine_tuned_models_run_from_both_formats_without_rbna
             expect(model, f"{name}.expected", colour[0][:7].clone())
     ran = subprocess.check_output([sys.executable, "-c", WITHOUT_RBNAS], text=True)
     assert sorted(ran.split()) == ["darts", "searched", "timm"]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_an_export_has_no_paths_of_its_author(tmp_path):
+    rb.export_model(rb.create_model("lenet:width=0.1", dataset="digits"), tmp_path / "m.pt2", shape=(1, 8, 8))
+    with zipfile.ZipFile(tmp_path / "m.pt2") as archive:
+        assert not any(b"normalize.py" in archive.read(name) for name in archive.namelist())
 
 
 @pytest.mark.filterwarnings("ignore")

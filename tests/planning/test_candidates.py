@@ -78,6 +78,13 @@ def test_each_seed_is_the_plain_training_with_the_winners_settings(chosen, tmp_p
         torch.testing.assert_close(found, plain, rtol=0, atol=0)
 
 
+def test_a_label_names_what_rbnas_chose_for_that_candidate_alone(tmp_path):
+    train = {"epochs": 1, "epoch_images": 64, "held_out": 10}
+    report = bench(tmp_path, defenses=["standard"], train=train, candidates={"train": {"lr": [0.001, 0.03]}})
+    first, second = report.tables[0].rows[0].selection.candidates
+    assert "optimizer=adam" in first and "optimizer=muon" in second
+
+
 def test_other_test_labels_cannot_change_the_winner(chosen, tmp_path):
     (before,), (after,) = chosen[1].tables[0].rows, bench(tmp_path, shift=1).tables[0].rows
     assert after.clean.mean < 0.1  # On these labels, the network that learned nothing would do better.

@@ -61,11 +61,12 @@ def test_the_leaderboard_shows_the_place_and_credits_its_source(tmp_path):
     run.table(
         *(
             run.row(name, {"A": outcome}, dataset="cifar10", eps=8 / 255)
-            for name, outcome in (("a", standard), ("b", span(40)))
+            for name, outcome in (("a", standard), ("b", run.outcome(span(40), "suite")), ("c", span(35)))
         )
     )
     run.test_sets = {"all": OFFICIAL}
-    assert [row.robustbench.is_estimate for row in run.report().leaderboard[0].rows] == [False, True]
+    firm, estimated, weakly_attacked = (row.robustbench for row in run.report().leaderboard[0].rows)
+    assert estimated.is_estimate and not firm.is_estimate and weakly_attacked is None
     assert all(
         text in run.files()["leaderboard.md"] for text in ("about ", "Croce et al. 2021", "2025-03-31")
     )
@@ -106,6 +107,8 @@ def test_a_users_published_rows_are_kept_in_the_run_and_none_of_their_figures_is
     [
         (QUOTED.replace("90", "0.9").replace("61.5", "0.6").replace("55.25", "0.5"), "in percent"),
         (QUOTED.replace('network = "Theirs"', ""), "at row 1 network: Field required"),
+        (QUOTED + '[[rows]]\ndataset = "d"\nnetwork = "n"\nclean = 0.85', "row 2 of theirs.toml in percent"),
+        (QUOTED + '[[rows]]\ndataset = "d"\nnetwork = "n"\nattacks = {AA = 5, aa = 6}', "name of its own"),
         (QUOTED.replace("61.5", "61,5"), "not valid TOML"),
         (QUOTED.replace("8/255", "8"), "Did you mean 8/255"),
     ],

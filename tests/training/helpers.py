@@ -28,6 +28,7 @@ def trained(
     dropout=0.1,
     model=None,
     images=IMAGES,
+    sharing=None,
     **settings,
 ):
     model = model or small_network(dropout)
@@ -41,6 +42,7 @@ def trained(
         device=torch.device(device),
         checkpoints=Checkpoints(folder / "checkpoint.pt", interval=0),
         progress=progress,
+        sharing=sharing,
     )
     return model, result.result
 

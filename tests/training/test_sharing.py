@@ -23,10 +23,12 @@ from robustbench_nas.planning.plan import make_plan
 from robustbench_nas.planning.storing import store_specs
 from robustbench_nas.plugins.objects import named
 from robustbench_nas.plugins.registry import available
-from robustbench_nas.runtime.team import joined, open_meeting
+from robustbench_nas.runtime.team import current_team, joined, open_meeting
 from robustbench_nas.store.run_folder import RunFolder
 from robustbench_nas.testing import check_defense
-from robustbench_nas.training.synchronised import synchronised
+from robustbench_nas.training.parts import Sharing
+from robustbench_nas.training.synchronised import synchronising
+from robustbench_nas.training.whole_draws import WholeDraws
 from tests.execution.fakes import wait_until
 from tests.training.helpers import IMAGES, small_network, stop, trained, trainer_of
 
@@ -45,6 +47,11 @@ def normed():
 
 def noisy(model, x, y, threat, generator):
     return nn.functional.cross_entropy(model(x + threat.eps * torch.randn_like(x)), y)
+
+def faulty(model, x, y, threat, generator):
+    if torch.distributed.is_initialized() and torch.distributed.get_rank():
+        raise ValueError("a damaged image")
+    return nn.functional.cross_entropy(model(x), y)
 
 class Remembering(methods.Method):
     def setup(self):
@@ -136,7 +143,7 @@ def test_several_processes_give_the_weights_of_one(folder, alone, processes, mon
     # One team serves all rows, as on Slurm. Starting one for each would take minutes.
     monkeypatch.chdir(folder)
     with helped_on(["cpu"] * (processes - 1)):
-        found = models_of(folder, f"team{processes}")
+        found = models_of(folder, f"team{processes}", train={"batch_parts": processes})
     assert_alike(found, alone)
     assert {result.processes for _, result in found.values()} == {processes}
 
@@ -157,17 +164,19 @@ def test_with_batch_norm_the_parts_settle_the_weights_and_the_processes_do_not(f
         assert_alike(whole, halved)
 
 
-def test_the_key_has_the_processes_only_where_batch_norm_makes_them_matter(folder, monkeypatch):
+def test_the_key_has_the_processes_only_where_they_may_matter(folder, monkeypatch):
     monkeypatch.chdir(folder)
 
-    def keys(model, processes, run=None):
+    def keys(model, processes, run=None, defense="pgd"):
         Path("grid.toml").write_text(
-            f'dataset = "digits"\neps = 0.1\nmodels = ["mine.py:{model}"]\nprocesses = {processes}'
+            f'dataset = "digits"\neps = 0.1\nmodels = ["mine.py:{model}"]\nprocesses = {processes}\n'
+            f'defenses = ["{defense}"]'
         )
         plan = make_plan(load_grid("grid.toml"), (), None, run=run)
         return plan.tables[0].rows[0].runs[0].model, plan
 
     assert keys("plain", 1)[0] == keys("plain", 4)[0]
+    assert keys("plain", 1, defense="mine.py:noisy")[0] != keys("plain", 4, defense="mine.py:noisy")[0]
     (key, plan), run = keys("normed", 2), RunFolder(folder / "begun")
     assert len({key, keys("normed", 1)[0], keys("normed", 4)[0]}) == 3
     store_specs(run, plan)
@@ -202,9 +211,37 @@ def test_a_batch_that_does_not_fit_is_cut_and_the_record_says_so(tmp_path, epoch
     assert "training-unchecked" not in str(result["warnings"])
 
 
+def test_the_record_of_cut_batches_outlasts_a_resume_with_more_memory(tmp_path):
+    with pytest.raises(KeyboardInterrupt):
+        trained(tmp_path, sharing=Sharing(finer=2), progress=stop)
+    result = trained(tmp_path)[1]
+    assert result.batch_parts == 2 and "training-split-batches" in [one.code for one in result.warnings]
+
+
+def test_a_draw_among_as_many_choices_as_a_part_has_images_is_left_alone():
+    with WholeDraws().of(range(4, 8), 8):
+        drawn = torch.multinomial(torch.ones(4), 50, replacement=True)
+    assert len(drawn) == 50 and drawn.max() < 4
+
+
+@pytest.mark.slow
+def test_a_helper_with_a_bad_device_is_left_out():
+    said = []
+    with helped_on(["cuda:99", "cpu"], said.append):
+        assert current_team().size == 2
+    assert len(said) == 1 and "cuda:99 is left out" in said[0]
+
+
+@pytest.mark.slow
+def test_an_error_in_a_helper_alone_fails_the_stage_once_with_its_message(folder):
+    words = [word.replace("pgd:steps=3", "mine.py:faulty") for word in command("faulty", "--set=processes=2")]
+    done = subprocess.run(words, cwd=folder, capture_output=True, text=True, check=False)
+    assert done.returncode == 1 and "a damaged image" in done.stderr and "Trying again" not in done.stderr
+
+
 def test_synchronised_layers_share_the_originals_tensors_and_give_way_afterwards():
     model, plain, x = small_network(), small_network(), torch.rand(8, 1, 8, 8)
-    with synchronised(model):
+    with synchronising(model)():
         assert isinstance(model[1], nn.SyncBatchNorm)
         torch.testing.assert_close(model(x), plain(x))
     assert type(model[1]) is nn.BatchNorm2d

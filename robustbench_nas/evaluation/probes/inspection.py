@@ -24,7 +24,7 @@ _FEWEST_SCREENED, _SCREENED_SHARE = 2, 1 / 16
 _MISLED_SHARE = 0.2  # Gradients that are pure noise give 0.5.
 _UNBOUNDED_SHARE = 0.25
 _SATURATED_LEAD = 100  # In float32, exp(-104) is zero.
-_STANDARD_ERRORS = 4
+_STANDARD_ERRORS, _CIFAR_IMAGES, _ROUNDING = 4, 10_000, 0.002
 _ANY_IMAGE = ThreatModel(norm="linf", eps=1.0)
 
 _RANDOM = Code.RANDOM_MODEL(
@@ -100,8 +100,9 @@ def _published_caveats(session: Session) -> list[Caveat]:
     if entry is None:
         return []
     found, published = float(session.clean.correct.double().mean()), entry.clean / 100
-    chance = _STANDARD_ERRORS * (published * (1 - published) / len(session.images)) ** 0.5
-    if abs(found - published) <= chance + 1 / len(session.images):
+    # The images are drawn from the very set of the published figure, so with all of them no chance is left.
+    variance = published * (1 - published) * max(0, 1 / len(session.images) - 1 / _CIFAR_IMAGES)
+    if abs(found - published) <= _STANDARD_ERRORS * variance**0.5 + max(_ROUNDING, 1 / len(session.images)):
         return []
     message = (
         f"RobustBench gives {entry.name} {published:.2%} clean accuracy, but these weights have {found:.2%}."

@@ -22,7 +22,7 @@ class ProcessWorkers:
     def __init__(self, assignment: Assignment, devices: Devices) -> None:
         self.size, self._assignment, self._devices = len(devices.of_slots), assignment, devices
         self._processes: dict[int, subprocess.Popen[bytes]] = {}
-        self._reports: queue.SimpleQueue[tuple[int, Report]] = queue.SimpleQueue()
+        self._reports: queue.SimpleQueue[tuple[int, subprocess.Popen[bytes], Report]] = queue.SimpleQueue()
 
     def launch(self, slot: int) -> None:
         own = self._assignment.model_copy(update={"device": self._devices.of_slots[slot]})
@@ -34,7 +34,12 @@ class ProcessWorkers:
         threading.Thread(target=self._relay, args=(slot, process), daemon=True).start()
 
     def send(self, slot: int, key: str, processes: int, lent: Sequence[int]) -> None:
-        order = " ".join([key, *self._devices.for_helpers(slot, processes, lent)])
+        for other in lent:
+            self._end(other)  # A GPU in exclusive mode serves one process.
+        order = " ".join([key, *(helpers := self._devices.for_helpers(slot, processes, lent))])
+        if 1 + len(helpers) < processes:
+            warning = f"It has devices for only {1 + len(helpers)} of its {processes} processes."
+            self._reports.put((slot, self._processes[slot], Report(event="progress", warning=warning)))
         # If the worker has just died, the report of that is on its way.
         with suppress(BrokenPipeError):
             os.write(cast(IO[bytes], self._processes[slot].stdin).fileno(), f"{order}\n".encode())
@@ -44,8 +49,10 @@ class ProcessWorkers:
 
     def listen(self, deliver: Deliver) -> None:
         try:
-            slot, report = self._reports.get(timeout=PAUSE_SECONDS)
+            slot, process, report = self._reports.get(timeout=PAUSE_SECONDS)
         except queue.Empty:
+            return
+        if process is not self._processes.get(slot):
             return
         if report.ends_worker:
             self._end(slot)
@@ -68,12 +75,12 @@ class ProcessWorkers:
                 # Anything else was printed while Python started, or was cut short by a kill.
                 with suppress(ValueError):
                     report = Report.model_validate_json(line)
-                    self._reports.put((slot, report))
+                    self._reports.put((slot, process, report))
                     if report.ends_worker:
                         return
         code = process.wait()
         how = f"signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exit code {code}"
-        self._reports.put((slot, lost(f"The worker ended with {how}.")))
+        self._reports.put((slot, process, lost(f"The worker ended with {how}.")))
 
 
 def _work(assignment: Assignment) -> None:

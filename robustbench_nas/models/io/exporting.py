@@ -78,7 +78,11 @@ def export_model(model: nn.Module, path: PathLike, *, shape: Sequence[int] | Non
 
 
 def _exported(model: nn.Module, x: Tensor) -> torch.export.ExportedProgram:
-    return torch.export.export(model, (x,), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},))
+    program = torch.export.export(model, (x,), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},))
+    for graph in program.graph_module.modules():
+        for node in graph.graph.nodes:
+            node.meta.pop("stack_trace", None)  # Its paths would tell a reviewer who the author is.
+    return program
 
 
 @torch.no_grad()

@@ -14,7 +14,7 @@ from robustbench_nas.core.data_info import DataInfo
 from robustbench_nas.core.errors import InputError, suggest
 from robustbench_nas.core.robustbench import Entry, entries
 from robustbench_nas.core.threat import ThreatModel
-from robustbench_nas.models.io.checkpoints import read_checkpoint
+from robustbench_nas.models.io.checkpoints import read_checkpoint, split_key
 from robustbench_nas.models.normalize import Normalized
 from robustbench_nas.models.zoo.robustbench_layouts import network
 from robustbench_nas.plugins.options import PluginRef, unquoted
@@ -94,14 +94,15 @@ def _untrained(entry: Entry) -> Normalized:
     return Normalized(layers, mean, std)
 
 
-def _fill(model: Normalized, file: Path, entry: Entry) -> None:
+def _fill(model: Normalized, weights: Path, entry: Entry) -> None:
+    file, named = split_key(weights)
     if not file.is_file():
         raise InputError(f"There is no file {file}.")
     with file.open("rb") as opened:
         if opened.read(512).lstrip().startswith(b"<"):
             raise InputError(f"{file} is a web page that was saved in place of the weights. Delete it.")
     content = read_checkpoint(file)
-    for key in ("last", "state_dict"):
+    for key in named.split(".") if named else ("last", "state_dict"):
         content = content.get(key, content) if isinstance(content, Mapping) else content
     saved = {
         re.sub(r"^(module\.|model\.)+", "", key): value

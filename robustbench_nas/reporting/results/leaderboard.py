@@ -136,11 +136,9 @@ def _unranked_row(
             group.warnings(row) + worst_case.warnings + (certified.warnings if certified else ())
         ),
     )
-    if sample and not entry.unreliable:
-        outcomes = results.outcomes(next(iter(masks)))
-        is_standard = len(masks) == 1 and any(
-            one.attack == AUTOATTACK and one.family != "transfer" for one in outcomes
-        )
+    faced = [{one.attack for one in results.outcomes(keys) if one.family == "suite"} for keys in masks]
+    if sample and not entry.unreliable and all(faced):
+        is_standard = len(faced) == 1 and AUTOATTACK in faced[0]
         place = placing(
             group.images, group.setting.threat, sample.mean, sample.interval(), is_standard=is_standard
         )

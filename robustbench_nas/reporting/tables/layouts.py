@@ -96,7 +96,7 @@ class AttacksLayout(Layout):
     def shown(self) -> Columns:
         published = self.table.published.rows if self.table.published else ()
         is_searched = any(row.search_cost for row in self.table.rows) or any(
-            row.search_cost for row in published
+            row.search_cost or row.search_method for row in published
         )
         silent = () if is_searched else columns.COSTS[1:]
         return [
@@ -258,10 +258,11 @@ def text_table(table: TableResult, run: RunInfo) -> TextTable:
 
 
 def _choices(table: TableResult) -> Iterator[str]:
-    for row in table.rows:
+    for group, row in ((one, row) for one in table.measured for row in one.rows):
         if selection := row.selection:
             images = selection.candidates[selection.winner].images
+            where = f" on {group.setting.dataset}, {group.setting.threat}," * (len(table.measured) > 1)
             yield (
-                f"{row.network} + {row.defense} has {selection.winner}, the best of "
+                f"{row.label} + {row.defense}{where} has {selection.winner}, the best of "
                 f"{counted(len(selection.candidates), 'candidate')} on {images:,} held-out training images."
             )
