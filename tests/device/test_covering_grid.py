@@ -25,7 +25,7 @@ OWN_OPTIONS = {
     "torchattacks": ["PGD"],
     # These are other sizes of a model that is covered, or another library's work that has no small size.
     **dict.fromkeys(["abanditnas-6-larger", "abanditnas-10", "wrn-28-10", "wrn-34-10"], ()),
-    **dict.fromkeys(["torchvision", "hf", "autoattack"], ()),
+    **dict.fromkeys(["torchvision", "hf", "robustbench", "autoattack"], ()),
 }
 
 
