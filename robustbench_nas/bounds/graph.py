@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
@@ -92,6 +93,8 @@ class _Tracer:
         varies = any(map(self.varies, leaves_of((args, kwargs))))
         if not varies or name in _READ_ONLY_SHAPES:
             return function(*args, **kwargs)
+        if name in ("split", "split_with_sizes"):
+            return self._as_slices(function(*args, **kwargs), named_arguments(function, args, kwargs))
         # The length of what `nonzero` finds can steer Python without any further call.
         indices = [part for part in leaves_of(args[1:]) if self.varies(part) and part.dtype == torch.bool]
         if torch.Tag.dynamic_output_shape in function.tags and (name != "index" or indices):
@@ -120,6 +123,12 @@ class _Tracer:
         self._values[id(output)] = Value(len(self._calls), tuple(output.shape[1:]))
         return result
 
+    def _as_slices(self, pieces: list[Tensor], given: dict[str, Any]) -> list[Tensor]:
+        """A rule has one output."""
+        whole, dim = given["self"], given["dim"]
+        ends = pairwise(accumulate((piece.shape[dim] for piece in pieces), initial=0))
+        return [self.on_call(torch.ops.aten.slice.Tensor, (whole, dim, *pair), {}) for pair in ends]
+
     def _without_dropout(self, name: str, args: Any) -> Any:
         """A training bounds the network as it will be used."""
         if name == "bernoulli_":
@@ -132,7 +141,7 @@ class _Tracer:
         if not self.varies(tensor):
             return tensor if self._training else tensor.clone()
         if id(tensor) not in self._values:
-            self._calls.append(NoRuleError("a split, or a tensor that was changed through a view of it"))
+            self._calls.append(NoRuleError("a call's second output, or a tensor changed through a view"))
             return Value(len(self._calls), tuple(tensor.shape[1:]))
         return self._values[id(tensor)]
 

@@ -121,12 +121,13 @@ class MaxPool(Nonlinear):
     is_local = False
 
     def __init__(self, call: Call) -> None:
-        self.inputs, given = [call.value("self")], call.arguments
+        self.inputs = [call.value("self")]
         if call.output.dim() != 4:
             raise NoRuleError("max pooling of a tensor without channels")
-        self._options = [
-            given[name] for name in ("kernel_size", "stride", "padding", "dilation", "ceil_mode")
-        ]
+        self._options = self._options_of(call)
+
+    def _options_of(self, call: Call) -> list[Any]:
+        return [call.arguments[key] for key in ("kernel_size", "stride", "padding", "dilation", "ceil_mode")]
 
     def interval(self, *boxes: Box) -> Box:
         return Box.between(
@@ -171,3 +172,12 @@ class MaxPool(Nonlinear):
 
     def error(self, *boxes: Box) -> Tensor:
         return functional.max_pool2d(boxes[0].size, *self._options) * rounding(max(self._options[0]) ** 2)
+
+
+@rule_for("adaptive_max_pool2d")
+class AdaptiveMaxPool(MaxPool):
+    def _options_of(self, call: Call) -> list[Any]:
+        kernel, rests = zip(*map(divmod, self.inputs[0].shape[1:], call.output.shape[2:]), strict=True)
+        if any(rests):
+            raise NoRuleError("adaptive max pooling to a size that does not divide its input's")
+        return [kernel, kernel, [0], [1], False]

@@ -10,8 +10,10 @@ from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.lazy import LazyModuleMixin
 from torch.utils.checkpoint import CheckpointFunction, checkpoint
 
+from robustbench_nas.core.errors import InputError
 from robustbench_nas.runtime.devices import device_of
 from robustbench_nas.runtime.torch_internals import forget_optimised_graphs, leaves_of
 
@@ -29,6 +31,8 @@ def borrowed(
         return tensor.to(device, torch.float32 if float32 and tensor.is_floating_point() else tensor.dtype)
 
     modules = all_modules(model)
+    if any(isinstance(one, LazyModuleMixin) and one.has_uninitialized_params() for one in modules):
+        raise InputError("The model has lazy layers without weights. Load its weights, or run it once.")
     with ExitStack() as undo:
         undo.enter_context(plain_checkpoints())
         _replace_inference_weights(modules, undo)

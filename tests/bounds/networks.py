@@ -31,6 +31,8 @@ MIDDLES = {
     "max pool": lambda net, x: F.max_pool2d(x, 2),
     "overlapping max pool": lambda net, x: F.max_pool2d(x, 3, 2, 1, ceil_mode=True),
     "dilated max pool": lambda net, x: F.max_pool2d(x, (2, 3), (1, 2), dilation=2),
+    "adaptive max pool": lambda net, x: F.adaptive_max_pool2d(x[:, :, :6, :6], (3, 1)),
+    "split": lambda net, x: torch.cat([*x.split([1, 3], 1)[::-1]], 1) * torch.cat(x.chunk(2, -1)[::-1], -1),
     "average pools": lambda net, x: F.adaptive_avg_pool2d(
         F.avg_pool2d(x, 3, 1, 1, count_include_pad=False), 5
     ),

@@ -79,6 +79,7 @@ UNBOUNDED = {
     "batch": lambda model, x: model(x - x.mean(0)),
     "other steps": lambda model, x: model(x if len(x) < 10 else 1 - x),
     "norm": lambda model, x: model(F.layer_norm(x, x.shape[1:])),
+    "does not divide": lambda model, x: model(x - F.adaptive_max_pool2d(x, 5).mean((2, 3), keepdim=True)),
     "float16": lambda model, x: model(x.half().float()),
 }
 

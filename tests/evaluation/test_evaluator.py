@@ -185,6 +185,12 @@ def test_verdicts_are_in_float32_whatever_the_caller_has_set(request):
     assert torch.equal(result.robust, best_margins(model, x, y, THREAT) <= 0)
 
 
+def test_a_lazy_layer_without_weights_is_refused():
+    _, x, y = linear_problem(2)
+    with pytest.raises(rb.InputError, match="lazy layers"):
+        rb.evaluate(torch.nn.Sequential(torch.nn.Flatten(), torch.nn.LazyLinear(10)), x, y, eps=0.05)
+
+
 @pytest.mark.parametrize(("count", "shape"), [(1, (1, 6, 6)), (5, (3, 7, 4)), (5, (2, 1, 9))])
 @pytest.mark.parametrize("norm", ["linf", "l2"])
 def test_one_image_a_last_batch_of_one_and_odd_sizes_work(count, shape, norm):
