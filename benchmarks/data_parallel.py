@@ -62,7 +62,7 @@ def plain(images: int, device: str) -> tuple[float, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--images", type=int, default=10_240)
+    parser.add_argument("--images", type=int, default=20_480)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     given = parser.parse_args()
     sides = {
