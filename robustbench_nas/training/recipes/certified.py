@@ -17,15 +17,17 @@ def certified_mnist(*, length: Annotated[Positive, Field(le=1000)] = 1.0) -> Rec
     growth = max(1, length) ** (1 / 6)
     images = length * _IMAGES / growth**2
     epochs = math.ceil(images / _MOST_AN_EPOCH)
+    # Over more steps, the same penalty and rate would silence most units for good.
+    l1, lr = 1e-5 / max(1, length), 0.007 / growth**2
     return {
         "source": "rbnas; tuned on held-out training images of MNIST",
         "dataset": "mnist",
         "eps": 0.3,
         "models": [f"interval-net:width={2 * growth:.2g},threshold=true"],
-        "defenses": ["ibp:gce=0.4,l1=1e-5"],
+        "defenses": [f"ibp:gce=0.4,l1={l1:.2g}"],
         "train": {
             "optimizer": "adam",
-            "lr": 0.007,
+            "lr": float(f"{lr:.2g}"),
             "weight_decay": 0,
             "clip": 10,
             "schedule": "linear",
