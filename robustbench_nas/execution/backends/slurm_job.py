@@ -2,9 +2,11 @@
 
 import os
 import signal
+import sys
 import time
 from collections.abc import Iterator
 
+from robustbench_nas.execution.attempt import unfit
 from robustbench_nas.execution.backends.mailbox import Mailbox
 from robustbench_nas.execution.helpers import help_in
 from robustbench_nas.execution.messages import Assignment
@@ -28,11 +30,12 @@ def work_in_job(
 
     rank, size = int(os.environ["SLURM_PROCID"]), int(os.environ["SLURM_NTASKS"])
     if rank:
+        gpu = f"cuda:{os.environ['SLURM_LOCALID']}"
+        if assignment.device.startswith("cuda") and (refusal := unfit(gpu)) and refusal.failure:
+            sys.exit(refusal.failure.message)  # That ends the job before it takes a stage.
         while not (addresses := meeting.collect()):
             time.sleep(PAUSE_SECONDS)
-        return help_in(
-            joined(rank, size, go_to_meeting(addresses[0], size)), f"cuda:{os.environ['SLURM_LOCALID']}"
-        )
+        return help_in(joined(rank, size, go_to_meeting(addresses[0], size)), gpu)
     store, address = open_meeting(size, on_one_machine=os.environ["SLURM_JOB_NUM_NODES"] == "1")
     meeting.post(address)
     with joined(0, size, store):
