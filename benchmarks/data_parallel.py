@@ -10,7 +10,9 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
+from statistics import median
 
 from benchmarks.plain_ddp import BATCH, STEPS
 
@@ -64,18 +66,28 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--images", type=int, default=20_480)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--rounds", type=int, default=3)
     given = parser.parse_args()
     sides = {
-        "rbnas, one process": ours(1, given.images, given.device),
-        "rbnas, two processes": ours(2, given.images, given.device),
-        "plain script, two processes": plain(given.images, given.device),
+        "rbnas, one process": partial(ours, 1),
+        "rbnas, two processes": partial(ours, 2),
+        "plain script, two processes": plain,
     }
-    first = sides["rbnas, one process"]
-    for name, (whole, steps) in sides.items():
-        print(
-            f"{name}: {whole:.0f} s in all ({first[0] / whole:.2f}x), {steps:.0f} s of steps "
-            f"({first[1] / steps:.2f}x)"
-        )
+    seconds: dict[str, list[tuple[float, float]]] = {name: [] for name in sides}
+    for number in range(given.rounds):
+        # A machine's speed drifts, so the order is reversed in every other round.
+        for name in reversed(sides) if number % 2 else sides:
+            whole, steps = sides[name](given.images, given.device)
+            seconds[name].append((whole, steps))
+            print(f"{name}: {whole:.0f} s in all, {steps:.0f} s of steps", flush=True)
+    two = seconds.pop("rbnas, two processes")
+    for name, others in seconds.items():
+        for column, part in enumerate(["the whole command", "the steps"]):
+            ratios = [other[column] / own[column] for other, own in zip(others, two, strict=True)]
+            print(
+                f"Speed of two processes against {name}, {part}: "
+                f"{median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
+            )
 
 
 if __name__ == "__main__":

@@ -18,6 +18,10 @@ _PATIENCE_AT_START = timedelta(minutes=15)
 LOOPBACK = "127.0.0.1"
 
 
+class ElsewhereError(RuntimeError):
+    """Another process has met an error in work that the team does together."""
+
+
 @dataclass
 class Team:
     rank: int = 0
@@ -48,6 +52,31 @@ class Team:
         self.is_out_of_step = self.size > 1
         yield
         self.is_out_of_step = False
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """Every process runs this block, and only `gather`s in it. An error in one ends it in all."""
+        with self.in_step():
+            try:
+                yield
+                self._ask_for_errors()
+            except Exception as error:
+                if not isinstance(error, ElsewhereError):
+                    self.add_up(torch.ones(1))  # This answers the others' next question.
+                self.is_out_of_step = False
+                raise
+
+    def gather(self, own: Tensor) -> Tensor:
+        """Each process gives zeros where it has no values, and gets the values of all."""
+        self._ask_for_errors()
+        self.add_up(own)
+        return own
+
+    def _ask_for_errors(self) -> None:
+        if self.size > 1:
+            self.add_up(errors := torch.zeros(1))
+            if errors:
+                raise ElsewhereError("another process of this training met an error, and printed it")
 
     def _call(self, collective: Callable[..., object], *arguments: object) -> None:
         try:

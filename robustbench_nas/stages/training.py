@@ -31,7 +31,7 @@ from robustbench_nas.models.io.files import read_header, save_model
 from robustbench_nas.models.io.restoring import check_restores, restore
 from robustbench_nas.plugins.components import create
 from robustbench_nas.runtime.devices import free_memory, pick_device, selected
-from robustbench_nas.runtime.memory import is_out_of_memory
+from robustbench_nas.runtime.memory import freed_memory_kept, is_out_of_memory
 from robustbench_nas.runtime.seeding import seeded_globals
 from robustbench_nas.runtime.self_check import collected_self_checks
 from robustbench_nas.runtime.team import Team, current_team
@@ -58,14 +58,14 @@ log = logging.getLogger("robustbench_nas")
 def train_stage(spec: TrainSpec, context: Context) -> tuple[ModelResult, float | None]:
     """The result, and the seconds of an epoch."""
     settings, (_, images), team = spec.settings, open_data(spec.data, context.data_dir), current_team()
-    work, sharing = _Work(spec, context, _extra_images(spec, context)), Sharing(team.size)
+    work = _Work(spec, context, _extra_images(spec, context))
     steps = settings.epochs * settings.images_per_epoch(len(images)) / settings.batch_size
-    if team.size > 1 or (steps > _WORTH_A_REHEARSAL and not context.checkpoints.path.exists()):
-        sharing, _ = _within_memory(partial(work.rehearse, images), sharing, settings, context.device)
-        log.info("The training begins.")
     if team.size > 1:
-        trained = work.lead(images, replace(sharing, team=team))
+        trained = work.lead(images, team)
     else:
+        sharing = Sharing()
+        if steps > _WORTH_A_REHEARSAL and not context.checkpoints.path.exists():
+            sharing = work.rehearsed(images, sharing)
         _, trained = _within_memory(partial(work.train, images), sharing, settings, context.device)
     if trained.failure:
         raise UselessModelError(f"{trained.failure}{WHERE_IT_IS}{context.folder.model_file}.")
@@ -82,16 +82,15 @@ def follow(team: Team, gpu: str, begin: Callable[[StageFolder], None]) -> None:
         begin(folder)
         data_dir = Path(order["data_dir"])
         context = Context(run, folder, device, data_dir, Checkpoints(folder.checkpoint_file), lambda _: None)
-        work, sharing = (
-            _Work(spec, context, _extra_images(spec, context)),
-            Sharing(team.size, order["finer"], team),
-        )
-        with (
-            selected(device),
-            plain_checkpoints(),
-            work.prepared(open_data(spec.data, data_dir)[1], sharing) as training,
-        ):
-            training.follow()
+        work, (_, images) = _Work(spec, context, _extra_images(spec, context)), open_data(spec.data, data_dir)
+        if rehearsal := team.hear():
+            with (
+                selected(device),
+                plain_checkpoints(),
+                freed_memory_kept(),
+                work.prepared(images, Sharing(team.size, rehearsal["finer"], team)) as training,
+            ):
+                training.follow()
 
 
 def _within_memory(
@@ -127,7 +126,14 @@ class _Work:
     context: Context
     extra_images: ExtraImages | None
 
-    def rehearse(self, images: Images, sharing: Sharing) -> None:
+    def rehearsed(self, images: Images, sharing: Sharing) -> Sharing:
+        """`sharing`, with parts that a rehearsal has found to fit in memory."""
+        rehearse = partial(self._rehearse, images)
+        sharing, _ = _within_memory(rehearse, sharing, self.spec.settings, self.context.device)
+        log.info("The training begins.")
+        return sharing
+
+    def _rehearse(self, images: Images, sharing: Sharing) -> None:
         """One step, the check, saving and loading, on another copy. What would fail after hours fails now."""
         log.info("Rehearsing one step and the ending.")
         settings = self.spec.settings
@@ -146,22 +152,24 @@ class _Work:
             spec = self.spec.model_copy(update={"settings": settings})
             _Work(spec, context, self.extra_images).train(few, sharing, last_check=False)
 
-    def lead(self, images: Images, sharing: Sharing) -> Trained:
+    def lead(self, images: Images, team: Team) -> Trained:
+        """The others read their data during the rehearsal."""
         context = self.context
-        sharing.team.tell(
+        team.tell(
             {
                 "spec": self.spec.model_dump_json(),
                 "stage": context.folder.path.name,
                 "root": str(context.run.root.absolute()),
                 "data_dir": str(data_folder(context.data_dir)),
                 "has_gpu": context.device.type == "cuda",
-                "finer": sharing.finer,
             }
         )
         try:
-            return self.train(images, sharing)
+            sharing = self.rehearsed(images, Sharing(team.size))
+            team.tell({"finer": sharing.finer})
+            return self.train(images, replace(sharing, team=team))
         finally:
-            sharing.team.tell(None)
+            team.tell(None)
 
     def train(self, images: Images, sharing: Sharing, last_check: bool = True) -> Trained:
         with self.prepared(images, sharing) as training:

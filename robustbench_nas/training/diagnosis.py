@@ -159,9 +159,7 @@ def escape(
     # While eps is still rising, the modes differ only because batch norm has yet to see a full attack.
     if getattr(defense, "mode", None) != "eval" or settings.eps_share(number / settings.epochs) < 1:
         return None
-    in_eval_mode, in_train_mode = check.accuracy_by_mode(
-        model, pgd_steps=settings.check_steps, batch_size=settings.batch_size
-    )
+    in_eval_mode, in_train_mode = check.accuracy_by_mode(model, pgd_steps=settings.check_steps)
     if in_train_mode - in_eval_mode <= ALARMING_GAP:
         return None
     message = (

@@ -35,7 +35,7 @@ from robustbench_nas.training.recovery import Recovery
 from robustbench_nas.training.review import Review
 from robustbench_nas.training.settings import TrainSettings
 from robustbench_nas.training.threshold_stem import threshold_stem
-from robustbench_nas.training.trainer import Adjustment, Trainer
+from robustbench_nas.training.trainer import Trainer
 from robustbench_nas.training.view import View
 from robustbench_nas.training.watch import Watch
 
@@ -134,7 +134,7 @@ class FinalTraining:
         recovers = settings.recover and not self.is_short
         self.recovery = Recovery(trainer, self._state, self._go_back_to) if recovers else None
         self._last_review: Review | None = None
-        self._most_parts, self._norms_saw_less = trainer.parts.count, trainer.norms_see_less
+        self._most_parts, self._norms_saw_less = trainer.cut.count, trainer.norms_see_less
         if settings.compile:
             trainer.compile()
 
@@ -147,15 +147,15 @@ class FinalTraining:
         return self._finish(checkpoints, last_check)
 
     def follow(self) -> None:
-        """Take part in each epoch that the leader runs, from its state. The leader alone checks and saves."""
-        trainer = self.trainer
-        while order := trainer.team.hear():
-            trainer.load_state_dict(order["state"])
-            trainer.adjustment = Adjustment(*order["adjustment"])
-            if order["has_switched_mode"]:
-                trainer.attack_in_train_mode()
-            with suppress(DivergedError):
-                trainer.run_epoch(order["epoch"])
+        """Take part in the leader's epochs and checks, from its state. It alone decides and saves."""
+        while order := self.trainer.team.hear():
+            if "state" in order:
+                self.trainer.take_briefing(order)
+            elif "check" in order:
+                self.watch.checks.follow(order)
+            else:
+                with suppress(DivergedError):
+                    self.trainer.run_epoch(order["epoch"])
 
     def _run(self, checkpoints: Checkpoints, progress: Callable[[float], None]) -> None:
         settings, history = self.settings, self.history
@@ -267,15 +267,8 @@ class FinalTraining:
 
     def _run_epoch(self, number: int) -> Epoch:
         trainer = self.trainer
-        if trainer.team.size > 1:
-            trainer.team.tell(
-                {
-                    "epoch": number - 1,
-                    "state": trainer.state_dict(),
-                    "adjustment": tuple(trainer.adjustment),
-                    "has_switched_mode": trainer.has_switched_mode,
-                }
-            )
+        trainer.brief_team(to_train=True)
+        trainer.team.tell({"epoch": number - 1})
         with self.stopwatch.lap():
             loss = trainer.run_epoch(number - 1)
         self.watch.for_escape(number)

@@ -1,9 +1,7 @@
 """Accuracy on held-out training images. Search and checkpoint selection never see the test set."""
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from itertools import islice
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -23,11 +21,15 @@ from robustbench_nas.models.borrowing import kept_as_it_is
 from robustbench_nas.runtime.devices import autotuned
 from robustbench_nas.runtime.seeding import seeded_globals
 from robustbench_nas.training.batches import even_batches, on_device, pixel_batches
+from robustbench_nas.training.cut import Cut
+from robustbench_nas.training.whole_draws import WholeDraws
 
 _SMALL_STEPS = 40
 _SMALL_STEP = 1 / 30  # This is a share of eps. On MNIST it gives the usual 40 steps of 0.01.
 
 _NEARLY_ALL = 0.95
+Measure = Callable[[Tensor, Tensor, ImageGenerator], Sequence[Tensor]]
+"""From images and labels, it gives some figures for each image."""
 
 
 class Answers(NamedTuple):
@@ -57,13 +59,21 @@ class HeldOutCheck:
         seed: int,
         device: torch.device,
         balanced: bool = False,
+        cut: Cut | None = None,
     ) -> None:
-        """If it is `balanced`, every class counts alike in its figures, whatever its size."""
+        """If it is `balanced`, every class counts alike in its figures, whatever its size.
+
+        Every process of the `cut`'s team must make the same calls.
+        """
         self.images, self.threat, self.device = images.to(device), threat, device
-        self.seed, self._batch_size = derive_seed(seed, "held-out check"), batch_size
+        self.seed, self._cut = derive_seed(seed, "held-out check"), cut or Cut()
         # The order is shuffled, because the search network normalises by each batch's own statistics.
         order = torch.randperm(len(images), generator=torch.Generator().manual_seed(self.seed))
-        self._rows = even_batches(order, batch_size)
+        batches = even_batches(order, batch_size)
+        self._sizes = [len(batch) for batch in batches]
+        self._rows = [
+            batch[rows.start : rows.stop] for batch in batches for rows, _ in self._cut.parts(len(batch))
+        ]
         self._ids = on_device(self._rows, device)
         self._labels = on_device([images.labels[rows] for rows in self._rows], device)
         self._truth = images.labels[order]
@@ -71,8 +81,8 @@ class HeldOutCheck:
         self._weights = self._by_class if balanced else torch.ones_like(self._by_class)
 
     def answers(self, model: nn.Module) -> Answers:
-        with self._checking(model), torch.no_grad():
-            predicted = torch.cat([model(x).argmax(1) for x, _, _ in self._batches()]).cpu()
+        with torch.no_grad():
+            (predicted,) = self._figures(model, lambda x, *_: [model(x).argmax(1)]).long()
         correct, classes = predicted == self._truth, len(self._truth.unique())
         return Answers(
             accuracy=self._mean(correct),
@@ -87,51 +97,44 @@ class HeldOutCheck:
         A network that was trained on a few large steps can learn to beat those alone, and so fool a check
         that takes large steps too.
         """
-        verdicts, is_random = [], small_steps and self._is_random(model)
-        with self._checking(model):
-            for x, y, generator in self._batches():
-                x_adv = pgd_examples(model, x, y, self.threat, generator, steps=pgd_steps)
-                correct = _correct(model, x_adv, y)
-                if small_steps:
-                    correct &= self._withstands_small_steps(model, x, y, generator, is_random)
-                verdicts.append(correct)
-        return self._mean(torch.cat(verdicts))
+        is_random = small_steps and self._is_random(model)
+
+        def measure(x: Tensor, y: Tensor, generator: ImageGenerator) -> list[Tensor]:
+            correct = _correct(model, pgd_examples(model, x, y, self.threat, generator, steps=pgd_steps), y)
+            if small_steps:
+                correct &= self._withstands_small_steps(model, x, y, generator, is_random)
+            return [correct]
+
+        return self._mean(*self._figures(model, measure))
 
     def accuracy_under(self, model: nn.Module, attack: Callable[..., Tensor]) -> float:
-        with self._checking(model):
-            verdicts = [
-                _correct(model, attack(model, x, y, self.threat, generator), y)
-                for x, y, generator in self._batches()
-            ]
-        return self._mean(torch.cat(verdicts))
+        def measure(x: Tensor, y: Tensor, generator: ImageGenerator) -> list[Tensor]:
+            return [_correct(model, attack(model, x, y, self.threat, generator), y)]
+
+        return self._mean(*self._figures(model, measure))
 
     def measures(self, model: nn.Module, *, pgd_steps: int) -> Measures:
-        figures = []
-        with self._checking(model):
-            for x, y, generator in self._batches():
-                x_adv = pgd_examples(model, x, y, self.threat, generator, steps=pgd_steps)
-                with torch.no_grad():
-                    logits = model(x_adv)
-                verdicts = _correct(model, x, y).float(), (logits.argmax(1) == y).float()
-                figures.append(torch.stack([*verdicts, cross_entropy(logits, y)]))
-        clean, robust, loss = map(self._mean, torch.cat(figures, 1))
+        def measure(x: Tensor, y: Tensor, generator: ImageGenerator) -> list[Tensor]:
+            x_adv = pgd_examples(model, x, y, self.threat, generator, steps=pgd_steps)
+            with torch.no_grad():
+                logits = model(x_adv)
+            return [_correct(model, x, y).float(), (logits.argmax(1) == y).float(), cross_entropy(logits, y)]
+
+        clean, robust, loss = map(self._mean, self._figures(model, measure))
         if not math.isfinite(loss):
             raise DivergedError(f"The loss on held-out images is {loss}. Try a lower lr.")
         return Measures(clean=clean, robust=robust, loss=loss)
 
-    def accuracy_by_mode(self, model: nn.Module, *, pgd_steps: int, batch_size: int) -> tuple[float, float]:
-        """Accuracy in eval mode, then in train mode, on two steps' examples made in eval mode."""
-        with self._checking(model):
-            examples = [
-                (pgd_examples(model, x, y, self.threat, generator, steps=pgd_steps), y)
-                for x, y, generator in islice(self._batches(), 2 * max(1, batch_size // self._batch_size))
-            ]
+    def accuracy_by_mode(self, model: nn.Module, *, pgd_steps: int) -> tuple[float, float]:
+        """Accuracy in eval mode, then in train mode, on two batches of examples made in eval mode."""
+
+        def measure(x: Tensor, y: Tensor, generator: ImageGenerator) -> list[Tensor]:
+            x_adv = pgd_examples(model, x, y, self.threat, generator, steps=pgd_steps)
             with kept_as_it_is(model):  # Train mode moves batch norm's statistics.
-                in_eval_mode, in_train_mode = (
-                    torch.cat([_correct(model.train(mode), *batch) for batch in examples])
-                    for mode in (False, True)
-                )
-        return in_eval_mode.float().mean().item(), in_train_mode.float().mean().item()
+                return [_correct(model.train(mode), x_adv, y) for mode in (False, True)]
+
+        in_eval_mode, in_train_mode = self._figures(model, measure, batches=2).float().mean(1).tolist()
+        return in_eval_mode, in_train_mode
 
     def near_chance(self, accuracy: float) -> bool:
         """Whether `accuracy` has come under a tenth of the way from naming the commonest class to perfect."""
@@ -139,22 +142,32 @@ class HeldOutCheck:
         return accuracy < chance + 0.1 * (1 - chance)
 
     def _is_random(self, model: nn.Module) -> bool:
-        with self._checking(model), torch.no_grad():
-            x, _, _ = next(self._batches())
-            return not torch.allclose(model(x), model(x), rtol=1e-3, atol=1e-4, equal_nan=True)
+        def measure(x: Tensor, *_: object) -> list[Tensor]:
+            return [torch.isclose(model(x), model(x), rtol=1e-3, atol=1e-4, equal_nan=True).all(1)]
+
+        with torch.no_grad():
+            return not self._figures(model, measure, batches=1).all()
 
     def _mean(self, values: Tensor) -> float:
-        return float((values.cpu().double() * self._weights).sum() / self._weights.sum())
+        return float((values.double() * self._weights).sum() / self._weights.sum())
 
-    @contextmanager
-    def _checking(self, model: nn.Module) -> Iterator[None]:
+    def _figures(self, model: nn.Module, measure: Measure, batches: int | None = None) -> Tensor:
+        """On the CPU, a row for each figure and a column for each image of the first `batches`, or of all."""
         model.eval()
+        pixels = pixel_batches(self.images, self._rows, self.device)
+        inputs = zip(pixels, self._labels, (ImageGenerator(self.seed, ids) for ids in self._ids), strict=True)
+        found, draws = [], WholeDraws(self.device)
         with seeded_globals(self.seed, self.device), autotuned(self.device):
-            yield
-
-    def _batches(self) -> Iterator[tuple[Tensor, Tensor, ImageGenerator]]:
-        generators = (ImageGenerator(self.seed, ids) for ids in self._ids)
-        return zip(pixel_batches(self.images, self._rows, self.device), self._labels, generators, strict=True)
+            for size in self._sizes[:batches]:
+                parts, own = self._cut.parts(size), []
+                for rows, share in parts:
+                    with draws.of(rows, size, is_last=rows == parts[-1][0]):
+                        figures = torch.stack(list(measure(*next(inputs))))
+                    own.append(figures if share else torch.zeros_like(figures))
+                draws.settle()
+                rows = self._cut.rows(size)
+                found.append(nn.functional.pad(torch.cat(own, 1), (rows.start, size - rows.stop)))
+        return self._cut.team.gather(torch.cat(found, 1).cpu().double())
 
     def _withstands_small_steps(
         self, model: nn.Module, x: Tensor, y: Tensor, generator: ImageGenerator, is_random: bool

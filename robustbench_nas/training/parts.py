@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import pairwise
 from typing import NamedTuple, TypeVar
 
 import torch
@@ -16,10 +15,10 @@ from torch.optim import Optimizer
 from robustbench_nas.core.component import Component
 from robustbench_nas.defenses.method import per_example_state
 from robustbench_nas.defenses.protocol import Defense
-from robustbench_nas.runtime.seeding import restored_globals
 from robustbench_nas.runtime.team import Team
 from robustbench_nas.runtime.torch_internals import copy_all, is_batch_norm
 from robustbench_nas.training.batches import Batch
+from robustbench_nas.training.cut import Cut
 from robustbench_nas.training.defense_state import optimizers_of, weights_of
 from robustbench_nas.training.settings import TrainSettings
 from robustbench_nas.training.whole_draws import WholeDraws
@@ -61,46 +60,36 @@ class BatchPart(NamedTuple):
 class Parts:
     """Each part starts from the same random state and running statistics. Their results are averaged."""
 
-    def __init__(
-        self, count: int, team: Team, model: nn.Module, defense: Defense, device: torch.device
-    ) -> None:
-        self.count, self._team, self._defense, self._device = count, team, defense, device
+    def __init__(self, cut: Cut, model: nn.Module, defense: Defense, device: torch.device) -> None:
+        self._cut, self._team, self._defense, self._device = cut, cut.team, defense, device
         self._optimizers = optimizers_of(defense)  # These step in the middle of the work.
-        self.is_whole = count == team.size == 1
         self._norms = list(filter(is_batch_norm, model.modules()))
-        self._draws, self._waiting = WholeDraws(), dict[Optimizer, _Sum]()
+        self._draws, self._waiting = WholeDraws(device), dict[Optimizer, _Sum]()
 
     def start_epoch(self) -> None:
-        self._draws = WholeDraws()
-
-    def rows(self, size: int) -> range:
-        """Those of a batch that this process works on."""
-        own = self._own(size)
-        return range(own[0][0].start, own[-1][0].stop)
+        self._draws = WholeDraws(self._device)
 
     def begin(self, batch: Batch, size: int) -> None:
         """`batch` has this process's rows of a batch of `size` images."""
-        own, self._size = self._own(size), size
+        own, self._size = self._cut.parts(size), size
         pieces = (
             [batch]
             if len(own) == 1
             else map(Batch, *(part.split([len(rows) for rows, _ in own]) for part in batch))
         )
         self._parts = [BatchPart(number, *own[number], piece) for number, piece in enumerate(pieces)]
-        if not self.is_whole:
+        if not self._cut.is_whole:
             self._share, self._agreed = sum(part.share for part in self._parts), self._statistics()
 
     def each(self, work: Callable[[BatchPart], Found]) -> list[Found]:
-        if self.is_whole:
+        if self._cut.is_whole:
             return [work(self._parts[0])]
         found, start = [], self._statistics()
         mean = start.clone()
         for part in self._parts:
             is_last = part is self._parts[-1]
             with ExitStack() as stack:
-                if not is_last:
-                    stack.enter_context(restored_globals(self._device))
-                stack.enter_context(self._draws.of(part.rows, self._size))
+                stack.enter_context(self._draws.of(part.rows, self._size, is_last=is_last))
                 for optimizer in self._optimizers:
                     stack.enter_context(
                         optimizer.register_step_pre_hook(partial(self._before_step, part, is_last))
@@ -113,7 +102,7 @@ class Parts:
 
     def mean(self, work: Callable[[BatchPart], Terms], like: Sequence[Tensor]) -> Terms:
         """Over all parts of all processes. `work` gives a tensor, or None, for each of `like`."""
-        if self.is_whole:
+        if self._cut.is_whole:
             return work(self._parts[0])
         total = _Sum([*like, self._agreed])
         self.each(lambda part: total.add(work(part), part.share))
@@ -132,18 +121,11 @@ class Parts:
                 table[every_id] = self._gathered(table[ids])
 
     def _gathered(self, own: Tensor) -> Tensor:
-        whole, rows = own.new_zeros(self._size, *own.shape[1:]), self.rows(self._size)
+        whole, rows = own.new_zeros(self._size, *own.shape[1:]), self._cut.rows(self._size)
         if self._share:
             whole[rows.start : rows.stop] = own
         self._team.add_up(whole)
         return whole
-
-    def _own(self, size: int) -> list[tuple[range, float]]:
-        """No part is a lone image. A process with none keeps step on one that counts for nothing."""
-        count, team = max(1, min(self.count, size // 2)), self._team
-        parts = [range(*ends) for ends in pairwise(size * number // count for number in range(count + 1))]
-        first, last = (math.ceil(rank * count / team.size) for rank in (team.rank, team.rank + 1))
-        return [(rows, len(rows) / size) for rows in parts[first:last]] or [(parts[0], 0.0)]
 
     def _before_step(self, part: BatchPart, is_last: bool, optimizer: Optimizer, *_: object) -> None:
         """An optimiser passes over weights without a gradient, so it moves them only in the last part."""

@@ -24,6 +24,7 @@ from robustbench_nas.runtime.precision import uses_bf16
 from robustbench_nas.runtime.seeding import seeded_globals
 from robustbench_nas.runtime.torch_internals import is_batch_norm, map_tensors
 from robustbench_nas.training.batches import Batch, BatchSource, ExtraShare, first_images
+from robustbench_nas.training.cut import Cut
 from robustbench_nas.training.defense_state import optimised_by, parameters_to_train, state_of
 from robustbench_nas.training.held_out import HeldOutCheck
 from robustbench_nas.training.objective import Objective, check_defense
@@ -137,7 +138,8 @@ class Trainer:
         count = sharing.parts(settings.batch_parts, is_fixed=parts_matter(settings, has_norms, defense))
         if settings.sync_batch_norm and settings.batch_size < 2 * count:
             raise InputError(f"train.sync_batch_norm needs two images in each of a batch's {count} parts.")
-        self.parts = Parts(count, self.team, self.model, self.defense, self.device)
+        self.cut = Cut(count, self.team)
+        self.parts = Parts(self.cut, self.model, self.defense, self.device)
         self.norms_see_less = has_norms and sharing.finer > 1
         """Whether want of memory has changed the images from which batch norm takes its statistics."""
 
@@ -146,9 +148,14 @@ class Trainer:
         return self.objective.defense
 
     def check_on(self, images: Images, *, balanced: bool) -> HeldOutCheck:
-        size = max(2, self.settings.batch_size // self.parts.count)
         return HeldOutCheck(
-            images, self.threat, batch_size=size, seed=self.seed, device=self.device, balanced=balanced
+            images,
+            self.threat,
+            batch_size=self.settings.batch_size,
+            seed=self.seed,
+            device=self.device,
+            balanced=balanced,
+            cut=self.cut,
         )
 
     def compile(self) -> None:
@@ -182,7 +189,7 @@ class Trainer:
             autotuned(self.device),
             self.team.in_step(),
         ):
-            for number, batch in enumerate(self._batches.epoch(epoch, self.parts.rows)):
+            for number, batch in enumerate(self._batches.epoch(epoch, self.cut.rows)):
                 self.parts.begin(batch, sizes[number])
                 done = (epoch + (number + 0.5) / len(sizes)) / self.epochs
                 losses.append(self._step(batch, attack_seed, done))
@@ -200,6 +207,24 @@ class Trainer:
         self.model.train()
         for name, part in self._stateful_parts().items():
             part.load_state_dict(state[name])
+
+    def brief_team(self, *, to_train: bool) -> None:
+        """Give the other processes this one's state. For a check they need no optimiser."""
+        if self.team.size > 1:
+            state = {
+                name: part for name, part in self.state_dict().items() if to_train or name != "optimizer"
+            }
+            self.team.tell(
+                {"state": state, "adjustment": tuple(self.adjustment), "switched": self.has_switched_mode}
+            )
+
+    def take_briefing(self, briefing: dict[str, Any]) -> None:
+        self.model.train()
+        for name, state in briefing["state"].items():
+            self._stateful_parts()[name].load_state_dict(state)
+        self.adjustment = Adjustment(*briefing["adjustment"])
+        if briefing["switched"]:
+            self.attack_in_train_mode()
 
     def _stateful_parts(self) -> dict[str, nn.Module | torch.optim.Optimizer]:
         return {"model": self.model, "optimizer": self.optimizer, "defense": self._defense_state}
@@ -267,7 +292,7 @@ class Trainer:
             weight.grad = gradient
         assert loss is not None
         # A view would keep all of this step's gradients alive until the epoch ends.
-        return loss if self.parts.is_whole else loss.clone()
+        return loss if self.cut.is_whole else loss.clone()
 
     def _count_idle(self, loss: Tensor) -> int:
         known = {*self._parameters, *self._others, *optimised_by(self.defense)}

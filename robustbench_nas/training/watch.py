@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable
-from functools import cached_property, partial
 from typing import TypeVar
 
 from robustbench_nas.core.caveats import Code
@@ -10,12 +9,12 @@ from robustbench_nas.core.results import Caveat, Epoch
 from robustbench_nas.data.images import Images
 from robustbench_nas.defenses.protocol import TwoPartLoss
 from robustbench_nas.training import diagnosis
+from robustbench_nas.training.checks import Checks
 from robustbench_nas.training.history import History
-from robustbench_nas.training.review import Review, Reviewer
+from robustbench_nas.training.review import Review
 from robustbench_nas.training.settings import TrainSettings
 from robustbench_nas.training.trainer import Trainer
 
-_FEWEST_REVIEWED = 100  # Fewer held-out images could mislead a review, so it then reads training images.
 Found = TypeVar("Found")
 log = logging.getLogger("robustbench_nas")
 
@@ -28,41 +27,39 @@ class Watch:
     ) -> None:
         self._trainer, self._settings, self._history = trainer, settings, history
         self.held_out = 0 if held is None else len(held)
-        self._reviewed = held if held is not None and len(held) >= _FEWEST_REVIEWED else images
-        self._check = None if held is None else trainer.check_on(held, balanced=settings.balance)
+        self.checks = Checks(trainer, images, held, settings)
 
     def epoch(self, number: int, loss: float) -> Epoch:
-        network, settings = self._trainer.network, self._settings
-        if (check := self._check) is None:
+        if not self.held_out:
             return Epoch(loss=loss, clean=None, robust=None)
-        attack = partial(
-            check.accuracy, pgd_steps=settings.check_steps, small_steps=settings.check == "thorough"
-        )
-        robust = self._optional("the held-out PGD accuracy", partial(attack, network))
-        answers = self._optional("the held-out accuracy", partial(check.answers, network))
+        self._trainer.brief_team(to_train=False)
+        robust = self._optional("the held-out PGD accuracy", self.checks.robust)
+        answers = self._optional("the held-out accuracy", self.checks.answers)
         if answers and answers.is_at_chance:
             self._history.at_chance.append(number)
         return Epoch(loss=loss, clean=answers.accuracy if answers else None, robust=robust)
 
     def held_out_loss(self) -> float | None:
-        if self._check is None:
+        if not self.held_out:
             return None
-        measure = partial(self._check.measures, self._trainer.network, pgd_steps=self._settings.check_steps)
-        return self._optional("the held-out loss", lambda: measure().loss)
+        self._trainer.brief_team(to_train=False)
+        return self._optional("the held-out loss", self.checks.loss)
 
     def review(self, *, thorough: bool) -> Review | None:
-        network = self._trainer.network
-        review = self._optional("the closer check", lambda: self._reviewer.review(network, thorough=thorough))
+        self._trainer.brief_team(to_train=False)
+        review = self._optional("the closer check", self.checks.review, thorough)
         log.info("%s", review)
         return review
 
     def for_escape(self, number: int) -> None:
-        """The warning names the epoch in which the escape began, and is withdrawn if the network recovers."""
+        """Straight after an epoch, when every process has its weights.
+
+        The warning names the epoch in which the escape began, and is withdrawn if the network recovers.
+        """
         trainer, settings, warnings = self._trainer, self._settings, self._history.warnings
-        if self._check is None:
+        if not self.held_out:
             return
-        look = partial(diagnosis.escape, trainer.network, trainer.defense, self._check, settings, number)
-        if (escape := self._optional("the check for an escape", look)) is None:
+        if (escape := self._optional("the check for an escape", self.checks.escape, number)) is None:
             warnings[:] = [warning for warning in warnings if warning.code != Code.TRAINING_ESCAPED_ATTACK]
         elif all(warning.code != escape.code for warning in warnings):
             # A plugin's `mode` may mean anything, so only our own defenses are switched.
@@ -85,13 +82,9 @@ class Watch:
             warnings += diagnosis.collapse(history.epochs, kept, history.best, history.at_chance)
         return warnings
 
-    @cached_property
-    def _reviewer(self) -> Reviewer:
-        return Reviewer(self._trainer, self._reviewed)
-
-    def _optional(self, name: str, check: Callable[[], Found]) -> Found | None:
+    def _optional(self, name: str, check: Callable[..., Found], *arguments: int) -> Found | None:
         try:
-            return check()
+            return self.checks.lead(check, *arguments)
         except Exception as error:
             log.warning("Could not compute %s.", name, exc_info=True)
             if (warning := diagnosis.failed_check(name, error)) not in self._history.warnings:

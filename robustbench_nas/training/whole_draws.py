@@ -2,34 +2,40 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from robustbench_nas.runtime.seeding import restored_globals
 from robustbench_nas.runtime.torch_internals import Dispatching, map_tensors, uncompiled
 
 _DRAWING = re.compile("bernoulli|normal|uniform|rand(?!perm)|native_dropout|exponential|multinomial|poisson")
 
 
 class WholeDraws:
-    """Watching torch's calls takes time, so it stops if an epoch's first step has drawn nothing."""
+    """Watching torch's calls takes time, so it stops if the first batch has drawn nothing."""
 
-    def __init__(self) -> None:
-        self._has_drawn, self._watches = False, True
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._has_drawn, self._watches = device, False, True
 
     def settle(self) -> None:
         self._watches = self._has_drawn
 
     @contextmanager
-    def of(self, rows: range, size: int) -> Iterator[None]:
-        """Meanwhile a draw for the images at `rows` is made for all `size` of them, and cut."""
-        if not self._watches:
-            yield
-            return
-        with uncompiled(), Dispatching(partial(self._call, rows, size)):
+    def of(self, rows: range, size: int, *, is_last: bool) -> Iterator[None]:
+        """Meanwhile a draw for the images at `rows` is made for all `size` of them, and cut.
+
+        Only a process's last part moves the generators on, so that all parts start from the same state.
+        """
+        with ExitStack() as stack:
+            if not is_last:
+                stack.enter_context(restored_globals(self._device))
+            if self._watches and len(rows) < size:
+                stack.enter_context(uncompiled())
+                stack.enter_context(Dispatching(partial(self._call, rows, size)))
             yield
 
     def _call(self, rows: range, size: int, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:

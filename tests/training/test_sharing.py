@@ -37,6 +37,7 @@ MINE = """
 import torch
 from torch import nn
 from robustbench_nas import methods
+from robustbench_nas.runtime.team import current_team
 
 def plain():
     return nn.Sequential(nn.Conv2d(1, 4, 3), nn.SiLU(), nn.Flatten(), nn.Dropout(0.2), nn.Linear(144, 10))
@@ -44,6 +45,22 @@ def plain():
 def normed():
     layers = nn.Conv2d(1, 4, 3, bias=False), nn.BatchNorm2d(4), nn.SiLU(), nn.Flatten()
     return nn.Sequential(*layers, nn.Linear(144, 10))
+
+class Noise(nn.Module):
+    def forward(self, x):
+        return x + 0.3 * torch.randn_like(x)
+
+def random():
+    return nn.Sequential(Noise(), *plain())
+
+class Unchecked(nn.Module):
+    def forward(self, x):
+        if not (self.training or x.requires_grad) and current_team().rank and len(x) > 4:
+            raise ValueError("a damaged image")
+        return x
+
+def unchecked():
+    return nn.Sequential(Unchecked(), *plain())
 
 def noisy(model, x, y, threat, generator):
     return nn.functional.cross_entropy(model(x + threat.eps * torch.randn_like(x)), y)
@@ -124,6 +141,7 @@ def assert_alike(found, expected):
         for key, value in floats.items():
             assert torch.allclose(found[name][0][key], value, atol=2e-5), (name, key)
         assert found[name][1].epochs[-1].loss == pytest.approx(result.epochs[-1].loss, rel=1e-4), name
+        assert found[name][1].held_out_loss == pytest.approx(result.held_out_loss, rel=1e-3), name
 
 
 @pytest.fixture(scope="module")
@@ -162,6 +180,30 @@ def test_with_batch_norm_the_parts_settle_the_weights_and_the_processes_do_not(f
         assert_alike(models_of(folder, "normed team", rows, {"batch_parts": 2}), halved)
     with pytest.raises(AssertionError):
         assert_alike(whole, halved)
+
+
+@pytest.mark.slow
+def test_a_team_finds_the_same_on_held_out_images_and_outlasts_a_check_that_fails_in_a_helper(
+    folder, monkeypatch
+):
+    def result(name, model, **train):
+        rows = {"one": {"models": [f"mine.py:{model}"], "defenses": ["pgd:steps=1,mode=eval"]}}
+        ((_, found),) = models_of(folder, name, rows, train).values()
+        return found
+
+    checked = {"held_out": 101, "check": "thorough", "average": 0.5, "epoch_images": 320}
+    expected = result("checked", "random", **checked)
+    monkeypatch.chdir(folder)
+    with helped_on(["cpu"]):
+        failing = result("unchecked", "unchecked", held_out=20)
+        found = result("checked team", "random", **checked, batch_parts=3)
+    assert [epoch.clean for epoch in failing.epochs] == [None, None]
+    assert any("another process" in warning.message for warning in failing.warnings)
+    assert 0 < expected.epochs[-1].robust < expected.epochs[-1].clean < 1
+    for one, other in zip(found.epochs, expected.epochs, strict=True):
+        assert (one.clean, one.robust) == (other.clean, other.robust)
+    assert found.held_out_loss == pytest.approx(expected.held_out_loss, rel=1e-4)
+    assert (found.processes, found.warnings) == (2, expected.warnings)
 
 
 def test_the_key_has_the_processes_only_where_they_may_matter(folder, monkeypatch):
@@ -219,7 +261,7 @@ def test_the_record_of_cut_batches_outlasts_a_resume_with_more_memory(tmp_path):
 
 
 def test_a_draw_among_as_many_choices_as_a_part_has_images_is_left_alone():
-    with WholeDraws().of(range(4, 8), 8):
+    with WholeDraws(torch.device("cpu")).of(range(4, 8), 8, is_last=True):
         drawn = torch.multinomial(torch.ones(4), 50, replacement=True)
     assert len(drawn) == 50 and drawn.max() < 4
 
