@@ -1,93 +1,107 @@
 """One training on one process and on two, beside a plain script: python -m benchmarks.data_parallel
 
-It takes wall time, so nothing else may run meanwhile. RBNAS_DATA_DIR names the folder with CIFAR-10.
+It takes wall time, so nothing else may run meanwhile. It needs Linux, and CIFAR-10 in RBNAS_DATA_DIR.
 """
 
 import argparse
-import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
 import time
-from functools import partial
+from contextlib import suppress
 from pathlib import Path
-from statistics import median
 
 from benchmarks.plain_ddp import BATCH, STEPS
 
+TARGET = 1.7
+TURN_SECONDS = 20
 _MEETING = ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
 
 
-def timed(*words: str) -> tuple[float, str]:
-    started, variables = time.perf_counter(), {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
-    printed = subprocess.check_output([sys.executable, *words], text=True, env=os.environ | variables)
-    return time.perf_counter() - started, printed.strip()
+class Side:
+    """A command that runs only in its turns. A machine's speed drifts, and so all sides meet the same."""
+
+    def __init__(self, words: list[str], turn: float = TURN_SECONDS) -> None:
+        self._command, self._turn, self.seconds = [sys.executable, *words], turn, 0.0
+        self._process: subprocess.Popen[bytes] | None = None
+
+    @property
+    def is_over(self) -> bool:
+        return self._process is not None and self._process.poll() is not None
+
+    def take_turn(self) -> None:
+        started, variables = time.perf_counter(), {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+        self.send(signal.SIGCONT)
+        self._process = self._process or subprocess.Popen(
+            self._command, stdout=subprocess.DEVNULL, env=os.environ | variables
+        )
+        with suppress(subprocess.TimeoutExpired):
+            if code := self._process.wait(self._turn):
+                raise subprocess.CalledProcessError(code, self._command)
+        self.send(signal.SIGSTOP)
+        self.seconds += time.perf_counter() - started
+
+    def send(self, number: int) -> None:
+        """To the command and all that it has started."""
+        waiting = [self._process.pid] if self._process and not self.is_over else []
+        for pid in waiting:  # The list grows while the loop runs.
+            with suppress(OSError):
+                os.kill(pid, number)
+                for children in Path(f"/proc/{pid}/task").glob("*/children"):
+                    waiting += map(int, children.read_text().split())
 
 
-def ours(processes: int, images: int, device: str) -> tuple[float, float]:
-    """The seconds of the whole command, and of its steps. It holds out a fiftieth, as CIFAR-10's recipes
-    do."""
+def ours(processes: int, images: int, device: str, folder: str) -> list[str]:
+    """It holds out a fiftieth, as CIFAR-10's recipes do."""
     keys = {"epochs": 1, "epoch_images": images, "batch_size": BATCH, "held_out": images // 50, "lr": 0.05}
     settings = [
         "defaults=fixed",
         f"processes={processes}",
-        *(f"train.{key}={value}" for key, value in keys.items()),
+        *(f"train.{key}={one}" for key, one in keys.items()),
     ]
-    task = [
-        "benchmarks/reference_models.py:resnet20",
-        "--dataset",
-        "cifar10",
-        "--eps",
-        "8/255",
-        "--device",
-        device,
+    return [
+        *("-m", "robustbench_nas", "train", "benchmarks/reference_models.py:resnet20"),
+        *("--dataset", "cifar10", "--eps", "8/255", "--defense", f"pgd:steps={STEPS}"),
+        *("--device", device, "--out", f"{folder}/{processes}"),
+        *(f"--set={one}" for one in settings),
     ]
-    with tempfile.TemporaryDirectory() as folder:
-        words = [
-            *task,
-            "--defense",
-            f"pgd:steps={STEPS}",
-            "--out",
-            folder,
-            *(f"--set={one}" for one in settings),
-        ]
-        seconds, model = timed("-m", "robustbench_nas", "train", *words)
-        return seconds, json.loads(Path(model).with_name("result.json").read_bytes())["pace"]
 
 
-def plain(images: int, device: str) -> tuple[float, float]:
+def plain(images: int, device: str) -> list[str]:
     launcher = ["-m", "torch.distributed.run", *_MEETING, "--nproc-per-node", "2"]
-    seconds, steps = timed(*launcher, "-m", "benchmarks.plain_ddp", str(images), device)
-    return seconds, float(steps)
+    return [*launcher, "-m", "benchmarks.plain_ddp", str(images), device]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--images", type=int, default=20_480)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument("--rounds", type=int, default=3)
     given = parser.parse_args()
-    sides = {
-        "rbnas, one process": partial(ours, 1),
-        "rbnas, two processes": partial(ours, 2),
-        "plain script, two processes": plain,
-    }
-    seconds: dict[str, list[tuple[float, float]]] = {name: [] for name in sides}
-    for number in range(given.rounds):
-        # A machine's speed drifts, so the order is reversed in every other round.
-        for name in reversed(sides) if number % 2 else sides:
-            whole, steps = sides[name](given.images, given.device)
-            seconds[name].append((whole, steps))
-            print(f"{name}: {whole:.0f} s in all, {steps:.0f} s of steps", flush=True)
-    two = seconds.pop("rbnas, two processes")
-    for name, others in seconds.items():
-        for column, part in enumerate(["the whole command", "the steps"]):
-            ratios = [other[column] / own[column] for other, own in zip(others, two, strict=True)]
-            print(
-                f"Speed of two processes against {name}, {part}: "
-                f"{median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
-            )
+    with tempfile.TemporaryDirectory() as folder:
+        one, two, script = sides = [
+            # Its turns are longer, so that all sides end at about the same time.
+            Side(ours(1, given.images, given.device, folder), TARGET * TURN_SECONDS),
+            Side(ours(2, given.images, given.device, folder)),
+            Side(plain(given.images, given.device)),
+        ]
+        try:
+            while running := [side for side in sides if not side.is_over]:
+                for side in running:
+                    side.take_turn()
+        finally:
+            for side in sides:
+                side.send(signal.SIGCONT)
+                side.send(signal.SIGINT)
+    print(f"rbnas, two processes: {two.seconds:.0f} s")
+    for name, side, target in (
+        ("rbnas, one process", one, TARGET),
+        ("plain script, two processes", script, 1),
+    ):
+        print(
+            f"{name}: {side.seconds:.0f} s, {side.seconds / two.seconds:.2f} times as long (target {target})"
+        )
 
 
 if __name__ == "__main__":

@@ -29,7 +29,7 @@ for part; do
     estimate) "$python" -m benchmarks.gpu_estimate || echo "The estimate is not confirmed on this GPU." ;;
     nccl)
       if "$python" -c 'import torch; raise SystemExit(torch.cuda.device_count() < 2)'; then
-        "$python" -m benchmarks.data_parallel --device cuda --images 49000 --rounds 1
+        "$python" -m benchmarks.data_parallel --device cuda --images 49000
       else echo "Skipped: it needs two GPUs. The tests have used NCCL with one process."; fi ;;
     speed) "$python" -m benchmarks.speed --device cuda ${RBNAS_DATA_DIR:+--data-dir "$RBNAS_DATA_DIR"} ;;
     results) "$python" -m robustbench_nas bench --grid paper_tables --only table1 --device cuda --yes --out "$out/table1" ;;

@@ -2,7 +2,6 @@
 
 import os
 import sys
-import time
 
 import torch
 from torch import distributed
@@ -16,16 +15,12 @@ EPS, STEPS, BATCH = 8 / 255, 7, 128
 
 
 def main(images: str, kind: str) -> None:
-    """It prints the seconds of its steps."""
     distributed.init_process_group("nccl" if kind == "cuda" else "gloo")
     rank, size = distributed.get_rank(), distributed.get_world_size()
     device = torch.device(f"cuda:{os.environ['LOCAL_RANK']}" if kind == "cuda" else kind)
     data, network = open_dataset(resolve_dataset("cifar10"), None).load("train"), resnet20().to(device)
     model = DistributedDataParallel(network)
-    optimizer, started = (
-        torch.optim.SGD(model.parameters(), 0.05, 0.9, weight_decay=5e-4),
-        time.perf_counter(),
-    )
+    optimizer = torch.optim.SGD(model.parameters(), 0.05, 0.9, weight_decay=5e-4)
     for rows in torch.arange(int(images)).split(BATCH):
         x, y = data.batch(rows[rank::size], device), data.labels[rows[rank::size]].to(device)
         x_adv = (x + EPS * (2 * torch.rand_like(x) - 1)).clamp(0, 1)
@@ -35,8 +30,7 @@ def main(images: str, kind: str) -> None:
         optimizer.zero_grad()
         (loss := cross_entropy(model(x_adv), y)).backward()
         optimizer.step()
-    if loss.isfinite() and rank == 0:
-        print(time.perf_counter() - started)
+    assert loss.isfinite()
     distributed.destroy_process_group()
 
 
