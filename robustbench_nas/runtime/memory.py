@@ -29,9 +29,9 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 @contextmanager
-def freed_memory_kept() -> Iterator[None]:
+def freed_memory_kept(device: torch.device) -> Iterator[None]:
     """glibc gives a pass's activations back to the system, so that every pass pays for their page faults."""
-    if platform.libc_ver()[0] != "glibc":
+    if device.type != "cpu" or platform.libc_ver()[0] != "glibc":
         yield
         return
     libc = ctypes.CDLL(None)

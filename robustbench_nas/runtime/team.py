@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, distributed
 
-_PATIENCE = timedelta(days=7)  # The others wait for as long as the leader plans, checks or saves.
+_PATIENCE = timedelta(days=7)  # The others wait for as long as the leader plans, rehearses or saves.
 _PATIENCE_AT_START = timedelta(minutes=15)
 LOOPBACK = "127.0.0.1"
 
@@ -55,7 +55,7 @@ class Team:
 
     @contextmanager
     def together(self) -> Iterator[None]:
-        """Every process runs this block, and only `gather`s in it. An error in one ends it in all."""
+        """All run this block, `gather` equally often and exchange nothing else. An error ends it in all."""
         with self.in_step():
             try:
                 yield

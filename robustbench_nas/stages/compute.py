@@ -55,7 +55,7 @@ def compute_stage(
         collected_self_checks() as self_checks,
         noting_reads() as reads,
         plain_checkpoints(),
-        freed_memory_kept(),
+        freed_memory_kept(context.device),
     ):
         match spec:
             case SearchSpec():

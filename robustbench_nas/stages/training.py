@@ -87,7 +87,7 @@ def follow(team: Team, gpu: str, begin: Callable[[StageFolder], None]) -> None:
             with (
                 selected(device),
                 plain_checkpoints(),
-                freed_memory_kept(),
+                freed_memory_kept(device),
                 work.prepared(images, Sharing(team.size, rehearsal["finer"], team)) as training,
             ):
                 training.follow()

@@ -5,11 +5,9 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Any, TypeVar
 
-from robustbench_nas.core.results import Caveat
 from robustbench_nas.data.images import Images
 from robustbench_nas.runtime.team import ElsewhereError
-from robustbench_nas.training import diagnosis
-from robustbench_nas.training.held_out import Answers, HeldOutCheck
+from robustbench_nas.training.held_out import Answers
 from robustbench_nas.training.review import Review, Reviewer
 from robustbench_nas.training.settings import TrainSettings
 from robustbench_nas.training.trainer import Trainer
@@ -24,7 +22,9 @@ class Checks:
     def __init__(
         self, trainer: Trainer, images: Images, held: Images | None, settings: TrainSettings
     ) -> None:
-        self._trainer, self._held, self._settings = trainer, held, settings
+        self._trainer, self._settings = trainer, settings
+        if held is not None:
+            self._check = trainer.check_on(held, balanced=settings.balance)
         self._reviewed = held if held is not None and len(held) >= _FEWEST_REVIEWED else images
 
     def lead(self, check: Callable[..., Found], *arguments: int) -> Found:
@@ -53,17 +53,11 @@ class Checks:
     def loss(self) -> float:
         return self._check.measures(self._trainer.network, pgd_steps=self._settings.check_steps).loss
 
-    def escape(self, epoch: int) -> Caveat | None:
-        trainer = self._trainer
-        return diagnosis.escape(trainer.network, trainer.defense, self._check, self._settings, epoch)
+    def by_mode(self) -> tuple[float, float]:
+        return self._check.accuracy_by_mode(self._trainer.network, pgd_steps=self._settings.check_steps)
 
     def review(self, thorough: bool) -> Review:
         return self._reviewer.review(self._trainer.network, thorough=thorough)
-
-    @cached_property
-    def _check(self) -> HeldOutCheck:
-        assert self._held is not None
-        return self._trainer.check_on(self._held, balanced=self._settings.balance)
 
     @cached_property
     def _reviewer(self) -> Reviewer:

@@ -3,15 +3,12 @@
 import math
 from collections.abc import Collection, Sequence
 
-from torch import nn
-
 from robustbench_nas.attacks.gradient import reach_caveats
 from robustbench_nas.core.caveats import Code
 from robustbench_nas.core.results import Caveat, Epoch, ModelResult
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.defenses.protocol import Defense
 from robustbench_nas.training.defaults import is_large
-from robustbench_nas.training.held_out import HeldOutCheck
 from robustbench_nas.training.history import History
 from robustbench_nas.training.review import PGD_STEPS, Review
 from robustbench_nas.training.settings import TrainSettings
@@ -152,14 +149,8 @@ def failed_check(name: str, error: Exception) -> Caveat:
     return Code.TRAINING_UNCHECKED(message)
 
 
-def escape(
-    model: nn.Module, defense: Defense, check: HeldOutCheck, settings: TrainSettings, number: int
-) -> Caveat | None:
+def escape(number: int, in_eval_mode: float, in_train_mode: float) -> Caveat | None:
     """Whether, after epoch `number`, examples made in eval mode have stopped hurting in train mode."""
-    # While eps is still rising, the modes differ only because batch norm has yet to see a full attack.
-    if getattr(defense, "mode", None) != "eval" or settings.eps_share(number / settings.epochs) < 1:
-        return None
-    in_eval_mode, in_train_mode = check.accuracy_by_mode(model, pgd_steps=settings.check_steps)
     if in_train_mode - in_eval_mode <= ALARMING_GAP:
         return None
     message = (

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -66,11 +67,13 @@ class HeldOutCheck:
         Every process of the `cut`'s team must make the same calls.
         """
         self.images, self.threat, self.device = images.to(device), threat, device
-        self.seed, self._cut = derive_seed(seed, "held-out check"), cut or Cut()
+        self.seed, cut = derive_seed(seed, "held-out check"), cut or Cut()
         # The order is shuffled, because the search network normalises by each batch's own statistics.
         order = torch.randperm(len(images), generator=torch.Generator().manual_seed(self.seed))
         batches = even_batches(order, batch_size)
         self._sizes = [len(batch) for batch in batches]
+        # Parts stay about as large as in training, since batch norm in train mode reads all of one.
+        self._cut = replace(cut, count=min(cut.count, math.ceil(cut.count * self._sizes[0] / batch_size)))
         self._rows = [
             batch[rows.start : rows.stop] for batch in batches for rows, _ in self._cut.parts(len(batch))
         ]

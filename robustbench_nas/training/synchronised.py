@@ -14,7 +14,7 @@ _PLAIN = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 def synchronising(model: nn.Module) -> Callable[[], AbstractContextManager[None]]:
     """Gives a context in which stand-ins with the same tensors replace the layers.
 
-    Attacks and the leader's checks keep the originals, which exchange nothing.
+    Attacks and checks keep the originals, which exchange nothing.
     """
     places = [
         (parent, name, layer)

@@ -52,14 +52,11 @@ class Watch:
         return review
 
     def for_escape(self, number: int) -> None:
-        """Straight after an epoch, when every process has its weights.
-
-        The warning names the epoch in which the escape began, and is withdrawn if the network recovers.
-        """
+        """The warning names the epoch in which the escape began, and is withdrawn if the network recovers."""
         trainer, settings, warnings = self._trainer, self._settings, self._history.warnings
         if not self.held_out:
             return
-        if (escape := self._optional("the check for an escape", self.checks.escape, number)) is None:
+        if (escape := self._escape(number)) is None:
             warnings[:] = [warning for warning in warnings if warning.code != Code.TRAINING_ESCAPED_ATTACK]
         elif all(warning.code != escape.code for warning in warnings):
             # A plugin's `mode` may mean anything, so only our own defenses are switched.
@@ -81,6 +78,15 @@ class Watch:
         if history.adversarial:
             warnings += diagnosis.collapse(history.epochs, kept, history.best, history.at_chance)
         return warnings
+
+    def _escape(self, number: int) -> Caveat | None:
+        # While eps is still rising, the modes differ only because batch norm has yet to see a full attack.
+        is_rising = self._settings.eps_share(number / self._settings.epochs) < 1
+        if is_rising or getattr(self._trainer.defense, "mode", None) != "eval":
+            return None
+        self._trainer.brief_team(to_train=False)
+        accuracies = self._optional("the check for an escape", self.checks.by_mode)
+        return diagnosis.escape(number, *accuracies) if accuracies else None
 
     def _optional(self, name: str, check: Callable[..., Found], *arguments: int) -> Found | None:
         try:

@@ -4,7 +4,7 @@ import pytest
 
 from robustbench_nas.execution.backends import slurm_job
 from robustbench_nas.execution.backends.mailbox import Mailbox
-from robustbench_nas.execution.messages import Assignment
+from robustbench_nas.execution.messages import Assignment, Report
 
 
 def test_a_line_is_collected_once_and_only_when_whole(tmp_path):
@@ -32,5 +32,7 @@ def test_a_task_with_a_bad_gpu_ends_its_job_before_the_team_meets(tmp_path, monk
         Assignment(root=tmp_path, device="cuda", data_dir=None, compute=""),
         Mailbox(tmp_path / "box"),
     )
-    with pytest.raises(SystemExit, match="cuda:99 is left out"):
+    with pytest.raises(SystemExit):
         slurm_job.work_in_job(assignment, box, box, 1, box)
+    (report,) = map(Report.model_validate_json, box.collect())
+    assert report.event == "retired" and "cuda:99 is left out" in report.failure.message

@@ -31,8 +31,9 @@ def work_in_job(
     rank, size = int(os.environ["SLURM_PROCID"]), int(os.environ["SLURM_NTASKS"])
     if rank:
         gpu = f"cuda:{os.environ['SLURM_LOCALID']}"
-        if assignment.device.startswith("cuda") and (refusal := unfit(gpu)) and refusal.failure:
-            sys.exit(refusal.failure.message)  # That ends the job before it takes a stage.
+        if assignment.device.startswith("cuda") and (refusal := unfit(gpu)):
+            reports.post(refusal.model_dump_json())
+            sys.exit(1)  # That ends the job before it takes a stage.
         while not (addresses := meeting.collect()):
             time.sleep(PAUSE_SECONDS)
         return help_in(joined(rank, size, go_to_meeting(addresses[0], size)), gpu)
