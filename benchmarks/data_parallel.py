@@ -78,14 +78,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--images", type=int, default=20_480)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--without-script", action="store_true")
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        one, two, script = sides = [
-            # Its turns are longer, so that all sides end at about the same time.
-            Side(ours(1, given.images, given.device, folder), TARGET * TURN_SECONDS),
-            Side(ours(2, given.images, given.device, folder)),
-            Side(plain(given.images, given.device)),
-        ]
+        two = Side(ours(2, given.images, given.device, folder))
+        # One process has longer turns, so that all sides end at about the same time.
+        others = {"One process": Side(ours(1, given.images, given.device, folder), TARGET * TURN_SECONDS)}
+        if not given.without_script:
+            others["The plain script"] = Side(plain(given.images, given.device))
+        sides = [*others.values(), two]
         try:
             while running := [side for side in sides if not side.is_over]:
                 for side in running:
@@ -94,14 +95,9 @@ def main() -> None:
             for side in sides:
                 side.send(signal.SIGCONT)
                 side.send(signal.SIGINT)
-    print(f"rbnas, two processes: {two.seconds:.0f} s")
-    for name, side, target in (
-        ("rbnas, one process", one, TARGET),
-        ("plain script, two processes", script, 1),
-    ):
-        print(
-            f"{name}: {side.seconds:.0f} s, {side.seconds / two.seconds:.2f} times as long (target {target})"
-        )
+    print(f"Two processes: {two.seconds:.0f} s")
+    for name, side in others.items():
+        print(f"{name}: {side.seconds:.0f} s, {side.seconds / two.seconds:.2f} times as long")
 
 
 if __name__ == "__main__":
