@@ -89,7 +89,9 @@ class Run:
         costs, hardware = self.timing
         self._costs = {key: cost for key, cost in costs.items() if not math.isnan(cost)}
         workers = 1 if self.execution.slurm else self._workers
-        seconds = max(sum(self._costs.values()) / workers, self._longest_chain())
+        # A training's helpers take the places of other workers, and come on top if those are too few.
+        seconds = sum(cost / max(workers, self._width(key)) for key, cost in self._costs.items())
+        seconds = max(seconds, self._longest_chain())
         self.describe(console, briefly=briefly)
         if any(self._costs.values()):
             time = clock_time(math.ceil(seconds))
@@ -181,6 +183,13 @@ class Run:
         is_wide = bool(self.plan.processes) and not self.execution.leads_a_team
         return bool(self.execution.slurm) or self._workers > 1 or is_wide
 
+    def _width(self, key: str) -> int:
+        """How many of the stage's processes can compute at once."""
+        asked, execution = self.plan.processes.get(key, 1), self.execution
+        if asked == 1 or execution.slurm or execution.leads_a_team:
+            return asked
+        return min(asked, len(worker_devices(replace(execution, workers=None))))
+
     def _spread(self) -> tuple[Plan, dict[str, float]]:
         return with_shares(self.plan, self._costs, self._workers, self.execution.data_dir)
 
@@ -207,9 +216,7 @@ class Run:
         (spread, costs), ends = self._spread(), dict[str, float]()
         for stage in spread.stages:
             before = max((ends[key] for key in stage.parents), default=0)
-            ends[stage.key] = before + costs.get(stage.key, 0) / min(
-                spread.processes.get(stage.key, 1), self._workers
-            )
+            ends[stage.key] = before + costs.get(stage.key, 0) / self._width(stage.key)
         return max(ends.values())
 
 

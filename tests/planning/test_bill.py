@@ -1,6 +1,9 @@
 import numpy as np
 import pytest
+from rich.console import Console
 
+from robustbench_nas.api import runs
+from robustbench_nas.execution.options import Execution
 from robustbench_nas.grids.grid import load_grid
 from robustbench_nas.planning.bill import bill_of
 from robustbench_nas.planning.gpus import GPUS
@@ -62,3 +65,14 @@ def test_a_dry_run_has_every_profile_and_labels_an_absent_gpus_times(tmp_path):
     assert len(shown.splitlines()) <= 24 and not (tmp_path / "run").exists()
     assert "Profile a" not in rbnas(*words, "h100", "--profile", "b").out
     assert "Did you mean 'rtx4090'" in rbnas(*words, "4090").err
+
+
+@pytest.mark.parametrize(
+    ("cores", "workers", "seconds"), [(1, 1, 600), (2, 1, 300), (8, 1, 150), (8, 8, 150)]
+)
+def test_the_estimate_counts_the_processes_that_have_a_core(tmp_path, monkeypatch, cores, workers, seconds):
+    monkeypatch.setattr("robustbench_nas.execution.options._cpu_slots", lambda _: cores)
+    monkeypatch.setattr(runs, "estimate_seconds", lambda _, keys, *__: dict.fromkeys(keys, 600))
+    keys = {"models": "lenet", "dataset": "digits", "eps": 0.1, "processes": 4}
+    run = runs.plan_alone("train", keys, (), 0, tmp_path, Execution("cpu", None, workers))
+    assert run.estimate(Console(quiet=True)) == seconds
