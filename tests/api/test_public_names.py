@@ -11,7 +11,9 @@ STORED = Path(__file__).parents[1] / "formats/v1/run"
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("name", rb.__all__)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name == "audit_search")) for name in rb.__all__]
+)
 def test_a_public_name_has_an_example_that_works(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     images, labels = first_test_images("digits", None, 40)

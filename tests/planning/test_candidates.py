@@ -92,6 +92,7 @@ def test_other_test_labels_cannot_change_the_winner(chosen, tmp_path):
     assert after.models[0] == before.models[0]
 
 
+@pytest.mark.slow
 def test_candidates_serve_searched_networks_both_epochs_and_black_box_copies(tmp_path):
     search = {"space": "residual:max_multiply_adds=2e4", "scorer": "parameters", "trials": 2}
     keys = {

@@ -39,6 +39,7 @@ def chosen(network=CONVOLUTIONAL, data=PHOTOS, **written):
     return for_training(TrainSettings(**written), data, network, THREAT)
 
 
+@pytest.mark.slow
 def test_the_defaults_train_a_network_without_batch_norm_at_a_large_eps(tmp_path):
     done = rbnas("train", "lenet:width=0.25", "--dataset=digits", "--eps=0.2", "--defense=fgsm-rs",
                  "--set=train.epochs=6", "--out", tmp_path)  # fmt: skip
