@@ -11,13 +11,12 @@ import sys
 import tempfile
 import time
 from contextlib import suppress
-from pathlib import Path
 
 from benchmarks.plain_ddp import BATCH, STEPS
+from benchmarks.processes import family, torchrun
 
 TARGET = 1.7
 TURN_SECONDS = 20
-_MEETING = ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
 
 
 class Side:
@@ -45,12 +44,10 @@ class Side:
 
     def send(self, number: int) -> None:
         """To the command and all that it has started."""
-        waiting = [self._process.pid] if self._process and not self.is_over else []
-        for pid in waiting:  # The list grows while the loop runs.
-            with suppress(OSError):
-                os.kill(pid, number)
-                for children in Path(f"/proc/{pid}/task").glob("*/children"):
-                    waiting += map(int, children.read_text().split())
+        if self._process and not self.is_over:
+            for pid in family(self._process.pid):
+                with suppress(OSError):
+                    os.kill(pid, number)
 
 
 def ours(processes: int, images: int, device: str, folder: str) -> list[str]:
@@ -70,8 +67,7 @@ def ours(processes: int, images: int, device: str, folder: str) -> list[str]:
 
 
 def plain(images: int, device: str) -> list[str]:
-    launcher = ["-m", "torch.distributed.run", *_MEETING, "--nproc-per-node", "2"]
-    return [*launcher, "-m", "benchmarks.plain_ddp", str(images), device]
+    return [*torchrun(2), "-m", "benchmarks.plain_ddp", str(images), device]
 
 
 def main() -> None:

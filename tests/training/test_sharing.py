@@ -16,6 +16,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 import robustbench_nas as rb
+from benchmarks.processes import family, torchrun
 from robustbench_nas import methods
 from robustbench_nas.execution.helpers import helped_on
 from robustbench_nas.grids.grid import load_grid
@@ -370,21 +371,8 @@ def command(out, *more, launcher=(), device="cpu"):
     ]
 
 
-def torchrun(processes):
-    meeting = ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
-    return ["-m", "torch.distributed.run", *meeting, "--nproc-per-node", str(processes)]
-
-
 def descendants(process):
-    try:
-        own = [
-            int(pid)
-            for file in Path(f"/proc/{process}/task").glob("*/children")
-            for pid in file.read_text().split()
-        ]
-    except OSError:
-        return []
-    return [*own, *(pid for child in own for pid in descendants(child))]
+    return list(family(process))[1:]
 
 
 def kill_one(scheduler, victim, out, pause):
