@@ -1,30 +1,26 @@
-"""Reading a file of `torch.save` without running, or even looking for, any code that it names.
-
-`weights_only=True` refuses a whole file for one object of a class that it doesn't know. Such a file is parsed
-into inert notes on each object. Only the notes on its tensors then go to `torch.load`, in a new pickle.
-"""
+"""Reading a file of `torch.save` with `weights_only=True`, whatever objects it holds beside its tensors."""
 
 import io
-import pickle
-import sys
 import warnings
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any, ClassVar
+from typing import IO, Any
 
 import numpy as np
 import torch
 
 from robustbench_nas.core.errors import InputError
+from robustbench_nas.data.reading.stubs import Rewriter, Stub
 
-_OLD_FORMAT_HEADERS = 3
+# Before torch 1.6, a file had three headers, the content and a list of storages, and then the numbers.
+_PICKLES_OF_OLD_FORMAT = 5
 
 
 def read_saved(path: Path) -> Any:
-    """Tensors, in dicts, lists and tuples. Any other object becomes a dict of its attributes and items.
+    """Returns tensors in dicts, lists and tuples. Any other object becomes a dict of its attributes or items.
 
     A whole module, or a TorchScript one, becomes its state dict. Arrays of numbers become tensors.
     """
@@ -35,7 +31,7 @@ def read_saved(path: Path) -> Any:
             if not is_torchscript(path):
                 return _load(path)
         try:
-            return _read_as_notes(path)
+            return _plain(_load_with_stubs(path), {})
         except Exception:
             raise InputError(f"{path} is cut short, or is not a file that torch.save wrote.") from None
 
@@ -45,7 +41,7 @@ def is_torchscript(path: Path) -> bool:
 
 
 def archive_entries(path: Path) -> set[str]:
-    """The files in an archive of torch's, which keeps them all in one folder."""
+    """Lists the files in an archive of torch's, which keeps them all in one folder."""
     if not zipfile.is_zipfile(path):
         return set()
     with _archive(path) as archive:
@@ -79,168 +75,56 @@ def _load(file: Path | IO[bytes]) -> Any:
     return torch.load(file, map_location="cpu", weights_only=True)
 
 
-class _Note:
-    """What a pickle says to do with one class or function. Each name gets a subclass."""
-
-    module: ClassVar[str] = ""
-    name: ClassVar[str] = ""
-    arguments: tuple[Any, ...]
-    state: Any
-    items: dict[Any, Any]
-
-    def __new__(cls, *arguments: Any, **_: Any) -> "_Note":
-        note = super().__new__(cls)
-        note.arguments, note.state, note.items = arguments, None, {}
-        return note
-
-    def __call__(self, *arguments: Any) -> "_Note":
-        return _Note(*arguments)
-
-    def __setstate__(self, state: Any) -> None:
-        self.state = state
-
-    def __setitem__(self, key: Any, value: Any) -> None:
-        self.items[key] = value
-
-    def extend(self, values: Iterable[Any]) -> None:
-        self.items.update(list(enumerate(values, len(self.items))))
-
-
-class _Storage(_Note):
-    """Its argument says where in the file a tensor's numbers are."""
-
-
-class _Parser(pickle.Unpickler):
-    """It imports nothing, and the only thing that a pickle can make it call is `_Note`."""
-
-    def __init__(self, file: IO[bytes]) -> None:
-        super().__init__(file, encoding="latin1")
-        self.storages: list[_Storage] = []
-
-    def find_class(self, module: str, name: str) -> type[_Note]:
-        return type("Note", (_Note,), {"module": module, "name": name})
-
-    def persistent_load(self, place: Any) -> _Note:
-        if place[0] != "storage":  # The old format also keeps each module's class, with its source.
-            return place[1]
-        self.storages.append(storage := _Storage(place))
-        return storage
-
-
-def _read_as_notes(path: Path) -> Any:
-    rewritten = io.BytesIO()
+def _load_with_stubs(path: Path) -> Any:
+    rewriter, copy = Rewriter(), io.BytesIO()
     if zipfile.is_zipfile(path):
-        with zipfile.ZipFile(path) as old, zipfile.ZipFile(rewritten, "w") as new:
-            folder = old.namelist()[0].partition("/")[0]
-            content, tensors, cleaned = _parsed(io.BytesIO(old.read(f"{folder}/data.pkl")))
-            new.writestr(f"{folder}/data.pkl", cleaned)
+        with zipfile.ZipFile(path) as old, zipfile.ZipFile(copy, "w") as new:
             for name in old.namelist():
-                if name.partition("/")[2].startswith(("data/", "version", ".data/version", "byteorder")):
+                if (entry := name.partition("/")[2]) == "data.pkl":
+                    new.writestr(name, rewriter.rewrite(io.BytesIO(old.read(name))))
+                elif entry.startswith(("data/", "version", ".data/version", "byteorder")):
                     new.writestr(name, old.read(name))
     else:
         with path.open("rb") as file:
-            for _ in range(_OLD_FORMAT_HEADERS):
-                pickle.dump(_Parser(file).load(), rewritten, protocol=2)
-            content, tensors, cleaned = _parsed(file)
-            rewritten.write(cleaned)
-            pickle.dump(_Parser(file).load(), rewritten, protocol=2)
-            rewritten.write(file.read())
-    rewritten.seek(0)
-    loaded, _ = _load(rewritten)
-    return _plain(content, {id(note): tensor for note, tensor in zip(tensors, loaded, strict=True)})
-
-
-def _parsed(file: IO[bytes]) -> tuple[Any, list[_Note], bytes]:
-    """The notes, those of them that are tensors, and a pickle of only these and of every storage."""
-    parser, cleaned = _Parser(file), io.BytesIO()
-    content = parser.load()
-    tensors, waiting, seen = [], [content], set()
-    while waiting:
-        if id(value := waiting.pop()) in seen:
-            continue
-        seen.add(id(value))
-        if _is_tensor(value):
-            tensors.append(value)
-        elif isinstance(value, _Note):
-            waiting += [value.arguments, value.state, value.items]
-        elif isinstance(value, dict | list | tuple):
-            waiting += value.values() if isinstance(value, dict) else value
-    _TensorWriter(cleaned, protocol=2).dump((_real(tensors), _real(parser.storages)))
-    return content, tensors, cleaned.getvalue()
-
-
-def _is_tensor(value: Any) -> bool:
-    return (
-        isinstance(value, _Note)
-        and value.module == "torch._utils"
-        and value.name.startswith(("_rebuild_tensor", "_rebuild_qtensor"))
-    )
-
-
-class _Call:
-    def __init__(self, function: Any, arguments: tuple[Any, ...]) -> None:
-        self.function, self.arguments = function, arguments
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return self.function, self.arguments
-
-
-class _TensorWriter(pickle.Pickler):
-    def persistent_id(self, value: Any) -> Any:
-        return _real(value.arguments[0]) if isinstance(value, _Storage) else None
-
-
-def _real(value: Any) -> Any:
-    """A tensor's note with torch's own names in it, only to be pickled again. `torch.load` vets them."""
-    if isinstance(value, list | tuple):
-        return type(value)(map(_real, value))
-    if isinstance(value, type):
-        note: Any = value
-        assert note.module in ("torch", "torch._utils", "torch.storage")
-        return vars(sys.modules[note.module])[note.name]
-    if _is_tensor(value):
-        return _Call(_real(type(value)), _real(value.arguments))
-    # The only other object in a tensor is its empty dict of hooks.
-    return {} if isinstance(value, _Note) and not isinstance(value, _Storage) else value
+            copy.writelines([*(rewriter.rewrite(file) for _ in range(_PICKLES_OF_OLD_FORMAT)), file.read()])
+    copy.seek(0)
+    with torch.serialization.safe_globals(rewriter.safe_globals):
+        return _load(copy)
 
 
 def _plain(value: Any, done: dict[int, Any]) -> Any:
-    if isinstance(value, type):
-        note: Any = value
-        is_dtype = note.module == "torch" and isinstance(vars(torch).get(note.name), torch.dtype)
-        return vars(torch)[note.name] if is_dtype else None
-    if not isinstance(value, _Note | dict | list | tuple):
-        return value
-    if id(value) not in done:
+    if isinstance(value, tuple):
+        return tuple(_plain(item, done) for item in value)
+    if isinstance(value, torch.Tensor):
+        return done.setdefault(id(value), value.detach())  # This drops the stub that stands for its hooks.
+    if isinstance(value, Stub) and id(value) not in done:
         done[id(value)] = None  # An object that holds itself finds this.
-        if isinstance(value, _Note):
-            done[id(value)] = _plain_note(value, done)
-        elif isinstance(value, dict):
-            done[id(value)] = {key: _plain(item, done) for key, item in value.items()}
-        else:
-            done[id(value)] = type(value)(_plain(item, done) for item in value)
-    return done[id(value)]
+        done[id(value)] = _plain_stub(value, done)
+    return None if isinstance(value, type) else done.get(id(value), value)
 
 
-def _plain_note(note: _Note, done: dict[int, Any]) -> Any:
-    if note.module.partition(".")[0] == "numpy":
+def _plain_stub(stub: Stub, done: dict[int, Any]) -> Any:
+    if stub.name.startswith("numpy."):
         try:
-            return _from_numpy(note)
+            return _from_numpy(stub)
         except (TypeError, ValueError, LookupError, AttributeError):  # It holds no numbers.
             return None
-    if note.name.startswith("_rebuild_parameter"):
-        return _plain(note.arguments[0], done)
-    arguments, state, items = (_plain(part, done) for part in (note.arguments, note.state, note.items))
+    items = {key: _plain(item, done) for key, item in stub.items.items()}
+    if stub.name == "builtins.list":
+        return list(items.values())
+    arguments, state = _plain(stub.arguments, done), _plain(stub.state, done)
+    if stub.name == "collections.OrderedDict":  # Python 2 wrote its items as an argument.
+        return dict(*arguments) | items
     attributes = state if isinstance(state, dict) else {}
-    if "training" in attributes and ("_modules" in attributes or note.module.startswith("__torch__")):
+    if "training" in attributes and ("_modules" in attributes or stub.name.startswith("__torch__")):
         return _state_dict(attributes)
-    if items or attributes:
+    if items or attributes or not arguments:
         return items or attributes
-    return arguments[0] if len(arguments) == 1 else arguments
+    return arguments[0] if len(arguments) == 1 or "._rebuild_parameter" in stub.name else arguments
 
 
 def _state_dict(attributes: dict[str, Any]) -> dict[str, Any]:
-    """Of a module whose parts are state dicts already. TorchScript has them all as plain attributes."""
+    """The module's parts are state dicts already. TorchScript has them all as plain attributes."""
     if "_modules" in attributes:
         unsaved = attributes.get("_non_persistent_buffers_set") or ()
         parts = attributes["_parameters"] | attributes["_buffers"] | attributes["_modules"]
@@ -254,19 +138,16 @@ def _state_dict(attributes: dict[str, Any]) -> dict[str, Any]:
     return state
 
 
-def _from_numpy(note: _Note) -> torch.Tensor:
-    if note.name == "scalar":
-        (dtype, content), shape, is_fortran = note.arguments, (), False
-    elif note.name == "_frombuffer":
-        content, dtype, shape, order = note.arguments
+def _from_numpy(stub: Stub) -> torch.Tensor:
+    if stub.name.endswith(".scalar"):
+        (dtype, content), shape, is_fortran = stub.arguments, (), False
+    elif stub.name.endswith("._frombuffer"):
+        content, dtype, shape, order = stub.arguments
         is_fortran = order == "F"
     else:
-        _, shape, dtype, is_fortran, content = note.state
-    if isinstance(content, _Note):  # Protocol 2 writes bytes as a call that encodes a text.
-        content = content.arguments[0]
-    numbers = np.frombuffer(
-        content.encode("latin1") if isinstance(content, str) else content,
-        np.dtype(str(dtype.arguments[0])).newbyteorder(dtype.state[1]),
-    )
+        _, shape, dtype, is_fortran, content = stub.state
+    # Protocol 2 writes bytes as a call that encodes a text.
+    text = content.arguments[0] if isinstance(content, Stub) else content
+    numbers = np.frombuffer(text.encode("latin1"), np.dtype(dtype.arguments[0]).newbyteorder(dtype.state[1]))
     native = numbers.astype(numbers.dtype.newbyteorder("="))
     return torch.from_numpy(native.reshape(shape, order="F" if is_fortran else "C"))
