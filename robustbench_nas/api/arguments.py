@@ -15,7 +15,7 @@ import torch
 from rich.console import Console
 
 from robustbench_nas.api.runs import Run
-from robustbench_nas.core.errors import InputError, suggest
+from robustbench_nas.core.errors import InputError, explaining_full_disk, suggest
 from robustbench_nas.core.paths import PathLike, user_path
 from robustbench_nas.data.in_memory import in_memory
 from robustbench_nas.execution.options import Execution, SlurmOptions
@@ -84,7 +84,7 @@ class Arguments:
                 warnings.warn(message, stacklevel=4)
         threads = torch.get_num_threads()
         try:
-            with torch.inference_mode(False), torch.enable_grad():
+            with explaining_full_disk(), torch.inference_mode(False), torch.enable_grad():
                 yield Console(markup=False, highlight=False, emoji=False, stderr=True, quiet=not progress)
         finally:
             torch.set_num_threads(threads)

@@ -9,7 +9,7 @@ from typing import Any
 
 from rich.console import Console
 
-from robustbench_nas.core.errors import InputError, suggest
+from robustbench_nas.core.errors import InputError, explaining_full_disk, suggest
 from robustbench_nas.core.paths import PathLike, user_path
 from robustbench_nas.execution.display import progress_bars
 from robustbench_nas.plugins.objects import named
@@ -48,7 +48,8 @@ def compare_strategies(
     names = [problems] if isinstance(problems, str | os.PathLike) else problems
     loaded = _load([os.fspath(name) for name in names], decisions, columns, unit)
     if out:
-        user_path(out).mkdir(parents=True, exist_ok=True)
+        with explaining_full_disk():
+            user_path(out).mkdir(parents=True, exist_ok=True)
     texts = [
         named("strategies", one)
         for one in (strategies if isinstance(strategies, list | tuple) else [strategies])

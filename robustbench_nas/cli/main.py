@@ -21,7 +21,13 @@ from robustbench_nas.cli import (
 )
 from robustbench_nas.cli.declaring import add_command
 from robustbench_nas.cli.options import stderr
-from robustbench_nas.core.errors import BrokenProofError, DeviceError, InputError, PluginError
+from robustbench_nas.core.errors import (
+    BrokenProofError,
+    DeviceError,
+    InputError,
+    PluginError,
+    explaining_full_disk,
+)
 from robustbench_nas.core.text import printable
 from robustbench_nas.core.version import VERSION
 
@@ -54,7 +60,8 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A Windows code page lacks most characters.
     try:
-        app(prog_name="rbnas")
+        with explaining_full_disk():
+            app(prog_name="rbnas")
     except InputError as error:
         _fail(error, 2)
     except (BrokenProofError, DeviceError, PluginError, OSError) as error:

@@ -9,6 +9,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from robustbench_nas.core.errors import explaining_full_disk
 from robustbench_nas.data.images import as_floats
 
 _HASHED_AT_A_TIME = 64
@@ -19,17 +20,20 @@ class Spool:
 
     def __init__(self, shape: torch.Size) -> None:
         self.shape = shape
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115 (It lives as long as this object.)
-        weakref.finalize(self, self._file.close)
+        with explaining_full_disk():
+            self._file = tempfile.TemporaryFile()  # noqa: SIM115 (It lives as long as this object.)
+        weakref.finalize(self, self._file.raw.close)  # A flush would only fail again on a full disk.
         self._places: list[tuple[int, torch.dtype]] = []
 
     def add(self, pixels: Tensor) -> None:
         if pixels.is_floating_point():
             levels = (255 * pixels).round().byte()
             pixels = levels if torch.equal(as_floats(levels), pixels) else pixels
-        for image in pixels:
-            self._places.append((self._file.tell(), image.dtype))
-            self._file.write(image.contiguous().numpy().data)
+        with explaining_full_disk(f"{tempfile.gettempdir()}, which TMPDIR sets"):
+            for image in pixels:
+                self._places.append((self._file.tell(), image.dtype))
+                self._file.write(image.contiguous().numpy().data)
+            self._file.flush()
 
     def read(self, rows: Iterable[int]) -> Tensor:
         images = []

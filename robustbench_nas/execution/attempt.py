@@ -1,6 +1,5 @@
 """One try at one stage: claim it, compute it, and store its record or its failure."""
 
-import errno
 import logging
 import pkgutil
 import traceback
@@ -9,7 +8,15 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from functools import partial
 
-from robustbench_nas.core.errors import DeviceError, DivergedError, InputError, PluginError, UselessModelError
+from robustbench_nas.core.errors import (
+    DeviceError,
+    DiskFullError,
+    DivergedError,
+    InputError,
+    PluginError,
+    UselessModelError,
+    is_disk_full,
+)
 from robustbench_nas.core.manifest import StagesNeededError
 from robustbench_nas.core.records import Failure, Record
 from robustbench_nas.execution.messages import Assignment, Report, retired
@@ -95,9 +102,9 @@ def blames_the_device(device: str, error: BaseException) -> Report | None:
 
 
 def describe_error(error: BaseException) -> Failure:
-    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-        advice = "Free some space, then run the same command to go on."
-        return Failure(cause="disk", message=_storable(f"The disk is full ({error}). {advice}"))
+    if is_disk_full(error):
+        explained = DiskFullError(error.errno, error.strerror, error.filename)
+        return Failure(cause="disk", message=_storable(str(explained)))
     speaks_for_itself = isinstance(
         error, DeviceError | DivergedError | InputError | PluginError | UselessModelError
     )

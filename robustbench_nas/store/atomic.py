@@ -7,9 +7,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+from robustbench_nas.core.errors import explaining_full_disk
+
 ABANDONED_AFTER_SECONDS = 3600
 
 
+@explaining_full_disk()
 def write_atomically(path: Path, content: bytes | str) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")

@@ -24,7 +24,7 @@ class ClaimedError(Exception):
 def claim(stage: StageFolder) -> Iterator[None]:
     """Be the only process that writes to the stage, or raise ClaimedError."""
     stage.path.mkdir(parents=True, exist_ok=True)
-    with _locked(stage):
+    with holding(stage):
         remove_leftovers(stage.path, is_locked=lambda file: file != stage.spec_file)
         try:
             _holder_file(stage).write_text(this_process(), encoding="utf-8")
@@ -34,13 +34,13 @@ def claim(stage: StageFolder) -> Iterator[None]:
 
 
 def holder(stage: StageFolder) -> str | None:
-    """The living process that has claimed the stage, in words."""
+    """Describes the living process that has claimed the stage."""
     try:
         name = _holder_file(stage).read_text(encoding="utf-8")
     except FileNotFoundError:
         return None
     try:
-        with _locked(stage):
+        with holding(stage):
             return None
     except (ClaimedError, OSError):  # In a read-only folder the lock cannot be tried, so the name stands.
         return name
@@ -52,7 +52,8 @@ def this_process() -> str:
 
 
 @contextmanager
-def _locked(stage: StageFolder) -> Iterator[None]:
+def holding(stage: StageFolder) -> Iterator[None]:
+    """Locks the stage or raises ClaimedError. It writes nothing, so it works on a full disk."""
     with ExitStack() as held:
         try:
             held.enter_context(locked(stage.path / "lock", patience=PATIENCE_SECONDS))

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from robustbench_nas.core.manifest import STAGE_KEY
-from robustbench_nas.store.claims import ClaimedError, claim, holder
+from robustbench_nas.store.claims import ClaimedError, holder, holding
 from robustbench_nas.store.live import live_stages
 from robustbench_nas.store.run_folder import RunFolder
 
@@ -17,11 +17,11 @@ from robustbench_nas.store.run_folder import RunFolder
 class UnusedStage:
     key: str
     size: int
-    """In bytes."""
+    """The size is in bytes."""
 
 
 def unused_stages(run: RunFolder) -> list[UnusedStage]:
-    """The largest come first."""
+    """Lists the stages that no plan uses, the largest first."""
     stages = [UnusedStage(key, _size(run, key)) for key in _unused_keys(run)]
     return sorted(stages, key=lambda stage: -stage.size)
 
@@ -37,7 +37,7 @@ def remove_stages(run: RunFolder, stages: Iterable[UnusedStage]) -> list[UnusedS
                 if folder.path.is_symlink():
                     folder.path.unlink()  # What it points to belongs to another run.
                 else:
-                    with claim(folder):
+                    with holding(folder):
                         folder.record_file.unlink(missing_ok=True)
                     shutil.rmtree(folder.path)
                 removed.append(stage)
@@ -47,7 +47,8 @@ def remove_stages(run: RunFolder, stages: Iterable[UnusedStage]) -> list[UnusedS
 def _unused_keys(run: RunFolder) -> list[str]:
     run.plans()  # This refuses a folder that is no run's, before anything is written there.
     with run.plans_locked():
-        needed = live_stages(run) | {stage.key for plan in run.plans() for stage in plan.stages}
+        plans = [*run.plans(), *run.plans_of_other_profiles()]
+        needed = live_stages(run) | {stage.key for plan in plans for stage in plan.stages}
     stored = run.stored_keys()
     needed.update(key for key in stored if key not in needed and holder(run.stage(key)))
     # A spec names its parents, and may also name a file in another stage's folder, such as its weights.

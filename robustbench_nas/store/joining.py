@@ -109,7 +109,7 @@ def _is_same(one: SeedRun, other: SeedRun) -> bool:
 
 
 def _identified(rows: Sequence[Row]) -> Iterator[tuple[tuple[str, int], Row]]:
-    """Each row under what it is called. Rows that are called the same are told apart by their order."""
+    """Pairs each row with its name. Rows of the same name are told apart by their order."""
     seen: Counter[str] = Counter()
     for row in rows:
         called = row.model_dump_json(exclude={"runs"})

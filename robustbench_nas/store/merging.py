@@ -73,7 +73,7 @@ class _Copier:
         for stage in (stage for plan in plans for stage in plan.stages):
             self.parents[stage.key].update(stage.parents)
         self.made_from: dict[tuple[RunFolder, str], dict[str, str]] = {}
-        """For each finished stage of each source, the digests of the parents that it read."""
+        """It holds the digests of the parents that each source's finished stages read."""
         for source in sources:
             for key in source.stored_keys():
                 if record := source.stage(key).record():

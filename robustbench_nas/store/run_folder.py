@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from robustbench_nas.core.errors import InputError
+from robustbench_nas.core.errors import InputError, explaining_full_disk
 from robustbench_nas.core.manifest import STAGE_KEY, Manifest, PlannedStage
 from robustbench_nas.core.values import digest
 from robustbench_nas.store.atomic import remove_leftovers, write_atomically
@@ -33,7 +33,7 @@ class RunFolder:
 
     @property
     def report_folder(self) -> Path:
-        """report/ for the folder's first grid, whose links then stay good. Later grids go in reports/."""
+        """The first grid has report/, so that its links stay good. Later grids go in reports/."""
         if first := self._first_grid():
             name = _file_name(self.grid or self.manifest().grid)
             if name != first:
@@ -44,17 +44,17 @@ class RunFolder:
         return StageFolder(self.root / "stages" / key)
 
     def as_stored(self, spec: Spec) -> Spec:
-        """`spec`, or the one under whose key an earlier release stored the same stage here."""
+        """Returns `spec`, or the one under whose key an earlier release stored the same stage here."""
         stages = self.root / "stages"
         return from_format_2.spec_as_stored(from_format_1.spec_as_stored(spec, stages), stages)
 
     def stored_keys(self) -> list[str]:
-        """Every stage that has a folder, whether or not a plan uses it."""
+        """Lists every stage that has a folder, whether or not a plan uses it."""
         paths = sorted(self.root.glob("stages/*"))
         return [path.name for path in paths if re.fullmatch(STAGE_KEY, path.name) and path.is_dir()]
 
     def unfinished(self, stages: Iterable[PlannedStage]) -> dict[str, PlannedStage]:
-        """Those without a record, and their dependants, which a new model or genotype may outdate."""
+        """Returns the stages without a record, and their dependants, which a new parent may outdate."""
         found: dict[str, PlannedStage] = {}
         for stage in stages:
             if self.stage(stage.key).record() is None or any(parent in found for parent in stage.parents):
@@ -76,10 +76,14 @@ class RunFolder:
         return named[-1].model_copy(update={"stages": tuple(stages.values())})
 
     def plans(self) -> list[Manifest]:
-        """The last plan of each grid, and those of all lone searches and trainings. run.json's comes last."""
+        """Returns each grid's last plan and those of all lone stages. That of run.json comes last."""
         latest = self._read(self.manifest_file)
         files = [*self._grid_files(), *sorted(self._plans_folder.glob("lone/*.json"))]
         return [*(plan for plan in map(self._read, files) if plan != latest), latest]
+
+    def plans_of_other_profiles(self) -> list[Manifest]:
+        """Returns the last plan of each profile that another profile of its grid has replaced."""
+        return [self._read(file) for file in sorted(self._plans_folder.glob("profiles/[!.]*.json"))]
 
     def has_several_grids(self) -> bool:
         return len(self._grid_files()) > 1
@@ -94,16 +98,19 @@ class RunFolder:
             if not self._first_grid():
                 with suppress(InputError):
                     self._keep(self._read(self.manifest_file))
+            self._set_aside_other_profile(manifest)
             self._keep(manifest)
+            self._profile_file(manifest).unlink(missing_ok=True)
             if manifest.tables or not self._first_grid():
                 write_atomically(self.manifest_file, manifest.model_dump_json())
 
     @contextmanager
     def plans_locked(self) -> Iterator[None]:
         """While this lasts, no other process stores a plan here. It may be entered twice."""
-        self._plans_folder.mkdir(parents=True, exist_ok=True)
-        with locked(self._plans_folder / "lock", is_reentrant=True):
-            yield
+        with explaining_full_disk():
+            self._plans_folder.mkdir(parents=True, exist_ok=True)
+            with locked(self._plans_folder / "lock", is_reentrant=True):
+                yield
 
     @property
     def _plans_folder(self) -> Path:
@@ -120,8 +127,18 @@ class RunFolder:
             return self._grid_file(manifest.grid)
         return self._plans_folder / "lone" / f"{digest([stage.key for stage in manifest.stages])}.json"
 
+    def _profile_file(self, manifest: Manifest) -> Path:
+        name = f"{_file_name(manifest.grid)}.{_file_name(manifest.profile or '')}.json"
+        return self._plans_folder / "profiles" / name
+
+    def _set_aside_other_profile(self, manifest: Manifest) -> None:
+        with suppress(InputError):
+            earlier = self._read(self._file_for(manifest))
+            if earlier.tables and earlier.profile != manifest.profile:
+                write_atomically(self._profile_file(earlier), earlier.model_dump_json())
+
     def _first_grid(self) -> str | None:
-        """The file name of the grid that owns report/. It gives that up when its plan is deleted."""
+        """Names the file of the grid that owns report/. It gives that up when its plan is deleted."""
         with suppress(OSError, ValueError):
             name = (self._plans_folder / "first.txt").read_text(encoding="utf-8").strip()
             if (self._plans_folder / f"{name}.json").exists():
@@ -146,6 +163,6 @@ class RunFolder:
 
 
 def _file_name(grid: str) -> str:
-    """A grid's name as a file name that no other grid has, even on a disk that ignores case."""
+    """Makes a file name that no other grid has, even on a disk that ignores case."""
     plain = re.sub("[^a-z0-9_-]+", "-", grid.lower())[:64]
     return grid if plain == grid else f"{plain}-{digest(grid)[:8]}"

@@ -40,7 +40,7 @@ class StageFolder:
         return sorted(self.path.glob("adversarial-*.npz"))
 
     def epochs_so_far(self) -> tuple[Epoch, ...]:
-        """Those of a training that has no record, without the defense's own numbers."""
+        """Reads the epochs of a training that has no record, without the defense's own numbers."""
         with (
             suppress(OSError, ValueError, KeyError),
             (self.path / "curves.csv").open(encoding="utf-8") as file,
@@ -154,7 +154,7 @@ class StageFolder:
 
 
 def _read_digest(file: Path) -> str | None:
-    """None if the file holds no digest."""
+    """Returns None if the file holds no digest."""
     with suppress(OSError, ValueError):
         stated = file.read_text(encoding="utf-8-sig").strip()
         if re.fullmatch("[0-9a-f]{16}", stated):
@@ -164,7 +164,7 @@ def _read_digest(file: Path) -> str | None:
 
 @lru_cache(maxsize=1)
 def _digests_used(stages: Path, _modified: int) -> dict[str, set[str]]:
-    """For each stage, the digests that its children recorded. One scan serves many damaged stages."""
+    """Finds the digests that each stage's children recorded. One scan serves many damaged stages."""
     used: dict[str, set[str]] = {}
     for file in stages.glob("*/result.json"):
         with suppress(OSError, ValidationError, InputError):

@@ -129,3 +129,18 @@ def test_real_seeds_merged_are_the_run_that_one_machine_makes(tmp_path):
     assert "0 computed" in bench("all", [3, 7]).err
     bench("longer", [5], "--set", "train.epochs=2")
     assert "epochs = 1 and 2" in rbnas("merge", tmp_path / "longer", "--out", tmp_path / "all").err
+
+
+def test_cleaning_keeps_the_last_plan_of_every_profile(tmp_path):
+    run = RunFolder(tmp_path)
+    for profile, stage in (
+        (None, "plain"),
+        ("paper", "old"),
+        ("demo", "small"),
+        ("paper", "new"),
+        ("x", "last"),
+    ):
+        store(run, stage)
+        run.write_manifest(plan("grid", stage).model_copy(update={"profile": profile}))
+    assert [stage.key for stage in unused_stages(run)] == [key("old")]
+    assert [one.profile for one in run.plans()] == ["x"]
