@@ -40,7 +40,7 @@ from robustbench_nas.planning.storing import store_manifest, store_shares
 from robustbench_nas.reporting.report import Report, load_report, write_report
 from robustbench_nas.runtime.devices import hardware_name, pick_device
 from robustbench_nas.searching.settings import DEFAULT_STRATEGY
-from robustbench_nas.stages.inputs import forget_images
+from robustbench_nas.stages.inputs import a_training_of, forget_images
 from robustbench_nas.stages.searching import forget_searches
 from robustbench_nas.store.live import counting_on
 from robustbench_nas.store.run_folder import RunFolder
@@ -65,7 +65,7 @@ class Run:
     """Plans the same work with `defaults = "fixed"`, of which the folder may hold results."""
     _costs: dict[str, float] = field(default_factory=dict)
     _manifest: Manifest | None = None
-    """It is kept, because another command may replace the stored one meanwhile."""
+    """The manifest is kept, because another command may replace the stored one meanwhile."""
 
     @cached_property
     def pending(self) -> list[str]:
@@ -73,7 +73,7 @@ class Run:
 
     @cached_property
     def timing(self) -> Timing:
-        """Of the stages that are left, on this machine."""
+        """Times the stages that are left, on this machine."""
         execution = self.execution
         # A login node may lack the device that its jobs will have.
         devices = devices_named("auto" if execution.slurm else execution.device)
@@ -123,6 +123,7 @@ class Run:
             console.print(printable(line), soft_wrap=True)
 
     def start(self, command: str, console: Console) -> Summary:
+        self._refuse_missing_extra_images()
         spread, costs = self._spread()
         with counting_on(self.folder, spread.specs):
             self._manifest = store_manifest(
@@ -158,7 +159,7 @@ class Run:
         return report
 
     def own_report(self) -> Report:
-        """Of this plan's rows alone, without any that earlier commands left in the folder."""
+        """Reports this plan's rows alone, without any that earlier commands left in the folder."""
         assert self._manifest is not None
         return load_report(self.folder, self._manifest.model_copy(update={"tables": tuple(self.plan.tables)}))
 
@@ -206,6 +207,17 @@ class Run:
             lines[_MOST_NOTES:] = ["The settings of the others are in each stage's spec.json."]
         return lines
 
+    def _refuse_missing_extra_images(self) -> None:
+        """Planning lets this pass, so that a recipe can be estimated before its images are fetched."""
+        for stage in self.plan.stages:
+            training = a_training_of(self.plan.specs[stage.key])
+            if training and training.settings.extra_share and not training.extra_images:
+                raise InputError(
+                    f"{stage.label}: {training.settings.extra_share:.0%} of each batch is to be extra "
+                    "images, but no file is named. Set train.extra_images to their .npz, or set "
+                    "train.extra_share = 0 to train without them."
+                )
+
     def _warn_of_reused(self, console: Console) -> None:
         records = (self.folder.stage(key).record() for key in self.plan.specs.keys() - self.pending)
         faults = (record.warning(Code.POOLING_FAULT) for record in filter(None, records))
@@ -244,7 +256,7 @@ def plan_grid(grid: Grid, only: Sequence[str], out: Path | None, execution: Exec
 def plan_alone(
     kind: LoneStage, keys: Layer, settings: Sequence[str], seed: int, out: Path, execution: Execution
 ) -> Run:
-    """One search or training, as a stage of the grid that `keys` and `settings` describe."""
+    """Plans one search or training, as a stage of the grid that `keys` and `settings` describe."""
     grid = settle_alone(kind, keys, settings, seed)
     folder = prepare_folder(out, grid, execution)
     inputs = Inputs(execution.data_dir, is_tested=False)

@@ -1,6 +1,5 @@
 """The user's files that a training reads: weights to start from, and extra images."""
 
-import logging
 from pathlib import Path
 from typing import TypedDict
 
@@ -12,10 +11,7 @@ from robustbench_nas.core.paths import user_path
 from robustbench_nas.data.reading.extra_images import ExtraImages
 from robustbench_nas.models.io.checkpoints import split_key
 from robustbench_nas.training.curves import check_tensorboard
-from robustbench_nas.training.diagnosis import missing_extra_images
 from robustbench_nas.training.settings import TrainSettings
-
-log = logging.getLogger("robustbench_nas")
 
 
 class TrainingFiles(TypedDict):
@@ -38,8 +34,6 @@ def training_files(settings: TrainSettings, info: DataInfo, base: Path) -> Train
         files["extra_images"] = UsedFile(
             name="images", path=str(path), digest=ExtraImages(path, info).digest()
         )
-    elif settings.extra_share:
-        log.warning("%s", missing_extra_images(settings).message)
     return files
 
 

@@ -11,9 +11,8 @@ from robustbench_nas.defenses.protocol import Defense
 from robustbench_nas.training.defaults import is_large
 from robustbench_nas.training.history import History
 from robustbench_nas.training.review import PGD_STEPS, Review
-from robustbench_nas.training.settings import TrainSettings
 
-_CURE = "Give the defense mode=train."
+_HINT = "Give the defense mode=train."
 ALARMING_GAP = 0.2
 """Two held-out accuracies that should be alike are taken to disagree if they differ by more than this."""
 _HARDLY_HURT = 0.9
@@ -43,19 +42,11 @@ def leaked_extra_images(count: int) -> Caveat:
     return Code.TRAINING_LEFT_OUT_IMAGES(message)
 
 
-def missing_extra_images(settings: TrainSettings) -> Caveat:
-    message = (
-        f"{settings.extra_share:.0%} of each batch was meant to be extra images, but no file is named, so "
-        "the training has only the dataset's own. Set train.extra_images, or train.extra_share = 0."
-    )
-    return Code.TRAINING_NO_EXTRA_IMAGES(message)
-
-
 def collapse(epochs: Sequence[Epoch], kept: int, best: int, at_chance: Collection[int] = ()) -> list[Caveat]:
     """`kept` and `best` are epochs, counted from 1."""
     outcome = f"Epoch {kept}'s weights were kept."
     if kept != best:
-        outcome += f' Epoch {best} was the best; to use it, set keep = "best" or judge both epochs.'
+        outcome += f' Epoch {best} was the best; to use it, set keep = "best" or evaluate both epochs.'
     peak = 0.0
     for number, epoch in enumerate(epochs, start=1):
         if epoch.robust is None:
@@ -72,7 +63,7 @@ def collapse(epochs: Sequence[Epoch], kept: int, best: int, at_chance: Collectio
 
 
 def fall(history: History, held_out: int) -> str | None:
-    """The sign of a collapse in the last epoch, if it is beyond the noise of so many held-out images."""
+    """Describes a collapse in the last epoch, if it is beyond the noise of so many held-out images."""
     now, peak = history.epochs[-1].robust, history.epochs[history.best - 1].robust
     if not history.adversarial or now is None or peak is None or history.best in history.at_chance:
         return None
@@ -81,9 +72,9 @@ def fall(history: History, held_out: int) -> str | None:
 
 
 def fooling(review: Review, threat: ThreatModel, to_beat: float = 0.0) -> str | None:
-    """The sign that a strong attack leaves far fewer images than a weak one does.
+    """Describes catastrophic overfitting: a strong attack leaves far fewer images than a weak one does.
 
-    Such a gap often closes by itself. Unless it is vast, it passes while the strong figure is over `to_beat`.
+    Such a gap often closes by itself. Unless it is vast, it passes while the strong result is over `to_beat`.
     """
     if (found := review.robustness) is None:
         return None
@@ -98,7 +89,7 @@ def fooling(review: Review, threat: ThreatModel, to_beat: float = 0.0) -> str | 
 
 
 def uselessness(review: Review, threat: ThreatModel, *, was_strengthened: bool) -> str | None:
-    """Without a stronger attack, a fooled network is the defense's honest result, and gets a warning."""
+    """Says why the training failed. Without a stronger attack, catastrophic overfitting only warns."""
     answers, robustness = review
     if answers.is_at_chance:
         return (
@@ -156,21 +147,21 @@ def escape(number: int, in_eval_mode: float, in_train_mode: float) -> Caveat | N
     message = (
         f"After epoch {number}, examples made in eval mode left {in_eval_mode:.1%} in that mode but "
         f"{in_train_mode:.1%} in train mode, so the network trained on examples that hardly hurt it. "
-        f"{_CURE}"
+        f"{_HINT}"
     )
     return Code.TRAINING_ESCAPED_ATTACK(message)
 
 
 def switched(escape: Caveat) -> Caveat:
     message = (
-        f"{escape.message.removesuffix(_CURE)}From then on the attack ran in train mode. "
+        f"{escape.message.removesuffix(_HINT)}From then on the attack ran in train mode. "
         'Give the defense mode=train to start so, or set train.on_escape = "warn" to keep eval mode.'
     )
     return Code.TRAINING_SWITCHED_MODE(message)
 
 
 def for_another_epoch(result: ModelResult, number: int) -> tuple[Caveat, ...]:
-    """A training's warnings as they hold for epoch `number`. Some are about the kept weights alone."""
+    """Returns a training's warnings as they hold for epoch `number`. Some concern only the kept one."""
     if number == result.kept_epoch:
         return result.warnings
     warnings = []
@@ -188,6 +179,6 @@ def for_another_epoch(result: ModelResult, number: int) -> tuple[Caveat, ...]:
 
 def smaller_parts(parts: int) -> Caveat:
     return Code.TRAINING_SPLIT_BATCHES(
-        f"For want of memory each batch was cut into {parts} parts, and batch norm saw one at a time. "
+        f"Memory ran out, so each batch was cut into {parts} parts, and batch norm saw one at a time. "
         f"To train so on any device, set train.batch_parts = {parts}."
     )

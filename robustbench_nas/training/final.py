@@ -111,8 +111,6 @@ def prepared(
         proven(model, first_images(images), device, training=True),
     ):
         training = FinalTraining(trainer, images, held, settings)
-        if settings.extra_share and not extra_images:
-            training.history.warnings.append(diagnosis.missing_extra_images(settings))
         if extra_images and extra_images.left_out:
             training.history.warnings.append(diagnosis.leaked_extra_images(extra_images.left_out))
         yield training

@@ -125,11 +125,6 @@ def test_a_late_collapse_is_flagged_and_the_best_weights_kept(tmp_path, monkeypa
     assert "Epoch 2 was the best" in for_another_epoch(result, 3)[0].message
 
 
-def test_a_training_without_the_extra_images_that_it_was_meant_for_says_so(tmp_path):
-    _, result = trained(tmp_path, "standard", extra_share=0.7, held_out=0, epochs=1)
-    assert codes(result)[0] == "training-no-extra-images"
-
-
 def test_a_random_network_that_seldom_errs_is_not_taken_for_a_fooled_one(tmp_path):
     model = Brightness(lambda shift, _: torch.rand(len(shift)) < 0.03)
     model.register_forward_hook(lambda _, __, logits: logits * (1 + torch.rand(len(logits), 1)))

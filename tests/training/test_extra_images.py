@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+import robustbench_nas as rb
 from robustbench_nas import InputError
 from robustbench_nas.data.reading.extra_images import ExtraImages
 from robustbench_nas.training.batches import BatchSource, ExtraShare
@@ -28,7 +29,7 @@ def saved(folder, save=np.savez, **arrays):
         {"image": PIXELS[..., 0], "label": LABELS[:, None]},
     ],
 )
-def test_each_batch_has_its_share_of_extra_images_with_their_labels(tmp_path, way):
+def test_each_batch_has_its_fraction_of_extra_images_with_their_labels(tmp_path, way):
     settings, extra = TrainSettings(batch_size=10, epoch_images=30), ExtraShare(saved(tmp_path, **way), 0.7)
     source = BatchSource(IMAGES, settings, classes=10, extra=extra, seed=0, device=CPU)
     pixels = torch.cat(
@@ -80,3 +81,10 @@ def test_the_digest_follows_the_content_alone(tmp_path):
 def test_a_file_that_does_not_fit_is_refused(tmp_path, arrays, message):
     with pytest.raises(InputError, match=message):
         saved(tmp_path, **arrays).labels_at(torch.arange(50))
+
+
+def test_a_training_that_lacks_its_extra_images_does_not_start(tmp_path):
+    keys = {"train.extra_share": 0.7}
+    with pytest.raises(InputError, match=r"70% of each batch.*train\.extra_images.*train\.extra_share = 0"):
+        rb.train("lenet:width=0.1", dataset="digits", eps=0.1, set=keys, out=tmp_path / "run", progress=False)
+    assert not list(tmp_path.rglob("stages"))
