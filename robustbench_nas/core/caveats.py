@@ -34,16 +34,10 @@ class Code(StrEnum):
     explains. The weights are not that model's."""
 
     # Reading data. These reach every row that was trained or evaluated on the data.
-    CLASS_ORDER = auto()
-    """Sorted as text and sorted as a person would, the classes come in different orders."""
     ONE_CLASS = auto()
     """All images fall in one class, so the subfolders may not be the classes."""
-    LABEL_FILE_IGNORED = auto()
-    """The subfolders were taken for the classes, although a file beside them may hold labels."""
     MISSING_IMAGES = auto()
-    """The file of labels names images that are not there."""
-    TRANSPARENT_IMAGES = auto()
-    """Some pixels are transparent, and their alpha channel was dropped."""
+    """The file of labels, or the list of test images, names images that are not there."""
     BIT_DEPTH = auto()
     """16-bit images leave their top bits unused, so their depth was inferred."""
     DARK_IMAGES = auto()
@@ -128,7 +122,7 @@ class Code(StrEnum):
     images got intervals alone."""
     BROKEN_PROOF = auto()
     """An attack broke an image that was proved robust. The model is not what its graph shows, or rbnas has a
-    fault. The command fails, and no proved figure is shown."""
+    fault. The command fails, and no proved result is shown."""
 
     # A search.
     SEARCH_FAILED_TRIALS = auto()
@@ -137,7 +131,7 @@ class Code(StrEnum):
     """All rewards are equal, so the strategy had nothing to learn from."""
     SEARCH_NEAR_CHANCE = auto()
     """With shared weights, the median reward of the last third of the trials is less than a tenth of the way
-    from the commonest class's share to 100%."""
+    from the commonest class's fraction to 100%."""
 
     # A training. The accuracies here are those of held-out training images.
     TRAINING_RECOVERED = auto()
@@ -173,8 +167,6 @@ class Code(StrEnum):
     """A check raised an error, and the training went on without it. The stage's log has the traceback."""
     TRAINING_LEFT_OUT_IMAGES = auto()
     """Some of the extra images are test images, and were left out."""
-    TRAINING_NO_EXTRA_IMAGES = auto()
-    """The settings ask for extra images, but no file is named."""
 
     # Stored results.
     EARLIER_ATTACKS = auto()
@@ -186,3 +178,13 @@ class Code(StrEnum):
     POOLING_FAULT = auto()
     """The stage, or one that it was made from, has a format 1 record from CUDA with a torch before 2.14,
     whose [average pooling](../devices.md) can give wrong gradients."""
+
+    # Earlier releases. Only stored results have these. Today rbnas stops and asks instead.
+    CLASS_ORDER = auto()
+    """Sorted as text and sorted as a person would, the classes come in different orders."""
+    LABEL_FILE_IGNORED = auto()
+    """The subfolders were taken for the classes, although a file beside them may hold labels."""
+    TRANSPARENT_IMAGES = auto()
+    """Some pixels are transparent, and their alpha channel was dropped."""
+    TRAINING_NO_EXTRA_IMAGES = auto()
+    """The settings ask for extra images, but no file is named."""

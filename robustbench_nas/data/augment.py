@@ -17,7 +17,7 @@ class Augmentation:
     reflect: bool = False
 
     def draw(self, count: int, height: int, width: int, generator: torch.Generator) -> Tensor:
-        """A row of whole numbers for each of `count` images, on the CPU."""
+        """Draws a row of whole numbers for each of `count` images, on the CPU."""
         choices = [2 * self.pad + 1] * 2 if self.pad else []
         choices += [2] if self.flip else []
         choices += [height, width] if self.cutout else []
@@ -38,7 +38,7 @@ class Augmentation:
 
 
 def in_boxes(x: Tensor, top: Tensor, bottom: Tensor, left: Tensor, right: Tensor) -> Tensor:
-    """A mask, of one channel, of the pixels inside each image's box. A box may overhang the edge."""
+    """Returns a one-channel mask of the pixels in each image's box. A box may overhang the edge."""
     rows, columns = _between(x.shape[2], top, bottom), _between(x.shape[3], left, right)
     return rows[:, None, :, None] & columns[:, None, None, :]
 

@@ -21,7 +21,7 @@ _ITEM_KEYS = (("image", "images", "img", "pixel_values", "x"), ("label", "labels
 
 
 def images_from(value: Any, most_bytes: int = 2**30) -> Images:
-    """A pair (images, labels), a torch `Dataset` or a `DataLoader`, read once and checked.
+    """Reads and checks a pair (images, labels), a torch `Dataset` or a `DataLoader`, once.
 
     A stream of over `most_bytes` goes to a temporary file.
     """
@@ -35,7 +35,7 @@ def images_from(value: Any, most_bytes: int = 2**30) -> Images:
 
 
 def checked_images(images: Any, labels: Any) -> TensorImages:
-    """A user's tensors or arrays as `Images`. The originals are never written to."""
+    """Turns a user's tensors or arrays into `Images`. The originals are never written to."""
     pixels = as_tensor(images, "images")
     _check_shape(tuple(pixels.shape))
     classes = _checked_labels(as_tensor(labels, "labels"), len(pixels))
@@ -103,10 +103,10 @@ def _checked_range(pixels: Tensor) -> Tensor:
 
 def _checked_labels(labels: Tensor, count: int) -> Tensor:
     if labels.shape not in ((count,), (count, 1)):
-        cure = " For one-hot labels use labels.argmax(1)." if labels.ndim == 2 else ""
+        hint = " For one-hot labels use labels.argmax(1)." if labels.ndim == 2 else ""
         raise InputError(
             f"{count} images need {count} labels, one class index each; "
-            f"the labels have the shape {tuple(labels.shape)}.{cure}"
+            f"the labels have the shape {tuple(labels.shape)}.{hint}"
         )
     labels = labels.cpu().flatten()
     indices = labels.long()
@@ -125,6 +125,11 @@ def _batches(source: Any) -> Iterator[tuple[Tensor, Tensor]]:
     for item in _items(source):
         image, label = _image_and_label(item)
         if isinstance(image, Image.Image):
+            if image.has_transparency_data and np.asarray(image.convert("RGBA"))[..., 3].min() < 255:
+                raise InputError(
+                    "An image has transparent pixels. Give the dataset a transform that puts it on the "
+                    'background that the model is to see, or that drops alpha with image.convert("RGB").'
+                )
             mode = mode or ("L" if Image.getmodebase(image.mode) == "L" else "RGB")
             image = np.array(eight_bit(image, "An image").convert("RGB" if image.mode == "RGB" else mode))
         yield channels_first(as_tensor(image, "images")[None]), as_tensor(label, "labels")[None]

@@ -50,7 +50,7 @@ class Dataset(Protocol):
 
 
 def resolve_dataset(text: str, base: Path = Path()) -> Component:
-    """A plugin, or the path of a user's images. Either may end in `:OPTION=VALUE`."""
+    """`text` is a plugin, or the path of a user's images. Either may end in `:OPTION=VALUE`."""
     if not isinstance(text, str) or components.names_a_plugin("datasets", text):
         component = components.resolve("datasets", text, base)
         if component.name in _READ_FROM_A_PATH:
@@ -96,7 +96,7 @@ def forget_datasets() -> None:
 
 
 def reading_of(dataset: object) -> Reading:
-    """It is empty but for a user's folder or arrays."""
+    """The reading is empty but for a user's folder or arrays."""
     reading = getattr(dataset, "reading", None)
     return reading if isinstance(reading, Reading) else Reading()
 
@@ -107,7 +107,7 @@ def load_split(dataset: Dataset, split: Split, limit: int | None) -> Images:
 
 
 def any_test_images(dataset: Dataset) -> Images | None:
-    """None if there is none. A plugin may say so with any error."""
+    """Returns None if there are no test images. A plugin may say so with any error."""
     try:
         return load_split(dataset, "test", None)
     except Exception:
@@ -133,7 +133,7 @@ class CheckedDataset:
 
     @property
     def class_names(self) -> tuple[str, ...]:
-        """A built-in dataset has them apart from `info`, by which a model file's classes are matched."""
+        """A built-in dataset has its names apart from `info`, by which a model file's classes are matched."""
         return tuple(self.info.class_names or getattr(self._source, "shown_names", ()))
 
     def load(self, split: Split) -> Images:

@@ -14,7 +14,7 @@ _IMAGENET_NAMES = "5fbbb36ece3b48ce"
 
 
 def describe_test_images(component: Component, dataset: CheckedDataset, used: int) -> ImageSet:
-    """Of its first `used` test images. Classes are counted in all, since a few are unequal by chance."""
+    """Describes the first `used` images. Classes are counted in all, since a few differ by chance."""
     images = dataset.load("test")
     sizes = images.labels.bincount()
     leaderboard = (

@@ -6,7 +6,7 @@ from typing import Protocol, runtime_checkable
 import torch
 from torch import Tensor
 
-_SHARE_OF_FREE_MEMORY = 0.25
+_FRACTION_OF_FREE_MEMORY = 0.25
 _MPS_BYTES = 2**30
 
 
@@ -18,15 +18,15 @@ class Images(Protocol):
     def __len__(self) -> int: ...
 
     def batch(self, rows: Tensor, device: torch.device | str) -> Tensor:
-        """A new float32 NCHW tensor in [0, 1]."""
+        """Returns a new float32 NCHW tensor in [0, 1]."""
 
     def subset(self, rows: Tensor) -> "Images": ...
 
     def to(self, device: torch.device | str) -> "Images":
-        """The same images, kept on `device` if they fit there comfortably."""
+        """Returns the same images, kept on `device` if they fit there comfortably."""
 
     def fingerprint(self) -> str:
-        """A hash of pixels and labels."""
+        """Hashes the pixels and the labels."""
 
 
 class TensorImages:
@@ -71,5 +71,5 @@ def as_floats(pixels: Tensor) -> Tensor:
 
 def _fits(size: int, device: torch.device) -> bool:
     if device.type == "cuda":
-        return size <= _SHARE_OF_FREE_MEMORY * torch.cuda.mem_get_info(device)[0]
+        return size <= _FRACTION_OF_FREE_MEMORY * torch.cuda.mem_get_info(device)[0]
     return device.type == "cpu" or size <= _MPS_BYTES

@@ -10,7 +10,7 @@ from robustbench_nas.data.reading.described import describe
 
 
 def in_memory(value: Any, lone_split: str) -> Any:
-    """A dataset plugin for `value`: a dict of "train" and "test" images, or those of `lone_split` alone."""
+    """Makes a dataset of `value`: a dict of "train" and "test" images, or those of `lone_split`."""
     if hasattr(value, "load") or (callable(value) and not hasattr(value, "__len__")):
         return value  # It is a plugin already.
     splits = dict(value) if isinstance(value, Mapping) else {lone_split: value}

@@ -1,16 +1,24 @@
 """Finding the training images that are test images too."""
 
 import hashlib
-from collections.abc import Hashable, Iterator
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
 from typing import Protocol
 
 import torch
+from PIL import __version__ as pillow_version
 from torch import Tensor
 
+from robustbench_nas.core.values import digest
 from robustbench_nas.data.files import FileImages
 from robustbench_nas.data.images import Images, TensorImages
+from robustbench_nas.data.reading.decoding import opened
+from robustbench_nas.store.atomic import write_atomically
 
 _AT_A_TIME = 64
+_FEWEST_FILES_REMEMBERED = 2000
 
 
 class Pixels(Protocol):
@@ -20,23 +28,50 @@ class Pixels(Protocol):
 
 
 def rows_not_in(test: Images, train: Pixels) -> Tensor:
-    """Files are compared by their bytes, since decoding a large folder would take hours. Others by pixels."""
+    """Images are compared by their pixels, however they are stored."""
     if isinstance(test, FileImages) and isinstance(train, FileImages):
-        sizes = {path.stat().st_size for path in test.paths}
-        known: set[Hashable] = {_digest(path.read_bytes()) for path in test.paths}
-        is_new = [
-            path.stat().st_size not in sizes or _digest(path.read_bytes()) not in known
-            for path in train.paths
-        ]
+        copies = _remembered_copies(test, train)
     else:
-        as_stored = (
-            isinstance(test, TensorImages)
-            and isinstance(train, TensorImages)
-            and test.pixels.dtype == train.pixels.dtype
-        )
-        known = set(_digests(test, as_stored))
-        is_new = [digest not in known for digest in _digests(train, as_stored)]
-    return torch.tensor(is_new).nonzero()[:, 0]
+        copies = _copies(test, train)
+    rows = torch.arange(len(train))
+    return rows[~torch.isin(rows, torch.tensor(copies, dtype=torch.int64))]
+
+
+def _remembered_copies(test: FileImages, train: FileImages) -> list[int]:
+    """Decoding a large folder takes long, and every plan and every worker would repeat it."""
+    if len(train) < _FEWEST_FILES_REMEMBERED:
+        return _copies_among_files(test, train)
+    name = digest([test.fingerprint(), train.fingerprint(), pillow_version])
+    note = Path.home() / ".cache" / "rbnas" / "copies" / f"{name}.json"
+    with suppress(OSError, ValueError):
+        return json.loads(note.read_bytes())
+    copies = _copies_among_files(test, train)
+    with suppress(OSError):
+        write_atomically(note, json.dumps(copies))
+    return copies
+
+
+def _copies_among_files(test: FileImages, train: FileImages) -> list[int]:
+    """Only files whose headers give a test image's size are decoded."""
+    sizes = set(map(_sides, test.paths))
+    rows = torch.tensor([_sides(path) in sizes for path in train.paths]).nonzero()[:, 0]
+    return rows[_copies(test, train.subset(rows))].tolist() if len(rows) else []
+
+
+def _sides(path: Path) -> frozenset[int]:
+    """A copy may have been saved upright, so the sides have no order."""
+    with opened(path) as image:
+        return frozenset(image.size)
+
+
+def _copies(test: Images, train: Pixels) -> list[int]:
+    as_stored = (
+        isinstance(test, TensorImages)
+        and isinstance(train, TensorImages)
+        and test.pixels.dtype == train.pixels.dtype
+    )
+    known = set(_digests(test, as_stored))
+    return [row for row, found in enumerate(_digests(train, as_stored)) if found in known]
 
 
 def _digests(images: Pixels, as_stored: bool) -> Iterator[bytes]:
@@ -46,8 +81,4 @@ def _digests(images: Pixels, as_stored: bool) -> Iterator[bytes]:
             if as_stored and isinstance(images, TensorImages)
             else images.batch(rows, "cpu")
         )
-        yield from (_digest(image.tobytes()) for image in pixels.cpu().numpy())
-
-
-def _digest(content: bytes) -> bytes:
-    return hashlib.sha256(content).digest()
+        yield from (hashlib.sha256(image.tobytes()).digest() for image in pixels.cpu().numpy())

@@ -16,7 +16,7 @@ BATCHES_AHEAD = 2
 def prefetched(
     images: Images, batches_of_rows: Iterable[Tensor], device: torch.device | str
 ) -> Iterator[Tensor]:
-    """`images.batch(rows, device)` for each of `batches_of_rows`.
+    """Yields `images.batch(rows, device)` for each of `batches_of_rows`.
 
     For images on disk, `batches_of_rows` is read `BATCHES_AHEAD` early. So it must not draw from a random
     stream that the loop also uses.

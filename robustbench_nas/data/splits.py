@@ -1,4 +1,4 @@
-"""Choosing images so that every class keeps its share."""
+"""Choosing images so that every class keeps its fraction."""
 
 import torch
 from torch import Tensor
@@ -9,9 +9,9 @@ from robustbench_nas.data.images import Images
 
 
 def hold_out(images: Images, count: int, seed: int) -> tuple[Images, Images]:
-    """The images that remain, in their old order, and `count` others.
+    """Returns the images that remain, in their old order, and `count` others.
 
-    Every class has its share of those, and of any first part of them.
+    Every class has its fraction of those, and of any first part of them.
     """
     if not 0 <= count < len(images):
         raise InputError(f"Cannot hold out {count} of {len(images)} images and leave some. Hold out fewer.")
@@ -22,17 +22,17 @@ def hold_out(images: Images, count: int, seed: int) -> tuple[Images, Images]:
 
 
 def interleaved(labels: Tensor) -> Tensor:
-    """An order of the rows that spreads each class evenly, and keeps the order within it."""
+    """Orders the rows so that each class is spread evenly, and keeps the order within it."""
     return ((_rank_in_class(labels).double() + 0.5) / class_sizes(labels)).argsort(stable=True)
 
 
 def in_turns(labels: Tensor) -> Tensor:
-    """An order of the rows in which the classes take turns, so that a first part has as many of each."""
+    """Orders the rows so that the classes take turns, and a first part has as many of each."""
     return _rank_in_class(labels).argsort(stable=True)
 
 
 def class_sizes(labels: Tensor) -> Tensor:
-    """For each row, how many rows its class has."""
+    """Returns the size of each row's class."""
     return labels.bincount()[labels]
 
 

@@ -20,7 +20,7 @@ _TELLS_APART, _PLAINLY_APART = 0.6, 0.85
 class DataTraits:
     images: int
     side: int
-    """The shorter one."""
+    """The length of the shorter side."""
     imbalance: float
     """The size of the largest class over that of the smallest."""
     is_symmetric: bool
@@ -47,7 +47,7 @@ def data_traits(images: Images) -> DataTraits:
 
 
 def _told_from_mirrored(images: Images, rows: Tensor) -> Tensor:
-    """For some images of a class: 1 if the others show which of it and its mirror image is the real one.
+    """Gives 1 for each image that the others of its class can tell from its mirror image.
 
     That is a toss-up for photographs, and nearly certain for digits and letters.
     """
@@ -60,21 +60,21 @@ def _told_from_mirrored(images: Images, rows: Tensor) -> Tensor:
 
 
 def _content(grey: Tensor) -> Tensor:
-    """The part of each image that differs from its background, at one size. Of a photograph that is all."""
+    """Cuts out what differs from each image's background, at one size. A photograph stays whole."""
     grey = F.adaptive_avg_pool2d(grey, (min(grey.shape[2], _MOST_SIDE), min(grey.shape[3], _MOST_SIDE)))
     ink = (grey[:, 0] - grey.flatten(1).median(1).values[:, None, None]).abs() + 1e-6
     frames = torch.zeros(len(grey), 2, 3)
     for axis, profile in enumerate((ink.sum(1), ink.sum(2))):
         places = (2 * torch.arange(profile.shape[1]) + 1) / profile.shape[1] - 1
-        shares = profile / profile.sum(1, keepdim=True)
-        frames[:, axis, 2] = centre = shares @ places
-        frames[:, axis, axis] = 2 * (shares * (places - centre[:, None]).square()).sum(1).sqrt()
+        fractions = profile / profile.sum(1, keepdim=True)
+        frames[:, axis, 2] = centre = fractions @ places
+        frames[:, axis, axis] = 2 * (fractions * (places - centre[:, None]).square()).sum(1).sqrt()
     grid = F.affine_grid(frames, [len(grey), 1, _SIDE, _SIDE], align_corners=False)
     return F.grid_sample(grey, grid, padding_mode="border", align_corners=False)
 
 
 def _edges(grey: Tensor) -> Tensor:
-    """How strong the edges of four directions are in each region. Dark on light counts as light on dark."""
+    """Measures the edges of four directions in each region. Dark on light counts as light on dark."""
     across = (grey[..., 1:] - grey[..., :-1]).unfold(2, 2, 1).mean(-1)
     down = (grey[:, :, 1:] - grey[:, :, :-1]).unfold(3, 2, 1).mean(-1)
     strengths = torch.cat([across, down, (across + down) / 2**0.5, (across - down) / 2**0.5], 1).abs()

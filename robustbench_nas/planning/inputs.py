@@ -41,7 +41,7 @@ class Inputs:
         return self._once(read, "test", dataset, limit)
 
     def training_images(self, dataset: Component) -> tuple[DataRef, Images]:
-        """Any that is a test image too is left out."""
+        """A training image that is a test image too is left out."""
         return self._once(lambda: self._without_test_images(dataset), "train", dataset)
 
     def traits(self, dataset: Component) -> DataTraits:
@@ -76,17 +76,17 @@ class Inputs:
         images, name = load_split(dataset, "train", None), dataset.info.name
         test = any_test_images(dataset)
         rows = range(len(images)) if test is None else rows_not_in(test, images)
-        shared, all_shared = len(images) - len(rows), f"Every training image of {name} is a test image too"
+        leaked, all_leaked = len(images) - len(rows), f"Every training image of {name} is a test image too"
         if not len(rows) and self.is_tested:
             raise InputError(
-                f"{all_shared}, so its test figures would mean nothing. Give it other test images."
+                f"{all_leaked}, so its test results would mean nothing. Give it other test images."
             )
         if not len(rows):
-            log.warning("%s. Judge the model on other images.", all_shared)
-        elif shared and not isinstance(rows, range):
+            log.warning("%s. Evaluate the model on other images.", all_leaked)
+        elif leaked and not isinstance(rows, range):
             log.warning(
                 "%d training images of %s are test images too. They are left out of the training.",
-                shared,
+                leaked,
                 name,
             )
             images = images.subset(rows)
@@ -94,7 +94,7 @@ class Inputs:
             dataset=component,
             split="train",
             fingerprint=images.fingerprint(),
-            without_test_images=bool(shared and len(rows)),
+            without_test_images=bool(leaked and len(rows)),
         ), images
 
 

@@ -60,7 +60,9 @@ def test_missing_classes_can_be_declared(saved):
 @pytest.mark.parametrize(
     ("options", "arrays", "message"),
     [
-        ("", {"clean": X, "attacked": X, "y": Y}, "holds clean, attacked, y"),
+        ("", {"clean": X, "attacked": X, "y": Y}, "holds clean, attacked, y.*clean with y; attacked with y"),
+        ("", {"data": X, "truth": Y, "guess": Y}, "data with truth; data with guess"),
+        ("", {"x": np.insert(X, 3, 0, 1).transpose(0, 2, 3, 1), "y": Y}, "transparent.*:background=white"),
         (":first_label=1", {"x": X, "y": Y}, "label 0, below"),
         (":bits=4", {"x": X, "y": Y}, ":bits=8"),
         ("", {"x": X * 1.0, "y": Y}, "mine.npz.*divide by 255"),
@@ -95,28 +97,25 @@ def assert_holds(dataset, split, x, y):
     assert images.labels.tolist() == y.tolist()
 
 
-@pytest.mark.parametrize(
-    ("images", "labels", "decoys"),
-    [
-        ("fog", "labels", ["snow", "severity"]),
-        ("x_test", "y_test", ["y_train", "y"]),
-        ("testX", "testY", ["trainY"]),
-        ("cifar10.1_v6_data", "cifar10.1_v6_labels", ["cifar10.1_v4_labels"]),
-    ],
-)
-def test_an_npy_finds_its_labels_beside_it(tmp_path, images, labels, decoys):
+@pytest.mark.parametrize(("images", "labels"), [("fog", "labels"), ("x_test", "y_test")])
+def test_an_npy_finds_its_labels_beside_it(tmp_path, images, labels):
     (tmp_path / "store").mkdir()
     np.save(tmp_path / "store" / "blob.npy", X.transpose(0, 2, 3, 1))
-    (tmp_path / f"{images}.npy").symlink_to(tmp_path / "store" / "blob.npy")
-    for name in decoys:
-        np.save(tmp_path / f"{name}.npy", Y[::-1])
-    path = tmp_path / f"{images}.npy"
-    if "y" not in decoys:
-        with pytest.raises(InputError, match="label_file=FILE"):
-            opened(path)
+    (path := tmp_path / f"{images}.npy").symlink_to(tmp_path / "store" / "blob.npy")
+    np.save(tmp_path / "snow.npy", X)
+    np.save(tmp_path / "y_train.npy", Y[:4])
+    with pytest.raises(InputError, match="label_file=FILE"):
+        opened(path)
     np.save(tmp_path / f"{labels}.npy", Y)
     assert_holds(opened(path), "test", X, Y)
-    assert_holds(opened(f"{path}:label_file={decoys[0]}.npy"), "test", X, Y[::-1])
+
+
+def test_several_files_that_could_be_the_labels_are_listed(tmp_path):
+    for name, array in {"adv_images": X, "adv_labels": Y, "labels": Y[::-1]}.items():
+        np.save(tmp_path / f"{name}.npy", array)
+    with pytest.raises(InputError, match=r"label_file=FILE.*adv_labels\.npy, labels\.npy"):
+        opened(tmp_path / "adv_images.npy")
+    assert_holds(opened(tmp_path / "adv_images.npy:label_file=adv_labels.npy"), "test", X, Y)
 
 
 def test_a_folder_of_arrays_has_both_splits(tmp_path):

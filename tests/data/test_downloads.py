@@ -1,7 +1,10 @@
+import errno
 import gzip
 import hashlib
 import io
+import os
 import pickle
+import socket
 import tarfile
 import threading
 import zipfile
@@ -14,7 +17,7 @@ from PIL import Image
 from scipy.io import savemat
 from torchvision import datasets
 
-from robustbench_nas.core.errors import InputError
+from robustbench_nas.core.errors import DiskFullError, InputError
 from robustbench_nas.data.built_in import tiny_imagenet
 from robustbench_nas.data.built_in.downloads import CIFAR10, CIFAR100, MNIST, SVHN, FashionMNIST
 
@@ -78,10 +81,31 @@ def test_it_downloads_once_from_the_first_mirror_that_works(mirrors, tmp_path, d
     assert dataset(tmp_path / "new").load("test").fingerprint() == images.fingerprint()
 
 
-@pytest.mark.parametrize(("kind", "reason"), [("gone", "404"), ("html", "checksum"), ("cut", "Incomplete")])
+@pytest.mark.parametrize(("kind", "reason"), [("gone", "404"), ("html", "checksum"), ("cut", "checksum")])
 def test_a_failed_download_leaves_nothing_and_names_the_cure(mirrors, tmp_path, kind, reason):
     mirrors(kind)
     with pytest.raises(InputError, match=f"{reason}.*--data-dir.*save it as .*raw/{IMAGES}"):
+        MNIST(tmp_path).load("test")
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_download_waits_for_a_server_that_pauses(mirrors, tmp_path, monkeypatch):
+    mirrors("good")
+    limits, limit = [], socket.socket.settimeout
+    monkeypatch.setattr(
+        socket.socket, "settimeout", lambda self, time: limits.append(time) or limit(self, time)
+    )
+    assert MNIST(tmp_path).load("test").labels.tolist() == [7, 2]
+    assert not any(limits)
+
+
+def test_a_full_disk_is_not_blamed_on_the_server(mirrors, tmp_path, monkeypatch):
+    def fill(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    mirrors("good")
+    monkeypatch.setattr(datasets.utils, "download_url", fill)
+    with pytest.raises(DiskFullError, match=f"disk is full.*{IMAGES}"):
         MNIST(tmp_path).load("test")
     assert not list(tmp_path.iterdir())
 

@@ -6,9 +6,11 @@ import torch
 from PIL import Image, ImageOps
 from torchvision import datasets, transforms
 
+import robustbench_nas as rb
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.data import files
 from robustbench_nas.data.datasets import open_dataset, resolve_dataset
+from robustbench_nas.models.class_order import refuse_unknown_order
 
 
 def write(root, *names, shape=(6, 9, 3)):
@@ -153,10 +155,9 @@ def test_photographs_are_turned_upright(tmp_path, tag, name):
 def test_transparency_needs_a_decision(tmp_path):
     save_twice(tmp_path / "clear", Image.fromarray(np.array([[[102, 0], [102, 255], [0, 51]]], np.uint8)))
     save_twice(tmp_path / "opaque", Image.new("RGBA", (2, 2), "red"))
-    assert (codes(opened(tmp_path / "clear")), codes(opened(tmp_path / "opaque"))) == (
-        ["transparent-images"],
-        [],
-    )
+    with pytest.raises(InputError, match=r"1\.png has transparent pixels.*:background=white"):
+        opened(tmp_path / "clear")
+    assert everything(opened(tmp_path / "opaque").load("test"))[0, :, 0, 0].tolist() == [1, 0, 0]
     prints = set()
     for background, expected in {
         "white": [1, 0.4, 0.8],
@@ -168,6 +169,14 @@ def test_transparency_needs_a_decision(tmp_path):
         assert not codes(dataset)
         prints.add(dataset.load("test").fingerprint())
     assert len(prints) == 3
+
+
+def test_a_transparent_image_outside_the_sample_is_refused_too(tmp_path):
+    save_twice(tmp_path, Image.new("RGBA", (2, 2), "red"))
+    images = opened(tmp_path).load("test")
+    Image.new("RGBA", (2, 2)).save(tmp_path / "b" / "1.png")
+    with pytest.raises(InputError, match="transparent"):
+        everything(images)
 
 
 @pytest.mark.parametrize("name", ["1.png", "1.tif", "1.pgm"])
@@ -203,14 +212,38 @@ def test_an_absurd_shape_is_refused_before_it_is_resized(tmp_path):
 def test_classes_whose_order_is_ambiguous(tmp_path, names):
     write(tmp_path, *(f"{name}/1.png" for name in names))
     (tmp_path / "order.txt").write_text("\r\n".join([names[2], "absent", *names[:2]]), encoding="utf-8-sig")
-    for options, labels, expected in (
-        ("", [0, 1, 2], ["class-order"]),
-        (":labels=sorted", [0, 1, 2], []),
-        (":labels=natural", [0, 2, 1], []),
-        (":class_names=order.txt", [2, 3, 0], []),
+    for options, labels in (
+        ("", [0, 1, 2]),
+        (":labels=sorted", [0, 1, 2]),
+        (":labels=natural", [0, 2, 1]),
+        (":class_names=order.txt", [2, 3, 0]),
     ):
         dataset = opened(tmp_path, options)
-        assert (dataset.load("test").labels.tolist(), codes(dataset)) == (labels, expected)
+        assert (dataset.load("test").labels.tolist(), codes(dataset)) == (labels, [])
+        assert bool(dataset.reading.unknown_order) == (not options)
+
+
+def test_an_ambiguous_order_stops_only_a_model_that_has_no_names_for_its_classes(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write(
+        tmp_path / "data",
+        *(f"{s}/{c}/{n}.png" for s in ("train", "test") for c in ("c2", "c10") for n in "123"),
+    )
+    keys = {"train.epochs": 1, "train.held_out": 0}
+    model = rb.train(
+        "lenet:width=0.1",
+        dataset="data:size=8",
+        eps=0.1,
+        defense="standard",
+        set=keys,
+        out="run",
+        progress=False,
+    )
+    torch.save(model.state_dict(), "plain.pt")
+    grid = {"dataset": "data:size=8", "eps": 0.1, "ranking_attack": "fgsm", "pretrained": True}
+    with pytest.raises(InputError, match=r"'c10'.*:labels=natural"):
+        rb.bench(grid | {"models": ["lenet:width=0.1"], "weights": "plain.pt"}, out="other", progress=False)
+    refuse_unknown_order(str(next(tmp_path.rglob("model.safetensors"))), None, opened("data"))
 
 
 def test_class_folders_that_count_from_one(tmp_path):

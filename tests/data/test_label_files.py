@@ -2,6 +2,7 @@ import pytest
 from PIL import Image
 
 from robustbench_nas.core.errors import InputError
+from robustbench_nas.data.datasets import forget_datasets
 from tests.data.test_folders import codes, opened
 
 
@@ -31,6 +32,8 @@ def labels(dataset, split="test"):
         'file,class\n0.png,"dog, wild"\n1.png,ant\n2.png,cat\n',
         "0.png\tn00000003\t0\t1\n1.png\tn00000001\t5\t5\n2.png\tn00000002\t7\t9\n",
         "ImageId,x1,TargetClass,TrueLabel\n0,0.5,1,2\n1,0.1,1,0\n2,0.3,0,1\n",
+        "2 images/0.png\n0 images/1.png\n1 images/2.png\n",
+        "My own labels\n0.png, 2\n1.png, 0\n2.png, 1\n",
     ],
 )
 @pytest.mark.parametrize("place", ["", "images"])
@@ -66,6 +69,10 @@ def test_tiny_imagenets_layout(tmp_path):
         ("0.png,2\n1.png,-1\n2.png,1", "one is '-1'", None),
         ("id,width,class\n0,3,\n1,4,0\n2,5,1", r"no label for 1 .*0\.png", None),
         ("0.png,cat\n1.png,Cat\n2.png,dog", "both 'Cat' and 'cat'", None),
+        ("0.png,1\n1.png,01\n2.png,2", "'01' and '1' are one number", None),
+        ("0.png,1.1\n1.png,1.10\n2.png,2", "one is '1.1'.*labels=sorted", None),
+        ("row,id,label\n0,2,1\n1,1,0\n2,0,2", "row, id could name the images", None),
+        ("id,boxes\n0,n00000001 1 1 2 2 n00000002 1 1 2 2", "n00000001 and n00000002", None),
         ("2\n0\n1\n", "does not pair images with labels", None),
     ],
 )
@@ -87,11 +94,74 @@ def test_two_tables_that_disagree(tmp_path):
     assert (labels(dataset), codes(dataset)) == ([2, 0, 1], ["missing-images"])
 
 
-def test_folders_that_are_no_classes_get_a_warning(tmp_path):
+@pytest.mark.parametrize("names", [("1.1", "1.10", "1.100"), ("01", "1", "1.0"), ("1e+01", "10", "10.0")])
+def test_labels_that_differ_as_text_stay_apart(tmp_path, names):
+    shaded(tmp_path)
+    (tmp_path / "labels.csv").write_text("".join(f"{n}.png,{name}\n" for n, name in enumerate(names)))
+    dataset = opened(tmp_path, ":labels=sorted")
+    assert [dataset.info.class_names[label] for label in labels(dataset)] == list(names)
+
+
+def test_a_lone_subfolder_gets_a_warning(tmp_path):
     shaded(tmp_path / "images")
     assert codes(opened(tmp_path, ":classes=10")) == ["one-class"]
-    (tmp_path / "more").mkdir()
-    (tmp_path / "images/2.png").rename(tmp_path / "more/2.png")
-    (tmp_path / "labels.txt").write_text("0.png 1\n1.png 0\n2.png 1")
-    assert codes(opened(tmp_path)) == ["label-file-ignored"]
-    assert labels(opened(tmp_path, ":label_file=labels.txt")) == [1, 0, 1]
+
+
+def in_two_folders(root):
+    shaded(root / "ant")
+    (root / "bee").mkdir()
+    (root / "ant/2.png").rename(root / "bee/2.png")
+
+
+@pytest.mark.parametrize("file", ["test/labels.txt", "test.csv"])
+@pytest.mark.parametrize("given", [[1, 0, 1], [1, 1, 0]])
+def test_a_table_that_contradicts_the_folders_needs_a_decision(tmp_path, file, given):
+    in_two_folders(tmp_path / "test")
+    (tmp_path / file).write_text("".join(f"{n}.png {label}\n" for n, label in enumerate(given)))
+    with pytest.raises(InputError, match=f":label_file={file} .*:label_file=folders"):
+        opened(tmp_path)
+    assert labels(opened(tmp_path, f":label_file={file}")) == given
+    assert labels(opened(tmp_path, ":label_file=folders")) == [0, 0, 1]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "0.png,ant\n1.png,ant\n2.png,bee",
+        "0.png,0\n1.png,0\n2.png,1",
+        "file,width,caption\n0.png,2,an ant\n1.png,2,another\n2.png,2,a bee",
+        "file,predicted\n0.png,1\n1.png,0\n2.png,1",
+    ],
+)
+def test_a_table_that_agrees_or_is_about_something_else_is_passed_over(tmp_path, text):
+    in_two_folders(tmp_path)
+    (tmp_path / "table.csv").write_text(text)
+    assert labels(opened(tmp_path)) == [0, 0, 1]
+
+
+@pytest.mark.parametrize(
+    "text", ["ant/1.png\nbee/2.png", '\ufefffile\r\n"bee\\2.png"\r\n\r\n1.png,\r\n', "id\n2\n1"]
+)
+def test_a_list_selects_images_and_keeps_their_labels(tmp_path, text):
+    in_two_folders(tmp_path)
+    (tmp_path / "chosen.txt").write_bytes(text.encode())
+    dataset = opened(tmp_path / "chosen.txt")
+    assert (labels(dataset), codes(dataset)) == ([0, 1], [])
+    assert [path.name for path in dataset.load("test").paths] == ["1.png", "2.png"]
+
+
+def test_a_list_that_does_not_fit_the_folder(tmp_path):
+    in_two_folders(tmp_path)
+    (file := tmp_path / "chosen.txt").write_text("bee/9.png\nbee/2.png")
+    assert (labels(opened(file)), codes(opened(file))) == ([1], ["missing-images"])
+    Image.new("L", (2, 2)).save(tmp_path / "bee/0.png")
+    faults = {
+        "bee/1.png": "in 'bee', but it is in 'ant'",
+        "bee/9.png": "chosen.txt",
+        "0.png\n1.png": "2 images",
+    }
+    for text, message in faults.items():
+        file.write_text(text)
+        forget_datasets()
+        with pytest.raises(InputError, match=message):
+            opened(file)

@@ -65,3 +65,8 @@ def test_grey_pictures_have_one_channel_unless_they_follow_colour():
 def test_bad_data_gets_its_cure(value, message):
     with pytest.raises(InputError, match=message):
         images_from(value)
+
+
+def test_transparent_images_are_refused():
+    with pytest.raises(InputError, match=r"transparent.*convert"):
+        images_from([(Image.new("RGBA", (5, 5)), 0)] * 3)

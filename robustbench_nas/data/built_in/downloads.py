@@ -39,7 +39,7 @@ class MNIST:
         source = getattr(datasets, self._torchvision_name)
         path, md5 = self._folder / name, dict(source.resources)[name]
         if not path.exists():
-            write_atomically(path, download([mirror + name for mirror in source.mirrors], md5, path))
+            download([mirror + name for mirror in source.mirrors], md5, path)
         content = gzip.decompress(read_checked(path, md5))
         return torch.from_numpy(np.frombuffer(content, np.uint8, offset=header).copy())
 
@@ -135,7 +135,7 @@ class SVHN:
         url, name, md5 = datasets.SVHN.split_list[split]
         path = self._root / name
         if not path.exists():
-            write_atomically(path, download([url], md5, path))
+            download([url], md5, path)
         arrays = loadmat(io.BytesIO(read_checked(path, md5)))
         # The file calls the digit 0 class 10.
         labels = torch.from_numpy(arrays["y"].astype(np.int64)).flatten() % 10

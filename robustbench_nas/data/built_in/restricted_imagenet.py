@@ -8,7 +8,7 @@ from pydantic import Field
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.paths import user_path
 from robustbench_nas.data.reading.described import Reading
-from robustbench_nas.data.reading.folders import ImageFolder, Side, TestShare
+from robustbench_nas.data.reading.folders import ImageFolder, Side, TestFraction
 
 
 def restricted_imagenet(
@@ -16,7 +16,7 @@ def restricted_imagenet(
     *,
     folder: Annotated[str, Field(min_length=1)] = "imagenet",
     size: Side = 224,
-    test_share: TestShare | None = None,
+    test_share: TestFraction | None = None,
 ) -> ImageFolder:
     """Read from your own copy of ImageNet: `folder` in the data folder, or an absolute path."""
     path = user_path(folder, data_dir)
@@ -28,5 +28,5 @@ def restricted_imagenet(
     dataset = ImageFolder(path, size=size, channels=3, labels="restricted", test_share=test_share)
     name = "restricted-imagenet" if test_share is None else f"restricted {path.name}"
     dataset.info = dataset.info.model_copy(update={"name": name})
-    dataset.reading = Reading(dataset.reading.warnings)  # A folder's cures name options that this lacks.
+    dataset.reading = Reading(dataset.reading.warnings)  # A folder's hints name options that this lacks.
     return dataset

@@ -43,15 +43,15 @@ class TinyImageNet:
         # Many scripts move val/'s images into class folders, so only the files' names are relied on.
         found = (self._folder / ("train" if split == "train" else "val")).rglob("[!.]*.JPEG")
         files = sorted(found, key=lambda file: (len(file.name), file.name))
-        cure = f"Delete {self._folder}, then run again to unpack or download it."
+        hint = f"Delete {self._folder}, then run again to unpack or download it."
         if len(files) != _IMAGES[split]:
             raise InputError(
-                f"Tiny ImageNet has {_IMAGES[split]:,} images to {split} on, not {len(files):,}. {cure}"
+                f"Tiny ImageNet has {_IMAGES[split]:,} images to {split} on, not {len(files):,}. {hint}"
             )
         try:
             labels = torch.tensor(self._labels(files, split))
         except (OSError, KeyError) as error:
-            raise InputError(f"Tiny ImageNet's labels are incomplete ({error}). {cure}") from None
+            raise InputError(f"Tiny ImageNet's labels are incomplete ({error}). {hint}") from None
         images = FileImages(files, labels, Decoder(3, self.info.height, self.info.width, None))
         return images.subset(interleaved(labels)) if split == "train" else images
 

@@ -2,10 +2,10 @@
 
 import logging
 import pickle
-import re
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -22,14 +22,12 @@ from robustbench_nas.data.checking import as_tensor, channels_first, checked_ima
 from robustbench_nas.data.images import Images, TensorImages
 from robustbench_nas.data.reading.described import (
     Reading,
-    cures_for_counting_from_one,
     darkness,
     describe,
+    hints_for_counting_from_one,
 )
-from robustbench_nas.data.reading.folder_layout import SPLIT_NAMES
 from robustbench_nas.data.reading.pickles import archive_entries, read_saved
 from robustbench_nas.data.reading.pixels import (
-    TRANSPARENCY_IGNORED,
     Background,
     BackgroundOption,
     BitsOption,
@@ -41,12 +39,16 @@ from robustbench_nas.data.splits import interleaved
 
 SUFFIXES = (".npy", ".pt", ".pth", ".safetensors")
 """Files with these suffixes may hold one array alone."""
-# As Keras and MedMNIST name them. These pairs win over any others in the file.
+# Images under these names have their labels under those, as in Keras and MedMNIST.
 _USUAL_PAIRS = {
-    "train": (("x_train", "y_train"), ("train_images", "train_labels")),
-    "test": (("x_test", "y_test"), ("test_images", "test_labels"), ("x", "y"), ("images", "labels")),
+    "x_train": "y_train",
+    "train_images": "train_labels",
+    "x_test": "y_test",
+    "test_images": "test_labels",
+    "x": "y",
+    "images": "labels",
+    "image": "label",
 }
-_LABEL_WORDS = {"y", "ys", "label", "labels", "target", "targets", "class", "classes"}
 _FEWEST_PIXELS_A_SIDE = 5
 log = logging.getLogger("robustbench_nas")
 
@@ -69,19 +71,18 @@ class Npz:
         self._path = path
         pairs = _pairs_at(path, user_path(label_file, path.parent) if label_file else None)
         self._splits: dict[str, Images] = {}
-        doubts: list[Caveat] = []
+        warnings: list[Caveat] = []
         try:
             if bits is None and (deep := [x for x, _ in pairs.values() if _is_deep(x) and x.size]):
-                bits, doubts = guess_bits(max(int(pixels.max()) for pixels in deep))
+                bits, warnings = guess_bits(max(int(pixels.max()) for pixels in deep))
             for split, (pixels, labels) in pairs.items():
-                pixels, lost = _plain_pixels(pixels, bits, background)
+                pixels = _plain_pixels(pixels, bits, background)
                 images = checked_images(channels_first(as_tensor(pixels, "images")), labels)
                 if images.labels.min() < first_label:
                     raise InputError(
                         f"there is a label {images.labels.min()}, below first_label={first_label}."
                     )
                 self._splits[split] = TensorImages(images.pixels, images.labels - first_label)
-                doubts += [caveat for caveat in lost if caveat not in doubts]
         except InputError as error:
             raise InputError(f"In {path}: {error}") from None
         lowest = min(int(images.labels.min()) for images in self._splits.values())
@@ -89,7 +90,7 @@ class Npz:
         first = next(iter(self._splits.values()))
         self.info = describe(path.name, first, classes_found=1 + highest, classes=classes)
         self.reading = Reading(
-            doubts or darkness(first), cures_for_counting_from_one(lowest, highest), takes_classes=True
+            warnings or darkness(first), hints_for_counting_from_one(lowest, highest), takes_classes=True
         )
 
     def load(self, split: str) -> Images:
@@ -116,21 +117,17 @@ def _is_deep(pixels: np.ndarray) -> bool:
     return pixels.dtype.kind in "iu" and pixels.dtype.itemsize > 1
 
 
-def _plain_pixels(
-    pixels: np.ndarray, bits: int | None, background: Background | None
-) -> tuple[np.ndarray, list[Caveat]]:
-    """uint8 or floats, without an alpha channel."""
+def _plain_pixels(pixels: np.ndarray, bits: int | None, background: Background | None) -> np.ndarray:
+    """Returns uint8 or floats, without an alpha channel."""
     if bits and pixels.dtype.kind in "iu" and pixels.size:
         pixels = in_unit_range(pixels, bits, "the array")
     if pixels.ndim != 4 or pixels.shape[3] != 4 or min(pixels.shape[1:3]) < _FEWEST_PIXELS_A_SIDE:
-        return pixels, []
-    white = 255 if pixels.dtype == np.uint8 else 1
-    is_lost = background is None and bool((pixels[..., 3] < white).any())
-    return on_background(pixels, white, background), [TRANSPARENCY_IGNORED] * is_lost
+        return pixels
+    return on_background(pixels, 255 if pixels.dtype == np.uint8 else 1, background, "the array")
 
 
 def _pairs_at(path: Path, label_file: Path | None) -> dict[str, tuple[np.ndarray, np.ndarray]]:
-    """For each split, its images and its labels."""
+    """Returns the images and the labels of each split."""
     if path.is_dir():
         arrays = {
             f"{file.stem}.{name}".strip("."): array
@@ -141,75 +138,65 @@ def _pairs_at(path: Path, label_file: Path | None) -> dict[str, tuple[np.ndarray
     arrays = _read(path)
     if len(arrays) != 1 or (pixels := next(iter(arrays.values()))).ndim < 3:
         return _paired(arrays, path)
-    if label_file is None:
-        beside = {file.stem: file for file in array_files(path.parent) if _words(file.stem) & _LABEL_WORDS}
-        if (name := _labels_for(path.stem, beside)) is None:
-            raise InputError(
-                f"{path} holds images alone. Put their labels beside it as labels.npy, "
-                "or add :label_file=FILE to its path."
-            )
-        label_file = beside[name]
+    label_file = label_file or _labels_beside(path, pixels)
     if len(labels := list(_read(label_file).values())) != 1:
         raise InputError(f"{label_file} must hold one array, the labels; it holds {len(labels)}.")
-    # A file that is named by itself is there to be judged on, whatever it is called.
+    # A file that is named by itself is a test set, whatever it is called.
     return {"test": (pixels, labels[0])}
 
 
+def _could_label(labels: np.ndarray, pixels: np.ndarray) -> bool:
+    return pixels.ndim >= 3 and labels.ndim in (1, 2) and len(labels) == len(pixels)
+
+
+def _labels_beside(path: Path, pixels: np.ndarray) -> Path:
+    """Returns the file with the usual name for these labels, or else labels.npy if no other file fits."""
+    # Other files of images lie there too, and would take long to read.
+    small = [file for file in array_files(path.parent) if file.stat().st_size < 16 * len(pixels) + 2**16]
+    fitting = []
+    for file in small:
+        with suppress(InputError):
+            fitting += [file] * any(_could_label(labels, pixels) for labels in _read(file).values())
+    usual = [file for file in fitting if file.stem.lower() == _USUAL_PAIRS.get(path.stem.lower())]
+    if len(usual) == 1 or [file.stem.lower() for file in fitting] == ["labels"]:
+        return (usual or fitting)[0]
+    names = f" These would fit: {', '.join(file.name for file in fitting)}." if fitting else ""
+    raise InputError(
+        f"{path} holds images alone. To name the file of their {len(pixels):,} labels, "
+        f"add :label_file=FILE to its path.{names}"
+    )
+
+
 def _paired(arrays: Arrays, path: Path) -> dict[str, tuple[np.ndarray, np.ndarray]]:
-    names = {name.lower(): name for name in arrays}
-    splits = {}
-    for split, usual in _USUAL_PAIRS.items():
-        if pair := next((pair for pair in usual if set(pair) <= names.keys()), None):
-            splits[split] = (arrays[names[pair[0]]], arrays[names[pair[1]]])
-    if "test" not in splits:
-        splits = _paired_by_shape(arrays) | splits
-    if not splits:
+    """Each split takes the arrays with the usual names, or else the only two whose shapes fit."""
+    fitting = [(x, y) for x in arrays for y in arrays if _could_label(arrays[y], arrays[x])]
+    pairs = [(x, y) for x, y in fitting if _split_of(x) == _split_of(y) or len(arrays) == 2]
+    usual = [(x, y) for x in arrays for y in arrays if _USUAL_PAIRS.get(x.lower()) == y.lower()]
+    chosen = {}
+    # Validation images serve as the test set only where there is none.
+    for split, groups in {"train": ["train"], "test": ["test", "val", ""]}.items():
+        choices = (
+            [p for p in some if _split_of(p[0]) == group] for some in (usual, pairs) for group in groups
+        )
+        if found := next(filter(None, choices), None):
+            chosen[split] = found
+    unclear = [pair for found in chosen.values() if len(found) > 1 for pair in found]
+    if unclear or not chosen:
+        meant = "; ".join(f"{x} with {y}" for x, y in (unclear or fitting)[:8])
         raise InputError(
             f"{path} holds {', '.join(list(arrays)[:8]).strip(', ') or 'no named array'}, and it is not "
-            "clear which are images and their labels. Call them x and y, or "
+            f"clear which are images and their labels{f' ({meant})' if meant else ''}. Call them x and y, or "
             "x_train, y_train, x_test and y_test."
         )
-    return {split: splits[split] for split in _USUAL_PAIRS if split in splits}
+    return {split: (arrays[x], arrays[y]) for split, ((x, y),) in chosen.items()}
 
 
-def _paired_by_shape(arrays: Arrays) -> dict[str, tuple[np.ndarray, np.ndarray]]:
-    """A split is left out unless just one pair can be it. A pair that names no split is a test set."""
-    pairs = {}
-    for name, pixels in arrays.items():
-        if pixels.ndim >= 3:
-            fitting = {key: y for key, y in arrays.items() if y.ndim in (1, 2) and len(y) == len(pixels)}
-            named = {key: y for key, y in fitting.items() if _words(key) & _LABEL_WORDS}
-            if key := _labels_for(name, named or fitting) or (len(arrays) == 2 and next(iter(fitting), None)):
-                pairs[name] = (pixels, fitting[key])
-    splits = {}
-    for split, words in SPLIT_NAMES.items():
-        groups = [[name for name in pairs if word in _words(name)] for word in words]
-        if split == "test":
-            groups.append([name for name in pairs if _words(name).isdisjoint(SPLIT_NAMES["train"])])
-        found = next(filter(None, groups), [])
-        if len(found) == 1:
-            splits[split] = pairs[found[0]]
-    return splits
-
-
-def _labels_for(images: str, candidates: Mapping[str, Any]) -> str | None:
-    """The name that shares most words with that of the images, and says nothing else but "labels"."""
-    shared = {}
-    for name in candidates:
-        # In a saved tuple the labels are called "1", which is a place and not a word.
-        words = _words(re.sub(r"(^|\.)1$", "", name)) - _LABEL_WORDS
-        if words <= _words(images):
-            shared[name] = len(words)
-    best = [name for name, count in shared.items() if count == max(shared.values())]
-    return best[0] if len(best) == 1 else None
-
-
-def _words(name: str) -> set[str]:
-    return {word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+", name)}
+def _split_of(name: str) -> str:
+    return next((split for split in ("train", "test", "val") if split in name.lower()), "")
 
 
 def _read(path: Path) -> dict[str, np.ndarray]:
-    """Every array of numbers in the file, by name. The suffix says little about the format."""
+    """Returns every array of numbers in the file, by name. The suffix says little about the format."""
     try:
         with path.open("rb") as file:
             start = file.read(9)
@@ -232,7 +219,7 @@ def _read(path: Path) -> dict[str, np.ndarray]:
 
 def _read_npz(archive: np.lib.npyio.NpzFile) -> dict[str, np.ndarray]:
     """An array of objects, such as the classes' names, cannot be read. It matters only if it is needed."""
-    usual = {name for pairs in _USUAL_PAIRS.values() for pair in pairs for name in pair}
+    usual = {*_USUAL_PAIRS, *_USUAL_PAIRS.values()}
     arrays = {}
     for name in archive.files:
         try:

@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from decimal import Decimal
 from pathlib import Path
 from typing import Literal
 
@@ -10,7 +11,7 @@ from robustbench_nas.core.caveats import Code
 from robustbench_nas.core.errors import InputError, suggest
 from robustbench_nas.core.results import Caveat
 from robustbench_nas.data.reading.described import MOST_CLASSES
-from robustbench_nas.data.reading.label_files import read_lines
+from robustbench_nas.data.reading.label_files import WORDNET_ID, read_lines
 
 Labelling = Literal["auto", "sorted", "natural", "numbers", "imagenet", "restricted"]
 # Dog, cat, frog, turtle, bird, primate, fish, crab and insect: the first and last ImageNet index of each.
@@ -34,6 +35,8 @@ class ClassLabels:
     """It leaves out the names that the rule has no class for."""
     classes: int
     warnings: list[Caveat] = field(default_factory=list)
+    unknown_order: str = ""
+    """If the classes could be meant in another order, this says so and names the choice."""
 
 
 def label_classes(names: Sequence[str], rule: Labelling, first_label: int = 0) -> ClassLabels:
@@ -54,19 +57,32 @@ def label_classes(names: Sequence[str], rule: Labelling, first_label: int = 0) -
             raise InputError(f"The class {unknown[0]!r} is not the WordNet id of an ImageNet-1k class.")
         return ClassLabels(rule, {name: indices[name] for name in names}, len(indices))
     if rule == "numbers":
-        if wrong := [name for name in names if not name.isdecimal() or int(name) < first_label]:
-            raise InputError(
-                f"With labels=numbers, each class's name must be a whole number from {first_label} up, "
-                f"but one is {wrong[0]!r}."
-            )
-        label_of = {name: int(name) - first_label for name in names}
-        if max(label_of.values()) >= MOST_CLASSES:
-            raise InputError(
-                f"The label {max(label_of, key=len)[:40]} is too large. The limit is {MOST_CLASSES - 1:,}."
-            )
-        return ClassLabels(rule, label_of, 1 + max(label_of.values()))
+        return _numbered(names, first_label)
     in_order = sorted(names, key=_naturally) if rule == "natural" else names
     return ClassLabels(rule, {name: label for label, name in enumerate(in_order)}, len(names))
+
+
+def whole_number(name: str) -> int | None:
+    """Spreadsheets, pandas and NumPy write the class 3 as 3,0 or 3.0 or 3e+00."""
+    if not re.fullmatch(r"\d{1,40}([.,]\d*)?(e[+-]\d\d?)?", name, re.IGNORECASE):
+        return None
+    number = Decimal(name.replace(",", "."))
+    return int(number) if number == int(number) else None
+
+
+def _numbered(names: Sequence[str], first_label: int) -> ClassLabels:
+    name_of: dict[int, str] = {}
+    as_text = "If they are names and not numbers, add :labels=sorted to the dataset's path."
+    for name in names:
+        if (number := whole_number(name)) is None or number < first_label:
+            raise InputError(
+                f"The labels must be whole numbers from {first_label} up, but one is {name!r}. {as_text}"
+            )
+        if number - first_label >= MOST_CLASSES:
+            raise InputError(f"The label {name} is too large. The limit is {MOST_CLASSES - 1:,}. {as_text}")
+        if (other := name_of.setdefault(number - first_label, name)) != name:
+            raise InputError(f"The labels {other!r} and {name!r} are one number. Write it one way. {as_text}")
+    return ClassLabels("numbers", {name: label for label, name in name_of.items()}, 1 + max(name_of))
 
 
 def listed_classes(names: Sequence[str], file: Path) -> ClassLabels:
@@ -80,8 +96,8 @@ def listed_classes(names: Sequence[str], file: Path) -> ClassLabels:
 
 
 def imagenet_indices(names: Sequence[str]) -> list[int] | None:
-    """None unless every name is the WordNet id of an ImageNet-1k class."""
-    if not all(re.fullmatch(r"n\d{8}", name) for name in names):
+    """Returns None unless every name is the WordNet id of an ImageNet-1k class."""
+    if not all(map(WORDNET_ID.fullmatch, names)):
         return None
     indices = _all_imagenet_indices()
     return [indices[name] for name in names] if set(names) <= indices.keys() else None
@@ -110,12 +126,12 @@ def _guessed(names: Sequence[str]) -> ClassLabels:
     for position, (name, other) in enumerate(zip(names, sorted(names, key=_naturally), strict=True)):
         if name != other:
             message = (
-                f"The order of the classes is ambiguous. Label {position} went to {name!r}, as torchvision "
-                f"sorts them, but a person would put {other!r} there. Add :labels=sorted or :labels=natural "
-                "to the dataset's path, or :class_names=FILE with one class on each line."
+                f"The order of the classes is ambiguous. Label {position} is {name!r} as torchvision sorts "
+                f"them, but a person would put {other!r} there. Say how the model was trained: add "
+                ":labels=sorted or :labels=natural to the dataset's path, or :class_names=FILE with one "
+                "class on each line."
             )
-            labels.warnings.append(Code.CLASS_ORDER(message))
-            break
+            return replace(labels, unknown_order=message)
     return labels
 
 
@@ -131,7 +147,7 @@ def _all_imagenet_indices() -> dict[str, int]:
 
 
 def matched(given: Sequence[str] | None, known: Sequence[str] | None, whose: str) -> list[int] | None:
-    """For each of the `given` classes, its place among the `known`. None if they share no name."""
+    """Returns the place of each `given` class among the `known`, or None if they have no name in common."""
     places = {name: place for place, name in enumerate(known or ()) if name}
     if not given or places.keys().isdisjoint(given):
         return None

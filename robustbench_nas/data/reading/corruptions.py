@@ -18,7 +18,7 @@ from robustbench_nas.data.reading.folders import ImageFolder
 
 SEVERITIES = 5
 _LABELS = "labels.npy"
-_LABEL_OPTIONS = ("labels", "class_names", "first_label", "classes")
+_INHERITED_OPTIONS = ("labels", "class_names", "first_label", "classes", "background")
 
 
 class Corruptions:
@@ -50,7 +50,7 @@ class Corruptions:
         return [*files, self.folder / _LABELS] if files else []
 
     def listing(self) -> str:
-        """A digest of the image files' names and sizes. Reading ImageNet-C's millions would take hours."""
+        """Hashes the image files' names and sizes. Reading ImageNet-C's millions would take hours."""
         return digest(
             sorted(
                 digest([Path(root).relative_to(self.folder).as_posix(), _sizes(root, names)])
@@ -92,7 +92,7 @@ class Corruptions:
         if not folder.is_dir():
             raise InputError(f"severity {folder.name} is missing.")
         given = self._dataset.options if self._dataset.name == "folder" else {}
-        options: dict[str, Any] = {key: given[key] for key in _LABEL_OPTIONS if key in given}
+        options: dict[str, Any] = {key: given[key] for key in _INHERITED_OPTIONS if key in given}
         own_rule = {"restricted-imagenet": "restricted", "tiny-imagenet": "sorted"}.get(self._dataset.name)
         options |= {"channels": self._info.channels, **({"labels": own_rule} if own_rule else {})}
         found = ImageFolder(folder, **options)

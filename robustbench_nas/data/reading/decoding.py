@@ -12,7 +12,6 @@ from PIL import ExifTags, Image, ImageOps
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.results import Caveat
 from robustbench_nas.data.reading.pixels import (
-    TRANSPARENCY_IGNORED,
     Background,
     guess_bits,
     in_unit_range,
@@ -50,24 +49,21 @@ class Decoder:
     height: int
     width: int
     crop: float | None
-    """The share of the shorter side that a central square keeps. None: images must have the size already."""
+    """The fraction of the shorter side that a central square keeps. With None, images must have the size."""
     upright: bool = field(default=False, repr=False)
     bits: int = field(default=16, repr=False)
     background: Background | None = field(default=None, repr=False)
     interpolation: Interpolation = field(default="bilinear", repr=False)
 
     def __call__(self, path: Path) -> np.ndarray:
-        """uint8, channels first."""
+        """Returns uint8 pixels with the channels first."""
         with opened(path) as image:
             if self.crop:
                 _check_resizable(image, path, round(self.width / self.crop))
             if self._orientation(image):
                 image = ImageOps.exif_transpose(image)
             image = eight_bit(image, path, self.bits)
-            if self._has_background(image):
-                image = Image.fromarray(
-                    on_background(np.asarray(image.convert("RGBA")), 255, self.background)
-                )
+            image = self.opaque(image, path)
             image = image.convert("L" if self.channels == 1 else "RGB")
         if self.crop:
             image = _central_square(image, self.width, self.crop, self.interpolation)
@@ -78,15 +74,22 @@ class Decoder:
             )
         return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
 
+    def opaque(self, image: Image.Image, path: Path) -> Image.Image:
+        if self.background == "ignore" or not image.has_transparency_data:
+            return image
+        return Image.fromarray(on_background(np.asarray(image.convert("RGBA")), 255, self.background, path))
+
     def treatment(self, path: Path) -> str:
-        """What the newer fields do to this file. It is empty for most, which so keep their fingerprints."""
-        if self == Decoder(self.channels, self.height, self.width, self.crop):
+        """Says what the newer fields do to this file. Most get nothing, and keep their fingerprints."""
+        plain = Decoder(self.channels, self.height, self.width, self.crop)
+        if self in (plain, replace(plain, background="ignore")):
             return ""
         with opened(path) as image:
             steps = {
                 "turned": self._orientation(image),
                 f"{self.bits} bits": _is_deep(image) and self.bits != 16,
-                f"on {self.background}": self._has_background(image),
+                f"on {self.background}": self.background in ("white", "black")
+                and image.has_transparency_data,
                 self.interpolation: self.crop and self.interpolation != "bilinear",
             }
         return ", ".join(step for step, is_taken in steps.items() if is_taken)
@@ -95,15 +98,12 @@ class Decoder:
         return (image.height, image.width) if self._orientation(image) in _ON_ITS_SIDE else image.size
 
     def _orientation(self, image: Image.Image) -> int:
-        """0 if the image is to stay as it is stored."""
+        """Returns 0 if the image is to stay as it is stored."""
         # Without this check, Pillow would decode a whole PNG to look for the tag.
         if not self.upright or "exif" not in image.info:
             return 0
         tag = image.getexif().get(ExifTags.Base.Orientation, 0)
         return tag if tag in _TURNED else 0
-
-    def _has_background(self, image: Image.Image) -> bool:
-        return self.background in ("white", "black") and image.has_transparency_data
 
 
 def choose_decoder(
@@ -117,17 +117,17 @@ def choose_decoder(
     background: Background | None,
     interpolation: Interpolation,
 ) -> tuple[Decoder, list[Caveat]]:
-    """Whatever the user has left open is settled from an even sample of `files`."""
+    """Whatever the user has left open is resolved from an even sample of `files`."""
     decoder = Decoder(3, 0, 0, None, upright, background=background, interpolation=interpolation)
-    sizes, modes, brightest, transparent = set(), set(), [], False
+    sizes, modes, brightest = set(), set(), []
     for file in files[:: -(-len(files) // _HEADERS_READ)]:
         with opened(file) as image:
             sizes.add(decoder.upright_size(image))
             modes.add(Image.getmodebase(image.mode))
             if _is_deep(image):
                 brightest += [] if bits else [int(np.asarray(image).max())]
-            elif not (background or transparent) and image.has_transparency_data:
-                transparent = image.convert("RGBA").getchannel("A").getextrema() != (255, 255)
+            elif not background:
+                decoder.opaque(image, file)  # A refusal comes now, and not in the middle of a run.
     bits, warnings = guess_bits(max(brightest)) if brightest else (bits or 16, [])
     width, height = max(sizes)
     alike = len(sizes) == 1
@@ -137,7 +137,7 @@ def choose_decoder(
         crop = crop or (1.0 if alike else _PHOTO_CROP)
     channels = channels or (1 if modes == {"L"} else 3)
     decoder = replace(decoder, channels=channels, height=height, width=width, crop=crop, bits=bits)
-    return decoder, warnings + [TRANSPARENCY_IGNORED] * transparent
+    return decoder, warnings
 
 
 def eight_bit(image: Image.Image, source: object, bits: int = 16) -> Image.Image:
@@ -165,7 +165,7 @@ def _check_resizable(image: Image.Image, path: Path, shorter: int) -> None:
 
 
 def _central_square(image: Image.Image, side: int, crop: float, interpolation: Interpolation) -> Image.Image:
-    """Pixel for pixel what torchvision's Resize and CenterCrop give, without its slow import."""
+    """It gives exactly what torchvision's Resize and CenterCrop give, without its slow import."""
     shorter = round(side / crop)
     width, height = (shorter * length // min(image.size) for length in image.size)
     left, top = round((width - side) / 2), round((height - side) / 2)

@@ -21,29 +21,31 @@ class Reading:
     """How a user's files were understood. It matters for a model that was trained elsewhere."""
 
     warnings: list[Caveat] = field(default_factory=list)
-    cures: dict[int, str] = field(default_factory=dict)
-    """For a model with this many classes, the advice that makes the data fit it."""
+    hints: dict[int, str] = field(default_factory=dict)
+    """The advice that makes the data fit a model, by that model's number of classes."""
     takes_classes: bool = False
     """Whether the dataset has the option `classes`."""
     is_numbered_by_order: bool = False
-    """If so, a class without images shifts the labels of those after it."""
+    """Whether a class without images shifts the labels of those after it."""
     imagenet_indices: list[int] | None = None
-    """For each class, its index in ImageNet, if the classes are some of those but are numbered anew."""
+    """The index of each class in ImageNet, if the classes are some of those but are numbered anew."""
     is_imagenet: bool = False
     """Whether it has ImageNet's classes, under ImageNet's numbers."""
+    unknown_order: str = ""
+    """Why a model that has no names for its classes cannot be evaluated on it, if that is so."""
 
     def cure(self, model_classes: int, info: DataInfo) -> str:
-        if model_classes in self.cures or model_classes <= info.classes or not self.takes_classes:
-            return self.cures.get(model_classes, "")
-        cure = f"If the data only lacks the last classes, add :classes={model_classes} to its path."
+        if model_classes in self.hints or model_classes <= info.classes or not self.takes_classes:
+            return self.hints.get(model_classes, "")
+        hint = f"If the data only lacks the last classes, add :classes={model_classes} to its path."
         if self.is_numbered_by_order:
-            cure += " If it lacks others, list all of them in a file, and add :class_names=FILE."
-        return cure
+            hint += " If it lacks others, list all of them in a file, and add :class_names=FILE."
+        return hint
 
 
-def cures_for_counting_from_one(lowest: int, highest: int) -> dict[int, str]:
-    cure = "The data has no label 0. If its labels count from 1, add :first_label=1 to its path."
-    return {highest: cure} if lowest > 0 else {}
+def hints_for_counting_from_one(lowest: int, highest: int) -> dict[int, str]:
+    hint = "The data has no label 0. If its labels count from 1, add :first_label=1 to its path."
+    return {highest: hint} if lowest > 0 else {}
 
 
 def describe(name: str, images: Images, *, classes_found: int, classes: int | None) -> DataInfo:
@@ -76,7 +78,7 @@ def darkness(images: Images) -> list[Caveat]:
         return []
     message = (
         f"The brightest pixel seen is {highest:.3f}, where white is 1. If the images were divided by too "
-        "much, or use only their lower bits, scale them to their full range: ε is a share of it."
+        "much, or use only their lower bits, scale them to their full range: ε is a fraction of it."
     )
     return [Code.DARK_IMAGES(message)]
 

@@ -17,7 +17,7 @@ from numpy.lib import format as npy
 from torch import Tensor
 
 from robustbench_nas.core.data_info import DataInfo
-from robustbench_nas.core.errors import InputError
+from robustbench_nas.core.errors import DiskFullError, InputError, explaining_full_disk
 from robustbench_nas.core.values import digest
 from robustbench_nas.data.images import Images, as_floats
 from robustbench_nas.data.overlap import rows_not_in
@@ -49,7 +49,7 @@ class ExtraImages:
         return self._image.shape[0] if self._kept is None else len(self._kept)
 
     def leave_out(self, test: Images) -> None:
-        """From now on, any that is one of `test` is not among them. It reads the whole file."""
+        """Drops the images that are in `test` too. It reads the whole file."""
         count, kept = len(self), rows_not_in(test, self)
         if not len(kept):
             raise InputError(f"Every image in {self._path} is a test image. Give other extra images.")
@@ -90,7 +90,7 @@ class ExtraImages:
         try:
             with zipfile.ZipFile(self._path) as archive:
                 yield archive
-        except InputError:
+        except (InputError, DiskFullError):
             raise
         except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
             raise InputError(
@@ -128,14 +128,19 @@ class ExtraImages:
 
     @contextmanager
     def _unpacked(self, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Iterator[IO[bytes]]:
-        """A file on disk, at the position where the member's bytes start."""
+        """Gives a file on disk, at the position where the member's bytes start."""
         if member.compress_type == zipfile.ZIP_STORED:
             with self._path.open("rb") as file:
                 file.seek(member.header_offset)
                 file.seek(sum(_ZIP_MEMBER_HEADER.unpack(file.read(_ZIP_MEMBER_HEADER.size))), 1)
                 yield file
         else:
-            with tempfile.TemporaryFile() as copy, archive.open(member) as packed:
+            place = f"{tempfile.gettempdir()}, which TMPDIR sets"
+            with (
+                explaining_full_disk(place),
+                tempfile.TemporaryFile() as copy,
+                archive.open(member) as packed,
+            ):
                 shutil.copyfileobj(packed, copy)
                 copy.seek(0)
                 yield copy

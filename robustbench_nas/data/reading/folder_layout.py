@@ -2,6 +2,7 @@
 
 import os
 from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,9 +11,18 @@ from robustbench_nas.core.caveats import Code
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.results import Caveat
 from robustbench_nas.data.reading import label_files
-from robustbench_nas.data.reading.label_files import LabelFile, NotLabels, read_label_file
+from robustbench_nas.data.reading.class_names import whole_number
+from robustbench_nas.data.reading.label_files import (
+    WORDNET_ID,
+    LabelFile,
+    NotLabels,
+    Table,
+    read_label_file,
+    read_list,
+)
 
 SPLIT_NAMES = {"train": ("train", "training"), "test": ("test", "testing", "val", "valid", "validation")}
+_ALL_SPLIT_NAMES = {*SPLIT_NAMES["train"], *SPLIT_NAMES["test"]}
 _SUFFIXES = (
     ".jpg",
     ".jpeg",
@@ -27,7 +37,11 @@ _SUFFIXES = (
     ".gif",
     ".avif",
 )
+# Kaggle's ImageNet has its splits here, and its tables beside ILSVRC.
+_KAGGLE = ("ILSVRC", "Data", "CLS-LOC")
 _MOST_TEXT_FILES = 20
+NO_TABLE = "folders"
+"""As `label_file`, it says that the subfolders are the classes, whatever tables lie there."""
 
 Classes = dict[str, list[Path]]
 
@@ -36,34 +50,61 @@ Classes = dict[str, list[Path]]
 class Layout:
     root: Path
     label_file: Path | None
+    """The table of labels, or the list of test images, that the user has named."""
     label_column: str | None
+    finds_tables: bool = True
     splits: dict[str, Classes] = field(init=False)
     has_label_file: bool = field(init=False, default=False)
     warnings: list[Caveat] = field(init=False, default_factory=list)
     unread: str = field(init=False, default="")
     """Why a text file beside the images was not taken for their labels."""
+    _is_file_used: bool = field(init=False, default=False)
+    _class_folders: list[tuple[Path, Classes]] = field(init=False, default_factory=list)
 
     def __post_init__(self) -> None:
         self.splits = self._find_splits()
+        if self.label_file and not self._is_file_used:
+            raise InputError(
+                self.unread or f"{self.label_file} names none of the test images in {self.root}."
+            )
+
+    def refuse_other_labels(self, label_of: Mapping[str, int]) -> None:
+        """Subfolders may be mere parts of a set whose labels are in a table. `label_of` numbers them."""
+        for folder, classes in self._class_folders:
+            names = {image: name for name, files in classes.items() for image in files}
+            for file in self._text_files(folder):
+                with suppress(NotLabels):
+                    if _disagrees(Table(file, list(names)), names, label_of):
+                        raise InputError(
+                            f"The subfolders of {folder} could be its classes, but {file.name} may label the "
+                            f"images otherwise. Add :label_file={os.path.relpath(file, self.root)} to the "
+                            f"dataset's path to use the file, or :label_file={NO_TABLE} to pass over it."
+                        )
 
     def _find_splits(self) -> dict[str, Classes]:
         """An unlabelled test/, like ImageNet's, gives way to val/."""
-        subfolders = {folder.name.lower(): folder for folder in _subfolders(self.root)}
+        inner = (self.root.joinpath(*_KAGGLE[start:]) for start in range(len(_KAGGLE)))
+        top = next(filter(Path.is_dir, inner), self.root)
+        subfolders = {folder.name.lower(): folder for folder in _subfolders(top)}
         splits = {}
         for split, names in SPLIT_NAMES.items():
-            folders = [subfolders[name] for name in names if name in subfolders]
             # A lone subfolder, such as test/images/, is no sign of labels.
             classes: Classes = {}
-            for folder in folders:
-                if len(classes) < 2:
-                    classes = max(classes, self._classes(folder), key=len)
+            for folder in (subfolders[name] for name in names if name in subfolders):
+                if len(classes) < 2 or (self.label_file and not self._is_file_used):
+                    was_used, found = self._is_file_used, self._classes(folder, split)
+                    classes = found if self._is_file_used != was_used else max(classes, found, key=len)
             if classes:
                 splits[split] = classes
         if splits:
             return splits
         # Splits without class folders must not pass for two classes.
-        only_splits = bool(subfolders) and subfolders.keys() <= {*SPLIT_NAMES["train"], *SPLIT_NAMES["test"]}
-        if only_splits or {"train", "test"} <= subfolders.keys() or not (classes := self._classes(self.root)):
+        only_splits = bool(subfolders) and subfolders.keys() <= _ALL_SPLIT_NAMES
+        if (
+            only_splits
+            or {"train", "test"} <= subfolders.keys()
+            or not (classes := self._classes(top, "test"))
+        ):
             raise InputError(
                 f"{self.root} has no class folders with images. Lay it out as CLASS/IMAGE.png, or as "
                 "train/CLASS/IMAGE.png and test/CLASS/IMAGE.png. Or put a labels.csv beside the images, "
@@ -71,42 +112,62 @@ class Layout:
             )
         return {"test": classes}
 
-    def _classes(self, folder: Path) -> Classes:
+    def _classes(self, folder: Path, split: str) -> Classes:
         """Empty folders count as classes, so that a sample keeps the full set's labels."""
         classes = {subfolder.name: image_files(subfolder) for subfolder in _subfolders(folder)}
-        filled = [files for files in classes.values() if files]
-        if len(filled) > 1 and not self.label_file:
-            self._compare_with_tables(folder, classes)
-        elif table := self._table(folder, image_files(folder)):
+        filled = sum(map(bool, classes.values()))
+        images = image_files(folder) if self.label_file or filled < 2 else []
+        listed = read_list(self.label_file, images) if self.label_file else None
+        if self.label_file and not listed and (table := self._table([self.label_file], folder, images)):
+            self._is_file_used = True
             return self._classes_in(table)
-        return classes if filled else {}
+        listed = listed if split == "test" else None
+        if filled > 1:
+            # WordNet ids leave no doubt, and ImageNet's tables take long to read.
+            self._class_folders += [(folder, classes)] * (not all(map(WORDNET_ID.fullmatch, classes)))
+        elif table := self._table(self._text_files(folder), folder, images):
+            classes = self._classes_in(table)
+        elif listed and len(set(listed.label_of.values())) > 1:
+            classes = _grouped(listed.label_of)
+        elif not filled:
+            return {}
+        return self._selected(classes, listed) if listed else classes
 
     def _classes_in(self, table: LabelFile) -> Classes:
         self.has_label_file = True
-        if table.absent:
+        self._warn_of_absent(table)
+        return _grouped(table.label_of)
+
+    def _selected(self, classes: Classes, listed: LabelFile) -> Classes:
+        """Every class stays, so that the listed images keep their labels."""
+        self._is_file_used = True
+        self._warn_of_absent(listed)
+        kept = {name: [file for file in files if file in listed.label_of] for name, files in classes.items()}
+        for name, files in kept.items():
+            for file in files:
+                if (other := listed.label_of[file]) in classes and other not in (name, file.parent.name):
+                    raise InputError(f"{listed.path} has {file.name} in {other!r}, but it is in {name!r}.")
+        return kept
+
+    def _warn_of_absent(self, file: LabelFile) -> None:
+        if file.absent:
             message = (
-                f"{table.path.name} has {len(table.absent)} rows whose image is not there, such as "
-                f"{table.absent[0]!r}. They were left out."
+                f"{file.path.name} has {len(file.absent)} rows whose image is not there, such as "
+                f"{file.absent[0]!r}. They were left out."
             )
             self.warnings.append(Code.MISSING_IMAGES(message))
-        classes = defaultdict(list)
-        for image, label in table.label_of.items():
-            classes[label].append(image)
-        return dict(classes)
 
-    def _table(self, folder: Path, images: list[Path]) -> LabelFile | None:
+    def _table(self, files: Iterable[Path], folder: Path, images: list[Path]) -> LabelFile | None:
         tables, faults = [], []
-        for file in [self.label_file] if self.label_file else self._text_files(folder):
+        for file in files if images else ():
             try:
-                tables += [read_label_file(file, images, self.label_column)] if images else []
+                tables.append(read_label_file(file, images, self.label_column))
             except NotLabels as error:
                 self.unread = self.unread or str(error)
             except InputError as error:
                 faults.append(error)
         if faults and not tables:
             raise faults[0]
-        if self.label_file and folder == self.root and not tables and self.unread:
-            raise InputError(self.unread)
         if any(table.label_of != tables[0].label_of for table in tables):
             raise InputError(
                 f"{' and '.join(table.path.name for table in tables)} give the images of {folder} different "
@@ -116,33 +177,44 @@ class Layout:
 
     def _text_files(self, folder: Path) -> list[Path]:
         """A split's table may lie beside its folder, under the split's name or for all splits."""
-        files = _text_files(folder)
-        if folder != self.root:
-            others = {
-                name for names in SPLIT_NAMES.values() for name in names if name not in folder.name.lower()
-            }
+        if not self.finds_tables:
+            return []
+        files, split, real = _text_files(folder), folder.name.lower(), folder.resolve()
+        if split in _ALL_SPLIT_NAMES:
+            others = [name for name in _ALL_SPLIT_NAMES if name not in split]
+            beside = _text_files(folder.parent)
+            if real.parent.parts[-len(_KAGGLE) :] == _KAGGLE:
+                beside += _text_files(real.parents[len(_KAGGLE)])
             files += [
                 file
-                for file in _text_files(self.root)
-                if folder.name.lower() in file.stem.lower()
-                or not any(name in file.stem.lower() for name in (*others, "submission"))
+                for file in beside
+                if split in file.stem.lower() or not any(name in file.stem.lower() for name in others)
             ]
-        return files
+        return [file for file in files if "submission" not in file.stem.lower()]
 
-    def _compare_with_tables(self, folder: Path, classes: Classes) -> None:
-        """The subfolders may be mere parts of a set whose labels are in a file."""
-        images = [image for files in classes.values() for image in files]
-        for file in _text_files(folder):
-            with suppress(InputError):
-                label_of = read_label_file(file, images, None).label_of
-                is_mixed = any(len({label_of[image] for image in files}) > 1 for files in classes.values())
-                if is_mixed and len(set(label_of.values())) < len(images):
-                    message = (
-                        f"The subfolders of {folder} were taken for classes, but {file.name} groups the "
-                        "images otherwise. If it has the labels, add "
-                        f":label_file={file.relative_to(self.root)} to the dataset's path."
-                    )
-                    self.warnings.append(Code.LABEL_FILE_IGNORED(message))
+
+def _grouped(label_of: Mapping[Path, str]) -> Classes:
+    classes = defaultdict(list)
+    for image, label in label_of.items():
+        classes[label].append(image)
+    return dict(classes)
+
+
+def _disagrees(table: Table, names: Mapping[Path, str], label_of: Mapping[str, int]) -> bool:
+    """Whether the table could label most images, and no such column has their folders' names or numbers."""
+    agreements = []
+    for cells in map(table.cells, table.label_columns):
+        # Captions and ids differ for every image, and a size is often the same for all.
+        has_classes = table.is_headed or 1 < len({label for _, label in cells}) < len(cells)
+        if has_classes and 2 * len(cells) > len(names):
+            agreements.append(
+                all(
+                    label.lower() == names[image].lower()
+                    or whole_number(label) == label_of.get(names[image], -1)
+                    for image, label in cells
+                )
+            )
+    return bool(agreements) and not any(agreements)
 
 
 def image_files(folder: Path) -> list[Path]:
@@ -184,7 +256,7 @@ def _subfolders(folder: Path) -> list[Path]:
 
 
 def _text_files(folder: Path) -> list[Path]:
-    """None if there are many, as when each image has a caption."""
+    """Returns none if there are many, as when each image has a caption."""
     files = [path for path in _entries(folder) if path.suffix.lower() in label_files.SUFFIXES]
     return files if len(files) <= _MOST_TEXT_FILES else []
 

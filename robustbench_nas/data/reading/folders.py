@@ -17,20 +17,21 @@ from robustbench_nas.data.reading.class_names import (
     imagenet_indices,
     label_classes,
     listed_classes,
+    whole_number,
 )
 from robustbench_nas.data.reading.decoding import Decoder, Interpolation, choose_decoder
 from robustbench_nas.data.reading.described import (
     Reading,
-    cures_for_counting_from_one,
     darkness,
     describe,
+    hints_for_counting_from_one,
 )
-from robustbench_nas.data.reading.folder_layout import Classes, Layout
+from robustbench_nas.data.reading.folder_layout import NO_TABLE, Classes, Layout
 from robustbench_nas.data.reading.pixels import BackgroundOption, BitsOption
 from robustbench_nas.data.splits import hold_out, interleaved
 
 Side = Annotated[Count, Field(le=4096)]
-TestShare = Annotated[Share, Field(gt=0, lt=1)]
+TestFraction = Annotated[Share, Field(gt=0, lt=1)]
 
 
 class ImageFolder:
@@ -45,7 +46,7 @@ class ImageFolder:
         channels: Literal[1, 3] | None = None,
         labels: Labelling = "auto",
         classes: Count | None = None,
-        test_share: TestShare | None = None,
+        test_share: TestFraction | None = None,
         label_file: str | None = None,
         label_column: str | None = None,
         class_names: str | None = None,
@@ -58,7 +59,8 @@ class ImageFolder:
         if path.is_file():  # The user has named the file of labels, which lies beside the images.
             path, label_file = path.parent, path.name
         self._path = path
-        layout = Layout(path, _beside(path, label_file) if label_file else None, label_column)
+        file = _beside(path, label_file) if label_file and label_file != NO_TABLE else None
+        layout = Layout(path, file, label_column, finds_tables=label_file != NO_TABLE)
         names = sorted(set().union(*layout.splits.values()))
         if class_names:
             labelled = listed_classes(names, _beside(path, class_names))
@@ -67,19 +69,20 @@ class ImageFolder:
             labelled = label_classes(
                 names, "numbers" if labels == "auto" and is_numbered else labels, first_label
             )
+        layout.refuse_other_labels(labelled.label_of)
         if labelled.rule != "listed" and not (layout.has_label_file and labelled.rule == "numbers"):
             _check_classes_agree(layout.splits, path)
         found = {split: _labelled(files, labelled.label_of, path) for split, files in layout.splits.items()}
-        # Every published figure on ImageNet comes from its pixels as they are stored.
+        # Every published result on ImageNet comes from its pixels as they are stored, without alpha.
         is_imagenet = labelled.rule in ("imagenet", "restricted") or imagenet_indices(names)
-        decoder, doubts = choose_decoder(
+        decoder, warnings = choose_decoder(
             [file for split in found.values() for files in split.values() for file in files],
             size=size,
             crop=crop,
             channels=channels,
             upright=orientation == "exif" or (orientation == "auto" and not is_imagenet),
             bits=bits,
-            background=background,
+            background=background or ("ignore" if is_imagenet else None),
             interpolation=interpolation,
         )
         self._splits = {split: _images(files, labelled.label_of, decoder) for split, files in found.items()}
@@ -99,12 +102,13 @@ class ImageFolder:
                 update={"class_names": tuple(named.get(label, "") for label in range(self.info.classes))}
             )
         self.reading = Reading(
-            warnings=[*layout.warnings, *labelled.warnings, *(doubts or darkness(first))],
-            cures=_cures(labelled),
+            warnings=[*layout.warnings, *labelled.warnings, *(warnings or darkness(first))],
+            hints=_hints(labelled),
             takes_classes=True,
             is_numbered_by_order=labelled.rule in ("sorted", "natural"),
             imagenet_indices=imagenet_indices(names) if labelled.rule == "sorted" else None,
             is_imagenet=len(names) == 1000 and bool(imagenet_indices(names)),
+            unknown_order=labelled.unknown_order,
         )
 
     def load(self, split: str) -> Images:
@@ -125,16 +129,16 @@ def _beside(folder: Path, written: str) -> Path:
 
 
 def _is_number(name: str) -> bool:
-    """Such as 7, but also -1 and 0.5, which are then refused."""
-    return name.lstrip("-").replace(".", "", 1).isdecimal()
+    """Whether it reads like 7, or like -1 and 0.5, which are then refused."""
+    return whole_number(name) is not None or name.lstrip("-").replace(".", "", 1).isdecimal()
 
 
-def _cures(labelled: ClassLabels) -> dict[int, str]:
+def _hints(labelled: ClassLabels) -> dict[int, str]:
     labels = labelled.label_of.values()
     if labelled.rule == "imagenet":
-        cure = f"If the model knows only the data's {len(labels)} classes, add :labels=sorted to its path."
-        return {len(labels): cure}
-    return cures_for_counting_from_one(min(labels), max(labels)) if labelled.rule == "numbers" else {}
+        hint = f"If the model knows only the data's {len(labels)} classes, add :labels=sorted to its path."
+        return {len(labels): hint}
+    return hints_for_counting_from_one(min(labels), max(labels)) if labelled.rule == "numbers" else {}
 
 
 def _check_classes_agree(found: dict[str, Classes], root: Path) -> None:

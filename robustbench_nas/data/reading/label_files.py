@@ -1,25 +1,29 @@
-"""A text file that gives each image of a folder its label."""
+"""A text file that names a folder's images: a table that labels them, or a list that selects some."""
 
 import csv
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import islice, product
+from itertools import chain, repeat
 from pathlib import Path, PurePosixPath
 
+from robustbench_nas.core.csv_rows import csv_rows
 from robustbench_nas.core.errors import InputError
 
 SUFFIXES = (".csv", ".tsv", ".txt")
-_DELIMITERS = ",;\t| "
+WORDNET_ID = re.compile(r"n\d{8}")
 _MOST_BYTES = 2**28
-_ROWS_TRIED = 2000
-# Whole headings, without case or punctuation. Beside one of the first, a "target" is what an attack aims at.
+# Kaggle's ImageNet has the class and the four edges of each box in one cell.
+_BOXES = re.compile(r"(n\d{8}( +\d+){4} *)+")
+# These match whole headings, without case or punctuation. Beside the first, a "target" is an attack's.
 _TRUTH = re.compile(
     r"(true|truth|groundtruth|gt|actual)(label|class|category)?(id|index|name)?|(label|y)true"
 )
 _LABEL = re.compile(r"(label|class|category|target)(s|es|id|idx|index|name)?|y")
+# Neither a data frame's index, which has no heading, nor labels are the names of images.
+_NO_NAMES = re.compile(r"^y?$|label|class|category|target")
 
 
 class NotLabels(InputError):
@@ -30,55 +34,58 @@ class NotLabels(InputError):
 class LabelFile:
     path: Path
     label_of: dict[Path, str]
-    """For each image, in the file's order."""
+    """The label of each image that the file names, in the file's order."""
     absent: list[str]
     """The names in the file that no image has."""
 
 
 def read_label_file(path: Path, images: Sequence[Path], column: str | None) -> LabelFile:
-    """A table with an image in each row. `column` is the heading, or the number from 1, of the labels."""
-    lines, named = _lines(path), _Names(images)
-    tried = [lines[0], *islice(filter(named.may_be_in, lines[1:]), _ROWS_TRIED)]
-    _, delimiter, name_column = max(
-        ((*named.evidence(rows, index), -index), delimiter, index)
-        for delimiter in _DELIMITERS
-        for rows in [_rows(tried, delimiter)]
-        for index in range(max(map(len, rows), default=1))
-    )
-    rows = _rows(lines, delimiter)
-    found = [named.find(_cell(row, name_column)) for row in rows]
-    if not any(found) or max(map(len, rows)) < 2:
-        raise NotLabels(
-            f"{path} does not pair images with labels. Give it a row for each image, such as cat_1.png,3."
+    """Reads a table that labels every image. `column` is the heading, or the number from 1, of the labels."""
+    table = Table(path, images)
+    wanted = (column or "").lower()
+    named = [index for index, name in table.names.items() if wanted in (name.lower(), str(index + 1))]
+    if not table.names:
+        raise NotLabels(f"{path} names the images, but has no column of labels. Add one.")
+    if len(columns := named if column else table.label_columns) != 1:
+        raise InputError(
+            f"It is not clear which column of {path} has the labels. Add :label_column=COLUMN to the "
+            f"dataset's path, with one of: {', '.join(table.names.values())}."
         )
-    first = next(index for index, image in enumerate(found) if image)
-    above = [row for row in rows[:first] if _is_header(row, rows[first], name_column)]
-    # Of a header of several rows, the lowest that speaks of labels is over the right column.
-    telling = [row for row in above if _labelled_by(row, range(len(row)))]
-    headings = telling[-1] if telling else next(iter(above), [])
-    label_column = _label_column(path, headings, rows[first:], name_column, column)
     label_of: dict[Path, str] = {}
-    for image, row in zip(found, rows, strict=True):
-        label = _as_label(_cell(row, label_column))
-        if image and label and label_of.setdefault(image, label) != label:
+    for image, label in table.cells(columns[0]):
+        if label_of.setdefault(image, label) != label:
             raise InputError(f"{path} labels {image.name} both {label_of[image]!r} and {label!r}. Keep one.")
     if unlabelled := [image for image in images if image not in label_of]:
         raise InputError(
-            f"{path} has no label for {len(unlabelled)} of the images, such as {unlabelled[0]}. "
-            "Label or remove them."
+            f"{path} has no label for {len(unlabelled)} of the images, such as {unlabelled[0]}. Label or "
+            "remove them. To use only some images, give as label_file a list of their names alone."
         )
     _check_spellings(path, set(label_of.values()))
-    start = rows.index(headings) + 1 if headings else first
-    absent = [
-        row[name_column]
-        for row, image in zip(rows[start:], found[start:], strict=True)
-        if not image and len(row) == len(rows[first]) and row[name_column] and row != headings
-    ]
-    return LabelFile(path, label_of, absent)
+    return LabelFile(path, label_of, table.absent)
+
+
+def read_list(path: Path, images: Sequence[Path]) -> LabelFile | None:
+    """Reads a file whose lines are images' names, if it is one. A label is the folder before the name."""
+    names, label_of, absent = _Names(images), {}, []
+    for line in (line.strip(' \t",;').replace("\\", "/") for line in read_lines(path)):
+        found = [image for image in names.matches(line) if _is_one_cell(line, image)]
+        if len(found) > 1:
+            raise InputError(f"In {path}, {line!r} could mean {len(found)} images. Write its folder too.")
+        if found:
+            label_of[found[0]] = PurePosixPath(line).parent.name
+        elif line and (label_of or PurePosixPath(line).suffix):  # Any other line is a heading.
+            absent.append(line)
+    return LabelFile(path, label_of, absent) if label_of else None
+
+
+def _is_one_cell(line: str, image: Path) -> bool:
+    """Whether every delimiter in `line` belongs to the image's path."""
+    pairs = zip(reversed(line.split("/")), chain(reversed(image.parts), repeat("")), strict=False)
+    return all(part in (own, image.stem) or not re.search(r"[\t;,| ]", part) for part, own in pairs)
 
 
 def read_lines(path: Path) -> list[str]:
-    """Those that are not blank."""
+    """Returns the lines that are not blank."""
     try:
         if path.stat().st_size > _MOST_BYTES:
             raise NotLabels(f"{path} has over {_MOST_BYTES // 2**20} MB, too much for a list of labels.")
@@ -89,16 +96,66 @@ def read_lines(path: Path) -> list[str]:
         raise NotLabels(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
 
 
-def _cell(row: Sequence[str], column: int) -> str:
-    return row[column] if column < len(row) else ""
+class Table:
+    """The column that names the most images is that of the names. Any other may hold the labels."""
 
+    def __init__(self, path: Path, images: Sequence[Path]) -> None:
+        lines = [line for line in read_lines(path) if not line.lstrip().startswith("#")]
+        try:
+            rows = [row for _, row in csv_rows("\n".join(lines))]
+        except csv.Error:
+            rows = []
+        width, names = max(map(len, rows), default=0), _Names(images)
+        rows = [row + [""] * (width - len(row)) for row in rows]
+        counts = [names.count(row[column] for row in rows) for column in range(width)]
+        if width < 2 or max(counts) == (0, 0):
+            raise NotLabels(
+                f"{path} does not pair images with labels. Give it a row for each image, such as cat_1.png,3."
+            )
+        best = [column for column in range(width) if counts[column] == max(counts)]
+        first = next(index for index, row in enumerate(rows) if names.find(row[best[0]]))
+        headings = _headings(rows[:first], best[0])
+        body = [row for row in rows[rows.index(headings) + 1 if headings else first :] if row != headings]
+        best = [c for c in best if headings and not _NO_NAMES.search(headings[c].lower())] or best[:1]
+        if any(names.find(row[c]) != names.find(row[best[0]]) for c in best[1:] for row in body):
+            raise InputError(
+                f"In {path}, any of the columns {', '.join(headings[c] for c in best)} could name the "
+                "images. Keep only the one that does."
+            )
+        found = [(names.find(row[best[0]]), row) for row in body]
+        self._path, self._rows = path, [(image, row) for image, row in found if image]
+        self.absent = [
+            row[best[0]] for image, row in found if not image and row[best[0]] and sum(map(bool, row)) > 1
+        ]
+        self.names = {
+            column: name
+            for column, name in enumerate(headings or map(str, range(1, width + 1)))
+            if name and column not in best and any(row[column] for _, row in self._rows)
+        }
+        """The name of each filled column but the images'."""
+        self.is_headed = bool(headings and _labelled_by(headings, list(self.names)))
+        """Whether a heading says where the labels are."""
+        self.label_columns = self._label_columns(headings)
 
-def _as_label(cell: str) -> str:
-    """Spreadsheets, pandas and NumPy write the class 3 as 3,0 or 3.0 or 3e+00."""
-    if re.fullmatch(r"\d+([.,]\d*)?(e[+-]\d+)?", cell, re.IGNORECASE):
-        number = float(cell.replace(",", "."))
-        return str(int(number)) if number.is_integer() else str(number)
-    return unicodedata.normalize("NFC", cell)
+    def cells(self, column: int) -> list[tuple[Path, str]]:
+        return [(image, self._label(image, row[column])) for image, row in self._rows if row[column]]
+
+    def _label_columns(self, headings: Sequence[str]) -> list[int]:
+        """Returns the columns that could hold the labels. Beside predictions, a heading must say so."""
+        columns, (_, row) = list(self.names), self._rows[0]
+        if self.is_headed:
+            return _labelled_by(headings, columns)
+        if not headings:  # A WordNet id may stand beside the numbers of a box.
+            return [column for column in columns if WORDNET_ID.match(row[column])] or columns
+        has_predictions = re.search("pred|guess|output", " ".join(self.names.values()).lower())
+        return [column for column in columns if not has_predictions or _BOXES.fullmatch(row[column])]
+
+    def _label(self, image: Path, cell: str) -> str:
+        if not _BOXES.fullmatch(cell):
+            return unicodedata.normalize("NFC", cell)
+        if len(classes := sorted(set(WORDNET_ID.findall(cell)))) > 1:
+            raise InputError(f"{self._path} has boxes of {' and '.join(classes)} in {image.name}. Keep one.")
+        return classes[0]
 
 
 def _check_spellings(path: Path, labels: set[str]) -> None:
@@ -111,84 +168,53 @@ def _check_spellings(path: Path, labels: set[str]) -> None:
             raise InputError(f"{path} has both {seen[plain]!r} and {label!r}. Spell each class in one way.")
 
 
-def _lines(path: Path) -> list[str]:
-    return [line for line in read_lines(path) if not line.lstrip().startswith("#")] or [""]
-
-
-def _rows(lines: Sequence[str], delimiter: str) -> list[list[str]]:
-    try:
-        rows = csv.reader((line.strip(" ") for line in lines), delimiter=delimiter, skipinitialspace=True)
-        return [cells for row in rows if any(cells := [cell.strip() for cell in row])]
-    except csv.Error:
-        return []
-
-
 class _Names:
-    """Finds an image by as much of its path as a table gives, with or without its suffix."""
+    """Finds an image by as much of its path as a file gives, with or without its suffix."""
 
     def __init__(self, images: Sequence[Path]) -> None:
-        self._by_end: dict[tuple[str, ...], list[Path]] = defaultdict(list)
-        for image in images:
-            folders = image.parent.parts
-            for name, depth in product({image.stem, image.name}, range(len(folders) + 1)):
-                self._by_end[name, *folders[len(folders) - depth :]].append(image)
-        self._words = {word for image in images for word in re.findall(r"\w+", image.stem)}
+        self._images = images
+        self._by_depth: dict[int, dict[tuple[str, ...], list[Path]]] = {}
 
-    def may_be_in(self, line: str) -> bool:
-        """A quick test, since a table may have a million rows for images that are not here."""
-        return not self._words or not self._words.isdisjoint(re.findall(r"\w+", line))
+    def matches(self, text: str) -> Sequence[Path]:
+        parts = text.replace("\\", "/").split("/")
+        for depth in range(1, len(parts) + 1):
+            if len(found := self._ending_in(depth).get(tuple(parts[-depth:]), ())) < 2:
+                break
+        return found
 
     def find(self, text: str) -> Path | None:
-        written = PurePosixPath(text.replace("\\", "/"))
-        folders, found = written.parent.parts, list[Path]()
-        for depth in range(len(folders) + 1):
-            if len(found := self._by_end.get((written.name, *folders[len(folders) - depth :]), [])) < 2:
-                break
-        return found[0] if len(found) == 1 else None
+        return found[0] if len(found := self.matches(text)) == 1 else None
 
-    def evidence(self, rows: Sequence[Sequence[str]], column: int) -> tuple[int, int, bool]:
-        """That `column` names the images: whole names, any names, and a heading, which an index lacks."""
-        cells = [row[column] for row in rows if len(row) > max(column, 1)]
+    def count(self, cells: Iterable[str]) -> tuple[int, int]:
+        """Counts the images that `cells` name with their suffix, and those that they name at all."""
         found = {image: cell for cell in cells if (image := self.find(cell))}
-        whole = sum(cell.endswith(image.name) for image, cell in found.items())
-        return whole, len(found), bool(cells and cells[0])
+        return sum(cell.endswith(image.name) for image, cell in found.items()), len(found)
+
+    def _ending_in(self, depth: int) -> dict[tuple[str, ...], list[Path]]:
+        if depth not in self._by_depth:
+            index = self._by_depth[depth] = defaultdict[tuple[str, ...], list[Path]](list)
+            for image in self._images:
+                for name in (image.name, image.stem):
+                    index[(*image.parts[-depth:-1], name)].append(image)
+        return self._by_depth[depth]
 
 
-def _is_header(row: Sequence[str], first: Sequence[str], name_column: int) -> bool:
+def _headings(above: Sequence[list[str]], name_column: int) -> list[str]:
     """Rows above the first image may also be a title, or name images that are missing."""
-    if len(row) != len(first) or sum(map(bool, row)) < 2 or any(cell.isdecimal() for cell in row):
-        return False
-    return not PurePosixPath(row[name_column]).suffix
+    rows = [
+        row
+        for row in above
+        if sum(map(bool, row)) > 1
+        and not any(cell.isdecimal() or WORDNET_ID.match(cell) for cell in row)
+        and not PurePosixPath(row[name_column]).suffix
+    ]
+    # Of a header of several rows, the lowest that speaks of labels is over the right column.
+    telling = [row for row in rows if _labelled_by(row, range(len(row)))]
+    return telling[-1] if telling else max(rows, key=lambda row: sum(map(bool, row)), default=[])
 
 
 def _labelled_by(headings: Sequence[str], columns: Sequence[int]) -> list[int]:
-    """Those of `columns` whose headings say that they hold the labels."""
+    """Returns those of `columns` whose headings say that they hold the labels."""
     plain = {index: re.sub(r"[\W_]", "", headings[index].lower()) for index in columns}
     tiers = ([index for index in columns if words.fullmatch(plain[index])] for words in (_TRUTH, _LABEL))
     return next(filter(None, tiers), [])
-
-
-def _label_column(
-    path: Path, headings: Sequence[str], rows: Sequence[Sequence[str]], name_column: int, chosen: str | None
-) -> int:
-    columns = range(len(rows[0]))
-    names = [headings[index] if headings else str(index + 1) for index in columns]
-    if chosen:
-        others = [index for index in columns if chosen.lower() in (names[index].lower(), str(index + 1))]
-    else:
-        filled = [index for index in columns if names[index] and any(_cell(row, index) for row in rows)]
-        others = [index for index in filled if index != name_column]
-        if not others:
-            raise InputError(f"{path} names the images, but has no column of labels. Add one.")
-        if headings:
-            guesses = [index for index in others if re.search("pred|guess|output", names[index].lower())]
-            others = _labelled_by(names, others) or ([] if guesses else others)
-        elif len(others) > 1:  # A WordNet id may stand beside the numbers of a box.
-            others = [index for index in others if re.fullmatch(r"n\d{8}", rows[0][index])] or others
-    if len(others) != 1:
-        choices = ", ".join(names[index] for index in columns if index != name_column and names[index])
-        raise InputError(
-            f"It is not clear which column of {path} has the labels. "
-            f"Add :label_column=COLUMN to the dataset's path, with one of: {choices}."
-        )
-    return others[0]

@@ -14,23 +14,18 @@ Background = Literal["white", "black", "ignore"]
 BackgroundOption = Background | None
 BitsOption = Annotated[Count, Field(le=16)] | None
 
-TRANSPARENCY_IGNORED = Code.TRANSPARENT_IMAGES(
-    "Some images have transparent pixels. Their alpha channel was dropped, as torchvision does, so "
-    "whatever is stored under it shows. Add :background=white or :background=black to the dataset's path "
-    "to put them on that colour, or :background=ignore if this is right.",
-)
 _FULL_DEPTH = 16
 _USUAL_DEPTHS = (8, 10, 12)
 
 
 def guess_bits(highest: int) -> tuple[int, list[Caveat]]:
-    """How many of the 16 bits are in use. Cameras and scanners often fill only the lower ones."""
+    """Finds how many of the 16 bits are in use. Cameras and scanners often fill only the lower ones."""
     if highest >= 2 ** (_FULL_DEPTH - 2):
         return _FULL_DEPTH, []
     bits = next((bits for bits in _USUAL_DEPTHS if highest < 2**bits), _FULL_DEPTH)
     message = (
         f"The images have room for 16 bits, but the brightest pixel seen is {highest}. They were read as "
-        f"{bits}-bit images, in which {2**bits - 1} is white. Add :bits=N to the dataset's path to settle it."
+        f"{bits}-bit images, in which {2**bits - 1} is white. Add :bits=N to the dataset's path to say which."
     )
     return bits, [Code.BIT_DEPTH(message)]
 
@@ -50,9 +45,17 @@ def in_unit_range(values: np.ndarray, bits: int, source: object) -> np.ndarray:
     return values / np.float32(2**bits - 1)
 
 
-def on_background(pixels: np.ndarray, white: float, background: Background | None) -> np.ndarray:
-    """`pixels` without their last channel, which is alpha."""
+def on_background(
+    pixels: np.ndarray, white: float, background: Background | None, source: object
+) -> np.ndarray:
+    """Returns `pixels` without their last channel, which is alpha."""
     colour, alpha = pixels[..., :-1], pixels[..., -1:]
+    if background is None and (alpha < white).any():
+        raise InputError(
+            f"{source} has transparent pixels. Say what the model is to see there: add :background=white or "
+            ":background=black to the dataset's path, or :background=ignore to drop alpha, "
+            "as torchvision does."
+        )
     if background in (None, "ignore"):
         return colour
     behind = white if background == "white" else 0

@@ -1,14 +1,13 @@
 """Finding the header and rows of a CSV file, as spreadsheets save it."""
 
 import csv
-import io
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
 
+from robustbench_nas.core.csv_rows import csv_rows
 from robustbench_nas.core.errors import InputError
 
 MAX_MEGABYTES = 50
@@ -24,23 +23,22 @@ class TableFile:
 
 def read_table_file(path: Path, is_decision: Callable[[str], bool]) -> TableFile:
     """The header is the first row that names a decision and something else."""
-    text = _read_text(path)
     try:
-        headers = (
-            (line, delimiter, cells)
-            for delimiter in ",;\t"
-            for line, cells in islice(_rows(text, delimiter), _HEADER_WITHIN)
-            if sum(map(bool, cells)) > 1 and any(map(is_decision, cells))
-        )
-        if not (found := max(headers, key=lambda header: sum(map(is_decision, header[2])), default=None)):
-            raise InputError(
-                "no header names the decision columns. Separate columns with commas, "
-                "and name the decisions like --decisions 'edge*' or --decisions op1,op2."
-            )
-        start, delimiter, names = found
-        return _columns(names, [row for row in _rows(text, delimiter) if row[0] > start])
+        rows = [(line, _tidied(cells)) for line, cells in csv_rows(_read_text(path))]
     except csv.Error as error:
         raise InputError(f"it is not a CSV file ({error}).") from None
+    headers = [
+        (line, cells)
+        for line, cells in rows[:_HEADER_WITHIN]
+        if sum(map(bool, cells)) > 1 and any(map(is_decision, cells))
+    ]
+    if not headers:
+        raise InputError(
+            "no header names the decision columns. Separate columns with commas, "
+            "and name the decisions like --decisions 'edge*' or --decisions op1,op2."
+        )
+    start, names = max(headers, key=lambda header: sum(map(is_decision, header[1])))
+    return _columns(names, [row for row in rows if row[0] > start])
 
 
 def _read_text(path: Path) -> str:
@@ -54,15 +52,11 @@ def _read_text(path: Path) -> str:
         raise InputError("it is not UTF-8 text. Save it as CSV UTF-8.") from None
 
 
-def _rows(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
-    """Each row that isn't blank, with its line, and without empty cells at its end."""
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-    for row in reader:
-        cells = [" ".join(cell.split()) for cell in row]
-        while cells and not cells[-1]:
-            cells.pop()
-        if cells:
-            yield reader.line_num, cells
+def _tidied(row: list[str]) -> list[str]:
+    cells = [" ".join(cell.split()) for cell in row]
+    while not cells[-1]:
+        cells.pop()
+    return cells
 
 
 def _columns(names: list[str], rows: list[tuple[int, list[str]]]) -> TableFile:
