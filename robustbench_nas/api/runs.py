@@ -123,7 +123,7 @@ class Run:
             console.print(printable(line), soft_wrap=True)
 
     def start(self, command: str, console: Console) -> Summary:
-        self._refuse_missing_extra_images()
+        self.refuse_missing_extra_images()
         spread, costs = self._spread()
         with counting_on(self.folder, spread.specs):
             self._manifest = store_manifest(
@@ -207,7 +207,7 @@ class Run:
             lines[_MOST_NOTES:] = ["The settings of the others are in each stage's spec.json."]
         return lines
 
-    def _refuse_missing_extra_images(self) -> None:
+    def refuse_missing_extra_images(self) -> None:
         """Planning lets this pass, so that a recipe can be estimated before its images are fetched."""
         for stage in self.plan.stages:
             training = a_training_of(self.plan.specs[stage.key])
