@@ -8,7 +8,6 @@ from torch import Tensor
 from torch.nn import functional
 
 from robustbench_nas.bounds.rule import (
-    TRACED_IMAGES,
     Box,
     Call,
     Lines,
@@ -21,7 +20,7 @@ from robustbench_nas.bounds.rule import (
 )
 
 
-class _Weighted(Rule):
+class Weighted(Rule):
     weight: Tensor
     """Its first dimension is that of the outputs."""
     bias: Tensor | None
@@ -49,14 +48,20 @@ class _Weighted(Rule):
         return values.view(-1, *[1] * (self.weight.dim() - 2))
 
 
-@rule_for("addmm", "mm")
-class Dense(_Weighted):
+@rule_for("addmm", "mm", "bmm", "linear")
+class Dense(Weighted):
+    """A linear layer on the last dimension."""
+
     def __init__(self, call: Call) -> None:
-        given, is_plain = call.arguments, "mat1" not in call.arguments
-        self.inputs = [call.value("self" if is_plain else "mat1")]
-        self.weight, self.bias = given["mat2"].t(), None if is_plain else given["self"]
-        if self.bias is not None and (self.bias.dim() != 1 or given["alpha"] != 1 or given["beta"] != 1):
-            raise NoRuleError("addmm with a scale, or with a matrix as its bias")
+        given = call.arguments
+        self.inputs = [call.value({"addmm": "mat1", "linear": "input"}.get(call.name, "self"))]
+        matrix = given["weight"].t() if call.name == "linear" else given["mat2"]
+        self.weight = (_shared(matrix) if call.name == "bmm" else matrix).t()
+        self.bias = given.get("self" if call.name == "addmm" else "bias")
+        if self.weight.dim() != 2 or given.get("alpha", 1) != 1 or given.get("beta", 1) != 1:
+            raise NoRuleError(f"{call.name} with a scale, or with a vector as its weight")
+        if self.bias is not None and self.bias.dim() > 1:
+            self.bias = _shared(self.bias.flatten(0, -2))
 
     def apply(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return functional.linear(x, weight, bias)
@@ -66,7 +71,7 @@ class Dense(_Weighted):
 
 
 @rule_for("convolution", "_convolution")
-class Convolution(_Weighted):
+class Convolution(Weighted):
     def __init__(self, call: Call) -> None:
         given = call.arguments
         self.inputs, self.weight, self.bias = [call.value("input")], given["weight"], given["bias"]
@@ -131,20 +136,23 @@ class _Scaled(Rule):
 class Arithmetic(_Scaled):
     def __init__(self, value: Value, call: Call, factor: Any, shift: Any = 0.0) -> None:
         if value.shape != call.output.shape[1:]:
-            raise NoRuleError(f"{call.function} with a constant that is larger than its input")
+            raise NoRuleError(f"{call.name} with a constant that is larger than its input")
         self.inputs = [value]
         self.factor, self.shift = _constant(factor, call), _constant(shift, call)
 
 
 def _constant(given: Any, call: Call) -> Tensor:
-    """Without the batch, over which it must not change."""
+    """The constant for one image. It must be the same for all."""
     if not isinstance(given, Tensor):
         return call.output.new_full((), given)
-    if given.dim() < call.output.dim():
-        return given.to(call.output)
-    if len(given) > 1 and not torch.equal(given, given[:1].expand_as(given)):
+    return (given if given.dim() < call.output.dim() else _shared(given)).to(call.output)
+
+
+def _shared(rows: Tensor) -> Tensor:
+    """The first of `rows`, which must all be equal."""
+    if len(rows) > 1 and rows.stride(0) and not torch.equal(rows, rows[:1].expand_as(rows)):
         raise NoRuleError("a constant that differs from image to image")
-    return given[0].to(call.output)
+    return rows[0]
 
 
 @rule_for("mul", "div", "neg")
@@ -152,7 +160,7 @@ def _product(call: Call) -> Rule:
     first, second = call.arguments["self"], call.arguments.get("other", -1)
     if call.arguments.get("rounding_mode"):
         raise NoRuleError("a division that rounds")
-    if "div" in str(call.function):
+    if call.name == "div":
         return Arithmetic(call.value("self"), call, 1 / _constant(second, call))
     if isinstance(first, Value) and isinstance(second, Value):
         return Product(first, second)
@@ -191,12 +199,8 @@ class Product(Rule):
 
 @rule_for("add", "sub", "rsub")
 def _sum(call: Call) -> Rule:
-    terms, alpha, name = (
-        [call.arguments["self"], call.arguments["other"]],
-        call.arguments["alpha"],
-        str(call.function),
-    )
-    signs = [-alpha, 1] if "rsub" in name else [1, -alpha] if "sub" in name else [1, alpha]
+    terms, alpha = [call.arguments["self"], call.arguments["other"]], call.arguments["alpha"]
+    signs = {"add": [1, alpha], "sub": [1, -alpha], "rsub": [-alpha, 1]}[call.name]
     if all(isinstance(term, Value) for term in terms):
         return Sum(terms, signs, call)
     place = int(isinstance(terms[1], Value))
@@ -235,7 +239,9 @@ def _times(values: Tensor, factor: float) -> Tensor:
     return values if factor == 1 else values * factor
 
 
-@rule_for("native_batch_norm", "cudnn_batch_norm", "_native_batch_norm_legit_no_training")
+@rule_for(
+    "native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm", "_native_batch_norm_legit_no_training"
+)
 class BatchNorm(_Scaled):
     """In a training, its statistics are those of the intervals' middles."""
 
@@ -301,22 +307,18 @@ class Positive(Rule):
     def __init__(self, call: Call) -> None:
         self.inputs, self._call, given = [call.value("self")], call, call.arguments
         rank = len(self.inputs[0].shape) + 1
-        if "expand" in str(call.function):
+        if call.name == "expand":
             touched = [] if len(given["size"]) == rank else [0]
             self._call = call._replace(arguments=given | {"size": [-1, *given["size"][1:]]})
-        elif "permute" in str(call.function):
+        elif call.name == "permute":
             touched = [] if given["dims"][0] % rank == 0 else [0]
         else:
             named = [given[name] for name in ("dim", "dims", "dim0", "dim1") if name in given]
             touched = [axis for axes in named for axis in (axes if isinstance(axes, list) else [axes])]
-        if "slice" in str(call.function) and given["dim"] % rank == 0 and len(call.output) == TRACED_IMAGES:
-            self._call = Call(torch.clone, {"self": None}, call.output)  # As in x[:, 1:].
-        elif (
-            any(not axis or axis % rank == 0 for axis in touched)
-            or given.get("value")
-            or len(given.get("pad", ())) >= 2 * rank
-        ):
-            raise NoRuleError(f"{call.function} across the batch, or with a padding that is not zero")
+        if any(not axis or axis % rank == 0 for axis in touched) or len(given.get("pad", ())) >= 2 * rank:
+            raise NoRuleError(f"{call.name} across the batch")
+        if given.get("value") or (given.get("divisor_override") or 1) < 0:
+            raise NoRuleError(f"{call.name} with a padding that is not zero, or a negative divisor")
 
     def interval(self, *boxes: Box) -> Box:
         return Box(*(self._apply(part) for part in boxes[0][:2]))
@@ -345,7 +347,7 @@ class Concatenation(Rule):
         self._dim = call.arguments["dim"] % call.output.dim()
         if self._dim == 0:
             raise NoRuleError("a concatenation across the batch")
-        given = call.arguments["tensors"]
+        given = [part for part in call.arguments["tensors"] if isinstance(part, Value) or part.numel()]
         self._parts = [part if isinstance(part, Value) else _constant(part, call) for part in given]
         self.inputs = [part for part in self._parts if isinstance(part, Value)]
 

@@ -11,7 +11,7 @@ from torch.nn import functional
 from robustbench_nas.bounds.rule import RULES, Box, Call, Lines, NoRuleError, Rule, rounding, rule_for
 
 _SAMPLES = 9
-_KERNEL_ERROR = 4e-6  # What a library's exp, erf and their kin may be off by, as a share of 1 + |x| + |y|.
+_KERNEL_ERROR = 4e-6  # What a library's exp, erf and their kin may be off by, as a fraction of 1 + |x| + |y|.
 
 
 def _between(upper: tuple[Tensor, Tensor], lower: tuple[Tensor, Tensor]) -> Lines:
@@ -67,7 +67,7 @@ class Curve(Nonlinear):
         self.inputs, self._call = [call.value("self")], call
         self._curvature, turns = shape(call.arguments)
         if any(isinstance(turn, Tensor) for turn in turns) or call.arguments.get("threshold", 20) < 20:
-            raise NoRuleError(f"{call.function} with these settings")
+            raise NoRuleError(f"{call.name} with these settings")
         self._turns = [turn for turn in turns if turn is not None]
 
     def _critical(self, box: Box) -> Tensor:

@@ -48,9 +48,8 @@ class _OnPatches(Rule):
         ]
         if isinstance(rule, Convolution):
             shape = len(rule.weight), own.side, own.side
-            if (size := shape[0] * own.side**2) * rule.inputs[0].shape[
-                0
-            ] * seen.side**2 <= _MOST_MATRIX_VALUES:
+            size, before = shape[0] * own.side**2, rule.inputs[0].shape[0] * seen.side**2
+            if size * max(before, size // 4) <= _MOST_MATRIX_VALUES:
                 self._matrix = self._transposed(torch.eye(size).to(rule.weight).view(size, *shape))
 
     def interval(self, *boxes: Box) -> Box:

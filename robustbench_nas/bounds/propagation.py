@@ -1,21 +1,24 @@
 """Bounds that hold in spite of rounding: intervals forward, and linear functions back (CROWN)."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from math import prod
 
 import torch
 from torch import Tensor
 
 from robustbench_nas.bounds.graph import Graph
+from robustbench_nas.bounds.linear_rules import Weighted
 from robustbench_nas.bounds.nonlinear_rules import Nonlinear
-from robustbench_nas.bounds.patches import Patches
 from robustbench_nas.bounds.rule import Box, Lines, rounding
 from robustbench_nas.core.norms import NORMS
 from robustbench_nas.core.threat import ThreatModel
 
 _DUAL = {"l2": 2, "l1": torch.inf}
 _UNDERFLOW = 1e-30
+
+Narrowing = Callable[["Bounds", Nonlinear, Tensor], Box]
+"""It takes the bounds up to an activation's input, the activation, and that input for the clean images."""
 
 
 @dataclass
@@ -32,24 +35,33 @@ class Bounds:
     """One for each rule, with the allowance for rounding in its spread."""
 
     @classmethod
-    def of(cls, graph: Graph, x: Tensor, threat: ThreatModel, most_values: int, refined: int = 0) -> "Bounds":
-        """Before each activation, up to `refined` of an image's loosest intervals get linear bounds."""
+    def of(
+        cls,
+        graph: Graph,
+        x: Tensor,
+        threat: ThreatModel,
+        most_values: int,
+        narrowing: Narrowing | None = None,
+    ) -> "Bounds":
+        """`narrowing` gives a tighter box for an activation's input.
+
+        It is asked before any rule has seen that box, so a box never changes once lines rest on it.
+        """
         # The evaluator lets an attack go this far.
         threat = threat.with_eps(threat.eps + NORMS[threat.norm].slack(threat.eps))
-        image = _outward((x - threat.eps).clamp(0, 1), (x + threat.eps).clamp(0, 1))
-        bounds, is_exact = cls(graph, x, threat, most_values, [image], []), threat.norm == "linf"
-        done, clean = set[int](), graph.intervals(Box(x, 0 * x)) if refined else []
-        for rule in graph.rules:
-            if isinstance(rule, Nonlinear):
-                # Over a box, the intervals of the first layer are as tight as any bounds.
-                if refined and not is_exact and (node := rule.inputs[0].node) not in done:
-                    bounds._refine(rule, clean[node].middle, refined)
-                    done.add(node)
-                is_exact = False
+        image = outward((x - threat.eps).clamp(0, 1), (x + threat.eps).clamp(0, 1))
+        bounds, layers = cls(graph, x, threat, most_values, [image], []), 0
+        activations = {rule.inputs[0].node: rule for rule in graph.rules[::-1] if isinstance(rule, Nonlinear)}
+        clean = graph.values(x) if narrowing else []
+        for node, rule in enumerate(graph.rules, start=1):
             given = [bounds.boxes[value.node] for value in rule.inputs]
             (middle, radius, _), error = rule.interval(*given), rule.error(*given)
             bounds.boxes.append(Box(middle, radius if error is None else radius + error + _UNDERFLOW))
             bounds.lines.append(allowing(rule.lines(*given), error, middle))
+            layers += isinstance(rule, Weighted)
+            # Over a box, the intervals of the first layer are as tight as any bounds.
+            if narrowing and node in activations and layers > (threat.norm == "linf"):
+                bounds.boxes[node] = narrowing(bounds, activations[node], clean[node])
         return bounds
 
     def at(self, images: Tensor | slice) -> "Bounds":
@@ -91,74 +103,21 @@ class Bounds:
         )
 
     def _over(self, node: int, rows: Tensor) -> Tensor:
-        box, sizes, share = self.boxes[node], rows.abs(), rounding(rows[0, 0].numel())
+        box, sizes, error = self.boxes[node], rows.abs(), rounding(rows[0, 0].numel())
         in_box = _careful_dot(rows, box.middle) + _dot(
-            sizes, box.radius * (1 + share) + _careful_rounding(box.middle) * box.size
+            sizes, box.radius * (1 + error) + _careful_rounding(box.middle) * box.size
         )
         if node or self.threat.norm == "linf":
             return in_box
         reach = (
             self.threat.eps
-            * (1 + share)
+            * (1 + error)
             * torch.linalg.vector_norm(rows.flatten(2), _DUAL[self.threat.norm], 2)
         )
-        return in_box.minimum(_dot(rows, self.x) + _dot(sizes, share * self.x) + reach)
+        return in_box.minimum(_dot(rows, self.x) + _dot(sizes, error * self.x) + reach)
 
     def widest(self) -> int:
         return max(prod(box.middle.shape[1:]) for box in self.boxes)
-
-    def _refine(self, rule: Nonlinear, clean: Tensor, most: int) -> None:
-        box = self.boxes[node := rule.inputs[0].node]
-        low, high = box.low.contiguous(), box.high.contiguous()
-        if patches := Patches.of(self.graph, node, self.x.shape[1:]):
-            # Each place becomes a small image of its own.
-            counts, window = (rule.looseness(box) > 0).sum(1), patches.windows[0]
-            places = counts.nonzero()[counts[counts > 0].argsort()]
-            width = max(
-                self.boxes[place].middle.shape[1] * seen.side**2 for place, seen in patches.windows.items()
-            )
-            for part in places.split(max(1, self.most_values // width)) if len(places) else ():
-                at = part[:, 0], slice(None), part[:, 1], part[:, 2]
-                image = Box(*(window.cut(values, part) for values in self.boxes[0][:2]))
-                small = replace(
-                    self,
-                    graph=patches.graph,
-                    x=window.cut(self.x, part),
-                    boxes=[image],
-                    lines=patches.lines(self.lines[:node], part),
-                )
-                lows, highs, cleans = (values[at][..., None, None] for values in (low, high, clean))
-                ends = small.tightened(rule, lows, highs, cleans, most, width)
-                low[at], high[at] = (end.flatten(1) for end in ends)
-        else:
-            low, high = self.tightened(rule, low, high, clean, most, self.widest())
-        self.boxes[node] = _outward(low, high)
-
-    def tightened(
-        self, rule: Nonlinear, low: Tensor, high: Tensor, clean: Tensor, most: int, width: int
-    ) -> tuple[Tensor, Tensor]:
-        """The ends of the rule's inputs. No row on the way back has over `width` values."""
-        shape, ends, most_rows = (
-            low.shape,
-            torch.stack([high, -low], 1).flatten(1),
-            max(1, self.most_values // width),
-        )
-        size = ends.shape[1] // 2
-        # The end that faces zero comes first. If it does not reach zero, a ReLU has no need of the other.
-        for is_lower in (clean.flatten(1) > 0, clean.flatten(1) <= 0):
-            looseness = rule.looseness(Box.between(-ends[:, size:], ends[:, :size]))
-            counts = (looseness > 0).sum(1).clamp_max(most).tolist()
-            together = max(1, most_rows // max(1, *counts))
-            for images in (slice(first, first + together) for first in range(0, len(counts), together)):
-                part, loosest = self.at(images), looseness[images].topk(max(counts[images])).indices
-                for places in loosest.split(most_rows, 1) if loosest.numel() else ():
-                    sides = is_lower[images].gather(1, places)
-                    rows = ends.new_zeros(*places.shape, size).scatter_(
-                        2, places[..., None], 1 - 2 * sides[..., None].to(ends)
-                    )
-                    found = part.highest(rule.inputs[0].node, rows.unflatten(2, shape[1:]))
-                    ends[images].scatter_reduce_(1, places + size * sides, found, "amin")
-        return -ends[:, size:].view(shape), ends[:, :size].view(shape)
 
 
 def allowing(lines: Lines, error: Tensor | None, output: Tensor) -> Lines:
@@ -171,7 +130,7 @@ def allowing(lines: Lines, error: Tensor | None, output: Tensor) -> Lines:
     return Lines(*(None if part is None else part.expand_as(output) for part in wider))
 
 
-def _outward(low: Tensor, high: Tensor) -> Box:
+def outward(low: Tensor, high: Tensor) -> Box:
     box = Box.between(low, high)
     return Box(box.middle, box.radius + box.size * rounding(0))
 

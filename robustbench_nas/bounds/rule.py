@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from math import prod
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -12,13 +13,16 @@ from robustbench_nas.core.errors import InputError
 
 ROUNDING = 2.0**-24
 """The largest relative error of one operation in float32."""
-TRACED_IMAGES = 3
 
 
-class NoRuleError(InputError):
+class NoBoundsError(InputError):
+    def __init__(self, reason: str) -> None:
+        super().__init__(f"The model cannot be bounded: {reason}.")
+
+
+class NoRuleError(NoBoundsError):
     def __init__(self, what: str) -> None:
-        super().__init__(f"The model cannot be bounded: there is no rule for {what}.")
-        self.what = what
+        super().__init__(f"there is no rule for {what}")
 
 
 class Box(NamedTuple):
@@ -55,20 +59,36 @@ class Value:
 
     node: int
     shape: tuple[int, ...]
-    """Without the batch."""
+    """The shape for one image."""
+    folds: int = 1
+    """How many rows of the tensor's first dimension an image has, or 0 if a row holds several images.
+
+    Several rows count as a dimension of `shape`.
+    """
+
+    @classmethod
+    def of(cls, node: int, shape: Sequence[int], images: int) -> "Value":
+        if not shape or shape[0] % images:
+            return cls(node, (prod(shape) // images,), folds=0)
+        folds = shape[0] // images
+        return cls(node, tuple(shape[1:]) if folds == 1 else (folds, *shape[1:]), folds)
 
 
 class Call(NamedTuple):
-    function: Callable[..., Any]
+    name: str
+    function: Any
     arguments: dict[str, Any]
     """All of them, by their names in ATen."""
     output: Tensor
+    """It has the output's type and device, and a batch of its `Value`'s shape. Its values mean nothing."""
+    folds: int
+    """The `folds` of the output."""
 
     def value(self, name: str) -> Value:
         """The argument `name`, which must be the only one that depends on the image."""
         varying = [key for key, argument in self.arguments.items() if isinstance(argument, Value)]
         if varying != [name]:
-            raise NoRuleError(f"{self.function} with {' and '.join(varying)} depending on the image")
+            raise NoRuleError(f"{self.name} with {' and '.join(varying)} depending on the image")
         return self.arguments[name]
 
     def on(self, x: Tensor) -> Tensor:
@@ -123,8 +143,8 @@ def rule_for(*names: str) -> Callable[[_Maker], _Maker]:
 
 def rounding(operations: int) -> float:
     """The relative error of a sum of so many products, in any order (Higham 2002), with a few to spare."""
-    share = (operations + 16) * ROUNDING
-    return share / (1 - share) if share < 0.5 else torch.inf
+    error = (operations + 16) * ROUNDING
+    return error / (1 - error) if error < 0.5 else torch.inf
 
 
 def in_one_batch(function: Callable[[Tensor], Tensor], rows: Tensor) -> Tensor:

@@ -52,7 +52,8 @@ class Code(StrEnum):
     NORMALISED_TWICE = auto()
     """The model normalises its input itself, and is no worse without the given `mean` and `std`."""
     SEVERAL_OUTPUTS = auto()
-    """Several of the tensors that the model returns could be the logits. The message says which was used."""
+    """The model returns tensors of several widths, and none has exactly one column for each label. The
+    narrowest was taken for the logits."""
 
     # The model's outputs and gradients. These come from probes of up to 32 correctly classified images. On a
     # CPU, if the attacks met only sound gradients, a few images are probed first, and the rest only if those
@@ -116,10 +117,13 @@ class Code(StrEnum):
 
     # Proofs.
     NO_BOUNDS = auto()
-    """A call of the model has no [rule](../certifying.md#what-can-be-bounded), so nothing is claimed."""
+    """The model [cannot be bounded](../certifying.md#what-can-be-bounded), so nothing is claimed."""
     HOPELESS_BOUNDS = auto()
-    """On each of the first 8 open images, the linear bounds missed by over 30 times the clean lead. The other
-    images got intervals alone."""
+    """On each of the first open images, linear bounds would miss by many times the clean lead. All images got
+    intervals alone."""
+    WITHDRAWN_PROOF = auto()
+    """The stored proofs come from a version of rbnas that could give false ones, and are not shown. Run their
+    command again, which repeats only them."""
     BROKEN_PROOF = auto()
     """An attack broke an image that was proved robust. The model is not what its graph shows, or rbnas has a
     fault. The command fails, and no proved result is shown."""

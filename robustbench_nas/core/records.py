@@ -52,7 +52,7 @@ class Reads(Frozen):
 
 
 class Record(Frozen):
-    format: Literal[3] = 3
+    format: Literal[4] = 4
     key: str
     result: Result
     seconds: float

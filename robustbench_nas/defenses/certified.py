@@ -5,8 +5,8 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from robustbench_nas.attacks.randomness import ImageGenerator
-from robustbench_nas.bounds.graph import trace
 from robustbench_nas.bounds.rule import Box
+from robustbench_nas.bounds.tracing import trace_for_training
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.core.values import Count, Share
 from robustbench_nas.defenses.adversarial import pgd_examples
@@ -22,7 +22,7 @@ def margins_of(model: nn.Module, x: Tensor, y: Tensor, threat: ThreatModel) -> B
         image = Box.between((x - threat.eps).clamp(0, 1), (x + threat.eps).clamp(0, 1))
     else:  # An L1 ball lies inside the L2 ball of its radius.
         image = Box(x, x.new_full(x.shape, threat.eps), threat.eps)
-    return trace(model, x, training=True).margins(image, y)
+    return trace_for_training(model, x).margins(image, y)
 
 
 class IBP(nn.Module):

@@ -164,9 +164,12 @@ def opened(
     with ExitStack() as stack:
         stack.enter_context(full_precision(device))
         stack.enter_context(seeded_globals(derive_seed(seed, "globals"), device))
-        found = stack.enter_context(examined(model, images, device, batch))
-        if device.type == "cuda" and conditions.batch_size is None:
+        examine = partial(
+            examined, images=images, device=device, batch=batch, largest_batch=conditions.batch_size
+        )
+        found = stack.enter_context(examine(model))
+        if device.type != "cpu" and conditions.batch_size is None:
             batch.suit(found.model, sample_of(images, device)[: min(batch.size, _MEASURED_IMAGES)])
         subject = Subject(found.model, replace(found.traits, averaged_passes=conditions.averaged_passes))
-        given = None if stand_in is None else stack.enter_context(examined(stand_in, images, device, batch))
+        given = None if stand_in is None else stack.enter_context(examine(stand_in))
         yield Session(model, subject, images, threat, seed, device, batch, conditions.see_through, given)

@@ -19,6 +19,7 @@ from robustbench_nas.evaluation.batching import BatchSize
 from robustbench_nas.evaluation.counting import PassCounter
 from robustbench_nas.evaluation.probes.gradient_errors import gradient_error
 from robustbench_nas.models.classifier import CannotClassify, Classifier, as_classifier
+from robustbench_nas.models.outputs import refuse_rival_scores
 from robustbench_nas.runtime.seeding import seeded_globals
 from robustbench_nas.runtime.self_check import proven
 
@@ -45,7 +46,7 @@ class Traits:
     averaged_passes: int | None = None
     """How many passes of a random model the user wants averaged."""
     possible_outputs: tuple[str, ...] = ()
-    """The places in its output that could hold the logits. The first is taken."""
+    """The places in its output that could hold the logits, if none has a column for each class exactly."""
 
 
 class Verdicts(NamedTuple):
@@ -165,13 +166,17 @@ class GradientWatch:
 
 
 @contextmanager
-def examined(model: nn.Module, images: Images, device: torch.device, batch: BatchSize) -> Iterator[Subject]:
+def examined(
+    model: nn.Module, images: Images, device: torch.device, batch: BatchSize, largest_batch: int | None = None
+) -> Iterator[Subject]:
     """Borrow `model`, check that it fits `images` and the device, and find out its traits."""
     x, classes = sample_of(images, device), int(images.labels.max()) + 1
     with ExitStack() as stack:
         try:
             classifier = stack.enter_context(
-                as_classifier(model, x[: min(2, batch.size)], classes, (batch.size, len(images)))
+                as_classifier(
+                    model, x[: min(2, batch.size)], classes, (batch.size, len(images)), largest_batch
+                )
             )
         except CannotClassify as error:
             raise InputError(
@@ -184,6 +189,7 @@ def examined(model: nn.Module, images: Images, device: torch.device, batch: Batc
                 "so each answer depends on all queries before it. Turn its adaptation off, or have every "
                 "call adapt a copy."
             )
+        refuse_rival_scores(classifier.first_tables)
         stack.enter_context(proven(classifier, x, device))
         yield Subject(classifier, batch.fit(lambda size: _traits(classifier, images, x, size)))
 
@@ -217,6 +223,7 @@ def _traits(model: Classifier, images: Images, x: Tensor, batch_size: int) -> Tr
         passes = torch.stack([outputs(many) for _ in range(_RANDOM_PASSES)])
     is_random = outputs_differ(passes[0], passes, _RANDOM_CHANGE)
     numbers = passes[:, passes.isfinite().all(2).all(0)]
+    widths = {table.shape[1]: place for place, table in reversed(model.first_tables)}
     return Traits(
         is_random,
         depends_on_batch=varies and not is_random,
@@ -227,7 +234,7 @@ def _traits(model: Classifier, images: Images, x: Tensor, batch_size: int) -> Tr
         classes=first.shape[1],
         has_state=model.first_state is not None,
         remembers=model.remembers,
-        possible_outputs=model.possible_outputs,
+        possible_outputs=() if model.classes in widths else tuple(reversed(widths.values())),
     )
 
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from robustbench_nas.core.errors import DeviceError, InputError, PluginError
 from robustbench_nas.models.borrowing import all_modules, borrowed
 from robustbench_nas.models.outputs import UnreadableOutput, score_tables, two_classes
-from robustbench_nas.models.state import FirstState
+from robustbench_nas.models.state import FirstState, own_values
 from robustbench_nas.runtime.batches import filled
 from robustbench_nas.runtime.memory import is_out_of_memory
 from robustbench_nas.runtime.seeding import seeded_globals
@@ -38,8 +38,14 @@ class Classifier(nn.Module):
         self.model, self.classes = model, classes
         self.dtype, self.needs_autograd, self.fixed_batch = dtype, needs_autograd, fixed_batch
         self.training = False
+        self.largest_batch: int | None = None
+        """A larger batch is cut into several calls."""
+        self._largest_taken = 0
+        self.converted = ""
+        """What the model, as it was given, has in another precision than float32."""
         self.gives_one_probability = False
-        self.possible_outputs: tuple[str, ...] = ()
+        self.first_tables: list[tuple[str, Tensor]] = []
+        """The outputs of its first call that can be its scores, best first."""
         self.first_state: FirstState | None = None
         """A model that remembers its queries gets each from this state."""
         self.remembers = False
@@ -48,16 +54,21 @@ class Classifier(nn.Module):
         """The name of a weight that changes with each call, if one does."""
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.fixed_batch and len(x) != self.fixed_batch:
-            scores = torch.cat([self._padded(part, self.fixed_batch) for part in x.split(self.fixed_batch)])
-        else:
-            try:
-                scores = self._scores(x)
-            except Exception as error:
-                if len(x) > 1 or not is_models_own(error):
-                    raise
-                # A `squeeze()` inside the model takes the batch dimension from a single image.
+        if len(x) > (size := batch_size_for(self, len(x))):
+            return torch.cat([self(part) for part in x.split(size)])
+        try:
+            scores = self._scores(x) if len(x) == size else self._padded(x, size)
+            self._largest_taken = max(self._largest_taken, size)
+        except Exception as error:
+            if self.fixed_batch or not is_models_own(error):
+                raise
+            if len(x) == 1:  # A `squeeze()` inside the model takes the batch dimension from a single image.
                 scores = self._padded(x, 2)
+            elif 0 < self._largest_taken < len(x):  # An exported model may have a largest batch.
+                self.largest_batch = max(self._largest_taken, len(x) // 2)
+                return self(x)
+            else:
+                raise
         return two_classes(scores, self.gives_one_probability) if scores.shape[1] == 1 else scores
 
     def _tables(self, x: Tensor) -> list[tuple[str, Tensor]]:
@@ -74,9 +85,7 @@ class Classifier(nn.Module):
 
     def _scores(self, x: Tensor) -> Tensor:
         tables = self._tables(x)
-        # A table that has exactly one column for each class leaves no doubt beside a wider one.
-        exact = [place for place, table in tables if table.shape[1] == self.classes]
-        self.possible_outputs = tuple(exact or dict(tables))
+        self.first_tables = self.first_tables or [(place, table.detach()) for place, table in tables]
         scores = tables[0][1].float()
         return scores if torch.is_grad_enabled() else scores.detach()
 
@@ -84,23 +93,39 @@ class Classifier(nn.Module):
         return self._scores(filled(x, size))[: len(x)]
 
 
+def batch_size_for(model: nn.Module, wanted: int) -> int:
+    """The number of images nearest to `wanted` that `model`, if it is a `Classifier`, takes in one call."""
+    return getattr(model, "fixed_batch", None) or min(wanted, getattr(model, "largest_batch", None) or wanted)
+
+
 @contextmanager
 def as_classifier(
-    model: nn.Module, x: Tensor, classes: int, batch_sizes: Sequence[int] = ()
+    model: nn.Module,
+    x: Tensor,
+    classes: int,
+    batch_sizes: Sequence[int] = (),
+    largest_batch: int | None = None,
 ) -> Iterator[Classifier]:
     """Borrow `model` on the device of the few images `x`, in the plainest way in which it works.
 
     That is in float32 with frozen weights. Failing that, it may take gradients of its own, keep its own
     precision, or get batches of one fixed size: the one it was exported with, one of `batch_sizes`, or 1.
+    It gets more than `largest_batch` images in a call only if it fails on fewer.
     """
     modules, errors = all_modules(model), []
     dtypes = {weight.dtype for module in modules for weight in module.parameters(recurse=False)}
     own = [dtype for dtype in dtypes if dtype.is_floating_point and dtype != torch.float32]
     precisions = [(True, torch.float32), *((False, dtype) for dtype in (torch.float32, *own) if own)]
-    sizes = dict.fromkeys([None, *_exported_batch_sizes(modules), *batch_sizes, 1])
+    converted = _other_precision(modules)
+    exported = _exported_batch_sizes(modules)
+    sizes = dict.fromkeys([*[1] * (largest_batch == 1), None, *exported, *batch_sizes, 1])
     for size, (float32, dtype), needs_autograd in product(sizes, precisions, (False, True)):
         with borrowed(model, x.device, float32=float32, frozen=not needs_autograd):
             classifier, state = Classifier(model, classes, dtype, needs_autograd, size), FirstState(modules)
+            classifier.converted, classifier.largest_batch = (
+                converted,
+                largest_batch and max(2, largest_batch),
+            )
             try:
                 _try_out(classifier, x, state)
             except Exception as error:
@@ -159,8 +184,20 @@ def _study_state(classifier: Classifier, x: Tensor, state: FirstState) -> None:
     answers(x)
     after_one = FirstState(modules)
     classifier.remembers = not torch.allclose(answers(near), fresh, 1e-4, 1e-6, equal_nan=True)
-    if after_one.restore() or classifier.remembers:
+    if after_one.has_other_values() or classifier.remembers:
         classifier.first_state = state
+    after_one.restore()
+
+
+def _other_precision(modules: list[nn.Module]) -> str:
+    """A constant in float64 is no other precision, since a model casts it to that of its weights."""
+    for module in modules:
+        weights = dict(module.named_parameters(recurse=False))
+        for name, value in (own_values(module) | weights).items():
+            same = (torch.float32,) if name in weights else (torch.float32, torch.float64)
+            if isinstance(value, Tensor) and value.is_floating_point() and value.dtype not in same:
+                return f"its {type(module).__name__}.{name} is in {value.dtype}"
+    return ""
 
 
 def _exported_batch_sizes(modules: list[nn.Module]) -> list[int]:

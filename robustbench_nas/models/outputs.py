@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from robustbench_nas.core.errors import InputError
+
 
 class UnreadableOutput(Exception):
     """Its message says what the model returned."""
@@ -33,6 +35,22 @@ def score_tables(output: object, count: int, classes: int) -> list[tuple[str, Te
         return [(place, _one_hot(decisions[:, 0].long(), classes))]
     found = ", ".join(f"shape {tuple(part.shape)}" for _, part in parts) or f"a {type(output).__name__}"
     raise UnreadableOutput(f"for {count} images it returns {found}, not a row of logits for each")
+
+
+def refuse_rival_scores(tables: list[tuple[str, Tensor]]) -> None:
+    """Stop if another of the `score_tables` is as wide as the best, and not the same scores squashed."""
+    (place, best), *others = ((place, table.detach().float()) for place, table in tables)
+
+    def is_squashed(one: Tensor, other: Tensor) -> bool:
+        forms = one, one.softmax(1), one.log_softmax(1), one.sigmoid()
+        return any(torch.allclose(form, other, 1e-2, 1e-4, equal_nan=True) for form in forms)
+
+    for rival, table in others:
+        if table.shape == best.shape and not (is_squashed(best, table) or is_squashed(table, best)):
+            raise InputError(
+                f"The model's logits may be {place} or {rival}. Say which: return that one alone, or in a "
+                "dict under the key 'logits'."
+            )
 
 
 def as_table(part: Tensor, count: int) -> Tensor | None:

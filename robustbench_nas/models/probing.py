@@ -100,7 +100,7 @@ def _is_used(module: nn.Module, name: str, model: nn.Module, shape: Sequence[int
 
 def _scores(model: nn.Module, shape: Sequence[int], classes: int = 2) -> Tensor:
     """The model's answer as the evaluator reads it. The model and the global random state are kept."""
-    x = _blank_images(model, shape)
+    x = _blank_images(model, shape)[:1]  # The user may have asked for batches of one.
     with seeded_globals(0, x.device), as_classifier(model, x, classes) as classifier, torch.no_grad():
         return classifier(x)
 

@@ -22,6 +22,14 @@ class FirstState:
             module: {name: _Kept(value) for name, value in own_values(module).items()} for module in modules
         }
 
+    def has_other_values(self) -> bool:
+        """A tensor that is made anew with the same values, as under weight norm, is no change."""
+        return any(
+            (now := own_values(module)).keys() != kept.keys()
+            or not all(first.is_still(now[name]) or first.equals(now[name]) for name, first in kept.items())
+            for module, kept in self._kept.items()
+        )
+
     def restore(self) -> bool:
         """Whether anything had changed. Tensors come back as copies, since a graph may still need the old."""
         has_changed = False
@@ -51,6 +59,9 @@ class _Kept:
 
     def is_still(self, value: Any) -> bool:
         return value is self._value and _mark(value) == self._mark
+
+    def equals(self, value: Any) -> bool:
+        return isinstance(value, Tensor) and isinstance(self._copy, Tensor) and value.equal(self._copy)
 
     def renewed(self) -> Any:
         # A container is refilled, since a hook may hold it too.

@@ -45,7 +45,10 @@ def freed_memory_kept(device: torch.device) -> Iterator[None]:
 
 
 def free_bytes(device: torch.device) -> int:
-    """On a CUDA device, with what this process holds and does not use."""
+    """The free memory of a GPU, with what this process holds and does not use."""
+    if device.type == "mps":
+        # All other programs use the same memory, and the machine swaps before MPS raises an error.
+        return torch.mps.recommended_max_memory() // 2 - torch.mps.current_allocated_memory()
     unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return torch.cuda.mem_get_info(device)[0] + unused
 

@@ -137,3 +137,25 @@ def named_arguments(function: Any, args: Any, kwargs: dict[str, Any]) -> dict[st
         else kwargs.get(parameter.name, parameter.default_value)
         for place, parameter in enumerate(function._schema.arguments)
     }
+
+
+def written_arguments(function: Any) -> list[str]:
+    """The names of the arguments that an ATen function changes."""
+    return [one.name for one in function._schema.arguments if one.alias_info and one.alias_info.is_write]
+
+
+def watched_class(on_call: Callable[[Callable[..., Any], Any, dict[str, Any]], Any]) -> type[Tensor]:
+    """A class of tensors whose every use from Python, in any thread, goes through `on_call`."""
+
+    class Watched(Tensor):
+        @classmethod
+        def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            with torch._C.DisableTorchFunctionSubclass():
+                return on_call(func, args, kwargs or {})
+
+    return Watched
+
+
+def without_torch_functions() -> AbstractContextManager[object]:
+    """Meanwhile no class of tensors, and no function mode, sees any call."""
+    return torch._C.DisableTorchFunction()

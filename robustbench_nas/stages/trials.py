@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from robustbench_nas.attacks.randomness import ImageGenerator
-from robustbench_nas.bounds.rule import NoRuleError
+from robustbench_nas.bounds.rule import NoBoundsError
 from robustbench_nas.core.caveats import Code
 from robustbench_nas.core.component import Component
 from robustbench_nas.core.errors import DivergedError
@@ -93,7 +93,7 @@ def _trained(
         measures = check.measures(view.of(model), pgd_steps=training.check_steps)
     except DivergedError:
         return TrialResult(), None
-    except NoRuleError as error:
+    except NoBoundsError as error:
         return TrialResult(warnings=(Code.NO_BOUNDS(str(error)),)), None
     score = _score(training.scorer, view.of(model).eval(), held, spec, device) if training.scorer else None
     return TrialResult(measures=measures, score=score, warnings=trained.result.warnings), seconds

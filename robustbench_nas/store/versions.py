@@ -11,12 +11,12 @@ from pydantic import BaseModel, ValidationError
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.manifest import Manifest
 from robustbench_nas.core.records import Record
-from robustbench_nas.store.migrations import from_format_1, from_format_2
+from robustbench_nas.store.migrations import from_format_1, from_format_2, from_format_3
 
 CHECKPOINT_FORMAT = 2
 _STEPS: dict[type[BaseModel], list[Callable[[dict[str, Any], Path], None]]] = {
     Manifest: [lambda *_: None, from_format_2.manifest],
-    Record: [from_format_1.record, from_format_2.record],
+    Record: [from_format_1.record, from_format_2.record, from_format_3.record],
 }
 """From format 1 up. Each changes a file's JSON, in memory, to that of the next format."""
 Stored = TypeVar("Stored", bound=BaseModel)

@@ -1,20 +1,19 @@
 """Proofs as users meet them: from Python, the command and a grid, and in training."""
 
 import json
-import random
 from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
-from torch.nn import functional as F
 
 import robustbench_nas as rb
 from benchmarks.disguises import Disguised
 from robustbench_nas.bounds.proving import Prover
 from robustbench_nas.core.errors import BrokenProofError
 from robustbench_nas.core.threat import ThreatModel
+from robustbench_nas.evaluation.measurements import certify
 from robustbench_nas.plugins.components import create, resolve
 from robustbench_nas.plugins.registry import available
 from tests.attacks.linear import best_margins, linear_problem
@@ -53,42 +52,16 @@ def test_only_a_few_proved_images_are_attacked_and_one_that_breaks_stops_all(pro
     (model, x, y, truth), seen = problem, []
     rb.evaluate(model, x, y, eps=EPS, certify=True, attacks=lambda _, x, *rest: (seen.append(len(x)), x)[1])
     assert truth.sum() > 16 and sum(seen) == (~truth).sum() + 16
-    monkeypatch.setattr(Prover, "proved", lambda _, x, y, survives: torch.ones_like(y, dtype=torch.bool))
+    monkeypatch.setattr(Prover, "by_intervals", lambda _, x, y: torch.ones_like(y, dtype=torch.bool))
+    with pytest.raises(BrokenProofError):
+        rb.certify(model, x, y, eps=EPS)
+    # An attack that the proof's own check does not know of.
+    monkeypatch.setattr(certify, "_survives", lambda _, graph, x, y, generator: y >= 0)
     for out in (None, tmp_path):
         with pytest.raises(BrokenProofError):
             rb.evaluate(model, x, y, eps=EPS, certify=True, attacks="pgd", out=out)
     (row,) = rb.load_report(tmp_path).leaderboard[0].rows
     assert row.certified.mean is None and "broken-proof" in [warning.code for warning in row.warnings]
-
-
-def through_a_view(model, x):
-    result = torch.zeros_like(x)
-    result[:, :1] += x[:, :1]
-    return model(x + result)
-
-
-UNBOUNDED = {
-    "div": lambda model, x: model(x / (1 + x)),
-    "randn": lambda model, x: model(x + 0.1 * torch.randn(x.shape)),
-    "random": lambda model, x: model(x + random.random()),
-    "decision": lambda model, x: model(x if x.max() <= 1 else -x),
-    "numpy": lambda model, x: model(x + torch.from_numpy(x.detach().numpy().copy())),
-    "tolist": lambda model, x: model(x + torch.tensor(x.tolist())),
-    "nonzero": lambda model, x: model(-x if len((x > 1).nonzero()) else x),
-    "view": through_a_view,
-    "batch": lambda model, x: model(x - x.mean(0)),
-    "other steps": lambda model, x: model(x if len(x) < 10 else 1 - x),
-    "norm": lambda model, x: model(F.layer_norm(x, x.shape[1:])),
-    "does not divide": lambda model, x: model(x - F.adaptive_max_pool2d(x, 5).mean((2, 3), keepdim=True)),
-    "float16": lambda model, x: model(x.half().float()),
-}
-
-
-@pytest.mark.parametrize("named", UNBOUNDED)
-def test_a_call_without_a_rule_is_named_and_nothing_is_claimed(problem, named):
-    model, x, y, _ = problem
-    with pytest.raises(rb.InputError, match=named):
-        rb.certify(Disguised(model, UNBOUNDED[named]), x, y, eps=EPS)
 
 
 def test_torchscript_is_bounded_too(problem):

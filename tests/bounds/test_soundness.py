@@ -12,11 +12,14 @@ from benchmarks.reference_models import first_test_images, small_mnist
 from robustbench_nas.attacks.ascent import ascend
 from robustbench_nas.attacks.randomness import ImageGenerator
 from robustbench_nas.bounds import patches
-from robustbench_nas.bounds.graph import trace
+from robustbench_nas.bounds.narrowing import foreseen, narrowed
 from robustbench_nas.bounds.propagation import Bounds
 from robustbench_nas.bounds.rule import Box
+from robustbench_nas.bounds.tracing import trace
+from robustbench_nas.core.norms import NORMS
 from robustbench_nas.core.threat import ThreatModel
 from tests.bounds.networks import ACTIVATIONS, MIDDLES, SHAPE, Network
+from tests.bounds.random_graphs import trials
 
 CASES = [(name, 0) for name in MIDDLES] + [("residual", place) for place in range(1, len(ACTIVATIONS))]
 THREATS = [
@@ -27,18 +30,14 @@ THREATS = [
 ]
 
 
-def values_at(graph, x):
-    return [box.middle for box in graph.intervals(Box(x, 0 * x))]
-
-
 @pytest.mark.parametrize(("middle", "activation"), CASES)
 def test_no_sampled_or_attacked_point_leaves_the_bounds(middle, activation):
     model, x = Network(MIDDLES[middle], ACTIVATIONS[activation]), torch.rand(2, *SHAPE)
     graph, signs = trace(model, x), torch.cat([torch.eye(3), -torch.eye(3)])
-    torch.testing.assert_close(values_at(graph, x)[-1], model(x), atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(graph.values(x)[-1], model(x), atol=1e-4, rtol=1e-4)
     origins, aims = x.repeat_interleave(6, 0), signs.repeat(2, 1)
     for threat in THREATS:
-        bounds = Bounds.of(graph, x, threat, 2**17, refined=2048)
+        bounds = Bounds.of(graph, x, threat, 2**17, narrowed)
         highest = bounds.highest(len(graph.rules), signs.expand(2, 6, 3)).flatten()
         start = threat.sample(origins, ImageGenerator(0, torch.arange(12)))
         end = ascend(
@@ -46,7 +45,7 @@ def test_no_sampled_or_attacked_point_leaves_the_bounds(middle, activation):
         )
         for point in (start, end):
             assert ((model(point) * aims).sum(1) <= highest).all()
-            for box, values in zip(bounds.boxes, values_at(graph, point), strict=True):
+            for box, values in zip(bounds.boxes, graph.values(point), strict=True):
                 assert (
                     (values.unflatten(0, (2, 6)) - box.middle[:, None]).abs() <= box.radius[:, None]
                 ).all()
@@ -55,6 +54,27 @@ def test_no_sampled_or_attacked_point_leaves_the_bounds(middle, activation):
         ):  # In so small a ball a network is nearly linear, and the bounds must be tight.
             reached, plain = (model(end) * aims).sum(1), (model(origins) * aims).sum(1)
             assert (highest - plain).sum() < 4 * (reached - plain).sum() + 0.01
+
+
+# The three single seeds have a product or a pooling whose input an activation reads later.
+@pytest.mark.parametrize(
+    "seeds", [[29, 169, 192, *range(8)], pytest.param(range(200, 400), marks=pytest.mark.slow)]
+)
+def test_brute_force_leaves_no_bound_of_a_random_graph(seeds):
+    counts, faulty = trials(seeds)
+    assert not faulty
+    assert all(counts[f"{kind} in {norm}"] > len(seeds) for kind in ("proved", "broken") for norm in NORMS)
+
+
+@pytest.mark.parametrize("threat", THREATS[1:], ids=str)
+def test_a_sample_of_the_intervals_foresees_the_linear_bounds(threat):
+    model, x = Network(MIDDLES["residual"], torch.relu), torch.rand(2, *SHAPE)
+    graph = trace(model, x)
+    plain, guessed, found = (
+        Bounds.of(graph, x, threat, 2**17, narrowing).boxes[-1].radius.mean()
+        for narrowing in (None, foreseen, narrowed)
+    )
+    assert guessed < 1.5 * found < plain
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
@@ -80,11 +100,11 @@ def test_patches_give_the_bounds_of_whole_images(middle, most_matrix_values, mon
     graph = trace(model, x)
     assert patches.Patches.of(graph, len(graph.rules) - 5, SHAPE)
     monkeypatch.setattr(patches, "_MOST_MATRIX_VALUES", most_matrix_values)
-    found = Bounds.of(graph, x, THREATS[1], 2**17, refined=2048).highest(
+    found = Bounds.of(graph, x, THREATS[1], 2**17, narrowed).highest(
         len(graph.rules), torch.eye(3).expand(2, 3, 3)
     )
     monkeypatch.setattr(patches.Patches, "of", lambda *_: None)
-    whole = Bounds.of(graph, x, THREATS[1], 2**17, refined=2048).highest(
+    whole = Bounds.of(graph, x, THREATS[1], 2**17, narrowed).highest(
         len(graph.rules), torch.eye(3).expand(2, 3, 3)
     )
     torch.testing.assert_close(found, whole, atol=0.03, rtol=0.05)

@@ -77,6 +77,7 @@ def _device_module(device):
         "get_device_capability": lambda name=None: (9, 0),
         "get_device_properties": lambda name=None: SimpleNamespace(total_memory=_MEMORY, major=9, minor=0),
         "mem_get_info": lambda name=None: (_MEMORY, _MEMORY),
+        "current_allocated_memory": lambda: 0,
         "recommended_max_memory": lambda: _MEMORY,
         "empty_cache": lambda: device.launches.update(["empty_cache"]),
         "is_bf16_supported": lambda including_emulation=True: True,

@@ -91,6 +91,8 @@ FORMS = {
     "one probability": written(lambda model, x: lead(model, x).sigmoid()),
     "reject class": written(lambda model, x: F.pad(model(x), (0, 1), value=-100)),
     "one image at a time": written(lambda model, x: model(x.view(1, 1, 6, 6))),
+    "five images at most": written(lambda model, x: model(x[:5].view_as(x))),
+    "logits beside probabilities": written(lambda model, x: (model(x).softmax(1), model(x))),
     "gradient of its weights": written(own_gradient(of_weights=True)),
     "gradient of its input": written(own_gradient(of_weights=False)),
     "casts to its dtype": lambda model, x: Disguised(model.double(), lambda model, x: model(x.double())),
@@ -133,13 +135,42 @@ def test_training_needs_scores_of_the_right_count():
     assert "12 classes" in misfit(linear_problem(12, shape=(1, 8, 8))[0], info, exact=False)
 
 
-def test_outputs_that_could_both_be_the_logits_give_a_warning():
+def test_outputs_that_could_both_be_the_logits_are_refused():
     linear, x, y = linear_problem(3)
-    result = rb.evaluate(Disguised(linear, lambda m, x: (m(x), -m(x))), x, y, eps=EPS, attacks=["fgsm"])
+    with pytest.raises(rb.InputError, match=r"may be output\[0\] or output\[1\].*'logits'"):
+        rb.evaluate(Disguised(linear, lambda m, x: (-m(x), m(x))), x, y, eps=EPS, attacks=["fgsm"])
+
+
+def test_among_outputs_that_are_wider_than_the_labels_the_narrowest_is_taken_and_named():
+    linear, x, y = linear_problem(3)
+    result = rb.evaluate(FORMS["features first"](linear, x), x[y < 2], y[y < 2], eps=EPS, attacks=["fgsm"])
     assert result.clean_accuracy == 1
-    assert [(w.code, "output[0] was judged" in w.message) for w in result.warnings] == [
-        ("several-outputs", True)
-    ]
+    assert [(w.code, "output[1], was" in w.message) for w in result.warnings] == [("several-outputs", True)]
+
+
+@pytest.mark.parametrize("stored", [False, True])
+@pytest.mark.parametrize("batch_size", [1, 3])
+def test_a_model_never_gets_more_images_than_the_batch_size(batch_size, stored, tmp_path):
+    linear, x, y = linear_problem(3, count=6)
+
+    def rounding(model, x):
+        if len(x) > batch_size:
+            pytest.fail(f"It got {len(x)} images.")
+        return model((x * 255).round() / 255).softmax(1)
+
+    result = rb.evaluate(
+        Disguised(linear, rounding),
+        x,
+        y,
+        eps=EPS,
+        attacks=["cascade:effort=0.02"],
+        certify=True,
+        mean=0,
+        std=1,
+        batch_size=batch_size,
+        out=tmp_path if stored else None,
+    )
+    assert torch.equal(result.robust, best_margins(linear, x, y, ThreatModel.parse(EPS)) <= 0)
 
 
 @pytest.mark.parametrize("casts", [False, True])

@@ -14,6 +14,10 @@ def test_the_folder_gives_its_leaderboard_and_its_model_and_is_reused(tmp_path, 
         json.loads(text)["leaderboard"][0]["rows"][0]
         for text in (Path("leaderboard.json").read_text(), rbnas("leaderboard", "run", "--json").out)
     )
-    assert before.items() <= now.items()
+    withdrawn = now.pop("certified")
+    assert before.pop("certified")["mean"] > 0 and withdrawn["mean"] is None
+    assert "withdrawn-proof" in [warning["code"] for warning in now.pop("warnings")]
+    assert not before.pop("warnings") and before.items() <= now.items()
     assert not rb.load_model("run", row="interval-net:width=0.1 + ibp", seed=1).training
-    assert "0 computed, 10 reused" in rbnas("bench", "--grid=grid.toml", "--out=run", "--workers=1").err
+    assert "2 computed, 8 reused" in rbnas("bench", "--grid=grid.toml", "--out=run", "--workers=1").err
+    assert rb.load_report("run").leaderboard[0].rows[0].certified.mean > 0

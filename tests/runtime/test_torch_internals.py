@@ -114,3 +114,19 @@ def test_a_compilers_failure_is_told_from_others():
         torch.compile(lambda x: x + 1, backend=broken)(torch.ones(1))
     assert internals.is_compiler_failure(caught.value)
     assert not internals.is_compiler_failure(RuntimeError())
+
+
+def test_the_arguments_that_a_function_writes_are_named():
+    functions = torch.ops.aten.add.Tensor, torch.ops.aten.add_.Tensor, torch.ops.aten.add.out
+    assert list(map(internals.written_arguments, functions)) == [[], ["self"], ["out"]]
+
+
+def test_a_watched_tensor_reports_each_use_once_unless_that_is_turned_off():
+    names, tensor = [], torch.ones(1)
+    tensor.__class__ = internals.watched_class(
+        lambda call, args, _: names.append(call.__name__) or call(*args)
+    )
+    assert tensor.tolist() == [1]
+    with internals.without_torch_functions():
+        tensor.neg()
+    assert names == ["tolist"]

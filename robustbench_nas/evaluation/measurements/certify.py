@@ -7,19 +7,22 @@ from torch import Tensor
 
 from robustbench_nas.attacks.gradient import MarginPGD
 from robustbench_nas.attacks.randomness import ImageGenerator
-from robustbench_nas.bounds.graph import Graph, trace
+from robustbench_nas.bounds.graph import Graph
 from robustbench_nas.bounds.proving import Prover
-from robustbench_nas.bounds.rule import Box, NoRuleError
+from robustbench_nas.bounds.rule import NoBoundsError
+from robustbench_nas.bounds.tracing import TRACED_IMAGES, trace
 from robustbench_nas.core.caveats import Code
+from robustbench_nas.core.errors import BrokenProofError
 from robustbench_nas.core.results import Measured, Outcome
 from robustbench_nas.core.text import counted
-from robustbench_nas.evaluation.fast_copy import agree
 from robustbench_nas.evaluation.measurements.protocol import Finding, Job, Measurement
 from robustbench_nas.evaluation.pools import Columns, Part, by_pool
 from robustbench_nas.evaluation.session import Session
-from robustbench_nas.evaluation.subject import sample_of
+from robustbench_nas.evaluation.subject import outputs_differ, sample_of
+from robustbench_nas.models.classifier import Classifier
 
-_ATTACK_STEPS, _CHECKED = 5, 8
+_ATTACK_STEPS = 5
+_ROUNDING = 2e-4  # The graph and the model sum in other orders.
 _TITLE = "Proved robust accuracy"
 
 
@@ -27,17 +30,18 @@ class Certify(Measurement):
     """Interval bounds, and linear ones for the images that those leave open."""
 
     passes = 30
+    version = "2"
 
     def run(self, session: Session, job: Job) -> Finding:
         scope = f"{session.threat}, {counted(len(session.images), 'test image')}"
         try:
             found = by_pool(session, partial(_in_pool, session, _graph(session)), job.progress, job.saver)
-        except NoRuleError as error:
+        except NoBoundsError as error:
             warning = Code.NO_BOUNDS(f"{error} Nothing is claimed for it.")
             return Finding(Measured(title=_TITLE, scope=scope, figures={"": {}}, warnings=(warning,)), {})
         proved = found["proved"]
         hopeless = Code.HOPELESS_BOUNDS(
-            "On the first images the linear bounds were far too wide, so the others got intervals alone. "
+            "Linear bounds would have been far too wide on the first images, so all got intervals alone. "
             "That says nothing against the model. To prove more, train it with the defense ibp."
         )
         measured = Measured(
@@ -55,33 +59,53 @@ class Certify(Measurement):
 @torch.no_grad()
 def _graph(session: Session) -> Graph:
     model, traits = session.subject.model, session.subject.traits
-    graph = trace(model, sample_of(session.images, session.device))
-    if traits.is_random or traits.depends_on_batch or traits.has_state:
-        raise NoRuleError("a model that is random, depends on its batch, or changes as it is called")
+    assert isinstance(model, Classifier)
+    if model.converted:
+        raise NoBoundsError(f"{model.converted}, and proofs are for float32. Give `model.float()`")
+    images = model.fixed_batch or min(TRACED_IMAGES, session.batch.size)
+    graph = trace(model, sample_of(session.images, session.device), images)
+    for reason, holds in (
+        ("it is random", traits.is_random),
+        ("an image's logits depend on its batch", traits.depends_on_batch),
+        ("it changes as it is called", traits.has_state),
+    ):
+        if holds:
+            raise NoBoundsError(reason)
     return graph
 
 
 def _in_pool(session: Session, graph: Graph, part: Part, batch_size: int) -> Columns:
-    def survives(images: Tensor, labels: Tensor) -> Tensor:
-        generator = ImageGenerator(0, torch.zeros_like(labels))
-        with torch.enable_grad():
-            x_adv = MarginPGD(steps=_ATTACK_STEPS)(session.subject, images, labels, session.threat, generator)
-        return session.subject.judge(x_adv, labels, batch_size).correct
-
-    _check_the_graph(session, graph, part.x[:batch_size])
     prover, proved = Prover(graph, session.threat), part.clean.correct.clone()
-    for number, rows in enumerate(
-        batches := proved.nonzero()[:, 0].split(batch_size) if proved.any() else ()
-    ):
-        proved[rows] = prover.proved(part.x[rows], part.y[rows], survives)
+    _check_the_graph(session, graph, part.x[:batch_size])
+    batches = proved.nonzero()[:, 0].split(batch_size) if proved.any() else ()
+    for number, rows in enumerate(batches):
+        x, y = part.x[rows], part.y[rows]
+        survives = _survives(session, graph, x, y, ImageGenerator(0, part.rows.to(x.device)[rows]))
+        found = prover.by_intervals(x, y)
+        if (found & ~survives).any():
+            raise BrokenProofError("An attack broke an image that was proved robust, so no proof counts.")
+        if len(waiting := (survives & ~found).nonzero()[:, 0]):
+            found[waiting] = prover.by_linear_bounds(x[waiting], y[waiting])
+        proved[rows] = found
         part.progress((number + 1) / len(batches))
     return {"proved": proved, "hopeless": torch.tensor([prover.is_hopeless])}
 
 
+def _survives(session: Session, graph: Graph, x: Tensor, y: Tensor, generator: ImageGenerator) -> Tensor:
+    """Whether the model itself is right at a corner of each ball, and after a short attack."""
+    subject, threat = session.subject, session.threat
+    corner = threat.project(x + threat.eps * threat.steepest(generator.normal(*x.shape[1:])), x)
+    with torch.enable_grad():
+        attacked = MarginPGD(steps=_ATTACK_STEPS)(subject, x, y, threat, generator)
+    answers = torch.stack([_check_the_graph(session, graph, point) for point in (corner, attacked)])
+    return ((answers.argmax(2) == y) & ~answers.isnan().any(2)).all(0)
+
+
 @torch.no_grad()
-def _check_the_graph(session: Session, graph: Graph, x: Tensor) -> None:
-    """A graph is one run's. A model may take another path in a batch of another size."""
-    expected = session.subject.model(x)[:_CHECKED]
-    found = graph.intervals(Box(x[:_CHECKED], 0 * x[:_CHECKED]))[-1].middle
-    if not any(agree(form, expected, 1e-3) for form in (found, found.softmax(1), found.log_softmax(1))):
-        raise NoRuleError("a model that takes other steps from call to call")
+def _check_the_graph(session: Session, graph: Graph, x: Tensor) -> Tensor:
+    """The model's output, which must be the graph's. A graph shows only the runs that were recorded."""
+    expected, found = session.subject.model(x), graph.values(x)[-1]
+    forms = found, found.softmax(1), found.log_softmax(1)
+    if all(outputs_differ(expected, form, _ROUNDING) for form in forms):
+        raise NoBoundsError("it takes other steps for some images, or batches, than those that were recorded")
+    return expected

@@ -116,8 +116,8 @@ def _output_caveats(places: tuple[str, ...]) -> list[Caveat]:
     if len(places) < 2:
         return []
     message = (
-        f"The model returns several tensors that could be its logits: {', '.join(places)}. {places[0]} was "
-        "judged. To judge another, return it alone or under the key 'logits'."
+        f"The model returns several tensors that could be its logits: {', '.join(places)}. The narrowest, "
+        f"{places[0]}, was taken. To take another, return it alone or under the key 'logits'."
     )
     return [Code.SEVERAL_OUTPUTS(message)]
 

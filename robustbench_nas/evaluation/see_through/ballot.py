@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from robustbench_nas.evaluation.see_through.selections import selection_in
 from robustbench_nas.evaluation.see_through.tail import is_top
+from robustbench_nas.models.classifier import batch_size_for
 from robustbench_nas.runtime.batches import filled
 
 # Hardly any other dimension has these sizes, so the batch can be told from the voters.
@@ -88,15 +89,15 @@ class Ballot:
 @torch.no_grad()
 def find_ballot(model: nn.Module, x: Tensor) -> Ballot | None:
     """None unless the model's last selections decide its answer."""
-    size = getattr(model, "fixed_batch", None) or _UNUSUAL_BATCH
+    size = batch_size_for(model, _UNUSUAL_BATCH)
     x = filled(x, size)
     with Selections(size) as seen:
         output = model(x)
     for entries in dict.fromkeys(table.shape[2] for table in reversed(seen.found)):
-        wide = getattr(model, "fixed_batch", None) or (size if entries <= 8 * size else _PLANTED_AT_ONCE)
+        wide = batch_size_for(model, size if entries <= 8 * size else _PLANTED_AT_ONCE)
         if (
             entries < 2
-            or entries > _MOST_PASSES * wide
+            or entries > _MOST_PASSES * _PLANTED_AT_ONCE
             or (class_of := _classes_of(model, filled(x, wide), entries)) is None
         ):
             continue

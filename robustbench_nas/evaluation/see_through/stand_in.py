@@ -16,6 +16,7 @@ from robustbench_nas.evaluation.see_through.selections import Softened
 from robustbench_nas.evaluation.see_through.sites import Site
 from robustbench_nas.evaluation.see_through.squashing import unsquashed
 from robustbench_nas.evaluation.see_through.tail import Scores, agreeing
+from robustbench_nas.models.classifier import batch_size_for
 from robustbench_nas.runtime.batches import filled
 
 _INSIDE = 1e-6  # This far from 0 and 1, a pixel is inside any clamp to the pixel range, rounding included.
@@ -71,14 +72,14 @@ class StandIn(nn.Module):
         self.model, self.remedies = model, remedies
 
     def forward(self, x: Tensor) -> Tensor:
-        parts = x.split(getattr(self.model, "fixed_batch", None) or len(x))
+        parts = x.split(batch_size_for(self.model, len(x)))
         logits = [self.whole_batch(self._filled(part))[: len(part)] for part in parts]
         return logits[0] if len(logits) == 1 else torch.cat(logits)
 
     def _filled(self, x: Tensor) -> Tensor:
         x, ballot = batch_for(self.model, x), self.remedies.ballot
         # A batch of as many images as there are voters could be taken for them.
-        is_doubtful = ballot and len(x) in ballot.voters and not getattr(self.model, "fixed_batch", None)
+        is_doubtful = ballot and len(x) in ballot.voters and batch_size_for(self.model, len(x) + 1) > len(x)
         return self._filled(filled(x, len(x) + 1)) if is_doubtful else x
 
     def whole_batch(self, x: Tensor) -> Tensor:
@@ -113,7 +114,7 @@ class StandIn(nn.Module):
 
 def batch_for(model: nn.Module, x: Tensor) -> Tensor:
     """`x` at a size that `model` takes in one call, and at which the batch shows in a tensor's shape."""
-    size = getattr(model, "fixed_batch", None) or max(2, len(x))
+    size = batch_size_for(model, max(2, len(x)))
     return x if len(x) == size else filled(x, size)
 
 

@@ -81,7 +81,9 @@ class StageResults:
                 values[seed] = self._why_missing(key)
                 warnings[seed] = tuple(filter(None, [self._broken_proofs.get(key)]))
             else:
-                values[seed] = proof.figures[""]["Proved"] if proof.proved else Missing(status="no bounds")
+                is_withdrawn = any(warning.code == Code.WITHDRAWN_PROOF for warning in proof.warnings)
+                missing = Missing(status="not run" if is_withdrawn else "no bounds")
+                values[seed] = proof.figures[""]["Proved"] if proof.proved else missing
                 warnings[seed] = proof.warnings
         return Statistic.over(values, warnings) if proofs else None
 
