@@ -15,6 +15,7 @@ from robustbench_nas.runtime.torch_internals import (
     leaves_of,
     map_tensors,
     named_arguments,
+    uncompiled,
     watched_class,
     without_torch_functions,
     written_arguments,
@@ -48,7 +49,7 @@ def record(model: Callable[[Tensor], Tensor], x: Tensor, *, training: bool) -> R
     recorder = _Recorder(len(x), training)
     try:
         x = recorder.follow(x.clone(), node=0)
-        with Dispatching(recorder.on_call):
+        with uncompiled(), Dispatching(recorder.on_call):
             output = model(x)
     finally:
         recorder.let_go()

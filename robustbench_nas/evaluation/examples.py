@@ -24,11 +24,12 @@ class Examples:
 
     def __init__(self, images: Images, folder: Path, scratch: Path) -> None:
         self._images, self._folder, self._scratch = images, folder, scratch
-        shape = image_shape(images)
-        self._pixels = np.memmap(scratch / "pixels", np.float32, "w+", shape=(len(images), *shape))
+        # Mapping an empty file would reserve no room, and a full disk would then kill the process.
+        with (scratch / "pixels").open("wb") as file:
+            file.writelines(x.numpy().tobytes() for _, x, _ in pooled(images, torch.device("cpu")))
+        shape = len(images), *image_shape(images)
+        self._pixels = np.memmap(scratch / "pixels", np.float32, "r+", shape=shape)
         self._broken = np.zeros(len(images), dtype=bool)
-        for rows, x, _ in pooled(images, torch.device("cpu")):
-            self._pixels[rows.numpy()] = x.numpy()
 
     def receive(self, rows: Tensor, x_adv: Tensor, broken: Tensor) -> None:
         self._pixels[rows[broken].numpy()] = x_adv[broken].clamp(0, 1).numpy()
