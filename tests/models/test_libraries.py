@@ -74,6 +74,12 @@ def test_torchvision_names_get_help(name, message):
         opened(f"torchvision:{name}", photograph(32, 32), 1000)
 
 
+@pytest.mark.parametrize("name", ["vit_small_patch14_dinov2.lvd142m", "vit_base_patch16_clip_224.openai"])
+def test_timm_refuses_a_backbone_for_its_lack_of_a_classifier(name):
+    with pytest.raises(InputError, match="has no trained classifier"):
+        opened(f"timm:{name}", photograph(32, 32), 10)
+
+
 @pytest.fixture
 def transformers():
     return pytest.importorskip("transformers")
@@ -111,8 +117,13 @@ def test_hf_prepares_images_as_its_processor_does(transformers, tmp_path, proces
 @pytest.mark.slow
 def test_hf_refuses_a_backbone_and_code_that_comes_with_a_model(transformers, tmp_path):
     transformers.ResNetModel(tiny_config(transformers)).save_pretrained(tmp_path)
-    with pytest.raises(InputError, match="no trained weights for classifier"):
-        opened(f"hf:{tmp_path}", photograph(32, 32), 5)
+    transformers.ViTImageProcessor(do_resize=False).save_pretrained(tmp_path)
+    for classes in (5, 10):
+        with pytest.raises(InputError, match=r"no trained classifier \(no trained weights for classifier"):
+            opened(f"hf:{tmp_path}", photograph(32, 32), classes)
+    # It can be fine-tuned, even for as many classes as its configuration happens to name.
+    model = built(f"hf:{tmp_path},pretrained=true", CIFAR10.info.model_copy(update={"classes": 5}))
+    assert model(torch.rand(2, 3, 32, 32)).shape == (2, 5)
     (tmp_path / "config.json").write_text('{"model_type": "mine", "auto_map": {"AutoConfig": "mine.Config"}}')
     (tmp_path / "mine.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     with pytest.raises(InputError, match="code of its own"):

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from robustbench_nas.core.data_info import DataInfo
 from robustbench_nas.core.errors import InputError
+from robustbench_nas.models.zoo.backbones import no_classifier
 from robustbench_nas.models.zoo.preprocessing import Resizing, preprocessed, warn_of_another_size
 
 _TRIAL_SIDE = 131  # No network was published for this size.
@@ -24,22 +25,12 @@ def hf_model(info: DataInfo, *, name: str, pretrained: bool = False) -> nn.Modul
     other_classes = config.num_labels != info.classes
     if other_classes:
         config.num_labels = info.classes
-    classifier = library.AutoModelForImageClassification
     if pretrained:
-        network, report = _fetched(
-            classifier.from_pretrained,
-            name,
-            config=config,
-            weights_only=True,
-            ignore_mismatched_sizes=other_classes,
-            output_loading_info=True,
-        )
-        if report["missing_keys"] and not other_classes:
-            raise InputError(
-                f"{name} has no trained weights for {min(report['missing_keys'])}, so it would answer at "
-                "random. Name a model that was trained to classify."
-            )
+        network, missing = _with_weights(name, config, other_classes)
+        if missing and not other_classes and _is_saved_as_classifier(config):
+            raise no_classifier(name, missing)
     else:
+        classifier = library.AutoModelForImageClassification
         network = _fetched(lambda _, **options: classifier.from_config(config, **options), name)
     processor = _fetched(library.AutoImageProcessor.from_pretrained, name)
     mean, std, resizing = _measured(processor, network.float(), name)
@@ -50,7 +41,29 @@ def hf_model(info: DataInfo, *, name: str, pretrained: bool = False) -> nn.Modul
 
 def pretrained_classes(name: str) -> int:
     """How many classes the published weights tell apart."""
-    return _config(name).num_labels
+    config = _config(name)
+    # A backbone's configuration has a number of labels too, which is only a default.
+    missing = None if _is_saved_as_classifier(config) else _with_weights(name, config, False)[1]
+    if missing or not config.num_labels:
+        raise no_classifier(name, missing)
+    return config.num_labels
+
+
+def _is_saved_as_classifier(config: Any) -> bool:
+    return any("ForImageClassification" in name for name in config.architectures or ())
+
+
+def _with_weights(name: str, config: Any, other_classes: bool) -> tuple[nn.Module, str | None]:
+    """The classifier, and the name of a weight that the files lack, if there is one."""
+    network, report = _fetched(
+        _transformers().AutoModelForImageClassification.from_pretrained,
+        name,
+        config=config,
+        weights_only=True,
+        ignore_mismatched_sizes=other_classes,
+        output_loading_info=True,
+    )
+    return network, min(report["missing_keys"], default=None)
 
 
 def _transformers() -> Any:

@@ -14,9 +14,11 @@ from robustbench_nas.core.errors import InputError, suggest
 from robustbench_nas.core.values import Count
 from robustbench_nas.models.normalize import Normalized
 from robustbench_nas.models.probing import misfit
+from robustbench_nas.models.zoo.backbones import no_classifier
 from robustbench_nas.models.zoo.preprocessing import warn_of_another_size
 
 _TRIAL_SIDES = (32, 64, 128)
+_WIDEST_EMBEDDING = 4096
 
 
 def timm_model(
@@ -51,6 +53,9 @@ def pretrained_classes(name: str) -> int:
     config = timm.models.get_pretrained_cfg(name)
     if config is None or not config.has_weights:
         raise InputError(f"timm has no pretrained weights for {name!r}. Give yours with --weights.")
+    # The last layer of a CLIP tower projects to an embedding, whose width timm gives as its classes.
+    if not (config.label_names or config.num_classes == 1000 or config.num_classes > _WIDEST_EMBEDDING):
+        raise no_classifier(name)
     return config.num_classes
 
 
