@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from robustbench_nas.defenses.protocol import Defense
     from robustbench_nas.evaluation.result import Evaluation
     from robustbench_nas.models.api import create_model
-    from robustbench_nas.models.io.exporting import export_model
+    from robustbench_nas.models.export.exporting import export_model
     from robustbench_nas.reporting.report import Report
     from robustbench_nas.searching.scorers.protocol import Scorer
     from robustbench_nas.searching.scorers.trained import TrainingScorer
@@ -79,7 +79,7 @@ _MODULES = {
     "defenses.protocol": ["Defense"],
     "evaluation.result": ["Evaluation"],
     "models.api": ["create_model"],
-    "models.io.exporting": ["export_model"],
+    "models.export.exporting": ["export_model"],
     "reporting.report": ["Report"],
     "searching.scorers.protocol": ["Scorer"],
     "searching.scorers.trained": ["TrainingScorer"],

@@ -8,7 +8,9 @@ from torch import nn
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.paths import PathLike, user_path
 from robustbench_nas.models.api import read_model
-from robustbench_nas.models.io.exporting import export_model
+from robustbench_nas.models.export.exporting import export_model
+from robustbench_nas.models.io.onnx_models import read_onnx
+from robustbench_nas.models.io.onnx_names import names_onnx, onnx_name
 from robustbench_nas.store.run_folder import RunFolder
 
 
@@ -24,6 +26,9 @@ def load_model(
 
     `path` is its file, or a run folder. There `row` names a row of the leaderboard, as "network + defense" or
     by its place, and `seed` one of its models. By default that is the first, of the grid that ran last.
+
+    `path` may also be any classifier's `.onnx` file, which needs the extra `onnx`. It takes images as
+    (N, C, H, W), with the pixels that the file takes.
 
     A model file never runs code by itself. If it needs a network, op, space or defense that is not
     installed, list that in `plugins`, as `file.py:name` or as the object itself.
@@ -42,6 +47,8 @@ def load_model(
         file = model_file(load_report(run), run, row, seed)
     elif (row, seed, grid) != (None, None, None):
         raise InputError(f"{file} is no run folder, so it has no rows, seeds or grids to choose from.")
+    elif names_onnx(str(file)):
+        return read_onnx(onnx_name(str(file)))
     return read_model(file, plugins=plugins)
 
 

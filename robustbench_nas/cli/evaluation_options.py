@@ -22,7 +22,7 @@ class Judging(Machine):
         list[str],
         typer.Argument(
             metavar="MODEL...",
-            help="A model file, a name, file.py:factory, timm:NAME, torchvision:NAME or hf:REPO.",
+            help="A model file, FILE.onnx, a name, file.py:factory, timm:NAME, torchvision:NAME or hf:REPO.",
         ),
     ]
     dataset: Annotated[str, typer.Option(help="A dataset's name, an image folder or a file.")]

@@ -22,6 +22,7 @@ from robustbench_nas.models.cost import image_shape
 from robustbench_nas.models.fine_tuning import replace_last_layer
 from robustbench_nas.models.genotype_files import SUFFIXES, read_genotype
 from robustbench_nas.models.genotype_networks import genotype_network
+from robustbench_nas.models.io.onnx_names import names_onnx
 from robustbench_nas.models.layout import use_fastest_layout
 from robustbench_nas.models.normalize import Normalized
 from robustbench_nas.models.probing import misfit
@@ -35,6 +36,11 @@ _MOST_PARAMETERS, _MOST_TENSORS = 2 * 10**9, 20_000
 
 def resolve_model(text: str, size: NetworkSize, base: Path = Path()) -> Architecture:
     """A model plugin with its options, or a genotype built at `size`."""
+    if isinstance(text, str) and names_onnx(text):
+        raise InputError(
+            f"{text} is an ONNX file, which can be evaluated but not trained. In a grid, give its rows "
+            "pretrained = true. In Python, open it with rb.load_model."
+        )
     if not (isinstance(text, str) and names_a_genotype(text)):
         return components.resolve("models", text, base)
     genotype = objects.value_of(text) if objects.is_object(text) else read_genotype(user_path(text, base))
@@ -59,7 +65,7 @@ def build_model(
     """A new model that takes pixels in [0, 1]."""
     network = build_network(architecture, info, seed=seed, new_head=new_head)
     model = network if isinstance(network, Normalized) else Normalized(network, info.mean, info.std)
-    model.image_shape = image_shape(info)
+    model.image_shape, model.classes = image_shape(info), info.classes
     return model
 
 

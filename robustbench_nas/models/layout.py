@@ -28,6 +28,11 @@ def use_fastest_layout(network: nn.Module, info: DataInfo) -> None:
         avoid_known_faults(network, ["cuda", "mps"] if watcher.saw_padding else ["mps"])
 
 
+def use_default_layout(network: nn.Module) -> None:
+    for weight in network.parameters():
+        weight.data = weight.data.to(memory_format=torch.contiguous_format)
+
+
 class _PoolWatcher(TorchFunctionMode):
     """Notices a padded average pool, whether a module or the network's own code calls it."""
 

@@ -20,6 +20,8 @@ class Normalized(nn.Module):
     std: Tensor
     image_shape: tuple[int, ...] | None = None
     """That of the images which rbnas built it for."""
+    classes: int | None = None
+    """The number of classes that rbnas built it for."""
     frozen: tuple[str, ...] = ()
     """The parts of `model` that stay in eval mode, and so keep their statistics."""
 

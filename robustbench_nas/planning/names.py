@@ -20,6 +20,7 @@ from robustbench_nas.evaluation.measurements.protocol import by_table_name
 from robustbench_nas.grids.schema import COPY, AttackColumn, Block
 from robustbench_nas.models.building import LIBRARIES, Architecture, resolve_model
 from robustbench_nas.models.io.files import Header, read_header
+from robustbench_nas.models.io.onnx_names import names_onnx
 from robustbench_nas.models.zoo.robustbench import refuse_ambiguous
 from robustbench_nas.planning.plugins import resolve_defense, resolve_plugin
 from robustbench_nas.planning.searches import ResolvedSearch, resolve_search
@@ -231,7 +232,7 @@ def _given(block: Block, name: str, folder: Path) -> GivenModel:
     text = block.aliases.models.get(name, name)
     if parts := in_a_file("models", text):
         text = f"{user_path(parts['file'], folder)}{parts.string[parts.end('file') :]}"
-    elif not is_object(text) and user_path(text, folder).is_file():
+    elif names_onnx(text) or (not is_object(text) and user_path(text, folder).is_file()):
         text = str(user_path(text, folder))
     return GivenModel(
         name=text,

@@ -14,7 +14,7 @@ _PROPERTIES = {
     Tensor.get_device: lambda place: place.index,
 }
 _UNCONCERNED = {torch.device, torch._C._nn._parse_to, Tensor.dim, Tensor.size, Tensor.is_floating_point}
-_CONVERSIONS = {Tensor.to, Tensor.cpu, Tensor.cuda, Tensor.type_as}
+_CONVERSIONS = {Tensor.to, Tensor.cpu, Tensor.cuda, Tensor.type_as, torch.ops.aten.type_as.default}
 _FROM_PYTHON_VALUES = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor}
 
 

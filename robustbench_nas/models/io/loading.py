@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from robustbench_nas.core.caveats import Code
 from robustbench_nas.core.component import Component
 from robustbench_nas.core.data_info import DataInfo
+from robustbench_nas.core.digests import file_digest
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.genotype import NetworkSize
 from robustbench_nas.core.paths import user_path
@@ -23,6 +24,8 @@ from robustbench_nas.models.borrowing import set_eval_mode
 from robustbench_nas.models.building import LIBRARIES, Architecture, build_network, resolve_model
 from robustbench_nas.models.io.checkpoints import how_to_run_program, split_key
 from robustbench_nas.models.io.files import Header, read_header
+from robustbench_nas.models.io.onnx_models import read_onnx
+from robustbench_nas.models.io.onnx_names import names_onnx, onnx_name
 from robustbench_nas.models.io.restoring import restore
 from robustbench_nas.models.io.untrained import untrained_warnings, weight_that_differs
 from robustbench_nas.models.io.weights import Loaded, Mismatch, fill
@@ -67,6 +70,9 @@ def open_model(
 
 def identity_of(text: str, weights: Path | None, size: NetworkSize) -> str:
     """What settles a model apart from its tensors: options and versions, and no path."""
+    if names_onnx(text):
+        name = onnx_name(text)
+        return repr((file_digest(name.file), name.order))
     if _names_a_checkpoint(text):
         return repr(read_header(user_path(text)))
     architecture = resolve_model(text, size)
@@ -91,12 +97,14 @@ class _Request:
     def open(self, info: DataInfo) -> nn.Module:
         """It raises `Mismatch` unless the model has just the classes of `info`."""
         self.warnings = []
-        if not _names_a_checkpoint(self.text):
+        if not (names_onnx(self.text) or _names_a_checkpoint(self.text)):
             return self._from_architecture(resolve_model(self.text, self.size), info)
         if self.weights:
             raise InputError(
                 f"{self.text} is a file of weights itself. Name a network, or leave --weights out."
             )
+        if names_onnx(self.text):
+            return self._from_onnx(info)
         return self._normalised_as_asked(_from_model_file(user_path(self.text), info), info)
 
     @property
@@ -134,6 +142,12 @@ class _Request:
                 "%s gets plain pixels. If it was trained on normalised ones, give --mean and --std.",
                 self.text,
             )
+        return model
+
+    def _from_onnx(self, info: DataInfo) -> nn.Module:
+        model = self._normalised_as_asked(read_onnx(onnx_name(self.text), _shape(info)), info)
+        if not self._gives_normalisation:
+            log.warning("%s gets pixels in [0, 1]. If it takes others, give --mean and --std.", self.text)
         return model
 
     def _from_robustbench(self, architecture: Component, info: DataInfo) -> nn.Module:
