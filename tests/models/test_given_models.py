@@ -162,9 +162,10 @@ def test_an_imagenet_model_chooses_among_a_subsets_classes(tmp_path):
 
 
 def test_the_datas_warnings_come_with_the_model(tmp_path):
-    write(tmp_path / "data", "c10/1.png", "c2/1.png", shape=(8, 8))
+    write(tmp_path / "data", "1.png", "2.png", shape=(8, 8))
+    (tmp_path / "data" / "labels.csv").write_text("1.png,0\n2.png,1\ngone.png,1\n")
     saved(2)
-    assert codes(opened("net.py:make:classes=2", "w.pt", dataset=opened_data("data"))) == ["class-order"]
+    assert codes(opened("net.py:make:classes=2", "w.pt", dataset=opened_data("data"))) == ["missing-images"]
 
 
 def exported(network):
