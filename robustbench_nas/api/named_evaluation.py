@@ -22,7 +22,6 @@ from robustbench_nas.evaluation.result import Evaluation
 from robustbench_nas.evaluation.session import Conditions
 from robustbench_nas.execution.display import progress_bars
 from robustbench_nas.execution.options import Execution
-from robustbench_nas.models.class_order import refuse_unknown_order
 from robustbench_nas.models.io.checkpoints import split_key
 from robustbench_nas.models.io.loading import open_model
 from robustbench_nas.models.zoo.robustbench import refuse_ambiguous
@@ -93,8 +92,6 @@ def _in_memory(
     evaluation = InMemory(request, split_key(weights or Path(name))[0])
     device = pick_device(execution.device)
     data = open_dataset(component := resolve_dataset(subjects.dataset), execution.data_dir)
-    for model_name in filter(None, (name, subjects.stand_in)):
-        refuse_unknown_order(model_name, weights, data)
     opening = partial(
         open_model, dataset=data, weights=weights, mean=subjects.mean, std=subjects.std, size=NetworkSize()
     )

@@ -30,7 +30,7 @@ _MAKES_A_CONSTANT = {
 _READS_NO_VALUES = {
     *("__get__", "__hash__", "__len__", "__setitem__", "dim", "element_size", "get_device", "is_complex"),
     *("is_contiguous", "is_floating_point", "is_inference", "ndimension", "nelement", "numel"),
-    *("register_hook", "retain_grad", "size", "storage_offset", "stride", "type"),
+    *("register_hook", "result_type", "retain_grad", "size", "storage_offset", "stride", "type"),
 }
 _RUNS_PYTHON_ON_VALUES = {"apply_", "map_", "map2_"}
 _MAY_ONLY_RESHAPE = {"as_strided", "expand", "permute", "select", "slice", "t", "transpose"}
@@ -160,6 +160,8 @@ class _Recorder:
             self.refuse(f"there is no rule for {function}")
         elif name in ("split", "split_with_sizes", "unbind"):
             return self._one_by_one(name, function(*args, **kwargs), given["self"], given["dim"])
+        elif name in ("mm", "bmm") and not (self.varies(args[0]) or self._training):
+            return self._transposed(function, *args)
         elif name.removesuffix("_") not in RULES and not self._training:
             with Dispatching(self.on_call):  # In inference mode, torch leaves it to us to take a call apart.
                 if (result := function.decompose(*args, **kwargs)) is not NotImplemented:
@@ -210,6 +212,14 @@ class _Recorder:
             return [self._on_call(aten.select.int, (whole, dim, place), {}) for place in range(len(pieces))]
         ends = pairwise(accumulate((piece.shape[dim] for piece in pieces), initial=0))
         return [self._on_call(aten.slice.Tensor, (whole, dim, *pair), {}) for pair in ends]
+
+    def _transposed(self, function: Any, weight: Tensor, x: Tensor) -> Tensor:
+        """`weight @ x`, as the product with the weight on the right that has a rule."""
+        rows = self._on_call(aten.transpose.int, (x, -2, -1), {})
+        columns = self._on_call(
+            aten.transpose.int, (self._on_call(function, (rows, weight.mT), {}), -2, -1), {}
+        )
+        return self._on_call(aten.clone.default, (columns,), {"memory_format": torch.contiguous_format})
 
     def _without_dropout(self, name: str, args: Any) -> Any:
         """A training bounds the network as it will be used."""

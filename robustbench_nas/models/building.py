@@ -94,7 +94,7 @@ def build_network(
         # Weights of another precision fail on our images, and are tried again in float32.
         if check and misfit(network, info) and (reason := misfit(network.float(), info)):
             raise InputError(f"{name} does not fit {info.name}: {reason}.")
-        use_fastest_layout(network, info)
+        use_fastest_layout(network, info, exact=check)
         return network
 
 

@@ -118,7 +118,9 @@ def as_classifier(
     precisions = [(True, torch.float32), *((False, dtype) for dtype in (torch.float32, *own) if own)]
     converted = _other_precision(modules)
     exported = _exported_batch_sizes(modules)
-    sizes = dict.fromkeys([*[1] * (largest_batch == 1), None, *exported, *batch_sizes, 1])
+    # An ONNX model cuts other batches to its own size, in a loop that a proof could not follow.
+    declared = [size for module in modules if isinstance(size := vars(module).get("fixed_batch"), int)]
+    sizes = dict.fromkeys([*declared, *[1] * (largest_batch == 1), None, *exported, *batch_sizes, 1])
     for size, (float32, dtype), needs_autograd in product(sizes, precisions, (False, True)):
         with borrowed(model, x.device, float32=float32, frozen=not needs_autograd):
             classifier, state = Classifier(model, classes, dtype, needs_autograd, size), FirstState(modules)

@@ -14,14 +14,17 @@ from robustbench_nas.ops.strided import make_safe_for_channels_last
 from robustbench_nas.runtime.contiguous import avoid_known_faults
 
 
-def use_fastest_layout(network: nn.Module, info: DataInfo) -> None:
-    """Channels-last weights make convolutions answer in that layout, whatever their input's."""
+def use_fastest_layout(network: nn.Module, info: DataInfo, exact: bool = True) -> None:
+    """Channels-last weights make convolutions answer in that layout, whatever their input's.
+
+    The network is tried as `misfit` does with `exact`.
+    """
     if not make_safe_for_channels_last(network):
         return
     convs = [module for module in network.modules() if isinstance(module, nn.Conv2d)]
     _set_layout(convs, torch.channels_last)
     with _PoolWatcher() as watcher:
-        fails = misfit(network, info)
+        fails = misfit(network, info, exact)
     if fails:  # A network that calls `view`, for one, needs the default layout.
         _set_layout(convs, torch.contiguous_format)
     elif convs:

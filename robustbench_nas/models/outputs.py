@@ -20,7 +20,7 @@ def score_tables(output: object, count: int, classes: int) -> list[tuple[str, Te
     Each has one row for each image. A part called `logits` is taken at its word. Otherwise the narrowest
     that has a column for each class is best, since features tend to be wider. Among equals it is the first.
     """
-    parts = _parts(output, "output")
+    parts = parts_of(output, "output")
     named = [(place, part) for place, part in parts if place.endswith((".logits", "['logits']"))]
     tables = [
         (place, table) for place, part in named or parts if (table := as_table(part, count)) is not None
@@ -68,7 +68,7 @@ def two_classes(score: Tensor, is_probability: bool) -> Tensor:
     return torch.cat([1 - score if is_probability else torch.zeros_like(score), score], 1)
 
 
-def _parts(output: object, place: str) -> list[tuple[str, Tensor]]:
+def parts_of(output: object, place: str) -> list[tuple[str, Tensor]]:
     if isinstance(output, Tensor):
         return [(place, output)]
     if hasattr(output, "logits"):
@@ -81,7 +81,7 @@ def _parts(output: object, place: str) -> list[tuple[str, Tensor]]:
         inner = {f".{field.name}": getattr(output, field.name) for field in fields(output)}
     else:
         inner = {}
-    return [part for step, value in inner.items() for part in _parts(value, place + step)]
+    return [part for step, value in inner.items() for part in parts_of(value, place + step)]
 
 
 def _one_hot(decisions: Tensor, classes: int) -> Tensor:

@@ -16,7 +16,6 @@ from robustbench_nas.data.datasets import Dataset, load_split, open_dataset
 from robustbench_nas.data.images import Images
 from robustbench_nas.data.overlap import rows_not_in
 from robustbench_nas.models.building import Architecture
-from robustbench_nas.models.class_order import refuse_unknown_order
 from robustbench_nas.models.io.files import read_header
 from robustbench_nas.models.io.loading import identity_of, open_model
 from robustbench_nas.models.io.restoring import restore
@@ -63,7 +62,6 @@ def forget_images() -> None:
 def open_given(given: GivenModel, dataset: Dataset) -> tuple[nn.Module, str]:
     """A user's model, and a fingerprint of its weights, its normalisation and its architecture."""
     weights = Path(given.weights) if given.weights else None
-    refuse_unknown_order(given.name, weights, dataset)
     model = open_model(
         given.name, dataset=dataset, weights=weights, mean=given.mean, std=given.std, size=given.size
     )

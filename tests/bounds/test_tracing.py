@@ -155,6 +155,8 @@ IDENTITY = torch.eye(6)
 BOUNDED = {
     "linear on rows": written(lambda net, x: net(F.linear(x, IDENTITY, torch.zeros(6)))),
     "linear on columns": written(lambda net, x: net(F.linear(x.mT, IDENTITY).mT)),
+    "a weight on the left": written(lambda net, x: net(IDENTITY.flip(0) @ x.flip(2))),
+    "one column": written(lambda net, x: (net[1].weight @ x.view(36, 1)).T + net[1].bias),
     "rows as a batch": written(lambda net, x: net((2 * (x.view(-1, 6) @ IDENTITY).relu() / 2).view_as(x))),
     "one image at a time": written(lambda net, x: net(x.view(1, 36))),
     "no batch at all": written(lambda net, x: net[1](x.view(36))[None]),

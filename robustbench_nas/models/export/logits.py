@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from robustbench_nas.core.errors import InputError
-from robustbench_nas.models.outputs import _parts, refuse_rival_scores, score_tables
+from robustbench_nas.models.outputs import parts_of, refuse_rival_scores, score_tables
 
 
 class Logits(nn.Module):
@@ -30,7 +30,7 @@ class Logits(nn.Module):
         ]
         doubts += [
             place
-            for place, part in _parts(output, "output")
+            for place, part in parts_of(output, "output")
             if part.numel() == len(x) and _is_features(table, part, weights)
         ]
         if doubts:
@@ -40,7 +40,7 @@ class Logits(nn.Module):
             )
 
     def forward(self, images: Tensor) -> Tensor:
-        part = dict(_parts(self._output(images), "output"))[self.place]
+        part = dict(parts_of(self._output(images), "output"))[self.place]
         # `len` would fix the size of the batch in a trace.
         return (part if part.dim() == 2 else part.reshape(images.shape[0], -1)).float()
 

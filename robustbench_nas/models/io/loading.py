@@ -22,6 +22,7 @@ from robustbench_nas.data.reading.described import Reading
 from robustbench_nas.models.api import read_model
 from robustbench_nas.models.borrowing import set_eval_mode
 from robustbench_nas.models.building import LIBRARIES, Architecture, build_network, resolve_model
+from robustbench_nas.models.class_order import refuse_unknown_order
 from robustbench_nas.models.io.checkpoints import how_to_run_program, split_key
 from robustbench_nas.models.io.files import Header, read_header
 from robustbench_nas.models.io.onnx_models import read_onnx
@@ -31,7 +32,7 @@ from robustbench_nas.models.io.untrained import untrained_warnings, weight_that_
 from robustbench_nas.models.io.weights import Loaded, Mismatch, fill
 from robustbench_nas.models.layout import use_fastest_layout
 from robustbench_nas.models.normalize import Normalized, PerChannel
-from robustbench_nas.models.outputs import score_tables
+from robustbench_nas.models.outputs import refuse_rival_scores, score_tables
 from robustbench_nas.models.probing import count_classes, misfit, normalises
 from robustbench_nas.models.zoo import robustbench
 from robustbench_nas.plugins import components
@@ -55,6 +56,7 @@ def open_model(
 
     Its attribute `rbnas_warnings` lists the reasons to doubt that it, or the data, was read as meant.
     """
+    refuse_unknown_order(text, weights, dataset)
     info, reading = dataset.info, reading_of(dataset)
     request = _Request(text, weights, mean, std, size)
     try:
@@ -254,7 +256,8 @@ class _SomeClasses(nn.Module):
         self.register_buffer("indices", torch.tensor(indices))
 
     def forward(self, x: Tensor) -> Tensor:
-        return score_tables(self.model(x), len(x), self.classes)[0][1][:, self.indices]
+        refuse_rival_scores(tables := score_tables(self.model(x), len(x), self.classes))
+        return tables[0][1][:, self.indices]
 
 
 def _with_classes(info: DataInfo, classes: int) -> DataInfo:
