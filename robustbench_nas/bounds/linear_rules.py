@@ -1,6 +1,7 @@
 """The rules of linear calls: layers with weights, scales and sums, and calls that only move values."""
 
 from collections.abc import Sequence
+from math import isfinite
 from typing import Any
 
 import torch
@@ -55,11 +56,15 @@ class Dense(Weighted):
     def __init__(self, call: Call) -> None:
         given = call.arguments
         self.inputs = [call.value({"addmm": "mat1", "linear": "input"}.get(call.name, "self"))]
-        matrix = given["weight"].t() if call.name == "linear" else given["mat2"]
-        self.weight = (_shared(matrix) if call.name == "bmm" else matrix).t()
+        matrix = given["weight" if call.name == "linear" else "mat2"].to_dense()
+        matrix = _shared(matrix) if matrix.dim() == 3 else torch.atleast_2d(matrix)
+        self.weight = matrix if call.name == "linear" else matrix.t()
         self.bias = given.get("self" if call.name == "addmm" else "bias")
-        if self.weight.dim() != 2 or given.get("alpha", 1) != 1 or given.get("beta", 1) != 1:
-            raise NoRuleError(f"{call.name} with a scale, or with a vector as its weight")
+        if given.get("alpha", 1) != 1 or given.get("beta", 1) != 1:
+            raise NoRuleError(f"{call.name} with a scale")
+        before, after = self.inputs[0].shape, call.output.shape[1:]
+        if before[:-1] != after[:-1] or (*after[-1:], *before[-1:]) != self.weight.shape:
+            raise NoRuleError("a product of matrices across the batch")
         if self.bias is not None and self.bias.dim() > 1:
             self.bias = _shared(self.bias.flatten(0, -2))
 
@@ -138,10 +143,10 @@ class Arithmetic(_Scaled):
         if value.shape != call.output.shape[1:]:
             raise NoRuleError(f"{call.name} with a constant that is larger than its input")
         self.inputs = [value]
-        self.factor, self.shift = _constant(factor, call), _constant(shift, call)
+        self.factor, self.shift = constant_of(factor, call), constant_of(shift, call)
 
 
-def _constant(given: Any, call: Call) -> Tensor:
+def constant_of(given: Any, call: Call) -> Tensor:
     """The constant for one image. It must be the same for all."""
     if not isinstance(given, Tensor):
         return call.output.new_full((), given)
@@ -161,7 +166,7 @@ def _product(call: Call) -> Rule:
     if call.arguments.get("rounding_mode"):
         raise NoRuleError("a division that rounds")
     if call.name == "div":
-        return Arithmetic(call.value("self"), call, 1 / _constant(second, call))
+        return Arithmetic(call.value("self"), call, 1 / constant_of(second, call))
     if isinstance(first, Value) and isinstance(second, Value):
         return Product(first, second)
     is_first = isinstance(first, Value)
@@ -297,10 +302,8 @@ class Reshape(Rule):
         return [rows.reshape(*rows.shape[:2], *self.inputs[0].shape)]
 
 
-@rule_for(
-    "permute", "transpose", "slice", "select", "flip", "mean", "sum", "avg_pool2d", "_adaptive_avg_pool2d"
-)
-@rule_for("constant_pad_nd", "reflection_pad2d", "replication_pad2d", "upsample_nearest2d", "expand")
+@rule_for("permute", "transpose", "slice", "select", "flip", "expand", "repeat", "upsample_nearest2d")
+@rule_for("mean", "sum", "avg_pool2d", "_adaptive_avg_pool2d", "reflection_pad2d", "replication_pad2d")
 class Positive(Rule):
     """A linear call whose weights are all at least 0. Autograd knows its transpose."""
 
@@ -310,15 +313,17 @@ class Positive(Rule):
         if call.name == "expand":
             touched = [] if len(given["size"]) == rank else [0]
             self._call = call._replace(arguments=given | {"size": [-1, *given["size"][1:]]})
+        elif call.name == "repeat":
+            touched = [] if len(given["repeats"]) == rank and given["repeats"][0] == 1 else [0]
         elif call.name == "permute":
             touched = [] if given["dims"][0] % rank == 0 else [0]
         else:
             named = [given[name] for name in ("dim", "dims", "dim0", "dim1") if name in given]
             touched = [axis for axes in named for axis in (axes if isinstance(axes, list) else [axes])]
-        if any(not axis or axis % rank == 0 for axis in touched) or len(given.get("pad", ())) >= 2 * rank:
+        if any(not axis or axis % rank == 0 for axis in touched) or any(given.get("pad", ())[2 * rank - 2 :]):
             raise NoRuleError(f"{call.name} across the batch")
-        if given.get("value") or (given.get("divisor_override") or 1) < 0:
-            raise NoRuleError(f"{call.name} with a padding that is not zero, or a negative divisor")
+        if (given.get("divisor_override") or 1) < 0:
+            raise NoRuleError(f"{call.name} with a negative divisor")
 
     def interval(self, *boxes: Box) -> Box:
         return Box(*(self._apply(part) for part in boxes[0][:2]))
@@ -341,14 +346,32 @@ class Positive(Rule):
         return size * rounding(int(8 * ratio) + 2 * window)
 
 
-@rule_for("cat")
+@rule_for("constant_pad_nd")
+class Padding(Positive):
+    """A padding with zeros, plus a constant that is zero wherever the input is."""
+
+    def __init__(self, call: Call) -> None:
+        super().__init__(call._replace(arguments=call.arguments | {"value": 0}))
+        if not isfinite(value := call.arguments["value"]):
+            raise NoRuleError(f"a padding with {value}")
+        self._frame = call.on(call.output.new_zeros(1, *self.inputs[0].shape)) if value else None
+
+    def interval(self, *boxes: Box) -> Box:
+        middle, radius, _ = super().interval(*boxes)
+        return Box(middle if self._frame is None else middle + self._frame, radius)
+
+    def lines(self, *boxes: Box) -> Lines:
+        return Lines(self._frame)
+
+
+@rule_for("cat", "stack")
 class Concatenation(Rule):
     def __init__(self, call: Call) -> None:
-        self._dim = call.arguments["dim"] % call.output.dim()
+        self._dim, self._is_stack = call.arguments["dim"] % call.output.dim(), call.name == "stack"
         if self._dim == 0:
             raise NoRuleError("a concatenation across the batch")
         given = [part for part in call.arguments["tensors"] if isinstance(part, Value) or part.numel()]
-        self._parts = [part if isinstance(part, Value) else _constant(part, call) for part in given]
+        self._parts = [part if isinstance(part, Value) else _shared(part).to(call.output) for part in given]
         self.inputs = [part for part in self._parts if isinstance(part, Value)]
 
     def _joined(self, varying: Sequence[Tensor], constants: float) -> Tensor:
@@ -357,7 +380,7 @@ class Concatenation(Rule):
             next(rest) if isinstance(part, Value) else (constants * part).expand(count, *part.shape)
             for part in self._parts
         ]
-        return torch.cat(parts, self._dim)
+        return (torch.stack if self._is_stack else torch.cat)(parts, self._dim)
 
     def interval(self, *boxes: Box) -> Box:
         return Box(
@@ -371,5 +394,8 @@ class Concatenation(Rule):
         )
 
     def back(self, rows: Tensor, *boxes: Box) -> Sequence[Tensor]:
-        pieces = rows.split([part.shape[self._dim - 1] for part in self._parts], self._dim + 1)
+        if self._is_stack:
+            pieces = rows.unbind(self._dim + 1)
+        else:
+            pieces = rows.split([part.shape[self._dim - 1] for part in self._parts], self._dim + 1)
         return [piece for piece, part in zip(pieces, self._parts, strict=True) if isinstance(part, Value)]

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from robustbench_nas.bounds.linear_rules import constant_of
 from robustbench_nas.bounds.rule import RULES, Box, Call, Lines, NoRuleError, Rule, rounding, rule_for
 
 _SAMPLES = 9
@@ -64,10 +65,16 @@ class Curve(Nonlinear):
     def __init__(
         self, shape: Callable[[dict[str, Any]], tuple[float, Sequence[float | None]]], call: Call
     ) -> None:
-        self.inputs, self._call = [call.value("self")], call
-        self._curvature, turns = shape(call.arguments)
-        if any(isinstance(turn, Tensor) for turn in turns) or call.arguments.get("threshold", 20) < 20:
-            raise NoRuleError(f"{call.name} with these settings")
+        self.inputs, given = [call.value("self")], call.arguments
+        if self.inputs[0].shape != call.output.shape[1:]:
+            raise NoRuleError(f"{call.name} with a constant that is larger than its input")
+        if given.get("threshold", 20) < 20:
+            raise NoRuleError("softplus with a threshold below 20")
+        if isinstance(exponent := given.get("exponent", 2), Tensor) or exponent != 2:
+            raise NoRuleError("a power other than the number 2")
+        limits = {key: constant_of(part, call) for key, part in given.items() if isinstance(part, Tensor)}
+        self._call = call._replace(arguments=given | limits)
+        self._curvature, turns = shape(self._call.arguments)
         self._turns = [turn for turn in turns if turn is not None]
 
     def _critical(self, box: Box) -> Tensor:
@@ -95,12 +102,14 @@ class Curve(Nonlinear):
         return (1 + boxes[0].size + self.interval(*boxes).size) * 3 * _KERNEL_ERROR
 
 
-_CURVES: dict[str, Callable[[dict[str, Any]], tuple[float, Sequence[float | None]]]] = {
+CURVES: dict[str, Callable[[dict[str, Any]], tuple[float, Sequence[float | None]]]] = {
     "leaky_relu": lambda _: (0, [0]),
     "abs": lambda _: (0, [0]),
     "hardtanh": lambda given: (0, [given["min_val"], given["max_val"]]),
     "clamp": lambda given: (0, [given["min"], given["max"]]),
     "clamp_min": lambda given: (0, [given["min"]]),
+    "clamp_max": lambda given: (0, [given["max"]]),
+    "pow": lambda _: (2, [0]),
     "hardsigmoid": lambda _: (0, [-3, 3]),
     "hardswish": lambda _: (0.34, [-3, -1.5, 3]),
     "sigmoid": lambda _: (0.1, []),
@@ -111,7 +120,7 @@ _CURVES: dict[str, Callable[[dict[str, Any]], tuple[float, Sequence[float | None
     "gelu": lambda given: (0.8, [-0.7524614 if given["approximate"] == "tanh" else -0.7517915]),
     "mish": lambda _: (0.65, [-1.1924312]),
 }
-RULES.update({name: partial(Curve, shape) for name, shape in _CURVES.items()})
+RULES.update({name: partial(Curve, shape) for name, shape in CURVES.items()})
 
 
 @rule_for("max_pool2d_with_indices", "max_pool2d")

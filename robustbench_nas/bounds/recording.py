@@ -1,7 +1,7 @@
 """Recording the calls of one run of a model. A run from which anything escapes the record is refused."""
 
-import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import astuple
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from robustbench_nas.bounds.escapes import READS_NO_VALUES, PythonReads, tensors_in, within_python
 from robustbench_nas.bounds.rule import RULES, Call, NoBoundsError, NoRuleError, Value
 from robustbench_nas.runtime.torch_internals import (
     Dispatching,
@@ -16,7 +17,6 @@ from robustbench_nas.runtime.torch_internals import (
     map_tensors,
     named_arguments,
     uncompiled,
-    watched_class,
     without_torch_functions,
     written_arguments,
 )
@@ -26,13 +26,6 @@ _MAKES_A_CONSTANT = {
     *("zeros_like", "ones_like", "full_like", "empty_like"),
     *("new_zeros", "new_ones", "new_full", "new_empty"),
 }
-# Only these may give Python something other than a tensor. Properties, such as `shape`, are `__get__`.
-_READS_NO_VALUES = {
-    *("__get__", "__hash__", "__len__", "__setitem__", "dim", "element_size", "get_device", "is_complex"),
-    *("is_contiguous", "is_floating_point", "is_inference", "ndimension", "nelement", "numel"),
-    *("register_hook", "result_type", "retain_grad", "size", "storage_offset", "stride", "type"),
-}
-_RUNS_PYTHON_ON_VALUES = {"apply_", "map_", "map2_"}
 _MAY_ONLY_RESHAPE = {"as_strided", "expand", "permute", "select", "slice", "t", "transpose"}
 
 
@@ -42,24 +35,33 @@ class Recording(NamedTuple):
     calls: list[Call | NoBoundsError]
     """An error stands for a tensor that no recorded call explains. It matters only if the logits use it."""
     output: Value
+    tensors: list[Tensor]
+    """Those that depended on the image. The model may have kept some for its next call."""
 
 
-def record(model: Callable[[Tensor], Tensor], x: Tensor, *, training: bool) -> Recording:
-    """Run `model` on a copy of `x`. In `training`, the constants of the calls keep their gradients."""
-    recorder = _Recorder(len(x), training)
+def record(
+    model: Callable[[Tensor], Tensor], x: Tensor, *, training: bool, kept: Sequence[Tensor] = ()
+) -> Recording:
+    """Run `model` on a copy of `x`. Its logits may not depend on the tensors `kept` from an earlier run.
+
+    In `training`, the constants of the calls keep their gradients.
+    """
+    recorder = _Recorder(len(x), training, kept)
+    x, doors = recorder.follow(x.clone(), node=0), nullcontext() if training else within_python(recorder)
     try:
-        x = recorder.follow(x.clone(), node=0)
-        with uncompiled(), Dispatching(recorder.on_call):
+        with uncompiled(), doors, PythonReads(recorder), Dispatching(recorder.on_call):
             output = model(x)
-    finally:
-        recorder.let_go()
+    except Exception as error:
+        if recorder.refusal:
+            raise recorder.refusal from error
+        raise
     if not recorder.varies(output):
         recorder.refuse("its output comes from outside torch, or ignores the image")
     value = recorder.argument(output)
     if recorder.refusal:
         raise recorder.refusal
     assert isinstance(value, Value)
-    return Recording(recorder.calls, value)
+    return Recording(recorder.calls, value, [known.tensor for known in recorder.followed])
 
 
 def same_values(first: Tensor, second: Tensor) -> bool:
@@ -74,73 +76,68 @@ class _Followed(NamedTuple):
 
 
 class _Recorder:
-    """It sees ATen's calls through a dispatch mode, and Python's through the class of the tensors.
+    """It follows memory, so that it knows every tensor that depends on the image, however it was made."""
 
-    A mode belongs to one thread and misses whatever reads memory directly. The class has neither gap.
-    """
-
-    def __init__(self, images: int, training: bool) -> None:
-        self._images, self._training, self._thread = images, training, threading.get_ident()
-        self._watched = watched_class(self._on_python_call)
-        self._followed: list[_Followed] = []
+    def __init__(self, images: int, training: bool, kept: Sequence[Tensor]) -> None:
+        self._images, self._training = images, training
         self._current: dict[int, dict[int, _Followed]] = {}
         """By memory and id, the tensors that still hold what their nodes do."""
-        self._used: list[int] = []
-        """The ids of the tensors that the recorded calls took, in order."""
+        self._unknown: dict[int, NoBoundsError] = {}
+        """By memory, why no node stands for any other tensor on it."""
+        self.followed: list[_Followed] = []
+        self.used: list[int] = []
+        self.source = ""
         self.calls: list[Call | NoBoundsError] = []
         self.refusal: NoBoundsError | None = None
+        for tensor in filter(Tensor.numel, kept):
+            self._forget(tensor, NoBoundsError("it uses a tensor that it kept from the call before"))
 
     def refuse(self, reason: str) -> None:
         self.refusal = self.refusal or NoBoundsError(reason)
 
     def varies(self, tensor: Any) -> bool:
-        return isinstance(tensor, Tensor) and tensor.numel() > 0 and _memory_of(tensor) in self._current
+        if not isinstance(tensor, Tensor):
+            return False
+        with without_torch_functions():
+            return self._memory_of(tensor) in self._current and tensor.numel() > 0
+
+    def _memory_of(self, tensor: Tensor) -> int:
+        if tensor.layout != torch.strided:
+            return 0
+        storage = torch.func.debug_unwrap(tensor).untyped_storage()
+        address = storage.data_ptr()
+        if not storage.resizable():  # Memory that was lent, as by DLPack, may begin inside that of another.
+            for known in self.followed:
+                owner = known.tensor.untyped_storage() if known.tensor.layout == torch.strided else storage
+                if 0 < address - owner.data_ptr() < owner.nbytes():
+                    return owner.data_ptr()
+        return address
 
     def follow(self, tensor: Tensor, node: int) -> Tensor:
         value = Value.of(node, tensor.shape, self._images)
-        self._followed.append(_Followed(tensor, value, None if self._training else tensor.clone()))
-        self._current.setdefault(_memory_of(tensor), {})[id(tensor)] = self._followed[-1]
-        if type(tensor) is Tensor:
-            tensor.__class__ = self._watched
+        self.followed.append(_Followed(tensor, value, None if self._training else tensor.clone()))
+        self._current.setdefault(self._memory_of(tensor), {})[id(tensor)] = self.followed[-1]
         return tensor
 
-    def let_go(self) -> None:
-        for tensor, *_ in self._followed:
-            if type(tensor) is self._watched:
-                tensor.__class__ = Tensor
+    def _forget(self, tensor: Tensor, cause: NoBoundsError) -> None:
+        """No tensor on this memory holds what its node does any more."""
+        memory = self._memory_of(tensor)
+        self._current[memory], self._unknown[memory] = {}, cause
 
     def argument(self, tensor: Tensor) -> Tensor | Value:
         if not self.varies(tensor):
-            return tensor if self._training else tensor.clone()
-        self._used.append(id(tensor))
-        if (known := self._current[_memory_of(tensor)].get(id(tensor))) is None:
-            node = self._add(NoBoundsError("a tensor is changed through a view of it"))
-            return Value.of(node, tensor.shape, self._images)
-        if known.copy is not None and not same_values(tensor, known.copy):
+            return tensor if self._training else _dense(tensor).clone()
+        self.used.append(id(tensor))
+        if (known := self._current[memory := self._memory_of(tensor)].get(id(tensor))) is None:
+            cause = self._unknown.get(memory) or NoRuleError("a tensor that is made on the memory of another")
+            return Value.of(self._add(cause), tensor.shape, self._images)
+        if known.copy is not None and not same_values(_dense(tensor), _dense(known.copy)):
             self.refuse("a tensor is changed outside torch")
         return known.value
 
     def _add(self, call: Call | NoBoundsError) -> int:
         self.calls.append(call)
         return len(self.calls)
-
-    def _on_python_call(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-        name = getattr(function, "__name__", "")
-        if threading.get_ident() != self._thread:
-            self.refuse("a part of it runs in another thread")
-        start, result = len(self._used), function(*args, **kwargs)
-        # Inside this call the class sees nothing, as when `new_tensor` reads a list of tensors.
-        listed = _tensors_in([part for part in (*args, *kwargs.values()) if not isinstance(part, Tensor)])
-        used = {*self._used[start:], *map(id, _tensors_in(result))}
-        is_read = any(self.varies(part) and id(part) not in used for part in listed)
-        if name == "__set__":
-            if (attribute := getattr(function, "__self__").__name__) != "requires_grad":  # noqa: B009
-                self.refuse(f"it assigns to a tensor's .{attribute}, which no call shows")
-        elif (
-            is_read or name in _RUNS_PYTHON_ON_VALUES or not (name in _READS_NO_VALUES or _tensors_in(result))
-        ):
-            self.refuse(f"values leave torch through {name}, as for NumPy or a decision in Python")
-        return result
 
     def on_call(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         with without_torch_functions():
@@ -150,7 +147,11 @@ class _Recorder:
         name, given = function.overloadpacket.__name__, named_arguments(function, args, kwargs)
         if self._training and name in ("bernoulli_", "native_dropout"):
             return self._without_dropout(name, args)
-        if name in _MAKES_A_CONSTANT or not any(map(self.varies, leaves_of(given))):
+        if (
+            name in _MAKES_A_CONSTANT
+            or name in READS_NO_VALUES
+            or not any(map(self.varies, leaves_of(given)))
+        ):
             # Attention has this tag whether it drops anything or not.
             is_random = torch.Tag.nondeterministic_seeded in function.tags and given.get("dropout_p", 1)
             if is_random and not self._training:
@@ -160,8 +161,14 @@ class _Recorder:
             self.refuse(f"there is no rule for {function}")
         elif name in ("split", "split_with_sizes", "unbind"):
             return self._one_by_one(name, function(*args, **kwargs), given["self"], given["dim"])
-        elif name in ("mm", "bmm") and not (self.varies(args[0]) or self._training):
-            return self._transposed(function, *args)
+        elif name in ("mm", "bmm", "mv") and not self.varies(args[0]):
+            return self._from_the_left(*args)
+        elif (
+            name == "_sparse_addmm" and (given["beta"], given["alpha"]) == (0, 1) and not self.varies(args[1])
+        ):
+            return self._from_the_left(*args[1:])
+        elif name == "mv":
+            return self._on_call(aten.squeeze.dim, (self._linear(*args), 1), {})
         elif name.removesuffix("_") not in RULES and not self._training:
             with Dispatching(self.on_call):  # In inference mode, torch leaves it to us to take a call apart.
                 if (result := function.decompose(*args, **kwargs)) is not NotImplemented:
@@ -181,25 +188,29 @@ class _Recorder:
             arguments["self"] = arguments["self"].clone()
         layout = _layout_of(given["self"]) if name.removesuffix("_") in _MAY_ONLY_RESHAPE else None
         result = run()
-        if not (outputs := _tensors_in(result)):
+        if not (outputs := tensors_in(result)):
             self.refuse(f"values leave torch through {name.strip('_')}, as for a decision in Python")
             return result
         if torch.Tag.inplace_view not in function.tags:
-            # Other views of this memory no longer hold what their nodes do.
-            self._current |= {_memory_of(part): {} for part in _tensors_in([given[key] for key in written])}
+            for part in tensors_in([given[key] for key in written]) if written else ():
+                self._forget(part, NoRuleError(f"{self.source or name}, which writes through a view"))
+                if not (self._training or part.untyped_storage().resizable()):
+                    self.refuse("values leave torch through memory that it shares, as with NumPy")
         first, parts = outputs[0], [part for part in leaves_of(arguments) if isinstance(part, Value)]
         is_lone_part = name in ("cat", "stack") and sum(part.numel() > 0 for part in given["tensors"]) == 1
         if written not in ([], ["self"]):
             name = f"{name} with {written[0]}="
         elif is_lone_part or (layout and layout == _layout_of(first)):
             name, function, arguments = "view", aten.view.default, {"self": parts[0]}
+        elif layout and first.dim() == 2 and name in ("permute", "t", "transpose"):
+            name, function, arguments = "t", aten.t.default, {"self": parts[0]}
         elif written:
-            name = name.removesuffix("_")
-            function = getattr(getattr(aten, name, None), "default", function)
+            name, overload = name.removesuffix("_"), function.__name__.partition(".")[2]
+            function = getattr(getattr(aten, name, None), overload, function)
         # The call gets a blank in the output's place, since the tensor itself may yet be reshaped in place.
         _, shape, folds = astuple(Value.of(0, first.shape, self._images))
         blank = torch.empty((), dtype=first.dtype, device=first.device).expand(self._images, *shape)
-        node = self._add(Call(name, function, arguments, blank, folds))
+        node = self._add(Call(name, function, arguments, blank, folds, self.source))
         for output in filter(Tensor.numel, outputs):
             self.follow(
                 output, node if output is first else self._add(NoRuleError(f"{name}'s second output"))
@@ -213,13 +224,19 @@ class _Recorder:
         ends = pairwise(accumulate((piece.shape[dim] for piece in pieces), initial=0))
         return [self._on_call(aten.slice.Tensor, (whole, dim, *pair), {}) for pair in ends]
 
-    def _transposed(self, function: Any, weight: Tensor, x: Tensor) -> Tensor:
-        """`weight @ x`, as the product with the weight on the right that has a rule."""
+    def _from_the_left(self, weight: Tensor, x: Tensor) -> Tensor:
+        """`weight @ x`, as a linear layer on the columns of `x`."""
+        if x.dim() == 1:
+            row = self._on_call(aten.unsqueeze.default, (x, 0), {})
+            return self._on_call(aten.squeeze.dim, (self._linear(row, weight), 0), {})
         rows = self._on_call(aten.transpose.int, (x, -2, -1), {})
-        columns = self._on_call(
-            aten.transpose.int, (self._on_call(function, (rows, weight.mT), {}), -2, -1), {}
-        )
+        columns = self._on_call(aten.transpose.int, (self._linear(rows, weight), -2, -1), {})
         return self._on_call(aten.clone.default, (columns,), {"memory_format": torch.contiguous_format})
+
+    def _linear(self, x: Tensor, weight: Tensor) -> Tensor:
+        """The record gets the very `weight`, since what is made from it in here has no gradient."""
+        given = {"input": x, "weight": weight, "bias": None}
+        return self._recorded(aten.linear.default, given, lambda: x @ torch.atleast_2d(_dense(weight)).mT)
 
     def _without_dropout(self, name: str, args: Any) -> Any:
         """A training bounds the network as it will be used."""
@@ -234,9 +251,5 @@ def _layout_of(tensor: Tensor) -> tuple[int, list[tuple[int, int]]]:
     return int(tensor.storage_offset()), [(size, stride) for size, stride in axes if size != 1]
 
 
-def _tensors_in(nested: Any) -> list[Tensor]:
-    return [part for part in leaves_of(nested) if isinstance(part, Tensor)]
-
-
-def _memory_of(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else 0
+def _dense(tensor: Tensor) -> Tensor:
+    return tensor if tensor.layout == torch.strided else tensor.to_dense()

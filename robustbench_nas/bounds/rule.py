@@ -1,7 +1,8 @@
 """What a rule is: how intervals pass forward through one call, and how linear functions pass back."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from math import prod
 from typing import Any, NamedTuple, TypeVar
@@ -9,7 +10,8 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from robustbench_nas.core.errors import InputError
+from robustbench_nas.core.errors import DeviceError, InputError, PluginError, first_sentence
+from robustbench_nas.runtime.memory import is_out_of_memory
 
 ROUNDING = 2.0**-24
 """The largest relative error of one operation in float32."""
@@ -23,6 +25,19 @@ class NoBoundsError(InputError):
 class NoRuleError(NoBoundsError):
     def __init__(self, what: str) -> None:
         super().__init__(f"there is no rule for {what}")
+        self.what = what
+
+
+@contextmanager
+def failing_as_no_bounds() -> Iterator[None]:
+    """A model that works may still fail while it is watched. Errors that explain themselves pass."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, InputError | PluginError | DeviceError) or is_out_of_memory(error):
+            raise
+        cause = f"{type(error).__name__}: {first_sentence(error)}".rstrip(":. ")
+        raise NoBoundsError(f"recording its calls fails ({cause})") from error
 
 
 class Box(NamedTuple):
@@ -63,13 +78,14 @@ class Value:
     folds: int = 1
     """How many rows of the tensor's first dimension an image has, or 0 if a row holds several images.
 
-    Several rows count as a dimension of `shape`.
+    Several rows count as a dimension of `shape`. The last dimension is kept wherever it can be.
     """
 
     @classmethod
     def of(cls, node: int, shape: Sequence[int], images: int) -> "Value":
         if not shape or shape[0] % images:
-            return cls(node, (prod(shape) // images,), folds=0)
+            rows, rest = divmod(prod(shape[:-1]), images)
+            return cls(node, (prod(shape) // images,) if rest or not shape else (rows, shape[-1]), folds=0)
         folds = shape[0] // images
         return cls(node, tuple(shape[1:]) if folds == 1 else (folds, *shape[1:]), folds)
 
@@ -83,6 +99,8 @@ class Call(NamedTuple):
     """It has the output's type and device, and a batch of its `Value`'s shape. Its values mean nothing."""
     folds: int
     """The `folds` of the output."""
+    source: str
+    """The function that the model called, of which this call may be only a step."""
 
     def value(self, name: str) -> Value:
         """The argument `name`, which must be the only one that depends on the image."""

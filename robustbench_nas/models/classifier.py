@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from robustbench_nas.core.errors import DeviceError, InputError, PluginError
 from robustbench_nas.models.borrowing import all_modules, borrowed
 from robustbench_nas.models.outputs import UnreadableOutput, score_tables, two_classes
-from robustbench_nas.models.state import FirstState, own_values
+from robustbench_nas.models.repeatable import changed_in
+from robustbench_nas.models.state import FirstState
 from robustbench_nas.runtime.batches import filled
 from robustbench_nas.runtime.memory import is_out_of_memory
 from robustbench_nas.runtime.seeding import seeded_globals
@@ -42,7 +43,9 @@ class Classifier(nn.Module):
         """A larger batch is cut into several calls."""
         self._largest_taken = 0
         self.converted = ""
-        """What the model, as it was given, has in another precision than float32."""
+        """A weight or buffer that the model, as it was given, has in another precision than float32."""
+        self.plain_halves: list[tuple[nn.Module, str, torch.dtype]] = []
+        """The plain attributes that were given in half precision, which `Module.float` would leave."""
         self.gives_one_probability = False
         self.first_tables: list[tuple[str, Tensor]] = []
         """The outputs of its first call that can be its scores, best first."""
@@ -70,6 +73,20 @@ class Classifier(nn.Module):
             else:
                 raise
         return two_classes(scores, self.gives_one_probability) if scores.shape[1] == 1 else scores
+
+    @contextmanager
+    def as_given(self) -> Iterator[None]:
+        """Meanwhile the model keeps its state from call to call, and its plain tensors their precision."""
+        if first_state := self.first_state:
+            first_state.restore()
+        state, self.first_state = FirstState(all_modules(self.model)), None
+        try:
+            for module, name, dtype in self.plain_halves:
+                setattr(module, name, getattr(module, name).to(dtype))
+            yield
+        finally:
+            state.restore()
+            self.first_state = first_state
 
     def _tables(self, x: Tensor) -> list[tuple[str, Tensor]]:
         """The model's outputs that can be its scores, best first."""
@@ -116,7 +133,7 @@ def as_classifier(
     dtypes = {weight.dtype for module in modules for weight in module.parameters(recurse=False)}
     own = [dtype for dtype in dtypes if dtype.is_floating_point and dtype != torch.float32]
     precisions = [(True, torch.float32), *((False, dtype) for dtype in (torch.float32, *own) if own)]
-    converted = _other_precision(modules)
+    converted, plain_halves = _other_precision(modules), _plain_halves(modules)
     exported = _exported_batch_sizes(modules)
     # An ONNX model cuts other batches to its own size, in a loop that a proof could not follow.
     declared = [size for module in modules if isinstance(size := vars(module).get("fixed_batch"), int)]
@@ -124,10 +141,8 @@ def as_classifier(
     for size, (float32, dtype), needs_autograd in product(sizes, precisions, (False, True)):
         with borrowed(model, x.device, float32=float32, frozen=not needs_autograd):
             classifier, state = Classifier(model, classes, dtype, needs_autograd, size), FirstState(modules)
-            classifier.converted, classifier.largest_batch = (
-                converted,
-                largest_batch and max(2, largest_batch),
-            )
+            classifier.converted, classifier.plain_halves = converted, plain_halves
+            classifier.largest_batch = largest_batch and max(2, largest_batch)
             try:
                 _try_out(classifier, x, state)
             except Exception as error:
@@ -180,26 +195,34 @@ def _study_state(classifier: Classifier, x: Tensor, state: FirstState) -> None:
         with seeded_globals(0, x.device):
             return classifier(images)
 
-    near, modules = 0.98 * x + 0.01, all_modules(classifier.model)
+    near, later = 0.98 * x + 0.01, []
     fresh = answers(near)
     state.restore()
     answers(x)
-    after_one = FirstState(modules)
-    classifier.remembers = not torch.allclose(answers(near), fresh, 1e-4, 1e-6, equal_nan=True)
-    if after_one.has_other_values() or classifier.remembers:
+    changed = changed_in(classifier.model, lambda: later.append(answers(near)))
+    classifier.remembers = not torch.allclose(later[0], fresh, 1e-4, 1e-6, equal_nan=True)
+    if changed or classifier.remembers:
         classifier.first_state = state
-    after_one.restore()
 
 
 def _other_precision(modules: list[nn.Module]) -> str:
     """A constant in float64 is no other precision, since a model casts it to that of its weights."""
     for module in modules:
         weights = dict(module.named_parameters(recurse=False))
-        for name, value in (own_values(module) | weights).items():
+        for name, value in (dict(module.named_buffers(recurse=False)) | weights).items():
             same = (torch.float32,) if name in weights else (torch.float32, torch.float64)
-            if isinstance(value, Tensor) and value.is_floating_point() and value.dtype not in same:
+            if value.is_floating_point() and value.dtype not in same:
                 return f"its {type(module).__name__}.{name} is in {value.dtype}"
     return ""
+
+
+def _plain_halves(modules: list[nn.Module]) -> list[tuple[nn.Module, str, torch.dtype]]:
+    return [
+        (module, name, value.dtype)
+        for module in modules
+        for name, value in vars(module).items()
+        if isinstance(value, Tensor) and value.is_floating_point() and value.element_size() < 4
+    ]
 
 
 def _exported_batch_sizes(modules: list[nn.Module]) -> list[int]:

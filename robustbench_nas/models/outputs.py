@@ -53,6 +53,13 @@ def refuse_rival_scores(tables: list[tuple[str, Tensor]]) -> None:
             )
 
 
+def outputs_differ(first: Tensor, second: Tensor, share: float) -> bool:
+    """By over `share` of the two leading outputs, so that classes masked with -1e9 hide nothing."""
+    leading = first.nan_to_num(-torch.inf, -torch.inf, -torch.inf).topk(min(2, first.shape[1])).values
+    scale = leading.nan_to_num(neginf=0).abs().max()
+    return bool(((first - second).abs() > share * first.abs().clamp_min(scale)).any())
+
+
 def as_table(part: Tensor, count: int) -> Tensor | None:
     """`part` as (images, scores), if it is that but for dimensions of size 1 that were kept or squeezed."""
     if part.dim() == 2 and len(part) == count:

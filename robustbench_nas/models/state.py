@@ -22,14 +22,6 @@ class FirstState:
             module: {name: _Kept(value) for name, value in own_values(module).items()} for module in modules
         }
 
-    def has_other_values(self) -> bool:
-        """A tensor that is made anew with the same values, as under weight norm, is no change."""
-        return any(
-            (now := own_values(module)).keys() != kept.keys()
-            or not all(first.is_still(now[name]) or first.equals(now[name]) for name, first in kept.items())
-            for module, kept in self._kept.items()
-        )
-
     def restore(self) -> bool:
         """Whether anything had changed. Tensors come back as copies, since a graph may still need the old."""
         has_changed = False
@@ -55,17 +47,14 @@ def own_values(module: nn.Module) -> dict[str, Any]:
 
 class _Kept:
     def __init__(self, value: Any) -> None:
-        self._value, self._copy, self._mark = value, _copied(value), _mark(value)
+        self._value, self._copy, self._mark = value, _copied(value), mark_of(value)
 
     def is_still(self, value: Any) -> bool:
-        return value is self._value and _mark(value) == self._mark
-
-    def equals(self, value: Any) -> bool:
-        return isinstance(value, Tensor) and isinstance(self._copy, Tensor) and value.equal(self._copy)
+        return value is self._value and mark_of(value) == self._mark
 
     def renewed(self) -> Any:
         # A container is refilled, since a hook may hold it too.
-        if _mark(self._value) == self._mark:
+        if mark_of(self._value) == self._mark:
             return self._value
         if isinstance(self._value, np.ndarray):
             self._value[...] = self._copy
@@ -77,7 +66,7 @@ class _Kept:
             self._value.update(self._copy)
         else:
             self._value = _copied(self._copy)
-        self._mark = _mark(self._value)
+        self._mark = mark_of(self._value)
         return self._value
 
 
@@ -87,7 +76,7 @@ def _copied(value: Any) -> Any:
     return copy.copy(value) if isinstance(value, _CONTAINERS) else value
 
 
-def _mark(value: Any) -> object:
+def mark_of(value: Any) -> object:
     """It changes when `value` is changed in place."""
     if isinstance(value, Tensor):
         return write_count(value)

@@ -1,6 +1,7 @@
 """How a plugin is called: which arguments rbnas passes, and when it is ready for use as it is."""
 
 import inspect
+import sys
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from functools import partial, update_wrapper
@@ -46,11 +47,28 @@ class Maker:
             return self.target
         # These change as they are used, and one stage's use must not reach the next, or the user's own.
         try:
-            return deepcopy(self.target)
+            return deepcopy(self.target, _detached_tensors(self.target))
         except Exception as error:
             raise InputError(
                 f"The {singular(self.kind)} cannot be copied ({error}). Give a function that makes it."
             ) from error
+
+
+def _detached_tensors(target: Any) -> dict[int, Any]:
+    """By id, copies of the tensors that `deepcopy` refuses: sparse ones, and those that a model computed."""
+    torch, copies = sys.modules.get("torch"), {}
+    waiting, seen = [target], set()
+    while torch and waiting:
+        if id(value := waiting.pop()) in seen:
+            continue
+        seen.add(id(value))
+        if isinstance(value, torch.nn.Module | dict):
+            waiting += (value if isinstance(value, dict) else vars(value)).values()
+        elif isinstance(value, list | tuple):
+            waiting += value
+        elif type(value) is torch.Tensor and (value.grad_fn or value.layout != torch.strided):
+            copies[id(value)] = value.detach().clone()
+    return copies
 
 
 def _takes_a_batch(kind: Kind, call: Any) -> bool:

@@ -26,6 +26,12 @@ ACTIVATIONS = [
     ),
     *(nn.Mish(), torch.abs, lambda x: x.clamp(min=0.1), lambda x: x.clamp_min(-0.1)),
 ]
+# A longer `ACTIVATIONS` would change the graph that each seed gives in random_graphs.py.
+MORE_ACTIVATIONS = [
+    lambda x: x.clamp_max(0.3),
+    lambda x: x.clamp(torch.tensor([-0.2]), torch.tensor(0.5)),
+    lambda x: x**2,
+]
 # Each takes and gives four channels.
 MIDDLES = {
     "max pool": lambda net, x: F.max_pool2d(x, 2),
@@ -49,7 +55,20 @@ MIDDLES = {
     "gated": lambda net, x: x * x.mean((2, 3), keepdim=True).sigmoid() + x.flip(1) * x,
     "centred": lambda net, x: (x - x.mean((2, 3), keepdim=True)) * x.mean((1, 2, 3))[:, None, None, None],
     "means": lambda net, x: x.mean(2, keepdim=True).sum(3, keepdim=True).expand(-1, -1, 2, 2),
+    "limits by channel": lambda net, x: x.clamp(max=net.norm.bias.abs().view(1, -1, 1, 1)),
+    "framed": lambda net, x: F.pad(x, (1, 0, -1, 2, 0, 0, 0, 0), value=0.7),
+    "stacked": lambda net, x: torch.stack(
+        [x, torch.ones_like(x), -x.repeat(1, 1, 2, 1)[:, :, 3:15]], 3
+    ).flatten(3),
+    "columns": lambda net, x: in_columns(x, torch.linspace(-1, 1, 144).view(12, 12).sin()),
 }
+
+
+def in_columns(x, matrix):
+    """Products in which the images are not the rows."""
+    columns = matrix @ x.reshape(-1, len(matrix)).T + matrix[:, :1]
+    rows = torch.einsum("bi,oi->bo", columns.relu().T, matrix).sub_(0.1)
+    return rows.reshape(x.shape) + (x @ matrix[0])[..., None]
 
 
 class Network(nn.Module):

@@ -16,7 +16,7 @@ from robustbench_nas.bounds.propagation import Bounds
 from robustbench_nas.bounds.proving import Prover, _with_tuned_slopes
 from robustbench_nas.bounds.tracing import trace
 from robustbench_nas.core.threat import ThreatModel
-from tests.bounds.networks import ACTIVATIONS
+from tests.bounds.networks import ACTIVATIONS, MORE_ACTIVATIONS, in_columns
 
 CHANNELS, IMAGES, CLASSES, GRID = 3, 4, 3, 13
 PAIRS = [
@@ -36,6 +36,15 @@ MOVES = [
     lambda a: a.flip(1).transpose(2, 3),
     lambda a: 0.3 - 1.5 * a,
 ]
+# In two seeds of five these follow some steps. They are drawn last, so that the other steps stay.
+EXTRAS = [
+    *MORE_ACTIVATIONS,
+    lambda a: a.clamp(min=torch.linspace(-0.5, 0.5, CHANNELS).view(-1, 1, 1)),
+    lambda a: F.pad(a, (1, -1, 0, 0, 0, 0, 0, 0), value=-0.4),
+    lambda a: torch.stack([a, a.flip(1).relu()], 2).mean(2),
+    lambda a: a.repeat(1, 2, 1, 1)[:, 1 : 1 + CHANNELS],
+    lambda a: in_columns(a, torch.arange(1.0, 1 + a.shape[3] ** 2).view(-1, a.shape[3]).cos() / a.shape[3]),
+]
 
 
 class RandomGraph(nn.Module):
@@ -54,6 +63,8 @@ class RandomGraph(nn.Module):
             kind = draw.choice(["layer", "activation", "pair", "move", "layer", "activation", "pair"])
             sources = [max(draw.randrange(count), draw.randrange(count)), draw.randrange(count)]
             self.steps.append((self._step(kind, draw, side), sources[: 1 + (kind == "pair")]))
+        share = 0.4 if seed % 5 < 2 else 0
+        self.extras = [draw.choice(EXTRAS) if draw.random() < share else lambda a: a for _ in self.steps]
         self.head = nn.Linear(3 * CHANNELS * side**2, CLASSES)
         for weight in self.eval().requires_grad_(False).parameters():
             weight.mul_(2.5)
@@ -72,8 +83,8 @@ class RandomGraph(nn.Module):
 
     def forward(self, x):
         values = [self.stem(x - 0.5)]
-        for step, sources in self.steps:
-            values.append(step(*(values[source] for source in sources)))
+        for (step, sources), extra in zip(self.steps, self.extras, strict=True):
+            values.append(extra(step(*(values[source] for source in sources))))
         return self.head(torch.cat(values[-3:], 1).flatten(1))
 
 

@@ -18,7 +18,7 @@ from robustbench_nas.bounds.rule import Box
 from robustbench_nas.bounds.tracing import trace
 from robustbench_nas.core.norms import NORMS
 from robustbench_nas.core.threat import ThreatModel
-from tests.bounds.networks import ACTIVATIONS, MIDDLES, SHAPE, Network
+from tests.bounds.networks import ACTIVATIONS, MIDDLES, MORE_ACTIVATIONS, SHAPE, Network
 from tests.bounds.random_graphs import trials
 
 CASES = [(name, 0) for name in MIDDLES] + [("residual", place) for place in range(1, len(ACTIVATIONS))]
@@ -77,7 +77,7 @@ def test_a_sample_of_the_intervals_foresees_the_linear_bounds(threat):
     assert guessed < 1.5 * found < plain
 
 
-@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize("activation", ACTIVATIONS + MORE_ACTIVATIONS)
 def test_the_lines_enclose_an_activation_on_intervals_of_any_width(activation):
     box = Box(4 * torch.randn(500, 1), 10 ** torch.empty(500, 1).uniform_(-4, 1.3))
     rule = trace(lambda x: activation(x.clone()), box.middle).rules[-1]

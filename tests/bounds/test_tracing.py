@@ -2,7 +2,9 @@
 
 import copy
 import random
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from queue import SimpleQueue
 
 import numpy as np
 import pytest
@@ -13,12 +15,14 @@ from torch.nn.utils import parametrizations, prune
 
 import robustbench_nas as rb
 from benchmarks.disguises import Disguised
+from robustbench_nas.bounds.rule import NoBoundsError
+from robustbench_nas.bounds.tracing import trace, trace_for_training
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.defenses.certified import margins_of
 from tests.attacks.linear import best_margins, linear_problem
 
 EPS = 0.04
-pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore:Sparse")
 
 
 @pytest.fixture
@@ -52,6 +56,40 @@ def in_a_thread(work):
         return pool.submit(work).result()
 
 
+def gathered(x, into=torch.zeros):
+    """Each image's mean, in a tensor that no call on the images gave."""
+    means = into(len(x))
+    for place in range(len(x)):
+        means[place] = x[place].detach().mean()
+    return means
+
+
+def through_shared_memory(x):
+    means = np.zeros(len(x), "float32")
+    gathered(x, lambda _: torch.from_numpy(means))
+    return -x if means.max() > 1 else x
+
+
+def assigned_to_another(x):
+    other = torch.zeros(1)
+    other.data = x.detach()
+    return x
+
+
+def as_list(x):
+    values: list[float] = x.double().flatten().tolist()
+    return values
+
+
+def typed(x):
+    assert type(x) is torch.Tensor
+    return x
+
+
+class Subclass(torch.Tensor):
+    pass
+
+
 class Capsule:
     """It hands a tensor's memory to NumPy without a word to the tensor, as compiled code may take it."""
 
@@ -81,6 +119,15 @@ def attention(x):
     return F.scaled_dot_product_attention(rows, rows, rows).transpose(0, 2)
 
 
+def rarely(draw):
+    return lambda x: -x if draw() < 1e-9 else x
+
+
+def deciding(read):
+    return lambda x: -x if np.max(read(x.detach())) > 1 else x
+
+
+GENERATOR = np.random.default_rng(0)
 # Most of these change no image that a trace could be checked on.
 REFUSED = [
     ("no rule for div", lambda x: x / (1 + x)),
@@ -92,6 +139,23 @@ REFUSED = [
     ("leave torch", lambda x: x + torch.tensor([image.max() > 1 for image in x]).view(-1, 1, 1, 1)),
     ("leave torch", lambda x: x + x.new_tensor([image.max() * 0 for image in x]).view(-1, 1, 1, 1)),
     ("nonzero", lambda x: -x if len((x > 1).nonzero()) else x),
+    ("tolist", deciding(lambda x: gathered(x).tolist())),
+    ("numpy", deciding(lambda x: x.as_subclass(Subclass).numpy())),
+    ("numpy", deciding(lambda x: torch.from_dlpack(torch.utils.dlpack.to_dlpack(x[..., 1:])).numpy())),
+    ("leave torch", deciding(lambda x: torch.Tensor([image.max() for image in x]).numpy())),
+    ("memory that it shares", through_shared_memory),
+    ("tolist in its TorchScript", deciding(lambda x: torch.jit.script(as_list)(x))),
+    (r"assigns to a tensor's \.data", assigned_to_another),
+    ("Python's `random`", rarely(random.random)),
+    ("`numpy.random`", rarely(np.random.rand)),
+    ("`GENERATOR`", rarely(GENERATOR.random)),
+    ("another thread", lambda x: typed(x) + in_a_thread(lambda: bool(x.max() > 1))),
+    ("statistics from its input, in instance_norm", F.instance_norm),
+    (r"pad \(circular\)", lambda x: F.pad(x, (1, 1, 1, 1), "circular")[..., 2:, 2:]),
+    ("padding with -inf", lambda x: F.max_pool2d(F.pad(x, (0, 1, 0, 1), value=-torch.inf), 2, 1)),
+    ("power", lambda x: x**3),
+    ("across the batch", lambda x: x.flatten(1).T.reshape(x.shape)),
+    ("across the batch", lambda x: (torch.ones(len(x), len(x)) @ x.flatten(1)).view(x.shape)),
     ("no rule for copy", through_a_view),
     ("through a view", through_out),
     (r"assigns to a tensor's \.data", assigned),
@@ -115,6 +179,57 @@ def test_a_refusal_names_its_cause(problem, cause, prepare):
     model, x, y, _ = problem
     with pytest.raises(rb.InputError, match=cause):
         rb.certify(Disguised(model, lambda net, x: net(prepare(x))), x, y, eps=EPS)
+
+
+def test_a_thread_that_is_reached_without_threading_is_found(problem):
+    (model, x, y, _), questions, answers = problem, SimpleQueue(), SimpleQueue()
+
+    def serve():
+        while (images := questions.get()) is not None:
+            answers.put(bool(images.max() > 1))
+
+    threading.Thread(target=serve, daemon=True).start()
+    with pytest.raises(rb.InputError, match="another thread"):
+        rb.certify(Disguised(model, lambda net, x: net(questions.put(x) or x + answers.get())), x, y, eps=EPS)
+    questions.put(None)
+
+
+def test_an_error_while_recording_is_a_refusal():
+    for tracing in (trace, trace_for_training):
+        with pytest.raises(NoBoundsError, match="ZeroDivisionError"):
+            tracing(lambda x: 1 / 0, torch.rand(2, 3))
+
+
+def keeping(use):
+    """A model that keeps its last images, and passes those and the new ones through `use`."""
+
+    def forward(net, x):
+        last, net.last = getattr(net, "last", x), x.clone()
+        return net(use(net, last, x))
+
+    return written(forward)
+
+
+@pytest.mark.parametrize(
+    ("cause", "use"),
+    [
+        ("kept from the call before", lambda net, last, x: x + (last.detach() - 1).relu()),
+        ("leave torch", lambda net, last, x: -x if last is not x and last.max() > 1 else x),
+        ("Sequential.calls", lambda net, last, x: setattr(net, "calls", getattr(net, "calls", 0) + 1) or x),
+    ],
+)
+def test_a_model_that_reads_what_it_kept_is_refused(problem, cause, use):
+    model, x, y, _ = problem
+    with pytest.raises(rb.InputError, match=cause):
+        rb.certify(keeping(use)(model), x, y, eps=EPS)
+
+
+def test_a_plain_tensor_in_half_precision_matters_only_if_the_model_computes_in_it(problem):
+    model, x, y, truth = problem
+    model.zero = torch.zeros(1).half()
+    assert rb.certify(model, x, y, eps=EPS).tolist() == truth.tolist()
+    with pytest.raises(rb.InputError, match=r"computes in torch\.float16"):
+        rb.certify(Disguised(model, lambda net, x: net(x.type_as(net.zero).float())), x, y, eps=EPS)
 
 
 def test_a_step_that_only_attacked_images_show_is_found(problem):
@@ -167,6 +282,20 @@ BOUNDED = {
     "inference mode": written(torch.inference_mode()(lambda net, x: net(x))),
     "a side output": written(lambda net, x: {"logits": net(x), "features": F.normalize(x.flatten(1))}),
     "a float64 constant": written(lambda net, x: net(x - torch.zeros(1, dtype=torch.float64).to(x))),
+    "a look at the class": written(lambda net, x: typed(net(typed(x)))),
+    "a deep copy": written(lambda net, x: net(copy.deepcopy(x.detach()) / 2 + x / 2)),
+    "a check of metadata": written(lambda net, x: torch.ops.aten._assert_tensor_metadata(x) or net(x)),
+    "features kept": keeping(lambda net, last, x: x),
+    "a sparse weight": written(lambda net, x: net(F.linear(x.flatten(1), torch.eye(36).to_sparse_csr()))),
+    "a sparse product": written(
+        lambda net, x: net(torch.sparse.mm(torch.eye(36).to_sparse(), x.flatten(1).T).T)
+    ),
+    "rows in place": written(lambda net, x: net((x.view(-1, 6) @ IDENTITY).add_(1).sub_(1).view_as(x))),
+    "einsum": written(lambda net, x: torch.einsum("bi,oi->bo", x.flatten(1), net[1].weight) + net[1].bias),
+    "images in columns": written(lambda net, x: (net[1].weight @ x.flatten(1).T + net[1].bias[:, None]).T),
+    "vectors": written(
+        lambda net, x: torch.stack([x.flatten(1) @ row for row in net[1].weight], 1) + net[1].bias
+    ),
     "weight norm": with_layer(nn.utils.weight_norm),
     "parametrised": with_layer(parametrizations.weight_norm),
     "pruned": with_layer(lambda layer: prune.identity(layer, "weight")),
@@ -202,6 +331,26 @@ def test_a_training_gets_the_intervals_and_gradients_of_global_pooling(layout):
     for model in (pooled.to(memory_format=layout), plain):
         highest = margins_of(model, x, torch.arange(5) % 3, ThreatModel.parse(EPS)).high
         found.append([highest, *torch.autograd.grad(highest.sum(), model[0].weight)])
+    torch.testing.assert_close(*found)
+
+
+@pytest.mark.parametrize("form", ["einsum", "images in columns", "vectors"])
+def test_a_training_gets_the_gradients_of_each_form_of_a_product(problem, form):
+    model, x, y, _ = problem
+    found, threat = [], ThreatModel.parse(EPS)
+    for one in (BOUNDED[form](model.requires_grad_()), nn.Sequential(model, nn.Hardtanh(-99, 99))):
+        highest = margins_of(one, x, y, threat).high
+        found.append([highest, *torch.autograd.grad(highest.sum(), model[1].weight)])
+    torch.testing.assert_close(*found, atol=1e-4, rtol=1e-4)
+
+
+def test_a_training_in_half_precision_passes_over_a_last_softmax(problem):
+    model, x, y, _ = problem
+    with torch.autocast("cpu", torch.bfloat16):
+        found = [
+            margins_of(one, x, y, ThreatModel.parse(EPS)).high
+            for one in (model, nn.Sequential(model, nn.LogSoftmax(1)))
+        ]
     torch.testing.assert_close(*found)
 
 

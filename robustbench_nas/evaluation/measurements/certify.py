@@ -9,7 +9,7 @@ from robustbench_nas.attacks.gradient import MarginPGD
 from robustbench_nas.attacks.randomness import ImageGenerator
 from robustbench_nas.bounds.graph import Graph
 from robustbench_nas.bounds.proving import Prover
-from robustbench_nas.bounds.rule import NoBoundsError
+from robustbench_nas.bounds.rule import NoBoundsError, failing_as_no_bounds
 from robustbench_nas.bounds.tracing import TRACED_IMAGES, trace
 from robustbench_nas.core.caveats import Code
 from robustbench_nas.core.errors import BrokenProofError
@@ -18,8 +18,10 @@ from robustbench_nas.core.text import counted
 from robustbench_nas.evaluation.measurements.protocol import Finding, Job, Measurement
 from robustbench_nas.evaluation.pools import Columns, Part, by_pool
 from robustbench_nas.evaluation.session import Session
-from robustbench_nas.evaluation.subject import outputs_differ, sample_of
+from robustbench_nas.evaluation.subject import sample_of
 from robustbench_nas.models.classifier import Classifier
+from robustbench_nas.models.outputs import outputs_differ
+from robustbench_nas.models.repeatable import changed_by_a_call
 
 _ATTACK_STEPS = 5
 _ROUNDING = 2e-4  # The graph and the model sum in other orders.
@@ -34,8 +36,12 @@ class Certify(Measurement):
 
     def run(self, session: Session, job: Job) -> Finding:
         scope = f"{session.threat}, {counted(len(session.images), 'test image')}"
+        model = session.subject.model
+        assert isinstance(model, Classifier)
         try:
-            found = by_pool(session, partial(_in_pool, session, _graph(session)), job.progress, job.saver)
+            graph = _graph(session, model)
+            with model.as_given():
+                found = by_pool(session, partial(_in_pool, session, graph), job.progress, job.saver)
         except NoBoundsError as error:
             warning = Code.NO_BOUNDS(f"{error} Nothing is claimed for it.")
             return Finding(Measured(title=_TITLE, scope=scope, figures={"": {}}, warnings=(warning,)), {})
@@ -57,17 +63,21 @@ class Certify(Measurement):
 
 
 @torch.no_grad()
-def _graph(session: Session) -> Graph:
-    model, traits = session.subject.model, session.subject.traits
-    assert isinstance(model, Classifier)
+@failing_as_no_bounds()
+def _graph(session: Session, model: Classifier) -> Graph:
     if model.converted:
         raise NoBoundsError(f"{model.converted}, and proofs are for float32. Give `model.float()`")
     images = model.fixed_batch or min(TRACED_IMAGES, session.batch.size)
-    graph = trace(model, sample_of(session.images, session.device), images)
+    x, traits = sample_of(session.images, session.device), session.subject.traits
+    with model.as_given():
+        if changed := changed_by_a_call(model, x[:images]):
+            raise NoBoundsError(f"it is random or has a state, since each call changes {changed}")
+    with model.as_given():
+        graph = trace(model, x, images)
     for reason, holds in (
         ("it is random", traits.is_random),
         ("an image's logits depend on its batch", traits.depends_on_batch),
-        ("it changes as it is called", traits.has_state),
+        ("it changes as it is called", traits.remembers),
     ):
         if holds:
             raise NoBoundsError(reason)

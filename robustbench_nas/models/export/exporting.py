@@ -16,11 +16,11 @@ from robustbench_nas.models.borrowing import all_modules, borrowed
 from robustbench_nas.models.export.formats import FORMATS
 from robustbench_nas.models.export.logits import Logits
 from robustbench_nas.models.export.refusals import explained
-from robustbench_nas.models.export.repeatable import changed_by_a_call
 from robustbench_nas.models.export.tracing import traced
 from robustbench_nas.models.io.agreement import same_logits, trial_images
 from robustbench_nas.models.layout import use_default_layout
 from robustbench_nas.models.normalize import Normalized
+from robustbench_nas.models.repeatable import changed_by_a_call
 from robustbench_nas.models.state import FirstState
 from robustbench_nas.runtime.precision import full_precision
 from robustbench_nas.runtime.seeding import seeded_globals

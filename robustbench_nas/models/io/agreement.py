@@ -5,7 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-TOLERANCE = 1e-4
+from robustbench_nas.models.outputs import outputs_differ
+
+TOLERANCE = 2e-4
 
 
 def trial_images(count: int, shape: Sequence[int], seed: int) -> Tensor:
@@ -16,13 +18,9 @@ def trial_images(count: int, shape: Sequence[int], seed: int) -> Tensor:
 
 
 def same_logits(found: Tensor, wanted: Tensor) -> bool:
-    """Whether two tables agree but for rounding. Infinities and NaNs must be in the same places.
-
-    The scale is that of the two leading classes, since a class masked with -1e9 would hide any difference.
-    """
+    """Whether two tables agree but for rounding. Infinities and NaNs must be in the same places."""
     if found.shape != wanted.shape:
         return False
     found, wanted = found.double(), wanted.double()
-    finite = wanted.nan_to_num(-torch.inf, -torch.inf, -torch.inf)
-    scale = finite.topk(min(2, wanted.shape[1])).values.nan_to_num(neginf=0).abs().max()
-    return torch.allclose(found, wanted, TOLERANCE, TOLERANCE * float(scale), equal_nan=True)
+    others = [torch.where(table.isfinite(), 0, table).nan_to_num(1) for table in (found, wanted)]
+    return torch.equal(*others) and not outputs_differ(wanted, found, TOLERANCE)
