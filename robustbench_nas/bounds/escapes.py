@@ -2,17 +2,18 @@
 
 import re
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, Protocol
 from unittest.mock import patch
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from robustbench_nas.bounds.rule import NoBoundsError
-from robustbench_nas.runtime.torch_internals import Dispatching, leaves_of, uncompiled, watched_class
+from robustbench_nas.runtime.torch_internals import Dispatching, uncompiled, watched_class
 
 # Only these may give Python something other than a tensor. Properties, such as `shape`, are `__get__`.
 READS_NO_VALUES = {
@@ -23,6 +24,7 @@ READS_NO_VALUES = {
     *("sym_storage_offset", "sym_stride", "type"),
 }
 _RUNS_PYTHON_ON_VALUES = {"apply_", "map_", "map2_"}
+_NO_LISTS = (Tensor, np.ndarray, str, bytes, range, Mapping, torch.UntypedStorage, torch.TypedStorage)
 # The calls that are left in an inlined graph lead to code that it does not show.
 _UNSEEN_IN_A_SCRIPT = re.compile(r"= prim::(tolist|CallFunction|CallMethod)\b")
 _ANOTHER_THREAD = "a part of it runs in another thread"
@@ -53,6 +55,8 @@ class PythonReads(TorchFunctionMode):
             return result
         given = [*args, *kwargs.values()]
         listed = [part for part in _in_sequences(given) if record.varies(part)]
+        if name == "tensor_split":  # It reads the places of its cuts without a call.
+            listed += filter(record.varies, given[1:])
         if not (listed or any(map(record.varies, given))):
             return func(*args, **kwargs)
         if name == "__deepcopy__":  # It would copy the memory as bytes, which no rule could follow.
@@ -128,14 +132,16 @@ def refuse_other_threads(model: Callable[[Tensor], Tensor], x: Tensor) -> None:
 
 
 def tensors_in(nested: Any) -> list[Tensor]:
-    if isinstance(nested, Tensor):
-        return [nested]
-    return [part for part in leaves_of(nested) if isinstance(part, Tensor)]
+    """It runs for every call of every step of a training, where `leaves_of` would be too slow."""
+    if isinstance(nested, dict | list | tuple):
+        parts = nested.values() if isinstance(nested, dict) else nested
+        return [tensor for part in parts for tensor in tensors_in(part)]
+    return [nested] if isinstance(nested, Tensor) else []
 
 
 def _in_sequences(parts: Sequence[Any]) -> Iterator[Any]:
-    """What the sequences among `parts` hold, at any depth."""
+    """What the lists and their like among `parts` hold, at any depth."""
     for part in parts:
-        if isinstance(part, Sequence) and not isinstance(part, str | bytes | range):
-            yield from part
-            yield from _in_sequences(part)
+        if hasattr(part, "__getitem__") and isinstance(part, Sized) and not isinstance(part, _NO_LISTS):
+            yield from (items := [part[place] for place in range(len(part))])
+            yield from _in_sequences(items)

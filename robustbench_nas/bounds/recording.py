@@ -150,7 +150,7 @@ class _Recorder:
         if (
             name in _MAKES_A_CONSTANT
             or name in READS_NO_VALUES
-            or not any(map(self.varies, leaves_of(given)))
+            or not any(map(self.varies, tensors_in(given)))
         ):
             # Attention has this tag whether it drops anything or not.
             is_random = torch.Tag.nondeterministic_seeded in function.tags and given.get("dropout_p", 1)
@@ -174,7 +174,7 @@ class _Recorder:
                 if (result := function.decompose(*args, **kwargs)) is not NotImplemented:
                     return result
         # The length of what `nonzero` finds can steer Python without any further call.
-        masks = [part for part in leaves_of(args[1:]) if self.varies(part) and part.dtype == torch.bool]
+        masks = [part for part in tensors_in(args[1:]) if self.varies(part) and part.dtype == torch.bool]
         if torch.Tag.dynamic_output_shape in function.tags and (name != "index" or masks):
             self.refuse(f"the size of what {name} gives depends on the image")
         if "batch_norm" in name and given.get("training"):  # These few images must not move its statistics.

@@ -155,7 +155,7 @@ def _graph_of(calls: dict[int, Call]) -> Graph:
 def _rule_of(call: Call) -> Rule:
     maker, folds = RULES[call.name], {call.folds, *(value.folds for value in _values_in(call))}
     is_folded = maker not in (Reshape, Dense) and folds != {1}
-    if is_folded and (len(folds) > 1 or 0 in folds or not _works_on_rows(call)):
+    if is_folded and (len(folds) > 1 or not _works_on_rows(call)):
         is_own = call.arguments.get("training")
         raise _no_rule(_OWN_STATISTICS if is_own else f"{call.name.strip('_')} across the batch", call)
     try:
@@ -171,9 +171,14 @@ def _no_rule(what: str, call: Call) -> NoRuleError:
 
 def _works_on_rows(call: Call) -> bool:
     """Whether it treats all rows of its first dimension alike, so that an image may have several."""
-    rank = call.output.dim() - 1
-    constants = tensors_in(call.arguments)
-    return call.name in _POINTWISE and all(part.dim() < rank or len(part) == 1 for part in constants)
+    if call.name not in _POINTWISE:
+        return False
+    rank, constants = call.output.dim() - 1, tensors_in(call.arguments)
+    if call.folds:
+        return all(part.dim() < rank or len(part) == 1 for part in constants)
+    # A row that holds several images must be treated alike all along.
+    is_whole = all(value.shape == call.output.shape[1:] for value in _values_in(call))
+    return is_whole and all(part.numel() == 1 and part.dim() <= rank + 1 for part in constants)
 
 
 def _values_in(call: Call) -> list[Value]:

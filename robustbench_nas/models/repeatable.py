@@ -26,7 +26,7 @@ def changed_by_a_call(model: nn.Module, x: Tensor) -> str | None:
     """The name of a generator, counter or other state that moves on, as a filled cache does not."""
     model(x)
     generators = _generators_near(all_modules(model))
-    return _changed(lambda: generators | _values_of(model), lambda: model(x))
+    return _changed(lambda: _values_of(model) | generators, lambda: model(x))
 
 
 def changed_in(model: nn.Module, step: Callable[[], object]) -> str | None:
@@ -39,7 +39,7 @@ def _changed(values: Callable[[], _Named], step: Callable[[], object]) -> str | 
     before = {key: _fingerprint(value) for key, value in first.items()}
     step()
     after = {key: _fingerprint(value) for key, value in values().items()}
-    return next((key[1] for key in after | before if before.get(key) != after.get(key)), None)
+    return next((key[1] for key in before | after if before.get(key) != after.get(key)), None)
 
 
 def _values_of(model: nn.Module) -> _Named:

@@ -143,6 +143,7 @@ REFUSED = [
     ("numpy", deciding(lambda x: x.as_subclass(Subclass).numpy())),
     ("numpy", deciding(lambda x: torch.from_dlpack(torch.utils.dlpack.to_dlpack(x[..., 1:])).numpy())),
     ("leave torch", deciding(lambda x: torch.Tensor([image.max() for image in x]).numpy())),
+    ("tensor_split", lambda x: x + len(torch.ones(2).tensor_split((x.max() > 1).long()[None])[0])),
     ("memory that it shares", through_shared_memory),
     ("tolist in its TorchScript", deciding(lambda x: torch.jit.script(as_list)(x))),
     (r"assigns to a tensor's \.data", assigned_to_another),

@@ -12,6 +12,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import robustbench_nas as rb
+from robustbench_nas.models.export import exporting
 from tests.command import TINY_GRID, rbnas
 from tests.device.faults import padded_pooling
 from tests.device.simulated import simulated
@@ -124,7 +125,13 @@ def assigning(model, x):
     return model.scores(x)
 
 
-HIDDEN = itertools.count()
+def assigning_without_gradients(model, x):
+    with torch.no_grad():
+        x.data = torch.where(x == 2, 0, x)
+    return model.scores(x)
+
+
+HIDDEN, GENERATOR = itertools.count(), np.random.default_rng(0)
 REFUSED = {
     "pieces": (lambda m, x: torch.cat([m.scores(p) for p in x.split(500)]), r"its batch, at line.*split"),
     "one size": (lambda m, x: m.scores(-x if x.shape[0] == 64 else x), r"its batch, at line.*== 64"),
@@ -136,6 +143,9 @@ REFUSED = {
     "hidden state": (lambda m, x: m.scores(x) * (next(HIDDEN) % 16 < 15) + MASK.clamp(-1e9), "call to call"),
     "decision": (lambda m, x: m.scores(x if x.sum() > 1 else -x), r"cannot export.*at line.*x.sum\(\) > 1"),
     ".data": (assigning, r"assignment to \.data, at line"),
+    ".data without gradients": (assigning_without_gradients, r"assignment to \.data, at line"),
+    ".data in place": (lambda m, x: m.scores(x.data.mul_(2)), r"use of \.data, at line.*mul_"),
+    "a file's generator": (lambda m, x: m.scores(x) * (GENERATOR.random() > 1e-6), "`GENERATOR`"),
     "two heads": (lambda m, x: (m.scores(x), m.boxes(x.flatten(1))), "classes="),
     "only NaN": (lambda m, x: m.scores(x) * torch.nan, "no finite logit"),
 }
@@ -171,6 +181,32 @@ def test_a_wrong_name_or_shape_is_refused(tmp_path, name, shape, cure):
 def test_the_file_gives_the_logits_among_the_outputs_with_their_masked_class(tmp_path, call, classes):
     model = Written(call)
     torch.testing.assert_close(exported(model, tmp_path, classes=classes)(X), model.scores(X) + MASK)
+
+
+def test_the_file_keeps_the_row_of_a_single_image_that_the_model_squeezes(tmp_path):
+    model = Written(lambda m, x: m.head(x.flatten(1)[:, :, None].squeeze()))
+    torch.testing.assert_close(exported(model, tmp_path)(X[:1]), model.scores(X[:1]))
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_torchscript_is_named_as_the_cause(tmp_path):
+    with pytest.raises(rb.InputError, match="TorchScript"):
+        exported(torch.jit.script(nn.Sequential(nn.Flatten(), nn.Linear(8, 3))), tmp_path)
+
+
+@pytest.mark.parametrize(
+    "is_special",
+    [lambda x: x == 0, lambda x: x == 1, lambda x: x == x.flip(3)],
+    ids=["black", "white", "ties"],
+)
+def test_a_file_that_differs_only_where_noise_never_goes_is_not_written(tmp_path, monkeypatch, is_special):
+    model = Written(Written.scores)
+    monkeypatch.setattr(exporting, "traced", lambda *_: None)
+    monkeypatch.setitem(
+        exporting.FORMATS, ".onnx", lambda _: (b"", lambda x: model.scores(x + is_special(x)))
+    )
+    with pytest.raises(rb.InputError, match="equal or saturated pixels"):
+        rb.export_model(model, tmp_path / "model.onnx", shape=SHAPE)
 
 
 def test_a_program_draws_from_torchs_generator_as_the_model_does(tmp_path):

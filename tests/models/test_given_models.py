@@ -8,8 +8,10 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import prune
 
 from robustbench_nas.core.errors import InputError
+from robustbench_nas.plugins.calling import Maker
 from tests.data.test_folders import opened as opened_data
 from tests.data.test_folders import write
 from tests.models.test_loading import X, opened
@@ -18,6 +20,9 @@ from tests.models.test_weights import prefixed
 SOURCE = """
 import torch
 from torch import nn
+from torch.nn.utils import prune
+
+from robustbench_nas.plugins.calling import Maker
 
 def make(classes: int = 10):
     return nn.Sequential(nn.Flatten(), nn.Linear(64, classes))
@@ -191,3 +196,13 @@ def test_a_program_is_not_run_until_the_user_follows_the_advice(save, kind):
             opened(*arguments)
     Path("program.py").write_text("\n".join(re.findall("`(.*?)`", str(refusal.value))))
     torch.testing.assert_close(opened("program.py:load")(X), network(X))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_module_is_copied_with_the_tensors_that_it_has_computed():
+    model = nn.Sequential(nn.utils.weight_norm(nn.Linear(2, 2)), prune.identity(nn.Linear(2, 2), "weight"))
+    model.kept = {"output": [model(x := torch.rand(3, 2))], "sparse": torch.eye(2).to_sparse_csr()}
+    twin = Maker("models", model, installed=False).make([], {})
+    torch.testing.assert_close(twin(x), model(x))
+    twin(x).sum().backward()
+    assert twin[0].weight_v.grad.any() and twin[1].weight_orig.grad.any() and model[0].weight_v.grad is None

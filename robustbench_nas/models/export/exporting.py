@@ -17,7 +17,7 @@ from robustbench_nas.models.export.formats import FORMATS
 from robustbench_nas.models.export.logits import Logits
 from robustbench_nas.models.export.refusals import explained
 from robustbench_nas.models.export.tracing import traced
-from robustbench_nas.models.io.agreement import same_logits, trial_images
+from robustbench_nas.models.io.agreement import everyday_images, same_logits, trial_images
 from robustbench_nas.models.layout import use_default_layout
 from robustbench_nas.models.normalize import Normalized
 from robustbench_nas.models.repeatable import changed_by_a_call
@@ -108,8 +108,11 @@ def _compare(model: Logits, run: Callable[[Tensor], Tensor], shape: Sequence[int
         with seeded_globals(seed):
             return call(x.clone())
 
-    for seed, count in enumerate(_CHECKED_BATCHES, start=1):
-        x = trial_images(count, shape, seed)
+    trials = [trial_images(count, shape, seed) for seed, count in enumerate(_CHECKED_BATCHES, start=1)]
+    everyday = everyday_images(shape)
+    # A model may have no answer for a flat image, as when it divides by the contrast.
+    everyday = everyday[~answer(model, everyday, 0).isnan().any(1)]
+    for seed, x in enumerate(filter(len, [*trials, everyday]), start=1):
         wanted = answer(model, x, seed)
         if seed == 1 and not wanted.isfinite().any():
             raise InputError("The model gives no finite logit for random images, so no file can be checked.")
@@ -120,7 +123,12 @@ def _compare(model: Logits, run: Callable[[Tensor], Tensor], shape: Sequence[int
                 "The model itself answers differently from call to call. Only a .pt2 file can do that, and "
                 "only by drawing from torch's global generator."
             )
-        elif count == 1:
+        elif x is everyday:
+            cause = (
+                "They differ on images with equal or saturated pixels, so look for a step that breaks ties, "
+                "as topk and sort do, or that has a special case at 0, as atan2 has."
+            )
+        elif len(x) == 1:
             cause = "The model must treat a single image as it treats a batch."
         elif model.dtype != torch.float32:
             cause = _HALF_PRECISION

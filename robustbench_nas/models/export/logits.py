@@ -18,6 +18,7 @@ class Logits(nn.Module):
         output = self._output(x)
         refuse_rival_scores(tables := score_tables(output, len(x), classes or 2))
         (self.place, table), *wider = tables
+        self.width = table.shape[1]
         if not table.is_floating_point():
             raise InputError("The model returns classes. Export one that returns a score for each class.")
         if table.shape[1] == classes or "logits" in self.place:
@@ -41,8 +42,8 @@ class Logits(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         part = dict(parts_of(self._output(images), "output"))[self.place]
-        # `len` would fix the size of the batch in a trace.
-        return (part if part.dim() == 2 else part.reshape(images.shape[0], -1)).float()
+        # A `squeeze()` in the model takes the batch dimension from a single image, also in the file.
+        return part.reshape(-1, self.width).float()
 
     def _output(self, images: Tensor) -> object:
         # The model gets a copy, since some normalise in place.

@@ -8,28 +8,26 @@ from torch import Tensor, nn
 from torch.export import ExportedProgram
 
 from robustbench_nas.core.errors import InputError
-from robustbench_nas.models.export.refusals import place_in, place_of_node
+from robustbench_nas.models.export.hidden_steps import hidden_step
+from robustbench_nas.models.export.refusals import place_in
 
 
 def traced(model: nn.Module, x: Tensor) -> ExportedProgram:
-    guards = _Guards()
+    guards, suspect = _Guards(), hidden_step(model, x)
     with model.register_forward_pre_hook(guards.watch):
         try:
             # With a named dimension, torch refuses a trace that assumes anything about its size.
             program = torch.export.export(model, (x,), dynamic_shapes=({0: torch.export.Dim("batch")},))
         except Exception as error:
+            # An error that one of the model's own lines has raised explains itself.
+            if suspect and not (guards.places or place_in(traceback.extract_tb(error.__traceback__))):
+                raise InputError(suspect) from error
             if not guards.places:
                 raise
             raise InputError(
                 f"What the model does depends on the size of its batch{guards.places[0]}. A file must do the "
                 "same for every size. Pass the batch through whole, and write x.shape[0] for len(x)."
             ) from error
-    for node in program.graph.nodes:
-        # This call is all that a trace keeps of `x.data = ...`. A weight has had its turn before the trace.
-        if "has_compatible_shallow_copy_type" in str(node.target) and node.args[0].op != "placeholder":
-            raise InputError(
-                f"torch cannot export an assignment to .data{place_of_node(node)}. Use the new tensor itself."
-            )
     return program
 
 
