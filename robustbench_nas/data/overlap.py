@@ -19,6 +19,7 @@ from robustbench_nas.store.atomic import write_atomically
 
 _AT_A_TIME = 64
 _FEWEST_FILES_REMEMBERED = 2000
+_ROUNDING = 0.07  # In levels of 8 bits, float16 is off by less.
 
 
 class Pixels(Protocol):
@@ -65,20 +66,25 @@ def _sides(path: Path) -> frozenset[int]:
 
 
 def _copies(test: Images, train: Pixels) -> list[int]:
-    as_stored = (
-        isinstance(test, TensorImages)
-        and isinstance(train, TensorImages)
-        and test.pixels.dtype == train.pixels.dtype
-    )
-    known = set(_digests(test, as_stored))
-    return [row for row, found in enumerate(_digests(train, as_stored)) if found in known]
+    known = set(_digests(test))
+    return [row for row, found in enumerate(_digests(train)) if found in known]
 
 
-def _digests(images: Pixels, as_stored: bool) -> Iterator[bytes]:
+def _digests(images: Pixels) -> Iterator[bytes]:
     for rows in torch.arange(len(images)).split(_AT_A_TIME):
-        pixels = (
-            images.pixels[rows]
-            if as_stored and isinstance(images, TensorImages)
-            else images.batch(rows, "cpu")
-        )
-        yield from (hashlib.sha256(image.tobytes()).digest() for image in pixels.cpu().numpy())
+        if isinstance(images, TensorImages) and images.pixels.dtype == torch.uint8:
+            levels = list(images.pixels[rows].cpu())
+        else:
+            levels = _levels(images.batch(rows, "cpu"))
+        yield from (hashlib.sha256(image.numpy().tobytes()).digest() for image in levels)
+
+
+def _levels(pixels: Tensor) -> list[Tensor]:
+    """Each image in 8 bits if it is that but for rounding, and else in 16. Floats depend on who divided."""
+    scaled = 255 * pixels.flatten(1)
+    coarse = scaled.round()
+    fits = ((scaled - coarse).abs_().amax(1) < _ROUNDING).tolist()
+    return [
+        levels if fit else (257 * image).round().int()
+        for image, levels, fit in zip(scaled, coarse.byte(), fits, strict=True)
+    ]

@@ -52,6 +52,37 @@ def test_each_split_has_its_table(tmp_path):
     assert (labels(opened(tmp_path), "train"), labels(opened(tmp_path))) == ([0, 1, 1], [2, 0, 1])
 
 
+@pytest.mark.parametrize("options", ["", ":label_file=labels.csv"])
+def test_a_row_labels_only_an_image_of_the_split_that_it_names(tmp_path, options):
+    def table(**splits):
+        rows = (f"{start}{n}.png,{label}\n" for start, own in splits.items() for n, label in enumerate(own))
+        (tmp_path / "labels.csv").write_text("".join(rows))
+        forget_datasets()
+        return opened(tmp_path, options)
+
+    shaded(tmp_path / "train"), shaded(tmp_path / "test")
+    both = table(**{"/home/test/set/train/": [0, 1, 1], "test/": [2, 0, 1], "val/": [1, 1, 0]})
+    assert (labels(both, "train"), labels(both), codes(both)) == ([0, 1, 1], [2, 0, 1], [])
+    with pytest.raises(InputError, match="no images to test on"):
+        table(**{"train/": [0, 1, 1]}).load("test")
+    with pytest.raises(InputError, match="a training image or a test image"):
+        table(**{"": [0, 1, 1]})
+
+
+def test_a_row_that_names_another_file_labels_no_image_of_its_name(tmp_path):
+    shaded(tmp_path / "clean"), shaded(tmp_path / "foggy")
+    rows = [f"clean/{n}.png,{n}\nfoggy/{n}.png,{2 - n}\n" for n in range(3)]
+    (tmp_path / "labels.csv").write_text("".join(rows))
+    assert labels(opened(tmp_path / "foggy", ":label_file=labels.csv")) == [2, 1, 0]
+
+
+def test_a_list_selects_from_the_split_that_it_names(tmp_path):
+    in_two_folders(tmp_path / "test"), in_two_folders(tmp_path / "val")
+    (tmp_path / "chosen.txt").write_text("val/ant/1.png\nval/bee/2.png")
+    paths = opened(tmp_path / "chosen.txt").load("test").paths
+    assert list(paths) == [tmp_path / "val/ant/1.png", tmp_path / "val/bee/2.png"]
+
+
 def test_tiny_imagenets_layout(tmp_path):
     for folder in ("train/ant/images", "train/bee/images", "val/images", "test/images"):
         shaded(tmp_path / folder)
@@ -125,6 +156,37 @@ def test_a_table_that_contradicts_the_folders_needs_a_decision(tmp_path, file, g
 
 
 @pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"file,shard,digit\n0.png,ant,1\n1.png,ant,0\n2.png,bee,1", "column digit"),
+        (b"file,label\n0.png,1", "column label"),
+        ("0.png,1\n1.png,0\n2.png,1".encode("utf-16"), "not UTF-8"),
+    ],
+)
+def test_a_table_that_may_contradict_the_folders_needs_a_decision(tmp_path, content, cause):
+    in_two_folders(tmp_path)
+    (tmp_path / "labels.csv").write_bytes(content)
+    with pytest.raises(InputError, match=f"{cause}.*:label_file=folders"):
+        opened(tmp_path)
+    assert labels(opened(tmp_path, ":label_file=folders")) == [0, 0, 1]
+
+
+@pytest.mark.parametrize("text", ["file,label\n0.png,0\n1.png,\n2.png,1", "1.png\n0.png 0\n2.png 1"])
+def test_a_table_with_a_blank_label_is_no_list(tmp_path, text):
+    in_two_folders(tmp_path)
+    (tmp_path / "labels.csv").write_text(text)
+    with pytest.raises(InputError, match=r"no label for 1 .*1\.png"):
+        opened(tmp_path / "labels.csv")
+
+
+def test_a_listed_name_may_have_spaces(tmp_path):
+    in_two_folders(tmp_path)
+    (tmp_path / "ant/0.png").rename(tmp_path / "ant/copy of 2.png")
+    (tmp_path / "chosen.txt").write_text("copy of 2.png")
+    assert labels(opened(tmp_path / "chosen.txt")) == [0]
+
+
+@pytest.mark.parametrize(
     "text",
     [
         "0.png,ant\n1.png,ant\n2.png,bee",
@@ -140,7 +202,13 @@ def test_a_table_that_agrees_or_is_about_something_else_is_passed_over(tmp_path,
 
 
 @pytest.mark.parametrize(
-    "text", ["ant/1.png\nbee/2.png", '\ufefffile\r\n"bee\\2.png"\r\n\r\n1.png,\r\n', "id\n2\n1"]
+    "text",
+    [
+        "ant/1.png\nbee/2.png",
+        '\ufefffile\r\n"bee\\2.png"\r\n\r\n1.png,\r\n',
+        "id\n2\n1",
+        "#val/ant/0.png\n1.png\n # 0.png\n2.png",
+    ],
 )
 def test_a_list_selects_images_and_keeps_their_labels(tmp_path, text):
     in_two_folders(tmp_path)
@@ -156,7 +224,7 @@ def test_a_list_that_does_not_fit_the_folder(tmp_path):
     assert (labels(opened(file)), codes(opened(file))) == ([1], ["missing-images"])
     Image.new("L", (2, 2)).save(tmp_path / "bee/0.png")
     faults = {
-        "bee/1.png": "in 'bee', but it is in 'ant'",
+        "bee/1.png": "names none",
         "bee/9.png": "chosen.txt",
         "0.png\n1.png": "2 images",
     }

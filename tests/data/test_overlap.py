@@ -1,8 +1,10 @@
 import pytest
+import torch
 from PIL import Image
 
 from robustbench_nas.data import overlap
 from robustbench_nas.data.datasets import forget_datasets, resolve_dataset
+from robustbench_nas.data.images import TensorImages
 from robustbench_nas.data.reading.decoding import Decoder
 from robustbench_nas.planning.inputs import Inputs
 from robustbench_nas.stages.inputs import open_data
@@ -29,6 +31,18 @@ def test_a_test_image_is_left_out_in_whatever_format_it_was_saved_again(root):
     after = planned(root)
     assert [path.name for path in open_data(after, None)[1].paths] == ["own.png", "own.png"]
     assert after.fingerprint == before.fingerprint != opened(root).load("train").fingerprint()
+
+
+def test_floats_are_compared_but_for_their_rounding():
+    levels, y = torch.randint(256, (4, 1, 16, 16), dtype=torch.uint8), torch.zeros(4)
+    for floats in (levels * (1 / 255), (levels / 255).half()):
+        for train in (levels, levels / 255):
+            assert overlap.rows_not_in(TensorImages(floats[:2], y[:2]), TensorImages(train, y)).tolist() == [
+                2,
+                3,
+            ]
+    faint = TensorImages(torch.rand(4, 1, 16, 16) / 1000, y)
+    assert overlap.rows_not_in(faint.subset(torch.arange(2)), faint).tolist() == [2, 3]
 
 
 def test_a_large_folder_is_decoded_in_part_and_once(root, monkeypatch):

@@ -13,7 +13,8 @@ from hypothesis import strategies as st
 import robustbench_nas as rb
 from robustbench_nas import InputError
 from robustbench_nas.core.threat import ThreatModel
-from robustbench_nas.data.reading.label_files import read_label_file
+from robustbench_nas.data.reading.image_names import ImageNames
+from robustbench_nas.data.reading.label_files import TextFile, read_label_file
 from robustbench_nas.data.reading.pickles import read_saved
 from robustbench_nas.grids.reading import read_overrides
 from robustbench_nas.models.genotype_files import read_genotype
@@ -24,6 +25,7 @@ from tests.data.test_label_files import shaded
 from tests.models.test_darts import CIFAR
 
 IMAGES = [Path(f"images/{name}.png") for name in ("a", "b", "c")]
+NAMES = ImageNames(IMAGES, Path("images"))
 PUNCTUATION = st.text("[](){},;:=./'\"-\\ \n\t01ae", max_size=40)
 
 
@@ -53,7 +55,7 @@ def test_any_typed_text_is_read_or_refused(file, text):
         lambda: read_overrides([f"train.epochs={text}"]),
         lambda: ThreatModel.parse(text),
         lambda: read_genotype(file),
-        lambda: read_label_file(file, IMAGES, None),
+        lambda: read_label_file(TextFile(file, NAMES), None),
     ]
     for read in readers:
         with suppress(InputError):
@@ -73,20 +75,22 @@ def test_labels_come_back_from_any_layout_beside_predictions(file, labels, delim
     ]
     lines = [columns, *([str(row[column]) for column in columns] for row in cells)]
     file.write_bytes(ending.join(map(delimiter.join, lines)).encode())
-    assert read_label_file(file, IMAGES, None).label_of == dict(zip(IMAGES, map(str, labels), strict=True))
+    assert read_label_file(TextFile(file, NAMES), None).label_of == dict(
+        zip(IMAGES, map(str, labels), strict=True)
+    )
 
 
 @pytest.mark.parametrize("heading", ["label,class", "answer,predicted_label"])
 def test_a_doubtful_column_is_asked_for(file, heading):
     file.write_text(f"file,{heading}\na.png,0,1\nb.png,1,2\nc.png,2,0\n")
     with pytest.raises(InputError, match="label_column"):
-        read_label_file(file, IMAGES, None)
+        read_label_file(TextFile(file, NAMES), None)
 
 
 def test_images_of_one_name_in_many_folders_get_their_own_labels(file):
     images = [Path(f"case{number}/image.png") for number in range(5000)]
     file.write_text("".join(f"{image},{number % 7}\n" for number, image in enumerate(images)))
-    assert read_label_file(file, images, None).label_of == {
+    assert read_label_file(TextFile(file, ImageNames(images, Path())), None).label_of == {
         image: str(n % 7) for n, image in enumerate(images)
     }
 

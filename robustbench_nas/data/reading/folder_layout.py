@@ -1,9 +1,8 @@
 """Finding a folder's splits, and each split's images by class."""
 
 import os
-from collections import defaultdict
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from collections import Counter, defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -12,17 +11,17 @@ from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.results import Caveat
 from robustbench_nas.data.reading import label_files
 from robustbench_nas.data.reading.class_names import whole_number
+from robustbench_nas.data.reading.image_names import ALL_SPLIT_NAMES, SPLIT_NAMES, ImageNames
 from robustbench_nas.data.reading.label_files import (
     WORDNET_ID,
     LabelFile,
     NotLabels,
     Table,
+    TextFile,
     read_label_file,
     read_list,
 )
 
-SPLIT_NAMES = {"train": ("train", "training"), "test": ("test", "testing", "val", "valid", "validation")}
-_ALL_SPLIT_NAMES = {*SPLIT_NAMES["train"], *SPLIT_NAMES["test"]}
 _SUFFIXES = (
     ".jpg",
     ".jpeg",
@@ -60,6 +59,7 @@ class Layout:
     """Why a text file beside the images was not taken for their labels."""
     _is_file_used: bool = field(init=False, default=False)
     _class_folders: list[tuple[Path, Classes]] = field(init=False, default_factory=list)
+    _splits_of_rows: dict[tuple[Path, str], str] = field(init=False, default_factory=dict)
 
     def __post_init__(self) -> None:
         self.splits = self._find_splits()
@@ -71,15 +71,18 @@ class Layout:
     def refuse_other_labels(self, label_of: Mapping[str, int]) -> None:
         """Subfolders may be mere parts of a set whose labels are in a table. `label_of` numbers them."""
         for folder, classes in self._class_folders:
-            names = {image: name for name, files in classes.items() for image in files}
+            class_of = {image: name for name, files in classes.items() for image in files}
+            names = self._names(folder, list(class_of))
             for file in self._text_files(folder):
-                with suppress(NotLabels):
-                    if _disagrees(Table(file, list(names)), names, label_of):
-                        raise InputError(
-                            f"The subfolders of {folder} could be its classes, but {file.name} may label the "
-                            f"images otherwise. Add :label_file={os.path.relpath(file, self.root)} to the "
-                            f"dataset's path to use the file, or :label_file={NO_TABLE} to pass over it."
-                        )
+                if doubt := _doubt(file, names, class_of, label_of):
+                    raise InputError(
+                        f"The subfolders of {folder} could be its classes, but {file.name} may label the "
+                        f"images otherwise{doubt} Add :label_file={os.path.relpath(file, self.root)} to the "
+                        f"dataset's path to use the file, or :label_file={NO_TABLE} to pass over it."
+                    )
+
+    def _names(self, folder: Path, images: list[Path]) -> ImageNames:
+        return ImageNames(images, folder, [self.root, *([self.label_file.parent] if self.label_file else [])])
 
     def _find_splits(self) -> dict[str, Classes]:
         """An unlabelled test/, like ImageNet's, gives way to val/."""
@@ -99,7 +102,7 @@ class Layout:
         if splits:
             return splits
         # Splits without class folders must not pass for two classes.
-        only_splits = bool(subfolders) and subfolders.keys() <= _ALL_SPLIT_NAMES
+        only_splits = bool(subfolders) and subfolders.keys() <= ALL_SPLIT_NAMES
         if (
             only_splits
             or {"train", "test"} <= subfolders.keys()
@@ -117,23 +120,30 @@ class Layout:
         classes = {subfolder.name: image_files(subfolder) for subfolder in _subfolders(folder)}
         filled = sum(map(bool, classes.values()))
         images = image_files(folder) if self.label_file or filled < 2 else []
-        listed = read_list(self.label_file, images) if self.label_file else None
-        if self.label_file and not listed and (table := self._table([self.label_file], folder, images)):
+        names = self._names(folder, images)
+        given = TextFile(self.label_file, names) if self.label_file else None
+        if given and not given.is_list:
             self._is_file_used = True
-            return self._classes_in(table)
-        listed = listed if split == "test" else None
+            return self._classes_in(read_label_file(given, self.label_column), split)
+        listed = read_list(given) if given and split == "test" else None
         if filled > 1:
             # WordNet ids leave no doubt, and ImageNet's tables take long to read.
             self._class_folders += [(folder, classes)] * (not all(map(WORDNET_ID.fullmatch, classes)))
-        elif table := self._table(self._text_files(folder), folder, images):
-            classes = self._classes_in(table)
+        elif table := self._table(folder, names):
+            classes = self._classes_in(table, split)
         elif listed and len(set(listed.label_of.values())) > 1:
             classes = _grouped(listed.label_of)
         elif not filled:
             return {}
         return self._selected(classes, listed) if listed else classes
 
-    def _classes_in(self, table: LabelFile) -> Classes:
+    def _classes_in(self, table: LabelFile, split: str) -> Classes:
+        for name in table.present:
+            if self._splits_of_rows.setdefault((table.path, name), split) != split:
+                raise InputError(
+                    f"In {table.path}, {name!r} could mean a training image or a test image. Write its "
+                    "folder too, or give each split a table of its name, such as test.csv, and no label_file."
+                )
         self.has_label_file = True
         self._warn_of_absent(table)
         return _grouped(table.label_of)
@@ -157,11 +167,11 @@ class Layout:
             )
             self.warnings.append(Code.MISSING_IMAGES(message))
 
-    def _table(self, files: Iterable[Path], folder: Path, images: list[Path]) -> LabelFile | None:
+    def _table(self, folder: Path, names: ImageNames) -> LabelFile | None:
         tables, faults = [], []
-        for file in files if images else ():
+        for file in self._text_files(folder) if names.images else ():
             try:
-                tables.append(read_label_file(file, images, self.label_column))
+                tables.append(read_label_file(TextFile(file, names), self.label_column))
             except NotLabels as error:
                 self.unread = self.unread or str(error)
             except InputError as error:
@@ -180,8 +190,8 @@ class Layout:
         if not self.finds_tables:
             return []
         files, split, real = _text_files(folder), folder.name.lower(), folder.resolve()
-        if split in _ALL_SPLIT_NAMES:
-            others = [name for name in _ALL_SPLIT_NAMES if name not in split]
+        if split in ALL_SPLIT_NAMES:
+            others = [name for name in ALL_SPLIT_NAMES if name not in split]
             beside = _text_files(folder.parent)
             if real.parent.parts[-len(_KAGGLE) :] == _KAGGLE:
                 beside += _text_files(real.parents[len(_KAGGLE)])
@@ -200,21 +210,25 @@ def _grouped(label_of: Mapping[Path, str]) -> Classes:
     return dict(classes)
 
 
-def _disagrees(table: Table, names: Mapping[Path, str], label_of: Mapping[str, int]) -> bool:
-    """Whether the table could label most images, and no such column has their folders' names or numbers."""
-    agreements = []
-    for cells in map(table.cells, table.label_columns):
+def _doubt(file: Path, names: ImageNames, class_of: Mapping[Path, str], label_of: Mapping[str, int]) -> str:
+    """The end of a sentence, unless each column that could hold labels has the folders' names or numbers."""
+    try:
+        if (text := TextFile(file, names)).is_list:
+            return ""
+        table = Table(text)
+        columns = {table.names[column]: table.cells(column) for column in table.label_columns}
+    except InputError as error:
+        return f". {error}"
+    for heading, cells in columns.items():
         # Captions and ids differ for every image, and a size is often the same for all.
         has_classes = table.is_headed or 1 < len({label for _, label in cells}) < len(cells)
-        if has_classes and 2 * len(cells) > len(names):
-            agreements.append(
-                all(
-                    label.lower() == names[image].lower()
-                    or whole_number(label) == label_of.get(names[image], -1)
-                    for image, label in cells
-                )
-            )
-    return bool(agreements) and not any(agreements)
+        if has_classes and not all(
+            label.lower() == class_of[image].lower()
+            or whole_number(label) == label_of.get(class_of[image], -1)
+            for image, label in cells
+        ):
+            return f", in its column {heading}."
+    return ""
 
 
 def image_files(folder: Path) -> list[Path]:
@@ -256,9 +270,10 @@ def _subfolders(folder: Path) -> list[Path]:
 
 
 def _text_files(folder: Path) -> list[Path]:
-    """Returns none if there are many, as when each image has a caption."""
+    """It leaves out a kind of which there are many, as when each image has a caption."""
     files = [path for path in _entries(folder) if path.suffix.lower() in label_files.SUFFIXES]
-    return files if len(files) <= _MOST_TEXT_FILES else []
+    counts = Counter(path.suffix.lower() for path in files)
+    return [path for path in files if counts[path.suffix.lower()] <= _MOST_TEXT_FILES]
 
 
 def _is_hidden(name: str) -> bool:

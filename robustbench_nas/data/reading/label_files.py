@@ -3,14 +3,13 @@
 import csv
 import re
 import unicodedata
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import chain, repeat
 from pathlib import Path, PurePosixPath
 
 from robustbench_nas.core.csv_rows import csv_rows
 from robustbench_nas.core.errors import InputError
+from robustbench_nas.data.reading.image_names import ImageNames
 
 SUFFIXES = (".csv", ".tsv", ".txt")
 WORDNET_ID = re.compile(r"n\d{8}")
@@ -27,7 +26,27 @@ _NO_NAMES = re.compile(r"^y?$|label|class|category|target")
 
 
 class NotLabels(InputError):
-    """The file names none of the images, so it is about something else."""
+    """The file cannot be read, or pairs none of the images with a label."""
+
+
+class TextFile:
+    """It is a list, unless a row pairs an image with another cell. Then it is a table."""
+
+    def __init__(self, path: Path, names: ImageNames) -> None:
+        self.path, self.names = path, names
+        lines = [line for line in read_lines(path) if not line.lstrip().startswith("#")]
+        try:
+            rows = csv_rows("\n".join(lines))
+        except csv.Error as error:
+            raise NotLabels(f"{path} cannot be split into rows: {error}.") from None
+        # Their labels could pass for the names of numbered images.
+        rows = [(number, row) for number, row in rows if not names.is_of_another_split(row)]
+        self.rows = [row for _, row in rows]
+        self.lines = [line.strip(' \t",;').replace("\\", "/") for line in lines]
+        self.is_list = not any(
+            sum(map(bool, row)) > 1 and any(map(names.find, row)) and not names.alone(self.lines[number - 1])
+            for number, row in rows
+        )
 
 
 @dataclass(frozen=True)
@@ -37,11 +56,13 @@ class LabelFile:
     """The label of each image that the file names, in the file's order."""
     absent: list[str]
     """The names in the file that no image has."""
+    present: list[str]
+    """The others, as they are written."""
 
 
-def read_label_file(path: Path, images: Sequence[Path], column: str | None) -> LabelFile:
+def read_label_file(file: TextFile, column: str | None) -> LabelFile:
     """Reads a table that labels every image. `column` is the heading, or the number from 1, of the labels."""
-    table = Table(path, images)
+    table, path = Table(file), file.path
     wanted = (column or "").lower()
     named = [index for index, name in table.names.items() if wanted in (name.lower(), str(index + 1))]
     if not table.names:
@@ -55,33 +76,28 @@ def read_label_file(path: Path, images: Sequence[Path], column: str | None) -> L
     for image, label in table.cells(columns[0]):
         if label_of.setdefault(image, label) != label:
             raise InputError(f"{path} labels {image.name} both {label_of[image]!r} and {label!r}. Keep one.")
-    if unlabelled := [image for image in images if image not in label_of]:
+    if unlabelled := [image for image in file.names.images if image not in label_of]:
         raise InputError(
             f"{path} has no label for {len(unlabelled)} of the images, such as {unlabelled[0]}. Label or "
             "remove them. To use only some images, give as label_file a list of their names alone."
         )
     _check_spellings(path, set(label_of.values()))
-    return LabelFile(path, label_of, table.absent)
+    return LabelFile(path, label_of, table.absent, table.present)
 
 
-def read_list(path: Path, images: Sequence[Path]) -> LabelFile | None:
-    """Reads a file whose lines are images' names, if it is one. A label is the folder before the name."""
-    names, label_of, absent = _Names(images), {}, []
-    for line in (line.strip(' \t",;').replace("\\", "/") for line in read_lines(path)):
-        found = [image for image in names.matches(line) if _is_one_cell(line, image)]
+def read_list(file: TextFile) -> LabelFile | None:
+    """None if it names none of the images. A label is the folder before the name."""
+    path, label_of, absent, present = file.path, {}, [], []
+    for line in file.lines:
+        found = file.names.alone(line)
         if len(found) > 1:
             raise InputError(f"In {path}, {line!r} could mean {len(found)} images. Write its folder too.")
         if found:
             label_of[found[0]] = PurePosixPath(line).parent.name
+            present.append(line)
         elif line and (label_of or PurePosixPath(line).suffix):  # Any other line is a heading.
             absent.append(line)
-    return LabelFile(path, label_of, absent) if label_of else None
-
-
-def _is_one_cell(line: str, image: Path) -> bool:
-    """Whether every delimiter in `line` belongs to the image's path."""
-    pairs = zip(reversed(line.split("/")), chain(reversed(image.parts), repeat("")), strict=False)
-    return all(part in (own, image.stem) or not re.search(r"[\t;,| ]", part) for part, own in pairs)
+    return LabelFile(path, label_of, absent, present) if label_of else None
 
 
 def read_lines(path: Path) -> list[str]:
@@ -99,19 +115,14 @@ def read_lines(path: Path) -> list[str]:
 class Table:
     """The column that names the most images is that of the names. Any other may hold the labels."""
 
-    def __init__(self, path: Path, images: Sequence[Path]) -> None:
-        lines = [line for line in read_lines(path) if not line.lstrip().startswith("#")]
-        try:
-            rows = [row for _, row in csv_rows("\n".join(lines))]
-        except csv.Error:
-            rows = []
-        width, names = max(map(len, rows), default=0), _Names(images)
-        rows = [row + [""] * (width - len(row)) for row in rows]
-        counts = [names.count(row[column] for row in rows) for column in range(width)]
-        if width < 2 or max(counts) == (0, 0):
+    def __init__(self, file: TextFile) -> None:
+        path, names, width = file.path, file.names, max(map(len, file.rows), default=0)
+        if file.is_list:
             raise NotLabels(
                 f"{path} does not pair images with labels. Give it a row for each image, such as cat_1.png,3."
             )
+        rows = [row + [""] * (width - len(row)) for row in file.rows]
+        counts = [names.count(row[column] for row in rows) for column in range(width)]
         best = [column for column in range(width) if counts[column] == max(counts)]
         first = next(index for index, row in enumerate(rows) if names.find(row[best[0]]))
         headings = _headings(rows[:first], best[0])
@@ -124,6 +135,7 @@ class Table:
             )
         found = [(names.find(row[best[0]]), row) for row in body]
         self._path, self._rows = path, [(image, row) for image, row in found if image]
+        self.present = [row[best[0]] for _, row in self._rows]
         self.absent = [
             row[best[0]] for image, row in found if not image and row[best[0]] and sum(map(bool, row)) > 1
         ]
@@ -166,37 +178,6 @@ def _check_spellings(path: Path, labels: set[str]) -> None:
         # Single letters may well be classes in both cases.
         if len(label) > 1 and seen.setdefault(plain, label) != label:
             raise InputError(f"{path} has both {seen[plain]!r} and {label!r}. Spell each class in one way.")
-
-
-class _Names:
-    """Finds an image by as much of its path as a file gives, with or without its suffix."""
-
-    def __init__(self, images: Sequence[Path]) -> None:
-        self._images = images
-        self._by_depth: dict[int, dict[tuple[str, ...], list[Path]]] = {}
-
-    def matches(self, text: str) -> Sequence[Path]:
-        parts = text.replace("\\", "/").split("/")
-        for depth in range(1, len(parts) + 1):
-            if len(found := self._ending_in(depth).get(tuple(parts[-depth:]), ())) < 2:
-                break
-        return found
-
-    def find(self, text: str) -> Path | None:
-        return found[0] if len(found := self.matches(text)) == 1 else None
-
-    def count(self, cells: Iterable[str]) -> tuple[int, int]:
-        """Counts the images that `cells` name with their suffix, and those that they name at all."""
-        found = {image: cell for cell in cells if (image := self.find(cell))}
-        return sum(cell.endswith(image.name) for image, cell in found.items()), len(found)
-
-    def _ending_in(self, depth: int) -> dict[tuple[str, ...], list[Path]]:
-        if depth not in self._by_depth:
-            index = self._by_depth[depth] = defaultdict[tuple[str, ...], list[Path]](list)
-            for image in self._images:
-                for name in (image.name, image.stem):
-                    index[(*image.parts[-depth:-1], name)].append(image)
-        return self._by_depth[depth]
 
 
 def _headings(above: Sequence[list[str]], name_column: int) -> list[str]:
