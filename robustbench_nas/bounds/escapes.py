@@ -2,7 +2,7 @@
 
 import re
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, Protocol
 from unittest.mock import patch
@@ -142,6 +142,6 @@ def tensors_in(nested: Any) -> list[Tensor]:
 def _in_sequences(parts: Sequence[Any]) -> Iterator[Any]:
     """What the lists and their like among `parts` hold, at any depth."""
     for part in parts:
-        if hasattr(part, "__getitem__") and isinstance(part, Sized) and not isinstance(part, _NO_LISTS):
+        if hasattr(part, "__getitem__") and hasattr(part, "__len__") and not isinstance(part, _NO_LISTS):
             yield from (items := [part[place] for place in range(len(part))])
             yield from _in_sequences(items)

@@ -52,9 +52,10 @@ def _values_of(model: nn.Module) -> _Named:
 
 def _generators_near(modules: list[nn.Module]) -> _Named:
     """The global ones, and those in the model's functions, in their files, and in what those import."""
+    # A method is pickled with its object.
     found: _Named = {
-        (0, "the state of Python's `random`"): random.getstate,  # A method is pickled with its object.
-        (0, "the state of `numpy.random`"): np.random.get_bit_generator(),
+        (0, "the state of Python's `random`"): random.getstate,
+        (0, "the state of `numpy.random`"): np.random.get_state,
     }
     for module in modules:
         for name, value in vars(module).items():
