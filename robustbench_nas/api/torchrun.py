@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from robustbench_nas.execution.helpers import help_in
-from robustbench_nas.runtime.team import joined
+from robustbench_nas.runtime.process_group import joined, keep_to_loopback
 
 
 @contextmanager
@@ -14,7 +14,10 @@ def leading() -> Iterator[int]:
     size = int(os.environ["WORLD_SIZE"]) if "TORCHELASTIC_RUN_ID" in os.environ else 1
     if size == 1:
         yield 1
-    elif rank := int(os.environ["RANK"]):
+        return
+    if os.environ.get("LOCAL_WORLD_SIZE") == str(size):
+        keep_to_loopback()
+    if rank := int(os.environ["RANK"]):
         help_in(joined(rank, size), f"cuda:{os.environ['LOCAL_RANK']}")
         raise SystemExit
     else:

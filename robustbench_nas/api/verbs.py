@@ -13,17 +13,17 @@ from torch import nn
 
 from robustbench_nas.api.arguments import Arguments
 from robustbench_nas.api.runs import Run, plan_alone, plan_grid
+from robustbench_nas.core.errors import UselessModelError
 from robustbench_nas.core.genotype import GenotypeNetwork
 from robustbench_nas.core.paths import PathLike, user_path
 from robustbench_nas.core.records import Record
-from robustbench_nas.core.results import SearchResult
+from robustbench_nas.core.results import ModelResult, SearchResult
 from robustbench_nas.grids.effects import LoneStage
 from robustbench_nas.grids.grid import load_grid, settle_grid
 from robustbench_nas.grids.reading import checked_document
 from robustbench_nas.plugins.objects import without_numbers
 from robustbench_nas.reporting.report import Report
 from robustbench_nas.stages.inputs import finished_model
-from robustbench_nas.stages.training import WHERE_IT_IS
 
 
 def bench(
@@ -184,9 +184,12 @@ def _alone(
         if (record := run.last_record()) is None:
             log = run.folder.stage(run.last_key).log_file
             message = " ".join(failure.message for failure in summary.failed.values())
-            error = RuntimeError(message if out else message.partition(WHERE_IT_IS)[0])  # The folder goes.
+            error = RuntimeError(message)
             error.add_note(log.read_text(encoding="utf-8", errors="replace")[-4000:] if log.exists() else "")
             raise error
+        if isinstance(record.result, ModelResult) and (failure := record.result.failure):
+            file = run.folder.stage(run.last_key).model_file
+            raise UselessModelError(f"{failure} Its weights are in {file}." if out else failure)
         for warning in record.result.warnings:
             warnings.warn(f"{warning.code}: {warning.message}", stacklevel=4)
         yield run, record

@@ -34,19 +34,25 @@ class ImageGenerator:
     True
     """
 
-    def __init__(self, seed: int, image_ids: Tensor) -> None:
+    def __init__(self, seed: int | Tensor, image_ids: Tensor) -> None:
         self.seed = seed
         self.image_ids = image_ids
         self._draws = 0
 
     def fork(self, *names: str | int, rows: Tensor | slice = slice(None)) -> ImageGenerator:
         """An independent generator called `names`, for the images at `rows`."""
-        return ImageGenerator(derive_seed(self.seed, *names), self.image_ids[rows])
+        return ImageGenerator(self._derived(*names), self.image_ids[rows])
+
+    def _derived(self, *names: str | int) -> int | Tensor:
+        """A seed that is a tensor stays one, so that a recorded training step can take another."""
+        if isinstance(self.seed, Tensor):
+            return self.seed * _FIRST + derive_seed(0, *names)
+        return derive_seed(self.seed, *names)
 
     def uniform(self, *shape: int) -> Tensor:
         """Values in the open interval (0, 1), of shape (images, *shape)."""
         self._draws += 1
-        starts = _mix(self.image_ids * _GOLDEN + derive_seed(self.seed, self._draws))
+        starts = _mix(self.image_ids * _GOLDEN + self._derived(self._draws))
         offsets = torch.arange(math.prod(shape), device=starts.device) * _GOLDEN
         bits = (
             _mix(starts[:, None] + offsets)

@@ -86,6 +86,9 @@ def _finished(
     launch.start(run)
     if (record := run.last_record()) is None:
         raise typer.Exit(1)
+    if failure := getattr(record.result, "failure", None):
+        tell(f"{failure} Its weights are in {run.folder.stage(run.last_key).model_file}.")
+        raise typer.Exit(1)
     for warning in record.result.warnings:
         tell(f"Warning ({warning.code}): {warning.message}")
     return run.folder.stage(run.last_key)

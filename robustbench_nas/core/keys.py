@@ -51,13 +51,20 @@ LEFT_OUT_FIELDS: dict[str, dict[str, Any]] = {
     "TrialTraining": {"scorer": None},
     "TrialSpec": {"version": 1},
     "ScoresSpec": {"version": 1},
-    "TrainSpec": {"version": 1, "space": None, "start_from": None, "extra_images": None, "intake": None},
+    "TrainSpec": {"version": 1, "space": None, "start_from": None, "extra_images": None, "intake": None}
+    | {"keeps_defense": False},
     "EpochSpec": {"version": 1},
     "LoadSpec": {"version": 1},
     "EvaluateSpec": dict.fromkeys(("see_through", "stand_in", "averaged_passes", "batch_size"))
     | {"version": 1, "attacker": None, "target": None, "counts_passes": False, "keeps_images": False},
 }
 """By the name of the class."""
+
+_RETIRED_FIELDS: dict[str, dict[str, Any]] = {
+    "SearchSettings": {"robust_weight": 0.0},
+    "Intake": {"frozen": []},
+}
+"""Fields that are gone stay in the keys, so that removing one keeps stored results too."""
 
 _READING = {"label_file": None, "first_label": 0, "bits": None, "background": None}
 LEFT_OUT_OPTIONS: dict[tuple[str, str], dict[str, Any]] = {
@@ -81,7 +88,7 @@ def identity(value: Any) -> Any:
     """`value` as JSON, without what changes no result, such as the `path` at which a file lies."""
     if isinstance(value, BaseModel):
         left_out = LEFT_OUT_FIELDS.get(type(value).__name__, {}) | {"changed_reads": ()}
-        return {
+        return _RETIRED_FIELDS.get(type(value).__name__, {}) | {
             name: identity(getattr(value, name))
             for name, field in type(value).model_fields.items()
             if name != "path"

@@ -41,7 +41,7 @@ class Norm(Protocol):
         return (
             point.add(steepest, alpha=length)
             if isinstance(length, int | float)
-            else point + length * steepest
+            else point.addcmul(steepest, length)
         )
 
     def project(self, x_adv: Tensor, x: Tensor, eps: float | Tensor) -> Tensor:

@@ -146,6 +146,8 @@ class ModelResult(Frozen):
     processes: int = Field(1, exclude_if=lambda count: count == 1)
     batch_parts: int = Field(1, exclude_if=lambda count: count == 1)
     """Into how many parts a batch was cut at most, for the processes or for want of memory."""
+    failure: str | None = Field(None, exclude_if=lambda reason: reason is None)
+    """Why the kept weights are useless, if they are. A grid shows such a model, and a lone training fails."""
     validation: Validation | None = Field(None, exclude_if=lambda found: found is None)
     selection: Contest | None = Field(None, exclude_if=lambda found: found is None)
     warnings: tuple[Caveat, ...] = ()

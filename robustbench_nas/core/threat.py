@@ -56,13 +56,14 @@ class ThreatModel(Frozen):
         is_fraction = 0 < levels < 50 and abs(levels - round(levels)) < 1e-12
         return f"{round(levels)}/255" if is_fraction else f"{self.eps:.12g}"
 
-    def with_eps(self, eps: float) -> ThreatModel:
+    def with_eps(self, eps: float | Tensor) -> ThreatModel:
         """The same norm with another budget."""
-        return ThreatModel(norm=self.norm, eps=eps)
+        # The built-in defenses get a tensor, so that a recorded training step can take another value.
+        return self.model_copy(update={"eps": float(eps) if isinstance(eps, int) else eps})
 
     def default_step(self, steps: int) -> float:
         """A step size with which `steps` steps can cross the ball."""
-        return min(self.eps, max(self.eps / 4, 2.5 * self.eps / steps))
+        return self.eps * min(1, max(1 / 4, 2.5 / steps))
 
     def size(self, delta: Tensor) -> Tensor:
         """The norm of each perturbation."""

@@ -8,17 +8,22 @@ from robustbench_nas.core.values import derive_seed
 from robustbench_nas.data.images import Images
 
 
-def hold_out(images: Images, count: int, seed: int) -> tuple[Images, Images]:
-    """Returns the images that remain, in their old order, and `count` others.
+def held_out_rows(labels: Tensor, count: int, seed: int) -> tuple[Tensor, Tensor]:
+    """Returns the rows that remain, in their old order, and `count` others.
 
     Every class has its fraction of those, and of any first part of them.
     """
-    if not 0 <= count < len(images):
-        raise InputError(f"Cannot hold out {count} of {len(images)} images and leave some. Hold out fewer.")
+    if not 0 <= count < len(labels):
+        raise InputError(f"Cannot hold out {count} of {len(labels)} images and leave some. Hold out fewer.")
     generator = torch.Generator().manual_seed(derive_seed(seed, "hold out"))
-    shuffled = torch.randperm(len(images), generator=generator)
-    order = shuffled[interleaved(images.labels[shuffled])]
-    return images.subset(order[count:].sort().values), images.subset(order[:count])
+    shuffled = torch.randperm(len(labels), generator=generator)
+    order = shuffled[interleaved(labels[shuffled])]
+    return order[count:].sort().values, order[:count]
+
+
+def hold_out(images: Images, count: int, seed: int) -> tuple[Images, Images]:
+    rest, held = held_out_rows(images.labels, count, seed)
+    return images.subset(rest), images.subset(held)
 
 
 def interleaved(labels: Tensor) -> Tensor:

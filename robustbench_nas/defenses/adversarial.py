@@ -98,8 +98,7 @@ class NoisyFGSM(TwoPartLoss):
         noisy = (uniform_start if self.clip_start else unclipped)(x, wider, generator)
         with _one_step_in(self.mode, model):
             _, gradient = loss_and_gradient(lambda x_adv: cross_entropy(model(x_adv), y), noisy)
-        length = x.new_full((len(x), 1, 1, 1), self.step_ratio * threat.eps)
-        return stepped(noisy, gradient, length, threat).clamp(0, 1)
+        return stepped(noisy, gradient, self.step_ratio * threat.eps, threat).clamp(0, 1)
 
 
 @dataclass(frozen=True, kw_only=True)

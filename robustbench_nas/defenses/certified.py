@@ -21,7 +21,7 @@ def margins_of(model: nn.Module, x: Tensor, y: Tensor, threat: ThreatModel) -> B
     if threat.norm == "linf":
         image = Box.between((x - threat.eps).clamp(0, 1), (x + threat.eps).clamp(0, 1))
     else:  # An L1 ball lies inside the L2 ball of its radius.
-        image = Box(x, x.new_full(x.shape, threat.eps), threat.eps)
+        image = Box(x, torch.zeros_like(x) + threat.eps, threat.eps)
     return trace_for_training(model, x).margins(image, y)
 
 
@@ -51,7 +51,7 @@ class IBP(nn.Module):
         share = (
             _FIRST_WIDTH * _GROWTH**self._done * self.sizes[0] / self.sizes[1].clamp_min(1e-12)
         ).clamp_max(1)
-        self.sizes = torch.stack([middle.abs().mean(), radius.mean()]).detach().float()
+        self.sizes.copy_(torch.stack([middle.abs().mean(), radius.mean()]).detach())
         losses = cross_entropy(middle + share * radius, y, reduction="none")
         loss = (-(-self.gce * losses).expm1() / self.gce if self.gce else losses).mean()
         if self.l1:

@@ -1,6 +1,6 @@
 """Defenses whose inner attack learns alongside the classifier."""
 
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -28,7 +28,7 @@ class LearningDefense(TwoPartLoss, nn.Module, Generic[Attacker]):
     ) -> None:
         super().__init__()
         self.attacker, self.steps, self.step, self.mode = attacker, steps, step, mode
-        self.adam = torch.optim.Adam(attacker.parameters(), lr=lr, maximize=True)
+        self.adam = torch.optim.Adam(attacker.parameters(), lr=lr, maximize=True, fused=True)
 
     def step_size(self, threat: ThreatModel) -> float:
         return self.step or threat.default_step(self.steps)
@@ -39,12 +39,6 @@ class LearningDefense(TwoPartLoss, nn.Module, Generic[Attacker]):
         objective.backward()
         self.adam.step()
         return x_adv
-
-    def get_extra_state(self) -> dict[str, Any]:
-        return self.adam.state_dict()
-
-    def set_extra_state(self, state: dict[str, Any]) -> None:
-        self.adam.load_state_dict(state)
 
 
 class RNNAdv(LearningDefense[RNNOptimizer]):

@@ -10,7 +10,7 @@ from robustbench_nas.plugins.components import resolve
 from robustbench_nas.plugins.options import PluginRef
 from robustbench_nas.plugins.registry import available
 from robustbench_nas.searching.scorers.trained import open_scorer
-from robustbench_nas.searching.settings import CELL_SPACES, SHARED_WEIGHTS
+from robustbench_nas.searching.settings import CELL_SPACES
 from robustbench_nas.training.settings import LoopSettings
 
 LoneStage = Literal["search", "train", "audit"]
@@ -118,8 +118,6 @@ def why_no_search_uses(key: str, space: str, scorer: str) -> str | None:
     sizes = () if space == "darts" else ("channels", "cells", "stem_stride")
     if key in ("ops", "more_ops", "nodes", "reductions", *sizes) and space not in CELL_SPACES:
         return "it describes the paper's cells. Leave it out; other spaces take options, as in darts:nodes=3."
-    if key == "robust_weight" and scorer != SHARED_WEIGHTS:
-        return "it is for shared weights. Leave it out, or write training:objective=robust."
     trains = key in ("defense", "check_steps", *LoopSettings.model_fields) and key != "held_out"
     if trains and scorer in available("scorers") and not open_scorer(resolve("scorers", scorer)).trains:
         return "this scorer trains nothing. Leave it out."

@@ -19,7 +19,7 @@ from robustbench_nas.core.paths import user_path
 from robustbench_nas.core.values import derive_seed
 from robustbench_nas.models.cells.genotypes import with_depth
 from robustbench_nas.models.cost import image_shape
-from robustbench_nas.models.fine_tuning import replace_last_layer
+from robustbench_nas.models.fine_tuning import frozen_layers, replace_last_layer
 from robustbench_nas.models.genotype_files import SUFFIXES, read_genotype
 from robustbench_nas.models.genotype_networks import genotype_network
 from robustbench_nas.models.io.onnx_names import names_onnx
@@ -66,6 +66,7 @@ def build_model(
     network = build_network(architecture, info, seed=seed, new_head=new_head)
     model = network if isinstance(network, Normalized) else Normalized(network, info.mean, info.std)
     model.image_shape, model.classes = image_shape(info), info.classes
+    model.frozen = tuple(frozen_layers(model.model))
     return model
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from robustbench_nas.models.cost import count_parameters
-from robustbench_nas.runtime.torch_internals import is_batch_norm, is_batch_or_instance_norm
+from robustbench_nas.runtime.torch_internals import is_batch_or_instance_norm
 
 _LEAST_SIDE, _MOST_SIDE, _MATRICES_READ = 8, 256, 8
 _BEYOND_THE_EDGE, _BEYOND_CHANCE = 1.25, 6
@@ -22,7 +22,7 @@ class NetworkTraits:
     kernel_share: float = 0.0
     """The share of the parameters that is in convolutions."""
     has_norms: bool = False
-    has_batch_norm: bool = False
+    has_sync_batch_norm: bool = False
     has_plain_kernels: bool = True
     """Whether each weight of four dimensions is a convolution's kernel, and does not start at zero."""
     is_trained: bool = False
@@ -44,7 +44,7 @@ def network_traits(network: nn.Module, *, is_trained: bool = False) -> NetworkTr
         matrices=len(others),
         kernel_share=sum(kernel.numel() for kernel in kernels) / parameters,
         has_norms=any(_is_norm(layer) for layer in network.modules()),
-        has_batch_norm=any(map(is_batch_norm, network.modules())),
+        has_sync_batch_norm=any(isinstance(layer, nn.SyncBatchNorm) for layer in network.modules()),
         has_plain_kernels=all(weight.dim() != 4 for weight in others)
         and all(kernel.is_meta or bool(kernel.any()) for kernel in kernels),
         is_trained=is_trained,

@@ -39,8 +39,12 @@ def candidates_of(resolved: ResolvedBlock) -> dict[str, ResolvedBlock]:
     return found
 
 
+def settings_tried(block: Block) -> list[TrainSettings]:
+    return [_train_settings(block, chosen) for chosen in _combinations(block)]
+
+
 def labels_of(block: Block, trainings: Mapping[str, TrainSpec]) -> tuple[str, ...]:
-    """What rbnas chooses may follow a candidate's key, as the optimiser follows lr. Its label says so."""
+    """What rbnas chooses may follow a candidate's key, as lr follows batch_size. Its label says so."""
     values = [
         training.settings.model_dump(mode="json", exclude=set(block.candidates.train))
         for training in trainings.values()
@@ -98,8 +102,12 @@ def _changed(block: Block, chosen: dict[str, dict[str, Any]]) -> Block:
         aliases[kind] = known | {
             name: _with_options(kind, known.get(name, name), chosen[part]) for name in names
         }
-    train = TrainSettings(**block.train.model_dump(exclude_unset=True) | chosen["train"])
+    train = _train_settings(block, chosen)
     return block.model_copy(update={"aliases": block.aliases.model_copy(update=aliases), "train": train})
+
+
+def _train_settings(block: Block, chosen: dict[str, dict[str, Any]]) -> TrainSettings:
+    return TrainSettings(**block.train.model_dump(exclude_unset=True) | chosen["train"])
 
 
 def _with_options(kind: Kind, text: str, options: dict[str, Any]) -> str:

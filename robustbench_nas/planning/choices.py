@@ -10,7 +10,7 @@ from robustbench_nas.grids.schema import Block
 from robustbench_nas.models.traits import NetworkTraits
 from robustbench_nas.planning.plugins import TRAINED
 from robustbench_nas.plugins.objects import label
-from robustbench_nas.training.defaults import Keys, for_training
+from robustbench_nas.training.defaults import Keys, for_training, typical_of
 from robustbench_nas.training.settings import LoopSettings, TrainSettings
 
 Settings = TypeVar("Settings", bound=LoopSettings)
@@ -24,10 +24,27 @@ def completed(written: Settings, chosen: Keys, data: DataTraits) -> tuple[Settin
 
 
 def training_settings(
-    block: Block, data: DataTraits, network: NetworkTraits, threat: ThreatModel
+    block: Block,
+    data: DataTraits,
+    network: NetworkTraits,
+    threat: ThreatModel,
+    compared: Sequence[TrainSettings] = (),
+    *,
+    in_grid: bool = False,
 ) -> tuple[TrainSettings, Keys]:
-    chosen = for_training(block.train, data, network, threat) if block.chooses else {}
-    return completed(block.train, chosen, data)
+    """All the `compared` settings get one optimiser, so that they differ only in what the user wrote."""
+    written, chosen = block.train, {}
+    if block.chooses:
+        if "optimizer" not in written.model_fields_set:
+            chosen = {
+                "optimizer": for_training(typical_of(compared or [written]), data, network, threat)[
+                    "optimizer"
+                ]
+            }
+        chosen = chosen | for_training(
+            written.model_copy(update=chosen), data, network, threat, in_grid=in_grid
+        )
+    return completed(written, chosen, data)
 
 
 def note_on(threat: ThreatModel, defense: Component, chosen: Keys, findings: Sequence[str] = ()) -> str:

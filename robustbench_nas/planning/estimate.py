@@ -145,7 +145,7 @@ class Estimator:
         settings, scorer, space = spec.settings, open_scorer(spec.scorer), self._space(spec)
         trials = start_strategy(spec.strategy, space.choices, settings.trials, 0).trials + more_trials
         if scorer.shares_weights:
-            check_steps = settings.check_steps if settings.robust_weight or spec.scorer else 0
+            check_steps = settings.check_steps if spec.scorer else 0
             return trials * self._epoch(spec, self._network_speed(spec), spec.threat, images, check_steps)
         return sum(
             count * self._trial(self._a_trial(spec, rung), images)

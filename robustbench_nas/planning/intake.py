@@ -13,7 +13,6 @@ from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.data.images import Images
 from robustbench_nas.models.building import LIBRARIES, Architecture, build_network, unchecked_network
 from robustbench_nas.models.defended import defended, wraps
-from robustbench_nas.models.fine_tuning import frozen_layers
 from robustbench_nas.models.normalize import Normalized
 from robustbench_nas.models.probing import count_classes
 from robustbench_nas.models.traits import NetworkTraits, bears_marks_of_training, network_traits
@@ -88,13 +87,12 @@ class Network:
             options = (model, Normalized(model.model, *_PLAIN))
             is_trained = any(Sample(option, images, info.classes).knows_the_classes for option in options)
         traits = network_traits(model, is_trained=is_trained)
+        frozen = ["its frozen layers stay in eval mode"] * bool(model.frozen)
         if not is_trained:
-            return Examined(traits)
-        findings = ["it starts from trained weights"]
+            return Examined(traits, findings=tuple(frozen))
+        findings = ["it starts from trained weights", *frozen]
         if intake.new_head or loaded.has_new_head:
             findings.append("its last layer is new")
-        if frozen := tuple(frozen_layers(model.model)):
-            findings.append("its frozen layers stay in eval mode")
         wanted: Normalisation | None = None
         if self.mean or self.std:
             wanted = self.mean or _PLAIN[0], self.std or _PLAIN[1]
@@ -111,7 +109,7 @@ class Network:
         if wanted:
             model.normalise_by(*wanted)  # This refuses wrong values before any work.
         mean, std = wanted or (None, None)
-        intake = intake.model_copy(update={"mean": mean, "std": std, "frozen": frozen})
+        intake = intake.model_copy(update={"mean": mean, "std": std})
         return Examined(traits, intake, tuple(findings))
 
     def _may_have_weights(self, built: torch.nn.Module) -> bool:

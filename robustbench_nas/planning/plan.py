@@ -41,9 +41,11 @@ def make_plan(
     plan, data = Plan(run=run), inputs or Inputs(data_dir)
     for table in tables:
         rows: list[Row] = []
-        for place in table.blocks:
+        points = len(set(table.head.sweep)) or 1
+        for number, place in enumerate(table.blocks):
+            swept = list(table.blocks.values())[number - number % points :][:points]
             with _errors_at(place):
-                planner = RowPlanner(plan, resolved[place], data, table.points.get(place))
+                planner = RowPlanner(plan, resolved[place], data, table.points.get(place), swept)
                 rows += planner.rows(grid.seeds)
         own_blocks = [resolved[place] for place in table.blocks]
         with _errors_at(f"{grid.name}, table {table.name}"):

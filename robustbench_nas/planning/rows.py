@@ -1,7 +1,7 @@
 """Planning the stages behind the rows of one block."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import product
 from pathlib import Path
 from typing import Any, Literal
@@ -15,10 +15,10 @@ from robustbench_nas.data.image_sets import describe_test_images
 from robustbench_nas.defenses.protocol import is_adversarial
 from robustbench_nas.evaluation.attacker_files import LEARNED, outside_a_grid
 from robustbench_nas.evaluation.measurements.protocol import open_measurement
-from robustbench_nas.grids.schema import AttackColumn
+from robustbench_nas.grids.schema import AttackColumn, Block
 from robustbench_nas.models.building import Architecture
 from robustbench_nas.models.io.checkpoints import split_key
-from robustbench_nas.planning.candidates import candidates_of, labels_of
+from robustbench_nas.planning.candidates import candidates_of, labels_of, settings_tried
 from robustbench_nas.planning.choices import note_on
 from robustbench_nas.planning.inputs import Inputs
 from robustbench_nas.planning.names import ResolvedBlock
@@ -49,15 +49,24 @@ _CHOOSING_SEED = 0  # It is fixed, so that runs with other seeds make the same c
 
 
 class RowPlanner:
-    def __init__(self, plan: Plan, resolved: ResolvedBlock, data: Inputs, point: SweepPoint | None) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        resolved: ResolvedBlock,
+        data: Inputs,
+        point: SweepPoint | None,
+        swept: Sequence[Block],
+    ) -> None:
+        """`swept` has these rows' block at each point of their sweep."""
         self.point = point
         self.plan, self.resolved, self.block, self.data = plan, resolved, resolved.block, data
-        self.dataset = open_dataset(resolved.dataset, data.data_dir)
-        self._trainings = TrainingPlanner(plan, resolved, data, self.dataset.info)
-        self._candidates = {
-            name: (candidate, TrainingPlanner(plan, candidate, data, self.dataset.info))
-            for name, candidate in candidates_of(resolved).items()
-        }
+        self.dataset, candidates = open_dataset(resolved.dataset, data.data_dir), candidates_of(resolved)
+        compared = [settings for block in swept if candidates for settings in settings_tried(block)]
+        planner = partial(TrainingPlanner, plan, inputs=data, info=self.dataset.info, compared=compared)
+        self._trainings = TrainingPlanner(
+            plan, resolved, data, self.dataset.info, [block.train for block in swept]
+        )
+        self._candidates = {name: (candidate, planner(candidate)) for name, candidate in candidates.items()}
         self.test = data.test_images(resolved.dataset, self.block.test_images)
         if data.is_tested and self.test.fingerprint not in plan.test_sets:
             used = self.test.limit or len(self.dataset.load("test"))
@@ -146,7 +155,13 @@ class RowPlanner:
     ) -> str:
         data = self._training_data("train", self.block.train.held_out)
         spec, note = self._trainings.spec(network, defense, data, seed)
-        return self._trainings.shared_out(self.plan.add(spec, f"train {title}", note), spec)
+        return self._spread(self.plan.add(spec, f"train {title}", note))
+
+    def _spread(self, key: str) -> str:
+        """Note how many processes the training `key` has."""
+        if self.block.processes > 1:
+            self.plan.processes[key] = self.block.processes
+        return key
 
     def _own_model(
         self, network: SearchedNetwork | Architecture, name: str, defense: str, seed: int, title: str
@@ -165,11 +180,11 @@ class RowPlanner:
                 data=data, threads=training.threads, training=training, attack=resolve("attacks", "cascade")
             )
             stage = self.plan.add(spec, f"try {self._where(f'{subject} ({settings})', _CHOOSING_SEED)}", note)
-            keys.append(planner.shared_out(stage, training))
+            keys.append(self._spread(stage))
             trainings.append(
                 planner.spec(network if searched else tried, candidate.defenses[defense], data, seed)[0]
             )
-            planner.shared_out(trainings[-1].key, trainings[-1])
+            self._spread(trainings[-1].key)
         chosen = ChosenSpec(
             data=data,
             threads=self.block.threads,

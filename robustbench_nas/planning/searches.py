@@ -50,10 +50,6 @@ def resolve_search(block: Block, settings: SearchSettings, folder: Path) -> Reso
             f"The space {space.name} keeps to a cap by itself. In place of search.max_parameters, "
             f'write search.space = "{space.name}:max_parameters={settings.max_parameters}".'
         )
-    if settings.robust_weight and scorer.name == SHARED_WEIGHTS and scorer.options["objective"]:
-        raise InputError(
-            "search.robust_weight and the scorer's objective both name the reward. Leave one out."
-        )
     own = None if "defense" in settings.model_fields_set else open_scorer(scorer).default_defense()
     defense = resolve_defense(block, folder, own or settings.defense)
     is_the_papers = scorer.name == SHARED_WEIGHTS and scorer.options["objective"] is None

@@ -1,13 +1,9 @@
 """A plan: stages by their keys, and the tables that they fill."""
 
-from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cached_property
 
 from robustbench_nas.core.manifest import ImageSet, PlannedStage, Table
-from robustbench_nas.stages.inputs import a_training_of
 from robustbench_nas.stages.specs import (
-    SPEC,
     Spec,
 )
 from robustbench_nas.store.run_folder import RunFolder
@@ -39,21 +35,6 @@ class Plan:
             if note:
                 self.notes[spec.key] = note
         return spec.key
-
-    @cached_property
-    def begun_trainings(self) -> dict[int, set[str]]:
-        """The keys of those in the folder that have a checkpoint or a result, by their `batch_parts`."""
-        found: dict[int, set[str]] = {}
-        for key in self.run.stored_keys() if self.run else ():
-            assert self.run is not None
-            stage = self.run.stage(key)
-            if key.startswith(("train-", "candidate-")) and (
-                stage.record_file.exists() or stage.checkpoint_file.exists()
-            ):
-                with suppress(OSError, ValueError):
-                    if training := a_training_of(SPEC.validate_json(stage.spec_file.read_bytes())):
-                        found.setdefault(training.settings.batch_parts, set()).add(training.key)
-        return found
 
     def stages_of(self, table: Table) -> set[str]:
         keys = {key for row in table.rows for run in row.runs for key in run.keys}

@@ -1,9 +1,11 @@
 """From a block's `[train]` keys, a network and a defense to the spec of a training."""
 
+from collections.abc import Sequence
 from functools import cached_property
 
 from robustbench_nas.core.component import Component
 from robustbench_nas.core.data_info import DataInfo
+from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.genotype import GenotypeNetwork
 from robustbench_nas.models.building import Architecture
 from robustbench_nas.planning.choices import note_on, training_settings
@@ -16,14 +18,22 @@ from robustbench_nas.searching.spaces.opening import open_space
 from robustbench_nas.stages.inputs import trust_plugins
 from robustbench_nas.stages.specs import DataRef, Intake, SearchedNetwork, SearchSpec, TrainSpec
 from robustbench_nas.stages.training_files import TrainingFiles, training_files
-from robustbench_nas.training.parts import parts_matter
+from robustbench_nas.training.settings import TrainSettings
 
 
 class TrainingPlanner:
-    def __init__(self, plan: Plan, resolved: ResolvedBlock, inputs: Inputs, info: DataInfo) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        resolved: ResolvedBlock,
+        inputs: Inputs,
+        info: DataInfo,
+        compared: Sequence[TrainSettings],
+    ) -> None:
+        """`compared` are the settings of all points of its sweep, and of all its candidates."""
         self._plan, self._resolved, self._inputs, self._info = plan, resolved, inputs, info
+        self._compared = compared
         self._typical: GenotypeNetwork | None = None
-        self._most_processes: dict[str, int] = {}
 
     def spec(
         self, network: SearchedNetwork | Architecture, defense: Component, data: DataRef, seed: int
@@ -38,9 +48,15 @@ class TrainingPlanner:
             named = Network(network, self._info, self._files["start_from"], *normalisation)
             is_masked = inputs.is_masked(named, data.dataset, defense, threat)
         traits, intake, findings = inputs.examined(named, data.dataset)
-        settings, chosen = training_settings(block, inputs.traits(data.dataset), traits, threat)
-        has_fixed_parts = parts_matter(settings, traits.has_batch_norm, defense)
-        splits = has_fixed_parts and "batch_parts" not in block.train.model_fields_set
+        if traits.has_sync_batch_norm and block.processes > 1:
+            raise InputError(
+                "The network's SyncBatchNorm layers would exchange statistics inside every attack. Use "
+                "plain batch norm. On CUDA, train.sync_batch_norm = true then synchronises the loss alone."
+            )
+        in_grid = inputs.is_tested
+        settings, chosen = training_settings(
+            block, inputs.traits(data.dataset), traits, threat, self._compared, in_grid=in_grid
+        )
         keeps_scales = traits.is_trained and settings.optimizer == "muon"
         intake = intake.model_copy(update={"keeps_scales": keeps_scales, "sees_through": is_masked})
         if is_masked:
@@ -56,46 +72,10 @@ class TrainingPlanner:
             settings=settings,
             seed=seed,
             intake=None if intake == Intake() else intake,
+            keeps_defense=in_grid and settings.recover,
             **self._files,
         )
-        if splits and (spec := self._split(spec)).settings.batch_parts > 1:
-            chosen = chosen | {"batch_parts": spec.settings.batch_parts}
-        if has_fixed_parts:
-            self._most_processes[spec.key] = spec.settings.batch_parts
         return spec, note_on(threat, defense, chosen, findings)
-
-    def shared_out(self, key: str, training: TrainSpec) -> str:
-        """Note how many processes the stage `key` has use for."""
-        asked = self._resolved.block.processes
-        if (count := min(asked, self._most_processes.get(training.key, asked))) > 1:
-            self._plan.processes[key] = count
-        if count < asked and not (self._plan.run and self._plan.run.stage(key).record_file.exists()):
-            advice = (
-                f"A training keeps its batch_parts of {count}, and has no use for "
-                "more processes. "
-                f"To start it anew with all, set train.batch_parts={asked}."
-            )
-            self._plan.advice[advice] = None
-        return key
-
-    def _split(self, spec: TrainSpec) -> TrainSpec:
-        """There is one part for each process, unless the folder has this training with other parts."""
-
-        def with_parts(count: int) -> TrainSpec:
-            fields = {name: getattr(spec, name) for name in TrainSpec.model_fields}
-            return TrainSpec(**fields | {"settings": spec.settings.model_copy(update={"batch_parts": count})})
-
-        asked, begun = self._resolved.block.processes, self._plan.begun_trainings
-        return with_parts(
-            next(
-                (
-                    count
-                    for count in (asked, *sorted(begun))
-                    if count in begun and with_parts(count).key in begun[count]
-                ),
-                asked,
-            )
-        )
 
     @cached_property
     def _files(self) -> TrainingFiles:

@@ -62,6 +62,21 @@ def lerp_all(tensors: list[Tensor], ends: list[Tensor], share: float) -> None:
     torch._foreach_lerp_(tensors, ends, share)
 
 
+def add_all(tensors: list[Tensor], others: list[Tensor], factor: float = 1) -> None:
+    """`Tensor.add_` for each pair, in one call."""
+    torch._foreach_add_(tensors, others, alpha=factor)
+
+
+def scale_all(tensors: list[Tensor], factor: Tensor | float) -> None:
+    """`Tensor.mul_` for each tensor, in one call."""
+    torch._foreach_mul_(tensors, factor)
+
+
+def products(tensors: list[Tensor], factor: Tensor | float) -> list[Tensor]:
+    """`Tensor.mul` for each tensor, in one call."""
+    return list(torch._foreach_mul(tensors, factor))
+
+
 def copy_all(tensors: list[Tensor], sources: list[Tensor]) -> None:
     """`Tensor.copy_` for each pair, in one call."""
     torch._foreach_copy_(tensors, sources)

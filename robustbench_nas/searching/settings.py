@@ -6,7 +6,7 @@ from pydantic import Field, model_validator
 
 from robustbench_nas.core.genotype import PAPER_OPS, DartsGenotype, Genotype, NetworkSize
 from robustbench_nas.core.keys import NOT_KEYED
-from robustbench_nas.core.values import Count, Share, Whole
+from robustbench_nas.core.values import Count, Whole
 from robustbench_nas.training.settings import LoopSettings
 
 CELL_SPACES = ("edges", "all-edges", "nodes")
@@ -21,7 +21,6 @@ CELL_KEYS = (
     "reductions",
     "nodes",
     "stem_stride",
-    "robust_weight",
     "max_parameters",
 )
 
@@ -57,9 +56,6 @@ class SearchSettings(LoopSettings):
     """The stride of the first convolution in a trial's network: 1, or 2 to halve the resolution."""
     trials: Count | None = None
     """The largest number of trials to run. By default the strategy follows its own schedule."""
-    robust_weight: Share = 0.0
-    """With the scorer `shared-weights`, the share of the reward that is accuracy under PGD. The rest is clean
-    accuracy."""
     check_steps: Count = 10
     """The number of PGD steps with which a trial is attacked on held-out images."""
     max_parameters: Count | None = None

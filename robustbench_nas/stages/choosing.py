@@ -10,10 +10,11 @@ from robustbench_nas.data.splits import class_sizes
 from robustbench_nas.evaluation.evaluator import Extras, attack_in
 from robustbench_nas.evaluation.session import Conditions, opened
 from robustbench_nas.plugins.reads import note
-from robustbench_nas.stages.inputs import open_data, read_spec, restored_model
+from robustbench_nas.stages.inputs import read_spec, restored_model
 from robustbench_nas.stages.judging import Context
 from robustbench_nas.stages.specs import CandidateSpec, ChosenSpec
-from robustbench_nas.stages.training import WHERE_IT_IS, train_stage, training_seed
+from robustbench_nas.stages.training import train_stage, training_seed
+from robustbench_nas.stages.training_files import open_examples
 from robustbench_nas.store.atomic import write_atomically
 from robustbench_nas.training.final import split_for
 
@@ -21,12 +22,15 @@ from robustbench_nas.training.final import split_for
 def candidate_stage(spec: CandidateSpec, context: Context) -> tuple[ModelResult, float | None, float]:
     """The result, the seconds of an epoch, and those of the training without the attack."""
     training = spec.training
-    _, held = split_for(open_data(spec.data, context.data_dir)[1], training.settings, training_seed(training))
+    _, examples = open_examples(spec.data, context.data_dir)
+    _, held = split_for(examples, training.settings, training_seed(training))
     assert held is not None
     try:
         result, pace = train_stage(training, context)
-    except (DivergedError, UselessModelError) as error:
-        failed = Validation(images=len(held), failure=str(error).partition(WHERE_IT_IS)[0])
+    except DivergedError as error:
+        result, pace = ModelResult(parameters=0, failure=str(error)), None
+    if result.failure:
+        failed = Validation(images=len(held), failure=result.failure)
         return ModelResult(parameters=0, validation=failed), None, context.checkpoints.seconds()
     seconds, model = context.checkpoints.seconds(), restored_model(context.folder.model_file, training)
     conditions = Conditions(seed=training.seed, device=context.device)

@@ -11,9 +11,9 @@ from robustbench_nas.core.results import SharedScores, Trial
 from robustbench_nas.core.values import derive_seed
 from robustbench_nas.searching.scorers.shared_weights import SharedTraining
 from robustbench_nas.searching.spaces.cells import CellSpace
-from robustbench_nas.stages.inputs import open_data
 from robustbench_nas.stages.judging import Context
 from robustbench_nas.stages.specs import ScoresSpec, SearchSpec
+from robustbench_nas.stages.training_files import open_examples
 from robustbench_nas.strategies.driver import start_strategy
 
 log = logging.getLogger("robustbench_nas")
@@ -42,9 +42,9 @@ def shared_trials(
     spec: SearchSpec, trials: int, context: Context
 ) -> Iterator[tuple[SharedTraining, dict[str, Any]]]:
     """The weights as far as they were trained, and the checkpoint that says so."""
-    info, images = open_data(spec.data, context.data_dir)
+    info, examples = open_examples(spec.data, context.data_dir)
     shared = _Saving(
-        images,
+        examples,
         spec.defense,
         spec.threat,
         spec.settings,
@@ -57,7 +57,7 @@ def shared_trials(
     shared.spec, shared.context = spec, context
     if saved := context.checkpoints.restore() or {}:
         shared.trainer.load_state_dict(saved["trainer"])
-        shared.done = saved.get("done") or len(saved["trials"])
+        shared.done = saved["done"]
         log.info("Resuming after trial %d.", shared.done)
     with shared.proven():
         context.checkpoints.leave_out_warm_up()

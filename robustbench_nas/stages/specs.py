@@ -4,17 +4,18 @@ from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, TypeAdapter
+from pydantic import BeforeValidator, Field, TypeAdapter
 
 from robustbench_nas.core.component import Component, UsedFile
 from robustbench_nas.core.genotype import Genotype, GenotypeNetwork, NetworkSize
-from robustbench_nas.core.keys import NOT_KEYED, identity
-from robustbench_nas.core.manifest import StageKey, Target
+from robustbench_nas.core.keys import identity
+from robustbench_nas.core.manifest import Target
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.core.values import Frozen, digest
 from robustbench_nas.searching.settings import SearchSettings
 from robustbench_nas.searching.size_cap import SizeCap
 from robustbench_nas.store.run_folder import RunFolder
+from robustbench_nas.store.versions import todays_spec
 from robustbench_nas.training.settings import TrainSettings
 
 
@@ -55,13 +56,14 @@ class _Stage(Frozen):
         spec = run.as_stored(self)
         while (record := run.stage(spec.key).record()) and (changes := record.reads.changes()):
             changed = (UsedFile(name=Path(name).name, digest=found) for name, found in changes.items())
-            fields = {name: getattr(spec, name) for name in type(spec).model_fields if name != "stored_as"}
+            fields = {name: getattr(spec, name) for name in type(spec).model_fields}
             spec = type(spec)(**fields | {"changed_reads": (*spec.changed_reads, *changed)})
         return spec
 
 
 class SearchSpec(_Stage):
     kind: Literal["search"] = "search"
+    version: int = 2
     strategy: Component
     defense: Component
     ops: tuple[Component, ...]
@@ -87,6 +89,7 @@ class TrialSpec(_Stage):
     """One network, judged on held-out training images."""
 
     kind: Literal["trial"] = "trial"
+    version: int = 2
     network: GenotypeNetwork
     ops: tuple[Component, ...]
     space: Component | None
@@ -113,8 +116,6 @@ class Intake(Frozen):
     std: tuple[float, ...] | None = None
     """They replace the normalisation of the dataset, the network or its file."""
     new_head: bool = False
-    frozen: tuple[str, ...] = ()
-    """The layers that stay in eval mode."""
     keeps_scales: bool = False
     """Whether Muon leaves each kernel the length that it has."""
     sees_through: bool = False
@@ -123,6 +124,7 @@ class Intake(Frozen):
 
 class TrainSpec(_Stage):
     kind: Literal["train"] = "train"
+    version: int = 2
     network: SearchedNetwork | GenotypeNetwork | Component
     ops: tuple[Component, ...] = ()
     """The ops of a genotype file, so that a new version of one changes the key."""
@@ -135,6 +137,8 @@ class TrainSpec(_Stage):
     start_from: UsedFile | None = None
     extra_images: UsedFile | None = None
     intake: Intake | None = None
+    keeps_defense: bool = False
+    """Whether a training that goes back must leave its attack as it is, as in a grid."""
 
     @property
     def parents(self) -> tuple[str, ...]:
@@ -247,12 +251,6 @@ class MeasureSpec(_Attacking):
     threat: ThreatModel
     fingerprint: str
     """That of the files which it reads."""
-    stored_as: Annotated[StageKey | None, NOT_KEYED] = None
-    """The key under which the folder has this stage already, if that is another."""
-
-    @cached_property
-    def key(self) -> str:
-        return self.stored_as or f"{self.kind}-{digest(identity(self))}"
 
     @property
     def parents(self) -> tuple[str, ...]:
@@ -272,4 +270,6 @@ Spec = (
     | ShareSpec
     | MeasureSpec
 )
-SPEC: TypeAdapter[Spec] = TypeAdapter(Annotated[Spec, Field(discriminator="kind")])
+SPEC: TypeAdapter[Spec] = TypeAdapter(
+    Annotated[Spec, Field(discriminator="kind"), BeforeValidator(todays_spec)]
+)

@@ -35,5 +35,4 @@ def starting_model(
         loaded = load_weights(saved, path, info.channels, new_classes=info.classes)
     if intake.mean and intake.std:
         model.normalise_by(intake.mean, intake.std)
-    model.frozen = intake.frozen
     return Start(model, loaded)

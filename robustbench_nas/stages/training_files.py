@@ -1,4 +1,4 @@
-"""The user's files that a training reads: weights to start from, and extra images."""
+"""What a training reads: its examples, weights to start from, and extra images."""
 
 from pathlib import Path
 from typing import TypedDict
@@ -8,10 +8,26 @@ from robustbench_nas.core.data_info import DataInfo
 from robustbench_nas.core.digests import file_digest
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.paths import user_path
+from robustbench_nas.data.datasets import load_split, open_dataset
+from robustbench_nas.data.overlap import rows_not_in
 from robustbench_nas.data.reading.extra_images import ExtraImages
 from robustbench_nas.models.io.checkpoints import split_key
+from robustbench_nas.stages.inputs import open_data
+from robustbench_nas.stages.specs import DataRef
 from robustbench_nas.training.curves import check_tensorboard
+from robustbench_nas.training.examples import Examples
 from robustbench_nas.training.settings import TrainSettings
+
+
+def open_examples(data: DataRef, data_dir: Path | None) -> tuple[DataInfo, Examples]:
+    """The images of `data`, with the rows that they had before any test image was left out."""
+    info, images = open_data(data, data_dir)
+    if not data.without_test_images:
+        return info, Examples.of(images)
+    whole, test = (
+        load_split(open_dataset(data.dataset, data_dir), split, None) for split in ("train", "test")
+    )
+    return info, Examples(images, rows_not_in(test, whole), len(whole))
 
 
 class TrainingFiles(TypedDict):

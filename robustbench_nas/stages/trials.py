@@ -11,17 +11,17 @@ from robustbench_nas.core.errors import DivergedError
 from robustbench_nas.core.results import TrialResult
 from robustbench_nas.core.values import derive_seed
 from robustbench_nas.data.images import Images
-from robustbench_nas.data.splits import hold_out
 from robustbench_nas.models.building import build_model
 from robustbench_nas.models.defended import with_wrapper
 from robustbench_nas.plugins.components import create
 from robustbench_nas.runtime.seeding import seeded_globals
 from robustbench_nas.runtime.self_check import proven
 from robustbench_nas.searching.scorers.protocol import checked_score
-from robustbench_nas.stages.inputs import open_data
 from robustbench_nas.stages.judging import Context
 from robustbench_nas.stages.specs import TrialSpec, TrialTraining
+from robustbench_nas.stages.training_files import open_examples
 from robustbench_nas.training.batches import first_images
+from robustbench_nas.training.examples import Examples
 from robustbench_nas.training.final import train
 from robustbench_nas.training.held_out import HeldOutCheck
 from robustbench_nas.training.view import find_view
@@ -29,8 +29,8 @@ from robustbench_nas.training.view import find_view
 
 def trial_stage(spec: TrialSpec, context: Context) -> tuple[TrialResult, float | None]:
     """The result, and the seconds that its training took without the judging."""
-    info, images = open_data(spec.data, context.data_dir)
-    rest, held = hold_out(images, spec.held_out, spec.split_seed)
+    info, examples = open_examples(spec.data, context.data_dir)
+    rest, held = examples.hold_out(spec.held_out, spec.split_seed)
     model = build_model(spec.network, info, seed=derive_seed(spec.seed, "weights"))
     if isinstance(spec.judge, TrialTraining):
         # This check is for the judging, and comes before the clock starts. The training makes its own.
@@ -54,7 +54,7 @@ def _trained(
     network: nn.Module,
     spec: TrialSpec,
     training: TrialTraining,
-    rest: Images,
+    rest: Examples,
     held: Images,
     classes: int,
     context: Context,
@@ -64,7 +64,7 @@ def _trained(
     model, wrapper = with_wrapper(network, training.defense, seed=spec.seed)
     model.to(device)
     may_mask = any(plugin and plugin.is_users for plugin in (spec.space, *spec.ops))
-    view = find_view(model, rest, spec.threat, classes, may_mask=may_mask)
+    view = find_view(model, rest.images, spec.threat, classes, may_mask=may_mask)
     try:
         trained = train(
             model,

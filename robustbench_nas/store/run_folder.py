@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 from pydantic import ValidationError
 
@@ -13,10 +14,11 @@ from robustbench_nas.core.manifest import STAGE_KEY, Manifest, PlannedStage
 from robustbench_nas.core.values import digest
 from robustbench_nas.store.atomic import remove_leftovers, write_atomically
 from robustbench_nas.store.locks import locked
-from robustbench_nas.store.migrations import from_format_1, from_format_2
-from robustbench_nas.store.migrations.from_format_1 import Spec
+from robustbench_nas.store.migrations import from_version_1
 from robustbench_nas.store.stage_folder import StageFolder
 from robustbench_nas.store.versions import read_stored, refuse_newer
+
+Spec = TypeVar("Spec")
 
 
 @dataclass(frozen=True)
@@ -45,8 +47,7 @@ class RunFolder:
 
     def as_stored(self, spec: Spec) -> Spec:
         """Returns `spec`, or the one under whose key an earlier release stored the same stage here."""
-        stages = self.root / "stages"
-        return from_format_2.spec_as_stored(from_format_1.spec_as_stored(spec, stages), stages)
+        return from_version_1.spec_as_stored(spec, self.root / "stages")
 
     def stored_keys(self) -> list[str]:
         """Lists every stage that has a folder, whether or not a plan uses it."""

@@ -11,9 +11,9 @@ from pydantic import BaseModel, ValidationError
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.manifest import Manifest
 from robustbench_nas.core.records import Record
-from robustbench_nas.store.migrations import from_format_1, from_format_2, from_format_3
+from robustbench_nas.store.migrations import from_format_1, from_format_2, from_format_3, from_version_1
 
-CHECKPOINT_FORMAT = 2
+CHECKPOINT_FORMAT = 3
 _STEPS: dict[type[BaseModel], list[Callable[[dict[str, Any], Path], None]]] = {
     Manifest: [lambda *_: None, from_format_2.manifest],
     Record: [from_format_1.record, from_format_2.record, from_format_3.record],
@@ -41,9 +41,13 @@ def checkpoint_state(saved: dict[str, Any], file: Path) -> dict[str, Any]:
     """The state in the loaded checkpoint `file`, as today's code saves it."""
     if saved["format"] > CHECKPOINT_FORMAT:
         raise InputError(f"{file} was written by a newer rbnas. Upgrade to resume it.")
+    state = saved["state"]
     if saved["format"] == 1:
-        return from_format_1.checkpoint_state(saved["state"], file.with_name("spec.json"))
-    return saved["state"]
+        state = from_format_1.checkpoint_state(state, file.with_name("spec.json"))
+    return state if saved["format"] == CHECKPOINT_FORMAT else from_version_1.checkpoint_state(state)
+
+
+todays_spec, todays_block = from_version_1.spec, from_version_1.block
 
 
 def refuse_newer(file: Path, model: type[BaseModel]) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import chain
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -37,14 +38,13 @@ class WeightAverage:
                 tensor.detach().copy_(self._averages[name])
             yield
 
-    def state_dict(self) -> dict[str, Tensor]:
-        averages = {f"module.{name}": average for name, average in self._averages.items()}
-        return averages | {"n_averaged": torch.tensor(self._steps)}
+    def state_dict(self) -> dict[str, Any]:
+        return {"averages": self._averages, "steps": self._steps}
 
-    def load_state_dict(self, state: dict[str, Tensor]) -> None:
-        self._steps = int(state["n_averaged"])
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._steps = state["steps"]
         for name, average in self._averages.items():
-            average.copy_(state.get(f"module.{name}", average))
+            average.copy_(state["averages"][name])
 
     def _tensors(self) -> Iterator[tuple[str, Tensor]]:
         tensors = chain(self._model.named_parameters(), self._model.named_buffers())

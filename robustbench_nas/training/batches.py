@@ -1,8 +1,7 @@
 """An epoch's batches. All that is random in them is drawn and copied to the device before the first step."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from operator import getitem
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -15,7 +14,10 @@ from robustbench_nas.data.mixing import Mixing
 from robustbench_nas.data.prefetch import prefetched
 from robustbench_nas.data.reading.extra_images import ExtraImages
 from robustbench_nas.data.splits import class_sizes
-from robustbench_nas.training.settings import LoopSettings
+from robustbench_nas.runtime.process_group import ProcessGroup
+from robustbench_nas.training.examples import Examples
+from robustbench_nas.training.settings import LoopSettings, TrainSettings
+from robustbench_nas.training.shards import Shard, shard_of
 
 _MOST_OVERSAMPLING = 50  # A class of a few images would otherwise take a large part of every batch.
 
@@ -25,27 +27,16 @@ class Batch(NamedTuple):
     y: Tensor
     """Labels, or a row of class probabilities for each image if images are mixed."""
     ids: Tensor
-    """Which image each one is. Extra images are numbered after the dataset's own."""
-
-
-class ExtraShare(NamedTuple):
-    images: ExtraImages
-    share: float
+    """Each image's row in the dataset. Extra images are numbered after the dataset's own."""
 
 
 def even_batches(rows: Tensor, batch_size: int) -> tuple[Tensor, ...]:
-    """Batches of nearly equal size. None is a lone image, which batch norm cannot take."""
+    """Batches whose sizes differ by one at most. None is a lone image, which batch norm cannot take."""
     return rows.tensor_split(max(1, min(math.ceil(len(rows) / batch_size), len(rows) // 2)))
 
 
-def equal_batches(rows: Tensor, batch_size: int) -> tuple[Tensor, ...]:
-    """As many batches as `even_batches` gives, all of one size. The first few rows fill up the last."""
-    count = len(even_batches(rows, batch_size))
-    return torch.cat([rows, rows[: -len(rows) % count]]).tensor_split(count)
-
-
 def on_device(parts: Sequence[Tensor], device: torch.device) -> tuple[Tensor, ...]:
-    """It takes one copy, however many parts there are."""
+    """Move the parts in one copy, however many there are."""
     return torch.cat(tuple(parts)).to(device).split([len(part) for part in parts])
 
 
@@ -69,17 +60,21 @@ def one_hot(labels: Tensor, classes: int) -> Tensor:
 class BatchSource:
     def __init__(
         self,
-        images: Images,
+        examples: Examples,
+        extra_images: ExtraImages | None,
         settings: LoopSettings,
         *,
         classes: int,
-        extra: ExtraShare | None,
         seed: int,
         device: torch.device,
     ) -> None:
-        self.images, self.settings, self.extra = images.to(device), settings, extra
-        self.classes, self.seed, self.device = classes, seed, device
-        self._height, self._width = first_images(images).shape[2:]
+        self._examples, self._images, self._extra = examples, examples.images.to(device), extra_images
+        self._settings, self._classes, self._seed, self._device = settings, classes, seed, device
+        # Classes are balanced by drawing with replacement, so the held-out images need not shorten an epoch.
+        self.images = settings.images_per_epoch(examples.total if settings.balance else len(examples.ids))
+        """How many images an epoch has."""
+        self.steps = len(even_batches(torch.arange(self.images), settings.batch_size))
+        self._height, self._width = first_images(examples.images).shape[2:]
         self._augmentation = Augmentation(
             pad=settings.pad,
             flip=settings.flip is True,
@@ -88,71 +83,80 @@ class BatchSource:
         )
         self._mixing = Mixing(mixup=settings.mixup, cutmix=settings.cutmix)
 
-    @property
-    def sizes(self) -> list[int]:
-        """Those of an epoch's batches."""
-        return list(
-            map(len, self._in_batches(torch.arange(self.settings.images_per_epoch(len(self.images)))))
-        )
+    def generator(self, name: str, epoch: int) -> torch.Generator:
+        return torch.Generator().manual_seed(derive_seed(self._seed, name, epoch))
 
-    def epoch(self, number: int, own: Callable[[int], range] = range) -> Iterator[Batch]:
-        """Of each batch, the rows that `own` names for its size."""
-        shuffler = torch.Generator().manual_seed(derive_seed(self.seed, "batches", number))
-        rows = self._in_batches(self._order(shuffler))
+    def epoch(
+        self, number: int, parts: int = 1, group: ProcessGroup | None = None, *, per_example: bool = False
+    ) -> Iterator[tuple[Batch, Shard]]:
+        """This process's rows of each batch.
+
+        A step keeps its shapes, so the first few images fill up the last batch. They do not for a defense
+        with state `per_example`, which sees each draw once, and gets an example's copies in one micro-batch.
+        """
+        settings, shuffler = self._settings, self.generator("batches", number)
+        order = self._order(shuffler)
+        rows = torch.cat([order, order[: 0 if per_example else -len(order) % self.steps]]).tensor_split(
+            self.steps
+        )
+        if self._extra:
+            rows = self._with_extra(rows, number)
+        if per_example:  # Extra images stay behind the dataset's own.
+            rows = tuple(batch.sort().values for batch in rows)
         sizes = [len(batch) for batch in rows]
-        # On the CPU, stored results depend on the order of these draws.
-        draws = [
-            self._augmentation.draw(count, self._height, self._width, shuffler)
-            for count in (sizes if self.device.type == "cpu" else [sum(sizes)])
+        shards = [
+            shard_of(len(one), parts, group or ProcessGroup(), one if per_example else None) for one in rows
         ]
-        by_batch: Sequence[Tensor] = torch.cat(draws).to(self.device).split(sizes)
-        cuts = [slice(span.start, span.stop) for span in map(own, sizes)]
-        # A process reads only its own images, unless other images are joined or mixed with them.
-        if not (self.extra or self.settings.mixes_images):
-            rows, by_batch = (tuple(map(getitem, parts, cuts)) for parts in (rows, by_batch))
-            cuts = [slice(None)] * len(cuts)
-        batches = self._with_extra(rows, self.extra, number) if self.extra else self._own(rows)
-        augmented: Iterator[Batch] = (
-            batch._replace(x=self._augmentation.apply(batch.x, drawn))
-            for batch, drawn in zip(batches, by_batch, strict=True)
+        # A process reads only its own images, unless others are mixed into them.
+        read = [slice(None) if settings.mixes_images else shard.rows for shard in shards]
+        draws = self._augmentation.draw(sum(sizes), self._height, self._width, shuffler).to(self._device)
+        batches: Iterator[Batch] = (
+            batch._replace(x=self._augmentation.apply(batch.x, drawn[own]))
+            for batch, drawn, own in zip(
+                self._loaded([batch[own] for batch, own in zip(rows, read, strict=True)]),
+                draws.split(sizes),
+                read,
+                strict=True,
+            )
         )
-        if self.settings.mixes_images:
-            augmented = self._mixed(augmented, sizes, number)
-        for batch, cut in zip(augmented, cuts, strict=True):
-            yield Batch(*(column[cut] for column in batch))
-
-    def _in_batches(self, rows: Tensor) -> tuple[Tensor, ...]:
-        """A GPU needs one shape for its autotuner. Stored results of the CPU need these very batches."""
-        return (even_batches if self.device.type == "cpu" else equal_batches)(rows, self.settings.batch_size)
+        return zip(
+            self._mixed(batches, shards, number) if settings.mixes_images else batches, shards, strict=True
+        )
 
     def _order(self, shuffler: torch.Generator) -> Tensor:
-        count = self.settings.images_per_epoch(len(self.images))
-        if not self.settings.balance:
-            return torch.randperm(len(self.images), generator=shuffler)[:count]
-        sizes = class_sizes(self.images.labels).double()
+        if not self._settings.balance:
+            return torch.randperm(len(self._images), generator=shuffler)[: self.images]
+        sizes = class_sizes(self._images.labels).double()
         chances = (sizes.max() / sizes).clamp(max=_MOST_OVERSAMPLING)
-        return torch.multinomial(chances, count, replacement=True, generator=shuffler)
+        return torch.multinomial(chances, self.images, replacement=True, generator=shuffler)
 
-    def _own(self, rows: Sequence[Tensor]) -> Iterator[Batch]:
-        labels = on_device([self.images.labels[batch] for batch in rows], self.device)
-        return map(Batch, pixel_batches(self.images, rows, self.device), labels, on_device(rows, self.device))
-
-    def _with_extra(self, rows: Sequence[Tensor], extra: ExtraShare, number: int) -> Iterator[Batch]:
-        """Extra images, drawn with replacement, take the place of their share of each batch."""
-        counts = [min(max(1, round(extra.share * len(batch))), len(batch) - 1) for batch in rows]
-        generator = torch.Generator().manual_seed(derive_seed(self.seed, "extra images", number))
-        drawn = torch.randint(len(extra.images), (sum(counts),), generator=generator)
-        own = self._own([batch[count:] for batch, count in zip(rows, counts, strict=True)])
-        others = map(
-            Batch,
-            (extra.images.batch(batch, self.device) for batch in drawn.split(counts)),
-            extra.images.labels_at(drawn).to(self.device).split(counts),
-            (drawn + len(self.images)).to(self.device).split(counts),
+    def _with_extra(self, rows: Sequence[Tensor], number: int) -> tuple[Tensor, ...]:
+        """Extra images, drawn with replacement and numbered after the others, take a part of each batch."""
+        settings = self._settings
+        assert self._extra and isinstance(settings, TrainSettings)
+        counts = [min(max(1, round(settings.extra_share * len(batch))), len(batch) - 1) for batch in rows]
+        drawn = torch.randint(
+            len(self._extra), (sum(counts),), generator=self.generator("extra images", number)
         )
-        return (Batch(*map(torch.cat, zip(*pair, strict=True))) for pair in zip(own, others, strict=True))
+        others = (drawn + len(self._images)).split(counts)
+        return tuple(torch.cat([batch[len(more) :], more]) for batch, more in zip(rows, others, strict=True))
 
-    def _mixed(self, batches: Iterator[Batch], sizes: list[int], number: int) -> Iterator[Batch]:
-        seed = derive_seed(self.seed, "mixing", number)
-        draws = self._mixing.draw(sum(sizes), self._height, self._width, seed).to(self.device)
-        for batch, drawn in zip(batches, draws.split(sizes), strict=True):
-            yield Batch(*self._mixing.apply(batch.x, one_hot(batch.y, self.classes), drawn), batch.ids)
+    def _loaded(self, rows: Sequence[Tensor]) -> Iterator[Batch]:
+        images, extra, device, every = self._images, self._extra, self._device, torch.cat(tuple(rows))
+        is_own, own = every < len(images), every.clamp(max=len(images) - 1)
+        labels = images.labels[own]
+        ids = torch.where(is_own, self._examples.ids[own], every - len(images) + self._examples.total)
+        pixels = pixel_batches(images, [batch[batch < len(images)] for batch in rows], device)
+        if extra:
+            labels[~is_own] = extra.labels_at(every[~is_own] - len(images))
+            more = (extra.batch(batch[batch >= len(images)] - len(images), device) for batch in rows)
+            pixels = map(torch.cat, zip(pixels, more, strict=True))
+        sizes = [len(batch) for batch in rows]
+        return map(Batch, pixels, labels.to(device).split(sizes), ids.to(device).split(sizes))
+
+    def _mixed(self, batches: Iterator[Batch], shards: list[Shard], number: int) -> Iterator[Batch]:
+        sizes, seed = [shard.size for shard in shards], derive_seed(self._seed, "mixing", number)
+        draws = self._mixing.draw(sum(sizes), self._height, self._width, seed).to(self._device)
+        for batch, drawn, shard in zip(batches, draws.split(sizes), shards, strict=True):
+            mixed = *self._mixing.apply(batch.x, one_hot(batch.y, self._classes), drawn), batch.ids
+            yield Batch(*(column[shard.rows] for column in mixed))

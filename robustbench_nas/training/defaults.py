@@ -4,6 +4,8 @@ Each function gives the keys that it chose. docs/training.md has the rules and t
 """
 
 import math
+from collections.abc import Callable, Sequence
+from statistics import median_low
 from typing import Any
 
 from robustbench_nas.core.threat import ThreatModel
@@ -43,7 +45,12 @@ def for_data(written: LoopSettings, data: DataTraits) -> Keys:
 
 
 def for_training(
-    written: TrainSettings, data: DataTraits, network: NetworkTraits, threat: ThreatModel
+    written: TrainSettings,
+    data: DataTraits,
+    network: NetworkTraits,
+    threat: ThreatModel,
+    *,
+    in_grid: bool = False,
 ) -> Keys:
     held_out = written.held_out_images(data.images)
     available = data.images - held_out
@@ -65,11 +72,9 @@ def for_training(
         # Crops cost a short training more than they gain.
         "pad": data.side // 8 if passes >= 25 and data.side >= 16 else data.side // 16 if passes >= 10 else 0,
         "held_out": held_out,
-        "keep": "auto",
-        "recover": True,
     }
-    if written.schedule == "one-cycle":
-        del rest["warmup"]  # That schedule has its own.
+    # A grid's column must mean its defense, while the user of a lone training wants a good model.
+    rest |= {"keep": "best", "on_escape": "warn"} if in_grid else {"keep": "auto", "recover": True}
     if written.model_fields_set & {"milestones", "step_factor"}:
         rest["schedule"] = "step"
     keys |= _left_out(written, rest)
@@ -78,6 +83,21 @@ def for_training(
     if keys.get("pad"):
         keys |= _left_out(written, {"pad_mode": "reflect"})
     return keys
+
+
+def typical_of(compared: Sequence[TrainSettings]) -> TrainSettings:
+    """Settings whose optimiser suits all that a sweep or candidates compare, so that they share one."""
+    picks: dict[str, Callable[..., Any]] = {
+        "lr": median_low,
+        "batch_size": median_low,
+        "weight_decay": max,
+        "nesterov": max,
+        "cycle_momentum": max,
+    }
+    written = [key for key in picks if key in compared[0].model_fields_set]
+    return compared[0].model_copy(
+        update={key: picks[key](getattr(one, key) for one in compared) for key in written}
+    )
 
 
 def for_shared_weights(written: LoopSettings, data: DataTraits) -> Keys:

@@ -53,8 +53,8 @@ def collapse(epochs: Sequence[Epoch], kept: int, best: int, at_chance: Collectio
             continue
         if peak - epoch.robust > ALARMING_GAP:
             message = (
-                f"Held-out PGD accuracy fell from {peak:.1%} to {epoch.robust:.1%} in epoch {number}: "
-                f"it learned to beat its training attack alone. {outcome}"
+                f"Catastrophic overfitting: held-out PGD accuracy fell from {peak:.1%} to "
+                f"{epoch.robust:.1%} in epoch {number}. It beats its training attack alone. {outcome}"
             )
             return [Code.TRAINING_COLLAPSED(message)]
         if number not in at_chance:  # One answer for all images is robust, and nothing to fall from.
@@ -71,7 +71,7 @@ def fall(history: History, held_out: int) -> str | None:
     return f"held-out PGD accuracy had fallen from {peak:.1%} to {now:.1%}" if has_fallen else None
 
 
-def fooling(review: Review, threat: ThreatModel, to_beat: float = 0.0) -> str | None:
+def overfitting(review: Review, threat: ThreatModel, to_beat: float = 0.0) -> str | None:
     """Describes catastrophic overfitting: a strong attack leaves far fewer images than a weak one does.
 
     Such a gap often closes by itself. Unless it is vast, it passes while the strong result is over `to_beat`.
@@ -101,16 +101,16 @@ def uselessness(review: Review, threat: ThreatModel, *, was_strengthened: bool) 
         was_strengthened
         and robustness
         and robustness.strong < answers.chance
-        and (sign := fooling(review, threat))
+        and (sign := overfitting(review, threat))
     ):
         return (
-            f"The training failed, although its attack was strengthened: {sign}. Give the defense more "
-            "steps, or lower eps."
+            f"The training failed by catastrophic overfitting, although its attack was strengthened: {sign}. "
+            "Give the defense more steps, or lower eps."
         )
     return None
 
 
-def of_the_kept_weights(review: Review, *, is_short: bool) -> list[Caveat]:
+def of_the_kept_weights(review: Review, threat: ThreatModel, *, is_short: bool) -> list[Caveat]:
     answers, found = review
     if answers.class_mean < answers.chance + 0.1 * (1 - answers.chance):
         message = (
@@ -120,11 +120,13 @@ def of_the_kept_weights(review: Review, *, is_short: bool) -> list[Caveat]:
         return [Code.TRAINING_NEAR_CHANCE(message)]
     if found and found.quick - found.strong > ALARMING_GAP:
         message = (
-            f"The kept weights have {found.quick:.1%} under {PGD_STEPS} PGD steps, but {found.strong:.1%} "
-            "under stronger attacks: the network learned to beat large steps alone. "
+            f"Catastrophic overfitting: the kept weights have {found.quick:.1%} under {PGD_STEPS} PGD steps, "
+            f"but {found.strong:.1%} under stronger attacks. The network learned to beat large steps alone. "
             'Set train.check = "thorough" to choose the epoch by small steps too, or train with more steps.'
         )
         return [Code.TRAINING_CHECK_FOOLED(message)]
+    if sign := overfitting(review, threat):
+        return [Code.TRAINING_CHECK_FOOLED(f"Catastrophic overfitting: {sign}. Train with more steps.")]
     if found and found.strong < answers.chance / 2 and not is_short:
         message = (
             f"The kept weights have {found.strong:.1%} under attack, where guessing gives "
@@ -140,7 +142,7 @@ def failed_check(name: str, error: Exception) -> Caveat:
     return Code.TRAINING_UNCHECKED(message)
 
 
-def escape(number: int, in_eval_mode: float, in_train_mode: float) -> Caveat | None:
+def mode_gap(number: int, in_eval_mode: float, in_train_mode: float) -> Caveat | None:
     """Whether, after epoch `number`, examples made in eval mode have stopped hurting in train mode."""
     if in_train_mode - in_eval_mode <= ALARMING_GAP:
         return None
@@ -152,9 +154,9 @@ def escape(number: int, in_eval_mode: float, in_train_mode: float) -> Caveat | N
     return Code.TRAINING_ESCAPED_ATTACK(message)
 
 
-def switched(escape: Caveat) -> Caveat:
+def switched(gap: Caveat) -> Caveat:
     message = (
-        f"{escape.message.removesuffix(_HINT)}From then on the attack ran in train mode. "
+        f"{gap.message.removesuffix(_HINT)}From then on the attack ran in train mode. "
         'Give the defense mode=train to start so, or set train.on_escape = "warn" to keep eval mode.'
     )
     return Code.TRAINING_SWITCHED_MODE(message)

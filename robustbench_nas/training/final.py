@@ -1,43 +1,41 @@
 """Training a fixed network to the end, and keeping the weights of its best and its last epoch."""
 
 import logging
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+import math
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from copy import deepcopy
 from typing import Any, NamedTuple
 
-import torch
 from torch import nn
 
 from robustbench_nas.attacks.learned.attacker import attacker_of
 from robustbench_nas.core.component import Component
-from robustbench_nas.core.errors import DivergedError
+from robustbench_nas.core.errors import DivergedError, InputError
 from robustbench_nas.core.results import Epoch, ModelResult
 from robustbench_nas.core.stopwatch import Stopwatch
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.core.values import derive_seed
 from robustbench_nas.data.images import Images
-from robustbench_nas.data.reading.extra_images import ExtraImages
-from robustbench_nas.data.splits import hold_out
-from robustbench_nas.defenses.protocol import Defense, is_adversarial
+from robustbench_nas.defenses.protocol import is_adversarial
 from robustbench_nas.models.borrowing import kept_as_it_is
 from robustbench_nas.models.cost import count_parameters
 from robustbench_nas.runtime.self_check import proven
+from robustbench_nas.runtime.torch_internals import is_batch_norm
 from robustbench_nas.training import diagnosis
 from robustbench_nas.training.averaging import WeightAverage
-from robustbench_nas.training.batches import ExtraShare, first_images
+from robustbench_nas.training.batches import first_images
 from robustbench_nas.training.checkpoints import Checkpoints
-from robustbench_nas.training.curves import curves_in
+from robustbench_nas.training.curves import Curves
 from robustbench_nas.training.defaults import is_large
+from robustbench_nas.training.examples import Examples
 from robustbench_nas.training.history import History, Weights
-from robustbench_nas.training.parts import Sharing
 from robustbench_nas.training.recovery import Recovery
 from robustbench_nas.training.review import Review
 from robustbench_nas.training.settings import TrainSettings
 from robustbench_nas.training.threshold_stem import threshold_stem
 from robustbench_nas.training.trainer import Trainer
-from robustbench_nas.training.view import View
-from robustbench_nas.training.watch import Watch
+from robustbench_nas.training.validator import Validator
 
 log = logging.getLogger("robustbench_nas")
 FEWEST_IMAGES = 2000
@@ -49,177 +47,149 @@ class Trained(NamedTuple):
     weights: dict[int, Weights]
     """Those of the best epoch and of the last, by their numbers."""
     seconds_per_epoch: float | None
-    failure: str | None
-    """Why the kept weights are useless, if they are."""
 
 
-def split_for(images: Images, settings: TrainSettings, seed: int) -> tuple[Images, Images | None]:
-    """The images to train on, and those that are held out."""
-    held_out = settings.held_out_images(len(images))
-    return hold_out(images, held_out, derive_seed(seed, "hold out")) if held_out else (images, None)
+def split_for(examples: Examples, settings: TrainSettings, seed: int) -> tuple[Examples, Images | None]:
+    """The examples to train on, and the images that are held out."""
+    held_out = settings.held_out_images(len(examples.ids))
+    return examples.hold_out(held_out, derive_seed(seed, "hold out")) if held_out else (examples, None)
 
 
 def train(
-    *arguments: Any,
-    checkpoints: Checkpoints,
-    progress: Callable[[float], None],
-    last_check: bool = True,
-    **options: Any,
-) -> Trained:
-    """The other arguments are those of `prepared`."""
-    with prepared(*arguments, **options) as training:
-        return training.lead(checkpoints, progress, last_check)
-
-
-@contextmanager
-def prepared(
     model: nn.Module,
-    images: Images,
+    examples: Examples,
     defense: Component,
     threat: ThreatModel,
     settings: TrainSettings,
     *,
     seed: int,
-    device: torch.device,
-    classes: int | None = None,
-    extra_images: ExtraImages | None = None,
-    view: View = View(),  # noqa: B008 (It is frozen.)
-    keeps_scales: bool = False,
-    wrapper: Defense | None = None,
-    sharing: Sharing | None = None,
-) -> Iterator["FinalTraining"]:
-    """A training of `model`, in place."""
-    images, held = split_for(images, settings, seed)
+    checkpoints: Checkpoints,
+    progress: Callable[[float], None],
+    finer: int = 1,
+    keeps_defense: bool = False,
+    last_check: bool = True,
+    **options: Any,
+) -> Trained:
+    """Train `model` in place. It ends with the kept epoch's weights. The `options` are those of `Trainer`.
+
+    For want of memory, each micro-batch may be cut into `finer` ones. Only a caller that evaluates the model
+    itself may leave the `last_check` out.
+    """
+    examples, held = split_for(examples, settings, seed)
     trainer = Trainer(
-        model,
-        images,
-        defense,
-        threat,
-        settings,
-        epochs=settings.epochs,
-        seed=seed,
-        device=device,
-        classes=classes,
-        extra=ExtraShare(extra_images, settings.extra_share) if extra_images else None,
-        view=view,
-        keeps_scales=keeps_scales,
-        wrapper=wrapper,
-        sharing=sharing,
+        model, examples, defense, threat, settings, epochs=settings.epochs, seed=seed, **options
     )
     with (
         threshold_stem(model) if settings.threshold_stem else nullcontext(),
-        proven(model, first_images(images), device, training=True),
+        proven(model, first_images(examples.images), trainer.device, training=True),
     ):
-        training = FinalTraining(trainer, images, held, settings)
-        if extra_images and extra_images.left_out:
+        training = FinalTraining(trainer, examples.images, held, settings, keeps_defense)
+        training.cut_batches(settings.batch_parts, finer)
+        if (extra_images := options.get("extra_images")) and extra_images.left_out:
             training.history.warnings.append(diagnosis.leaked_extra_images(extra_images.left_out))
-        yield training
+        training.run(checkpoints, progress)
+        return training.finish(last_check)
 
 
 class FinalTraining:
+    """Every process runs it and comes to the same decisions. Only the first writes."""
+
     def __init__(
-        self, trainer: Trainer, images: Images, held: Images | None, settings: TrainSettings
+        self,
+        trainer: Trainer,
+        images: Images,
+        held: Images | None,
+        settings: TrainSettings,
+        keeps_defense: bool,
     ) -> None:
         self.trainer, self.settings = trainer, settings
         self.history = History(is_adversarial(trainer.defense))
-        self.watch = Watch(trainer, images, held, settings, self.history)
+        self.validator = Validator(trainer, images, held, settings, self.history)
         self.attacker = attacker_of(trainer.defense) or nn.Module()
         self.stopwatch = Stopwatch()
-        self.is_short = settings.epochs * trainer.images < FEWEST_IMAGES
+        self.is_short = settings.epochs * trainer.batches.images < FEWEST_IMAGES
         self.average = WeightAverage(trainer.model, settings) if settings.average else None
         if self.average:
             trainer.after_step = self.average.update
-        recovers = settings.recover and not self.is_short
-        self.recovery = Recovery(trainer, self._state, self._go_back_to) if recovers else None
+        self.recovery = None
+        if settings.recover and not self.is_short:
+            self.recovery = Recovery(trainer, self._state, self._go_back_to, keeps_defense=keeps_defense)
         self._last_review: Review | None = None
-        self._most_parts, self._norms_saw_less = trainer.cut.count, trainer.norms_see_less
-        if settings.compile:
-            trainer.compile()
+        self._ran_out_of_memory = False
 
-    def lead(self, checkpoints: Checkpoints, progress: Callable[[float], None], last_check: bool) -> Trained:
-        """The model ends with the kept epoch's weights. Curves go beside the checkpoint.
+    def cut_batches(self, parts: int, finer: int = 1) -> None:
+        """Have at least so many micro-batches, and equally many in each process."""
+        trainer, processes = self.trainer, self.trainer.group.size
+        trainer.parts = max(trainer.parts, finer * processes * math.ceil(parts / processes))
+        self._ran_out_of_memory |= finer > 1
+        if self.settings.sync_batch_norm and self.settings.batch_size < 2 * trainer.parts:
+            raise InputError(
+                f"train.sync_batch_norm needs two images in each of a batch's {trainer.parts} parts."
+            )
 
-        Only a caller that judges the model itself may leave the `last_check` out.
-        """
-        self._run(checkpoints, progress)
-        return self._finish(checkpoints, last_check)
-
-    def follow(self) -> None:
-        """Take part in the leader's epochs and checks, from its state. It alone decides and saves."""
-        while order := self.trainer.team.hear():
-            if "state" in order:
-                self.trainer.take_briefing(order)
-            elif "check" in order:
-                self.watch.checks.follow(order)
-            else:
-                with suppress(DivergedError):
-                    self.trainer.run_epoch(order["epoch"])
-
-    def _run(self, checkpoints: Checkpoints, progress: Callable[[float], None]) -> None:
-        settings, history = self.settings, self.history
+    def run(self, checkpoints: Checkpoints, progress: Callable[[float], None]) -> None:
+        """Train the epochs that are left. The curves go beside the checkpoint."""
+        settings, history, writes = self.settings, self.history, self.trainer.group.rank == 0
         if saved := checkpoints.restore():
             self._load(saved)
             if self.recovery:
                 self.recovery.load_state_dict(saved["recovery"])
-            parts, saw_less = saved.get("parts", (1, False))
-            self._most_parts = max(self._most_parts, parts)
-            self._norms_saw_less |= saw_less
-            self.watch.switch_mode_if_escaped()
+            # Batch norm should go on with batches of the size that it has had.
+            self.cut_batches(saved["parts"])
+            self._ran_out_of_memory |= saved["ran out of memory"]
+            self.validator.switch_mode_if_warned()
             log.info("Resuming after epoch %d.", len(history.epochs))
         checkpoints.leave_out_warm_up()
-        while len(history.epochs) < settings.epochs:
-            with curves_in(checkpoints.path.parent, settings, history.epochs) as write_curves:
-                for number in range(len(history.epochs) + 1, settings.epochs + 1):
-                    self._advance(number)
-                    if went_on := len(history.epochs) == number:
-                        write_curves(number, history.epochs[-1])
+        with Curves(checkpoints.path.parent, settings) as curves:
+            while (number := len(history.epochs) + 1) <= settings.epochs:
+                self._advance(number)
+                if writes:
+                    curves.write(history.epochs)
                     if checkpoints.due():
                         self._save(checkpoints)
                     progress(len(history.epochs) / settings.epochs)
-                    if not went_on:
-                        break
 
-    def _finish(self, checkpoints: Checkpoints, last_check: bool) -> Trained:
-        trainer, history, watch, last = self.trainer, self.history, self.watch, self.settings.epochs
+    def finish(self, last_check: bool) -> Trained:
+        trainer, history, validator, last = self.trainer, self.history, self.validator, self.settings.epochs
         weights = {history.best: history.best_weights} if history.best_weights else {}
         if last not in weights:
             weights[last] = self._weights()
         kept = self._kept_epoch()
         with kept_as_it_is(trainer.model):
             trainer.model.load_state_dict(weights[kept]["model"])
-            loss, review = watch.held_out_loss(), self._last_review if kept == last else None
+            loss, review = validator.held_out_loss(), self._last_review if kept == last else None
             if last_check and review is None:
-                review = watch.review(thorough=True)
-        warnings = watch.warnings(kept) + (self.recovery.warnings if self.recovery else [])
-        warnings += diagnosis.of_the_kept_weights(review, is_short=self.is_short) if review else []
-        if self._norms_saw_less:
-            warnings.append(diagnosis.smaller_parts(self._most_parts))
-        failure = None
+                review = validator.review(thorough=True)
+        warnings, failure = validator.warnings(kept) + (self.recovery.warnings if self.recovery else []), None
+        warnings += (
+            diagnosis.of_the_kept_weights(review, trainer.threat, is_short=self.is_short) if review else []
+        )
+        if self._ran_out_of_memory and any(map(is_batch_norm, trainer.model.modules())):
+            warnings.append(diagnosis.smaller_parts(trainer.parts))
         if review and not self.is_short:
             failure = diagnosis.uselessness(
                 review, trainer.threat, was_strengthened=trainer.adjustment.added_steps > 0
             )
-        if failure:
-            self._save(checkpoints)  # The same command then fails at once, and not after another training.
         result = ModelResult(
             parameters=count_parameters(trainer.model),
             epochs=tuple(history.epochs),
             kept_epoch=kept,
-            best_epoch=history.best if watch.held_out and history.best_weights else None,
+            best_epoch=history.best if validator.held_out and history.best_weights else None,
             held_out_loss=loss,
-            processes=trainer.team.size,
-            batch_parts=self._most_parts,
+            processes=trainer.group.size,
+            batch_parts=trainer.parts,
+            failure=failure,
             warnings=tuple(warnings),
         )
         trainer.model.train().load_state_dict(weights[kept]["model"])
-        return Trained(result, weights, self.stopwatch.pace, failure)
+        return Trained(result, weights, self.stopwatch.pace)
 
     def _kept_epoch(self) -> int:
-        if self.settings.keep == "last" or not self.watch.held_out:
+        if self.settings.keep == "last" or not self.validator.held_out:
             return self.settings.epochs
         if self.settings.keep == "best":
             return self.history.best
-        return self.history.last_unless_worse(self.watch.held_out)
+        return self.history.last_unless_worse(self.validator.held_out)
 
     def _state(self) -> dict[str, Any]:
         average = self.average.state_dict() if self.average else {}
@@ -227,9 +197,8 @@ class FinalTraining:
 
     def _save(self, checkpoints: Checkpoints) -> None:
         recovery = self.recovery and self.recovery.state_dict()
-        checkpoints.save(
-            self._state() | {"recovery": recovery, "parts": (self._most_parts, self._norms_saw_less)}
-        )
+        parts = {"parts": self.trainer.parts, "ran out of memory": self._ran_out_of_memory}
+        checkpoints.save(self._state() | {"recovery": recovery} | parts)
 
     def _load(self, state: dict[str, Any]) -> None:
         self.trainer.load_state_dict(state["trainer"])
@@ -241,12 +210,12 @@ class FinalTraining:
         """The warnings stay, as does a switch of the attack's mode that one of them tells of."""
         self._load(state | {"warnings": self.history.state_dict()["warnings"]})
 
-    def _judged(self) -> AbstractContextManager[None]:
+    def _averaged(self) -> AbstractContextManager[None]:
         """Meanwhile the model has the weights that are checked and kept."""
         return self.average.applied() if self.average else nullcontext()
 
     def _weights(self) -> Weights:
-        with self._judged():
+        with self._averaged():
             state = self.trainer.model.train().state_dict()
             return deepcopy(Weights(model=state, attacker=self.attacker.state_dict()))
 
@@ -265,29 +234,27 @@ class FinalTraining:
 
     def _run_epoch(self, number: int) -> Epoch:
         trainer = self.trainer
-        trainer.brief_team(to_train=True)
-        trainer.team.tell({"epoch": number - 1})
         with self.stopwatch.lap():
             loss = trainer.run_epoch(number - 1)
-        self.watch.for_escape(number)
-        with self._judged():
-            return self.watch.epoch(number, loss).model_copy(update={"logged": trainer.logged})
+        self.validator.compare_modes(number)
+        with self._averaged():
+            return self.validator.epoch(number, loss).model_copy(update={"logged": trainer.logged})
 
     def _go_back_if_failed(self, number: int) -> None:
         recovery, is_last = self.recovery, number == self.settings.epochs
-        fall = diagnosis.fall(self.history, self.watch.held_out)
+        fall = diagnosis.fall(self.history, self.validator.held_out)
         if not (recovery and recovery.is_due(number, has_fallen=bool(fall and recovery.can_strengthen))):
             return
-        with self._judged():
+        with self._averaged():
             # Under a small eps, a network hardly ever hides from PGD what other attacks would find.
-            review = self.watch.review(thorough=is_last or is_large(self.trainer.threat))
+            review = self.validator.review(thorough=is_last or is_large(self.trainer.threat))
         if review and review.answers.is_constant and review.answers.is_at_chance:
             recovery.go_back(number, "unstable", "the network gave one answer for all images")
         elif recovery.can_strengthen and (
             sign := fall
-            or (review and diagnosis.fooling(review, self.trainer.threat, recovery.to_beat(is_last)))
+            or (review and diagnosis.overfitting(review, self.trainer.threat, recovery.to_beat(is_last)))
         ):
-            recovery.go_back(number, "fooled", sign)
+            recovery.go_back(number, "overfitted", sign)
         else:
             recovery.approve(number, review.robustness.strong if review and review.robustness else 0.0)
             self._last_review = review if is_last else None

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import torch
@@ -20,17 +20,16 @@ from robustbench_nas.data.splits import class_sizes
 from robustbench_nas.defenses.adversarial import pgd_examples
 from robustbench_nas.models.borrowing import kept_as_it_is
 from robustbench_nas.runtime.devices import autotuned
+from robustbench_nas.runtime.process_group import ProcessGroup
 from robustbench_nas.runtime.seeding import seeded_globals
 from robustbench_nas.training.batches import even_batches, on_device, pixel_batches
-from robustbench_nas.training.cut import Cut
-from robustbench_nas.training.whole_draws import WholeDraws
 
 _SMALL_STEPS = 40
-_SMALL_STEP = 1 / 30  # This is a share of eps. On MNIST it gives the usual 40 steps of 0.01.
+_SMALL_STEP = 1 / 30  # This is a fraction of eps. On MNIST it gives the usual 40 steps of 0.01.
 
 _NEARLY_ALL = 0.95
 Measure = Callable[[Tensor, Tensor, ImageGenerator], Sequence[Tensor]]
-"""From images and labels, it gives some figures for each image."""
+"""From images and labels, it gives some results for each image."""
 
 
 class Answers(NamedTuple):
@@ -60,23 +59,17 @@ class HeldOutCheck:
         seed: int,
         device: torch.device,
         balanced: bool = False,
-        cut: Cut | None = None,
+        group: ProcessGroup | None = None,
     ) -> None:
-        """If it is `balanced`, every class counts alike in its figures, whatever its size.
+        """If it is `balanced`, every class counts alike in its results, whatever its size.
 
-        Every process of the `cut`'s team must make the same calls.
+        The processes of the `group` take turns with the batches, and all must make the same calls.
         """
         self.images, self.threat, self.device = images.to(device), threat, device
-        self.seed, cut = derive_seed(seed, "held-out check"), cut or Cut()
+        self.seed, self._group = derive_seed(seed, "held-out check"), group or ProcessGroup()
         # The order is shuffled, because the search network normalises by each batch's own statistics.
         order = torch.randperm(len(images), generator=torch.Generator().manual_seed(self.seed))
-        batches = even_batches(order, batch_size)
-        self._sizes = [len(batch) for batch in batches]
-        # Parts stay about as large as in training, since batch norm in train mode reads all of one.
-        self._cut = replace(cut, count=min(cut.count, math.ceil(cut.count * self._sizes[0] / batch_size)))
-        self._rows = [
-            batch[rows.start : rows.stop] for batch in batches for rows, _ in self._cut.parts(len(batch))
-        ]
+        self._rows = even_batches(order, batch_size)
         self._ids = on_device(self._rows, device)
         self._labels = on_device([images.labels[rows] for rows in self._rows], device)
         self._truth = images.labels[order]
@@ -85,7 +78,7 @@ class HeldOutCheck:
 
     def answers(self, model: nn.Module) -> Answers:
         with torch.no_grad():
-            (predicted,) = self._figures(model, lambda x, *_: [model(x).argmax(1)]).long()
+            (predicted,) = self._per_image(model, lambda x, *_: [model(x).argmax(1)]).long()
         correct, classes = predicted == self._truth, len(self._truth.unique())
         return Answers(
             accuracy=self._mean(correct),
@@ -108,13 +101,14 @@ class HeldOutCheck:
                 correct &= self._withstands_small_steps(model, x, y, generator, is_random)
             return [correct]
 
-        return self._mean(*self._figures(model, measure))
+        return self._mean(*self._per_image(model, measure))
 
     def accuracy_under(self, model: nn.Module, attack: Callable[..., Tensor]) -> float:
         def measure(x: Tensor, y: Tensor, generator: ImageGenerator) -> list[Tensor]:
             return [_correct(model, attack(model, x, y, self.threat, generator), y)]
 
-        return self._mean(*self._figures(model, measure))
+        # An attack may change its batch's size from call to call, and each size would be tuned anew.
+        return self._mean(*self._per_image(model, measure, keeps_shapes=False))
 
     def measures(self, model: nn.Module, *, pgd_steps: int) -> Measures:
         def measure(x: Tensor, y: Tensor, generator: ImageGenerator) -> list[Tensor]:
@@ -123,7 +117,7 @@ class HeldOutCheck:
                 logits = model(x_adv)
             return [_correct(model, x, y).float(), (logits.argmax(1) == y).float(), cross_entropy(logits, y)]
 
-        clean, robust, loss = map(self._mean, self._figures(model, measure))
+        clean, robust, loss = map(self._mean, self._per_image(model, measure))
         if not math.isfinite(loss):
             raise DivergedError(f"The loss on held-out images is {loss}. Try a lower lr.")
         return Measures(clean=clean, robust=robust, loss=loss)
@@ -136,7 +130,7 @@ class HeldOutCheck:
             with kept_as_it_is(model):  # Train mode moves batch norm's statistics.
                 return [_correct(model.train(mode), x_adv, y) for mode in (False, True)]
 
-        in_eval_mode, in_train_mode = self._figures(model, measure, batches=2).float().mean(1).tolist()
+        in_eval_mode, in_train_mode = self._per_image(model, measure, batches=2).float().mean(1).tolist()
         return in_eval_mode, in_train_mode
 
     def near_chance(self, accuracy: float) -> bool:
@@ -149,28 +143,37 @@ class HeldOutCheck:
             return [torch.isclose(model(x), model(x), rtol=1e-3, atol=1e-4, equal_nan=True).all(1)]
 
         with torch.no_grad():
-            return not self._figures(model, measure, batches=1).all()
+            return not self._per_image(model, measure, batches=1).all()
 
     def _mean(self, values: Tensor) -> float:
         return float((values.double() * self._weights).sum() / self._weights.sum())
 
-    def _figures(self, model: nn.Module, measure: Measure, batches: int | None = None) -> Tensor:
-        """On the CPU, a row for each figure and a column for each image of the first `batches`, or of all."""
+    def _per_image(
+        self, model: nn.Module, measure: Measure, batches: int | None = None, *, keeps_shapes: bool = True
+    ) -> Tensor:
+        """On the CPU, a row for each result and a column for each image of the first `batches`, or of all."""
+        group, sizes = self._group, [len(rows) for rows in self._rows[:batches]]
+        own = range(group.rank, len(sizes), group.size)
+
+        def measured() -> Tensor:
+            # A process without a batch repeats the first, to learn how many results there are.
+            numbers, found = own or [0], {}
+            pixels = pixel_batches(self.images, [self._rows[number] for number in numbers], self.device)
+            for number, x in zip(numbers, pixels, strict=True):
+                with seeded_globals(derive_seed(self.seed, number), self.device):
+                    generator = ImageGenerator(self.seed, self._ids[number])
+                    found[number] = torch.stack(list(measure(x, self._labels[number], generator)))
+            blank = torch.zeros_like(found[numbers[0]][:, :1])
+            columns = [
+                found[number] if number in own else blank.expand(-1, size)
+                for number, size in enumerate(sizes)
+            ]
+            return torch.cat(columns, 1).cpu().double()
+
         model.eval()
-        pixels = pixel_batches(self.images, self._rows, self.device)
-        inputs = zip(pixels, self._labels, (ImageGenerator(self.seed, ids) for ids in self._ids), strict=True)
-        found, draws = [], WholeDraws(self.device)
-        with seeded_globals(self.seed, self.device), autotuned(self.device):
-            for size in self._sizes[:batches]:
-                parts, own = self._cut.parts(size), []
-                for rows, share in parts:
-                    with draws.of(rows, size, is_last=rows == parts[-1][0]):
-                        figures = torch.stack(list(measure(*next(inputs))))
-                    own.append(figures if share else torch.zeros_like(figures))
-                draws.settle()
-                rows = self._cut.rows(size)
-                found.append(nn.functional.pad(torch.cat(own, 1), (rows.start, size - rows.stop)))
-        return self._cut.team.gather(torch.cat(found, 1).cpu().double())
+        with autotuned(self.device) if keeps_shapes else nullcontext():
+            group.add_up([table := group.together(measured)])
+        return table
 
     def _withstands_small_steps(
         self, model: nn.Module, x: Tensor, y: Tensor, generator: ImageGenerator, is_random: bool

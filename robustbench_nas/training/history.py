@@ -1,4 +1,4 @@
-"""What a training has seen so far: each epoch's figures, the best epoch's weights, and its warnings."""
+"""What a training has seen so far: each epoch's results, the best epoch's weights, and its warnings."""
 
 import math
 from collections.abc import Callable
@@ -57,6 +57,6 @@ class History:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.epochs = [Epoch(**epoch) for epoch in state["epochs"]]
-        self.at_chance = list(state.get("at_chance", []))
+        self.at_chance = list(state["at_chance"])
         self.best_weights = state["best"]
         self.warnings = [Caveat(**warning) for warning in state["warnings"]]

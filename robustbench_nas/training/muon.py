@@ -8,7 +8,7 @@ from torch.optim import Adam
 
 _ROUNDS = 3
 _COEFFICIENTS = (3.4445, -4.775, 2.0315)
-_ADAM_SHARE, _ADAM_BETAS = 1 / 8, (0.9, 0.99)
+_ADAMS_FACTOR, _ADAM_BETAS = 1 / 8, (0.9, 0.99)
 
 
 class Muon(Adam):
@@ -23,14 +23,13 @@ class Muon(Adam):
         groups: list[dict[str, Any]],
         *,
         momentum: float,
-        weight_decay: float,
         dtype: torch.dtype,
-        fused: bool | None,
         keeps_scales: bool = False,
+        **adams_options: Any,
     ) -> None:
         self._momentum, self._dtype = momentum, dtype
-        shares = [group | {"lr_share": _ADAM_SHARE} for group in groups]
-        super().__init__(shares, betas=_ADAM_BETAS, weight_decay=weight_decay, fused=fused)
+        slower = [group | {"lr_factor": _ADAMS_FACTOR} for group in groups]
+        super().__init__(slower, betas=_ADAM_BETAS, **adams_options)
         weights = [
             weight for group in self.param_groups if not group.get("plain") for weight in group["params"]
         ]
@@ -44,13 +43,14 @@ class Muon(Adam):
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
         for group in self.param_groups:
+            lr = group["lr"] / _ADAMS_FACTOR
             for weight in group["params"]:
                 if weight in self._scales and weight.grad is not None:
-                    self._move(weight, weight.grad, group["lr"] / _ADAM_SHARE)
+                    self._move(weight, weight.grad, lr)
                     weight.grad = None  # Adam passes over a weight without one.
         super().step()
 
-    def _move(self, weight: Tensor, gradient: Tensor, lr: float) -> None:
+    def _move(self, weight: Tensor, gradient: Tensor, lr: Tensor) -> None:
         if not (state := self.state[weight]):
             # Adam loads no state without a step.
             state.update(step=torch.zeros(()), velocity=torch.zeros_like(weight))
@@ -58,8 +58,8 @@ class Muon(Adam):
         ahead = gradient.add(velocity, alpha=self._momentum).permute(0, 2, 3, 1)
         update = orthogonalised(ahead.flatten(1).to(self._dtype)).reshape(ahead.shape).permute(0, 3, 1, 2)
         scale = self._scales[weight]
-        weight.mul_(scale * len(weight) ** 0.5 / weight.norm().clamp_min(1e-12)).add_(
-            update, alpha=-lr * scale
+        weight.mul_(scale * len(weight) ** 0.5 / weight.norm().clamp_min(1e-12)).addcmul_(
+            update, lr, value=-scale
         )
 
 

@@ -1,16 +1,16 @@
 """What a training step minimises: the defense's loss, with smoothed labels and a stronger attack if set."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 
 from robustbench_nas.attacks.losses import cross_entropy
 from robustbench_nas.attacks.randomness import ImageGenerator
-from robustbench_nas.core.errors import InputError
+from robustbench_nas.core.errors import InputError, PluginError
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.defenses.adversarial import pgd_examples
 from robustbench_nas.defenses.protocol import Defense, TwoPartDefense, TwoPartLoss, attacked_in
@@ -32,45 +32,49 @@ def check_defense(defense: Defense, name: str, settings: LoopSettings) -> None:
 @dataclass
 class Objective:
     defense: Defense
+    name: str
     model: nn.Module
     settings: LoopSettings
     classes: int
+    added_steps: int = 0
+    """If set, each image gets the worse of the defense's example and one from so many steps of PGD."""
     frozen_in_attacks: Sequence[nn.Parameter] = ()
     """A compiled graph computes the gradient of every weight that has one, whether it is wanted or not."""
 
-    def of(
-        self, batch: Batch, threat: ThreatModel, generator: ImageGenerator, added_steps: int
-    ) -> Callable[[], Tensor]:
-        """A function that gives the loss at the model's weights of the moment."""
-        defense, model, settings, (x, y, _) = self.defense, self.model, self.settings, batch
-        attack = partial(self._examples, x, y, threat, generator, added_steps)
-        if not _keys_that_need_two_parts(settings):
-            if not (added_steps or (self.frozen_in_attacks and isinstance(defense, TwoPartLoss))):
-                return partial(defense, model, x, y, threat, generator)
-            assert isinstance(defense, TwoPartDefense)
-            return lambda: defense.training_loss(model, x, attack(), y)
-        assert isinstance(defense, TwoPartDefense)
-        # The attack gets unsmoothed labels. On smoothed ones it would make a confident model more confident.
-        x_adv, targets = attack(), y
-        if smoothing := settings.label_smoothing:
-            hard = y if settings.mixes_images else one_hot(y, self.classes)
-            targets = (1 - smoothing) * hard + smoothing / self.classes
-        return partial(defense.training_loss, model, x, x_adv, targets)
-
-    def _examples(
-        self, x: Tensor, y: Tensor, threat: ThreatModel, generator: ImageGenerator, added_steps: int
-    ) -> Tensor:
-        """With `added_steps`, each image gets the worse of the defense's example and one of that much PGD."""
-        model = self.model
-        assert isinstance(self.defense, TwoPartDefense)
+    def examples(self, batch: Batch, threat: ThreatModel, generator: ImageGenerator) -> Tensor | None:
+        """The attacked images, or None if the defense is to make them itself as it computes its loss."""
+        defense, model, (x, y, _) = self.defense, self.model, batch
+        if not (
+            isinstance(defense, TwoPartLoss) or self.added_steps or _keys_that_need_two_parts(self.settings)
+        ):
+            return None
         with _frozen(self.frozen_in_attacks):
-            own = self.defense.make_examples(model, x, y, threat, generator)
-            if not added_steps:
+            own = cast(TwoPartDefense, defense).make_examples(model, x, y, threat, generator)
+            if not self.added_steps:
                 return own
             with attacked_in("batch", model), torch.no_grad():
-                other = pgd_examples(model, x, y, threat, generator, steps=added_steps, start=patches_start)
+                other = pgd_examples(
+                    model, x, y, threat, generator, steps=self.added_steps, start=patches_start
+                )
                 is_worse = cross_entropy(model(other), y) > cross_entropy(model(own), y)
         return torch.where(is_worse.view(-1, 1, 1, 1), other, own)
+
+    def loss(
+        self, batch: Batch, examples: Tensor | None, threat: ThreatModel, generator: ImageGenerator
+    ) -> Tensor:
+        settings, (x, y, _) = self.settings, batch
+        # The attack got unsmoothed labels. On smoothed ones it would make a confident model more confident.
+        if smoothing := settings.label_smoothing:
+            y = (1 - smoothing) * (
+                y if settings.mixes_images else one_hot(y, self.classes)
+            ) + smoothing / self.classes
+        if examples is None:
+            loss = self.defense(self.model, x, y, threat, generator)
+        else:
+            loss = cast(TwoPartDefense, self.defense).training_loss(self.model, x, examples, y)
+        if not (isinstance(loss, Tensor) and loss.dim() == 0 and loss.requires_grad):
+            raise PluginError(f"The defense {self.name!r} must return one differentiable loss.")
+        return loss
 
 
 @contextmanager

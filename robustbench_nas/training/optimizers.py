@@ -1,15 +1,54 @@
-"""The optimisers that `optimizer` names. The trainer sets the rate of every group before each step."""
+"""The optimisers that `optimizer` names. Their learning rate is a tensor, which is set before each step."""
 
 from typing import Any
 
 import torch
-from torch import nn
-from torch.optim import SGD, Adam, Optimizer
+from torch import Tensor, nn
+from torch.optim import Adam, Optimizer
 
 from robustbench_nas.runtime.precision import uses_bf16
-from robustbench_nas.runtime.torch_internals import is_batch_norm
+from robustbench_nas.runtime.torch_internals import add_all, is_batch_norm, products, scale_all
 from robustbench_nas.training.muon import Muon
 from robustbench_nas.training.settings import LoopSettings
+
+_MOMENTUM_SWING = 0.1
+
+
+class SGD(Optimizer):
+    """It makes the update of torch's SGD, but its rate and its momentum may be tensors on the device."""
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        for group in self.param_groups:
+            if weights := [weight for weight in group["params"] if weight.grad is not None]:
+                gradients, velocities = (
+                    [weight.grad for weight in weights],
+                    list(map(self._velocity, weights)),
+                )
+                add_all(gradients, weights, group["weight_decay"])
+                scale_all(velocities, group["momentum"])
+                add_all(velocities, gradients)
+                if group["nesterov"]:
+                    add_all(gradients, products(velocities, group["momentum"]))
+                add_all(weights, products(gradients if group["nesterov"] else velocities, group["lr"]), -1)
+
+    def _velocity(self, weight: Tensor) -> Tensor:
+        if not (state := self.state[weight]):
+            state["momentum_buffer"] = torch.zeros_like(weight)
+        return state["momentum_buffer"]
+
+
+def set_rate(optimizer: Optimizer, rate: Tensor, settings: LoopSettings) -> None:
+    for group in optimizer.param_groups:
+        group["lr"] = rate * group["lr_factor"] if "lr_factor" in group else rate
+        if settings.cycle_momentum and isinstance(optimizer, SGD):
+            swing = min(_MOMENTUM_SWING, settings.momentum, 2 * (1 - settings.momentum))
+            group["momentum"] = settings.momentum + swing * (0.5 - rate / settings.lr)
+
+
+def load_moments(optimizer: Optimizer, state: dict[str, Any]) -> None:
+    """Load the state of each weight. The options stay, since they may have been saved on another device."""
+    optimizer.load_state_dict(optimizer.state_dict() | {"state": state["state"]})
 
 
 def make_optimizer(
@@ -23,34 +62,17 @@ def make_optimizer(
     groups = _decay_groups(model, settings)
     if others:
         groups.append({"params": others, "weight_decay": 0, "plain": True})
-    weights = [weight for group in groups for weight in group["params"]]
-    fused_on_cuda = settings.fused and device.type == "cuda"
     if settings.optimizer == "sgd":
-        sgd = SGD(
-            groups,
-            settings.lr,
-            settings.momentum,
-            weight_decay=settings.weight_decay,
-            nesterov=settings.nesterov and settings.momentum > 0,
-            fused=fused_on_cuda or None,
-        )
-        # The fused step fails if only some parameters have momentum yet, as happens in a search.
-        for weight in weights:
-            sgd.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
-        return sgd
-    is_real = all(weight.is_floating_point() for weight in weights)
-    fused = (is_real and (device.type == "cpu" or fused_on_cuda)) or None
+        return SGD(groups, settings.model_dump(include={"lr", "momentum", "weight_decay", "nesterov"}))
+    is_real = all(weight.is_floating_point() for group in groups for weight in group["params"])
+    fused = is_real and (settings.fused or device.type != "cuda")
+    # Either option keeps the count of steps on the device, and takes a tensor for the rate.
+    options: dict[str, Any] = {"fused": True} if fused else {"capturable": device.type == "cuda"}
+    options["weight_decay"] = settings.weight_decay
     if settings.optimizer == "adam":
-        betas = (settings.momentum, 0.999)
-        return Adam(groups, settings.lr, betas, weight_decay=settings.weight_decay, fused=fused)
-    return Muon(
-        groups,
-        momentum=settings.momentum,
-        weight_decay=settings.weight_decay,
-        keeps_scales=keeps_scales,
-        dtype=torch.bfloat16 if uses_bf16(settings.precision, device) else torch.float32,
-        fused=fused,
-    )
+        return Adam(groups, settings.lr, (settings.momentum, 0.999), **options)
+    dtype = torch.bfloat16 if uses_bf16(settings.precision, device) else torch.float32
+    return Muon(groups, momentum=settings.momentum, keeps_scales=keeps_scales, dtype=dtype, **options)
 
 
 def _decay_groups(model: nn.Module, settings: LoopSettings) -> list[dict[str, Any]]:

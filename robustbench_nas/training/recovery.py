@@ -1,4 +1,4 @@
-"""Going back to the last good state when a training fails, and going on in a way that cures the failure."""
+"""Going back to the last good state when a training fails, and going on in a way that avoids the failure."""
 
 import logging
 import math
@@ -11,8 +11,8 @@ from robustbench_nas.core.results import Caveat
 from robustbench_nas.defenses.protocol import TwoPartDefense, is_adversarial
 from robustbench_nas.training.trainer import Adjustment, Trainer
 
-Fault = Literal["unstable", "fooled"]
-"""An unstable network has diverged, or gives one answer for all. A fooled one beats weak attacks alone."""
+Fault = Literal["unstable", "overfitted"]
+"""An unstable network has diverged, or gives one answer for all. The other is catastrophic overfitting."""
 _MOST_TIMES = 3
 _MOST_REVIEWS, _FEWEST_IMAGES_BETWEEN = 10, 20_000
 _MOST_STEPS = 40
@@ -21,22 +21,22 @@ log = logging.getLogger("robustbench_nas")
 
 class Recovery:
     def __init__(
-        self, trainer: Trainer, save: Callable[[], dict[str, Any]], load: Callable[[dict[str, Any]], None]
+        self,
+        trainer: Trainer,
+        save: Callable[[], dict[str, Any]],
+        load: Callable[[dict[str, Any]], None],
+        *,
+        keeps_defense: bool,
     ) -> None:
         """`save` gives the training's state, and `load` puts one back."""
         self._trainer, self._save, self._load = trainer, save, load
+        has_an_attack = is_adversarial(trainer.defense) and isinstance(trainer.defense, TwoPartDefense)
+        self.can_strengthen = has_an_attack and trainer.steps_on_logits and not keeps_defense
         self._stride = max(
-            trainer.epochs // _MOST_REVIEWS, math.ceil(_FEWEST_IMAGES_BETWEEN / trainer.images)
+            trainer.epochs // _MOST_REVIEWS, math.ceil(_FEWEST_IMAGES_BETWEEN / trainer.batches.images)
         )
         self.warnings: list[Caveat] = []
         self.approve(0)
-
-    @property
-    def can_strengthen(self) -> bool:
-        defense = self._trainer.defense
-        return (
-            is_adversarial(defense) and isinstance(defense, TwoPartDefense) and self._trainer.steps_on_logits
-        )
 
     @property
     def is_spent(self) -> bool:
@@ -45,7 +45,7 @@ class Recovery:
     def is_due(self, epoch: int, *, has_fallen: bool) -> bool:
         """Whether to review the network after this epoch. Before eps is whole, it need not be robust."""
         trainer = self._trainer
-        if self.is_spent or trainer.eps_share(epoch / trainer.epochs) < 1:
+        if self.is_spent or trainer.eps_fraction(epoch / trainer.epochs) < 1:
             return False
         return has_fallen or epoch == trainer.epochs or epoch % self._stride == 0
 
@@ -58,20 +58,25 @@ class Recovery:
 
     def go_back(self, epoch: int, fault: Fault, sign: str) -> None:
         trainer, before = self._trainer, self._trainer.adjustment
-        if fault == "fooled":
+        if fault == "overfitted":
             own = getattr(trainer.defense, "steps", 1)
             steps = min(2 * max(before.added_steps, own if isinstance(own, int) else 1) + 1, _MOST_STEPS)
-            trainer.adjustment = before._replace(added_steps=steps)
-            cure = (
+            trainer.adjustment, sign = (
+                before._replace(added_steps=steps),
+                f"{sign} (catastrophic overfitting)",
+            )
+            change = (
                 f"each image was also attacked by PGD-{steps}, and trained on the worse of its two examples"
             )
         else:
             start = self._good_epoch / trainer.epochs
-            trainer.adjustment = before._replace(lr_share=before.lr_share / 2, ramp=(start, (1 + start) / 2))
-            cure = "the rate was halved, and eps rose from 0 over half of the remaining steps"
+            trainer.adjustment = before._replace(
+                lr_factor=before.lr_factor / 2, ramp=(start, (1 + start) / 2)
+            )
+            change = "the rate was halved, and eps rose from 0 over half of the remaining steps"
         self._load(deepcopy(self._good))
         where = f"epoch {self._good_epoch}" if self._good_epoch else "its start"
-        message = f"After epoch {epoch}, {sign}. The training went back to {where}. From there on, {cure}."
+        message = f"After epoch {epoch}, {sign}. The training went back to {where}. From there on, {change}."
         log.warning("%s", message)
         self.warnings.append(Code.TRAINING_RECOVERED(message))
 

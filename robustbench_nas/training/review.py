@@ -1,5 +1,6 @@
 """A closer look at a network than each epoch's check: is it useless, or only seemingly robust?"""
 
+from copy import deepcopy
 from functools import partial
 from typing import NamedTuple
 
@@ -11,7 +12,6 @@ from robustbench_nas.data.images import Images
 from robustbench_nas.data.splits import in_turns
 from robustbench_nas.defenses.protocol import TwoPartLoss, is_adversarial
 from robustbench_nas.models.borrowing import kept_as_it_is
-from robustbench_nas.training.defense_state import state_of
 from robustbench_nas.training.held_out import Answers
 from robustbench_nas.training.trainer import Trainer
 
@@ -43,7 +43,9 @@ class Reviewer:
         self._trainer = trainer
         order = in_turns(images.labels)
         # The attacks' cost stays in proportion to a short training's.
-        attacked = max(_FEWEST_ATTACKED, trainer.epochs * trainer.images // _TRAINED_FOR_EACH_ATTACKED)
+        attacked = max(
+            _FEWEST_ATTACKED, trainer.epochs * trainer.batches.images // _TRAINED_FOR_EACH_ATTACKED
+        )
         self._clean = trainer.check_on(images.subset(order[:_CLASSIFIED]), balanced=True)
         self._attacked = trainer.check_on(images.subset(order[: min(attacked, _ATTACKED)]), balanced=True)
 
@@ -63,5 +65,5 @@ class Reviewer:
 
 
 def _own_examples(defense: TwoPartLoss, model: nn.Module, *batch: object) -> torch.Tensor:
-    with kept_as_it_is(model), kept_as_it_is(state_of(defense)):
-        return defense.make_examples(model.train(), *batch)  # type: ignore[arg-type]
+    with kept_as_it_is(model):  # A copy attacks, since a learned attack trains as it runs.
+        return deepcopy(defense).make_examples(model.train(), *batch)  # type: ignore[arg-type]

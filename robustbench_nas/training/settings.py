@@ -21,8 +21,7 @@ Moment = Annotated[NonNegative, AfterValidator(_not_an_epoch)]
 """A point in a training, as a share of its steps, so that it moves when `epochs` changes."""
 Fraction = Annotated[Share, Field(lt=1)]
 OptimizerName = Literal["sgd", "adam", "muon"]
-ScheduleName = Literal["cosine", "one-cycle", "linear", "step"]
-_ONE_CYCLE_PEAK = 0.3
+ScheduleName = Literal["cosine", "linear", "step"]
 
 
 class LoopSettings(Frozen):
@@ -33,7 +32,7 @@ class LoopSettings(Frozen):
     `lr` / 8."""
     schedule: ScheduleName = "cosine"
     """How the learning rate changes. `"cosine"` and `"linear"` fall to 0, and `"step"` drops at `milestones`.
-    `"one-cycle"` is linear, with a `warmup` of 0.3."""
+    A one-cycle schedule is `"linear"` with a `warmup`."""
     lr: Positive = 0.025
     """The highest learning rate."""
     warmup: Moment = 0.0
@@ -96,7 +95,7 @@ class LoopSettings(Frozen):
     precision: Literal["fp32", "bf16", "auto"] = "fp32"
     """The number format: `"fp32"`, `"bf16"`, or `"auto"` for bf16 on devices that compute in bf16."""
     fused: bool = False
-    """Whether to use the fused optimiser on CUDA."""
+    """Whether to use the fused Adam on CUDA."""
 
     def learning_rate(self, done: float) -> float:
         """The rate once the share `done` of all steps has passed."""
@@ -106,14 +105,11 @@ class LoopSettings(Frozen):
             share = (1 + math.cos(math.pi * (done - self.warmup) / (1 - self.warmup))) / 2
         elif self.schedule == "linear":
             share = (1 - done) / (1 - self.warmup)
-        elif self.schedule == "one-cycle":
-            peak = self.warmup or _ONE_CYCLE_PEAK
-            share = min(done / peak, (1 - done) / (1 - peak))
         else:
             share = self.step_factor ** sum(done >= milestone for milestone in self.milestones)
         return self.lr * share
 
-    def eps_share(self, done: float) -> float:
+    def eps_fraction(self, done: float) -> float:
         return min(1.0, done / self.eps_warmup) if self.eps_warmup else 1.0
 
     def images_per_epoch(self, available: int) -> int:
@@ -136,11 +132,12 @@ class TrainSettings(LoopSettings):
     """How hard the held-out images are attacked after each epoch: `"quick"` runs PGD with `check_steps`, and
     `"thorough"` adds an attack of 40 small steps."""
     on_escape: Literal["switch", "warn"] = "switch"
-    """What to do if the network escapes its training attack: examples made in eval mode hardly hurt it in
-    train mode, in which it learns. `"switch"` makes a built-in defense attack in train mode from then on, and
-    `"warn"` only warns."""
+    """What to do about a gap between the modes: examples made in eval mode hardly hurt the network in train
+    mode, in which it learns. `"switch"` makes a built-in defense attack in train mode from then on, and
+    `"warn"` only warns. In a grid, rbnas chooses `"warn"`."""
     recover: bool = False
-    """Whether a training that collapses or diverges goes back to its last good epoch and tries again."""
+    """Whether a training that collapses or diverges goes back to its last good epoch and tries again. rbnas
+    chooses it for a lone training. In a grid it never strengthens the defense's attack."""
     keep: Literal["best", "last", "auto"] = "best"
     """Which epoch's weights are the result: the `"best"` on held-out images, or the `"last"`. `"auto"` is the
     last, unless the best leads by two standard errors."""
@@ -162,8 +159,8 @@ class TrainSettings(LoopSettings):
     tensorboard: Annotated[bool, NOT_KEYED] = False
     """Whether the training curves are also written for TensorBoard."""
     batch_parts: Annotated[Count, Field(le=4096)] = 1
-    """Into how many parts each batch is cut. Their gradients add up, and batch norm sees one part at a time.
-    With batch norm or a defense of your own, rbnas chooses the number of `processes`."""
+    """Each batch is cut into at least so many micro-batches, and into one for each of the `processes`. Their
+    gradients add up, and batch norm sees one at a time."""
     sync_batch_norm: bool = False
     """Whether batch norm takes its statistics from the images of all `processes`. It needs CUDA."""
     compile: bool = False

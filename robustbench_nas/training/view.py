@@ -25,6 +25,7 @@ from robustbench_nas.runtime.devices import device_of
 from robustbench_nas.runtime.seeding import seeded_globals
 from robustbench_nas.training.batches import first_images
 from robustbench_nas.training.defense_state import state_of
+from robustbench_nas.training.examples import Examples
 
 _NUDGE = 0.05
 
@@ -96,13 +97,15 @@ def _view(subject: Subject, x: Tensor, threat: ThreatModel, classes: int) -> Vie
     )
 
 
-def for_defense(view: View, model: nn.Module, defense: Defense, images: Images, threat: ThreatModel) -> View:
+def for_defense(
+    view: View, model: nn.Module, defense: Defense, examples: Examples, threat: ThreatModel
+) -> View:
     """A user's defense may be written for its network, and use the features beside the logits."""
     if view.classes is None or view.sees_through:
         return view
-    x = first_images(images).to(device_of(model))
-    y, ids = images.labels[: len(x)].to(x.device), torch.arange(len(x), device=x.device)
-    introduce(defense, len(x), view.classes, x.shape[1:])
+    x = first_images(examples.images).to(device_of(model))
+    y, ids = (column[: len(x)].to(x.device) for column in (examples.images.labels, examples.ids))
+    introduce(defense, examples.total, view.classes, x.shape[1:])
     state_of(defense).to(x.device)
     try:
         with seeded_globals(0, x.device), kept_as_it_is(model):

@@ -64,7 +64,7 @@ batch_size = 4
 epoch_images = 4
 held_out = 4
 trials = 4
-robust_weight = 0.5
+scorer = "shared-weights:objective=0.5"
 check_steps = 1
 fused = true
 

@@ -5,6 +5,7 @@ from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.data.datasets import open_dataset, resolve_dataset
 from robustbench_nas.plugins.components import resolve
 from robustbench_nas.training.checkpoints import Checkpoints
+from robustbench_nas.training.examples import Examples
 from robustbench_nas.training.final import train
 from robustbench_nas.training.settings import TrainSettings
 from robustbench_nas.training.trainer import Trainer
@@ -28,13 +29,13 @@ def trained(
     dropout=0.1,
     model=None,
     images=IMAGES,
-    sharing=None,
+    finer=1,
     **settings,
 ):
     model = model or small_network(dropout)
     result = train(
         model,
-        images,
+        Examples.of(images),
         resolve("defenses", defense),
         THREAT,
         TrainSettings(**QUICK | settings),
@@ -42,7 +43,7 @@ def trained(
         device=torch.device(device),
         checkpoints=Checkpoints(folder / "checkpoint.pt", interval=0),
         progress=progress,
-        sharing=sharing,
+        finer=finer,
     )
     return model, result.result
 
@@ -52,7 +53,7 @@ def trainer_of(defense="pgd:steps=2", model=None, device="cpu", **settings):
     component, device = resolve("defenses", defense), torch.device(device)
     return Trainer(
         model or small_network(),
-        IMAGES,
+        Examples.of(IMAGES),
         component,
         THREAT,
         settings,

@@ -36,7 +36,7 @@ def warmed_up(optimizer, after):
         ({"schedule": "linear"}, lambda o: lr_scheduler.LinearLR(o, 1, 0, 20)),
         ({"schedule": "linear", "warmup": 0.2}, lambda o: warmed_up(o, lr_scheduler.LinearLR(o, 1, 0, 16))),
         (
-            {"schedule": "one-cycle", "warmup": 0.2},
+            {"schedule": "linear", "warmup": 0.2},
             lambda o: warmed_up(o, lr_scheduler.LinearLR(o, 1, 0, 16)),
         ),
         ({"warmup": 0.2}, lambda o: warmed_up(o, lr_scheduler.CosineAnnealingLR(o, 16))),

@@ -25,7 +25,7 @@ def assert_same(first, second):
 @pytest.mark.parametrize(
     "settings",
     [
-        {"defense": "rnn-trades:steps=2", "optimizer": "adam", "schedule": "one-cycle", "eps_warmup": 0.5},
+        {"defense": "rnn-trades:steps=2", "optimizer": "adam", "schedule": "linear", "eps_warmup": 0.5},
         {"defense": "fgsm-rs", "pad": 1, "flip": True, "cutout": 2},
         {"defense": "l2lda:steps=2,width=2", "average": 0.9, "awp": 0.01},
     ],
@@ -65,7 +65,7 @@ def test_the_cosine_schedule_is_torchs_and_one_cycle_peaks_once():
         assert LoopSettings().learning_rate(step / 10) == pytest.approx(scheduler.get_last_lr()[0])
         optimizer.step()
         scheduler.step()
-    cycle = LoopSettings(schedule="one-cycle", lr=1, eps_warmup=0.3)
+    cycle = LoopSettings(schedule="linear", warmup=0.3, lr=1, eps_warmup=0.3)
     assert [cycle.learning_rate(done) for done in (0, 0.15, 0.3, 0.65, 1)] == pytest.approx(
         [0, 0.5, 1, 0.5, 0]
     )

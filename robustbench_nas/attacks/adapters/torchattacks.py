@@ -109,7 +109,7 @@ class Torchattacks:
             "n_classes": min(
                 classes, _MOST_TARGETS + 1
             ),  # Its attacks aim at all but one of so many classes.
-            "seed": derive_seed(generator.seed, int(generator.image_ids[0])) % 2**32,
+            "seed": derive_seed(int(generator.seed), int(generator.image_ids[0])) % 2**32,
             # Its own default step is for eps 8/255.
             "alpha": _FFGSM_STEP * threat.eps if self._name == "FFGSM" else threat.default_step(self._steps),
         }

@@ -38,7 +38,7 @@ class LearnedAttacker(nn.Module):
         """
         x_adv, (_, gradient) = start, loss_and_gradient(loss, start)
         for _ in range(steps):
-            move, state = self(_scaled(gradient, threat), (x_adv - x) / max(threat.eps, 1e-12), state)
+            move, state = self(_scaled(gradient, threat), (x_adv - x) / (threat.eps + 1e-30), state)
             x_adv = threat.project(
                 x_adv + step * (move if threat.norm == "linf" else threat.steepest(move)), x
             )

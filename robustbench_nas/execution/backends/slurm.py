@@ -43,9 +43,11 @@ class SlurmWorkers:
         self._folder.mkdir(parents=True, exist_ok=True)
         number = next(self._numbers)
         orders, reports = (Mailbox(self._folder / f"worker{number}.{box}") for box in ("orders", "reports"))
-        meeting = Mailbox(self._folder / f"worker{number}.meeting") if self._tasks > 1 else None
+        rendezvous = Mailbox(self._folder / f"worker{number}.rendezvous") if self._tasks > 1 else None
         try:
-            job = self._cluster.submit(work_in_job, self._assignment, orders, reports, self._minutes, meeting)
+            job = self._cluster.submit(
+                work_in_job, self._assignment, orders, reports, self._minutes, rendezvous
+            )
             self._jobs[slot] = _Job(job, orders, reports)
         except RefusedError as error:
             if number == 0:

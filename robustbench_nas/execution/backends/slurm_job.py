@@ -19,14 +19,18 @@ PROGRESS_SECONDS = 2
 
 
 def work_in_job(
-    assignment: Assignment, orders: Mailbox, reports: Mailbox, minutes: int, meeting: Mailbox | None = None
+    assignment: Assignment, orders: Mailbox, reports: Mailbox, minutes: int, rendezvous: Mailbox | None = None
 ) -> None:
-    """In a job of several tasks, the first is the worker. It tells the others in `meeting` where it is."""
+    """In a job of several tasks, the first is the worker. It tells the others in `rendezvous` where it is."""
     # submitit ignores this signal, so a cancelled job would hold its stage until Slurm lost patience.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    if meeting is None:
+    if rendezvous is None:
         return _work(assignment, orders, reports, minutes)
-    from robustbench_nas.runtime.team import go_to_meeting, joined, open_meeting  # torch takes seconds.
+    from robustbench_nas.runtime.process_group import (
+        find_rendezvous,
+        joined,
+        open_rendezvous,
+    )  # torch takes seconds.
 
     rank, size = int(os.environ["SLURM_PROCID"]), int(os.environ["SLURM_NTASKS"])
     if rank:
@@ -34,11 +38,11 @@ def work_in_job(
         if assignment.device.startswith("cuda") and (refusal := unfit(gpu)):
             reports.post(refusal.model_dump_json())
             sys.exit(1)  # That ends the job before it takes a stage.
-        while not (addresses := meeting.collect()):
+        while not (addresses := rendezvous.collect()):
             time.sleep(PAUSE_SECONDS)
-        return help_in(joined(rank, size, go_to_meeting(addresses[0], size)), gpu)
-    store, address = open_meeting(size, on_one_machine=os.environ["SLURM_JOB_NUM_NODES"] == "1")
-    meeting.post(address)
+        return help_in(joined(rank, size, find_rendezvous(addresses[0], size)), gpu)
+    store, address = open_rendezvous(size, on_one_machine=os.environ["SLURM_JOB_NUM_NODES"] == "1")
+    rendezvous.post(address)
     with joined(0, size, store):
         return _work(assignment, orders, reports, minutes)
 

@@ -13,8 +13,6 @@ from robustbench_nas.core.genotype import AnyGenotype, Genotype
 from robustbench_nas.core.results import Caveat
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.core.values import derive_seed
-from robustbench_nas.data.images import Images
-from robustbench_nas.data.splits import hold_out
 from robustbench_nas.models.defended import with_wrapper
 from robustbench_nas.runtime.seeding import seeded_globals
 from robustbench_nas.runtime.self_check import proven
@@ -26,6 +24,7 @@ from robustbench_nas.searching.spaces.cells import CellSpace
 from robustbench_nas.strategies.driver import CheckedStrategy
 from robustbench_nas.strategies.protocol import Choice
 from robustbench_nas.training.batches import first_images
+from robustbench_nas.training.examples import Examples
 from robustbench_nas.training.trainer import Trainer
 
 _ABOVE_A_GUESS = 1.02
@@ -37,13 +36,13 @@ class SharedTraining(Judge):
 
     def __init__(
         self,
-        images: Images,
+        examples: Examples,
         defense: Component,
         threat: ThreatModel,
         settings: SearchSettings,
         *,
         info: DataInfo,
-        objective: Objective | None,
+        objective: Objective | float | None,
         trials: int,
         seed: int,
         device: torch.device,
@@ -52,9 +51,8 @@ class SharedTraining(Judge):
         self.done = 0
         """How many trials it has trained."""
         self.info, self._settings, self._objective = info, settings, objective
-        self._rest, held = hold_out(
-            images, settings.held_out_images(len(images)), derive_seed(seed, "hold out")
-        )
+        held_out = settings.held_out_images(len(examples.ids))
+        self._rest, held = examples.hold_out(held_out, derive_seed(seed, "hold out"))
         with seeded_globals(derive_seed(seed, "supernet"), device):
             self._supernet = Supernet(info, settings)
         model, wrapper = with_wrapper(self._supernet, defense, seed=seed)
@@ -76,7 +74,7 @@ class SharedTraining(Judge):
     def proven(self) -> Iterator[None]:
         """Check the device on every op that any trial can run."""
         self._supernet.select_all()
-        with proven(self.trainer.model, first_images(self._rest), self.trainer.device, training=True):
+        with proven(self.trainer.model, first_images(self._rest.images), self.trainer.device, training=True):
             yield
 
     def network(self, choice: Choice) -> Genotype:
@@ -93,9 +91,9 @@ class SharedTraining(Judge):
 
     def reward(self, genotype: AnyGenotype, rung: int = 0) -> float:
         self.train(genotype)
-        network, steps, weight = self.trainer.model, self._settings.check_steps, self._settings.robust_weight
-        if self._objective:
-            return reward_of(self._check.measures(network, pgd_steps=steps), self._objective)
+        network, steps, weight = self.trainer.model, self._settings.check_steps, self._objective or 0.0
+        if isinstance(weight, str):
+            return reward_of(self._check.measures(network, pgd_steps=steps), weight)
         clean = self._check.answers(network).accuracy if weight < 1 else 0.0
         robust = self._check.accuracy(network, pgd_steps=steps) if weight > 0 else 0.0
         return min(1.0, (1 - weight) * clean + weight * robust)

@@ -13,7 +13,7 @@ from robustbench_nas.core.component import Component
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.results import TrialResult
 from robustbench_nas.core.threat import ThreatModel
-from robustbench_nas.core.values import Count
+from robustbench_nas.core.values import Count, Share
 from robustbench_nas.data.traits import DataTraits
 from robustbench_nas.defenses.certified import margins_of
 from robustbench_nas.plugins.components import create
@@ -65,8 +65,8 @@ class SharedWeights(Scoring):
     """The paper's: each trial trains its ops in one large network for an epoch, and is then checked."""
 
     trains = shares_weights = True
-    objective: Objective | None = None
-    """None mixes clean and robust accuracy by `search.robust_weight`."""
+    objective: Objective | Share | None = None
+    """A number is the weight of robust accuracy, mixed with clean. None is the paper's clean accuracy."""
 
     def chosen_keys(self, written: SearchSettings, data: DataTraits) -> Keys:
         return for_shared_weights(written, data)

@@ -6,9 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from robustbench_nas.core import figures
-from robustbench_nas.core.keys import identity
 from robustbench_nas.core.results import Caveat
-from robustbench_nas.core.values import digest
 from robustbench_nas.store.arrays import read_arrays
 
 
@@ -33,19 +31,3 @@ def record(stored: dict[str, Any], file: Path) -> None:
         norm = spec.get("threat", spec)["norm"]  # A command that reuses the stage writes today's spec.
         distances = read_arrays(stage / "per-image.npz")["distance"]
         stored["result"] = figures.of_distances(distances, norm, warnings).model_dump()
-
-
-def spec_as_stored(spec: Any, stages: Path) -> Any:
-    """Distances and corruptions were kinds of stage, with keys of their own."""
-    if spec.kind != "measure" or spec.measurement.version != "1":
-        return spec
-    now, kind = identity(spec), spec.measurement.name
-    keyed = {name: now[name] for name in ("format", "data", "threads", "model", "seed")} | {"kind": kind}
-    if kind == "distances":
-        options = ("version", "see_through", "stand_in", "averaged_passes", "batch_size")
-        keyed |= {name: now[name] for name in options if now[name] is not None} | {"norm": spec.threat.norm}
-    else:
-        keyed |= {"fingerprint": spec.fingerprint, "limit": spec.data.limit, "batch_size": spec.batch_size}
-    if kind not in ("distances", "corruptions") or not (stages / (key := f"{kind}-{digest(keyed)}")).exists():
-        return spec
-    return type(spec)(**{name: getattr(spec, name) for name in now} | {"stored_as": key})
