@@ -49,7 +49,7 @@ def _watched_epoch(trainer: Trainer) -> tuple[Tensor, Tensor, list[Tensor]]:
         outer.register_forward_pre_hook(lambda _, inputs: iterates.append(inputs[0].detach()))
         return defense(outer, x, y, *rest)
 
-    trainer.objective.defense = watched
+    trainer.step.objective.defense = watched
     trainer.run_epoch(0)
     x, y = batch
     return x, y, iterates

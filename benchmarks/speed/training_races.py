@@ -23,6 +23,7 @@ from robustbench_nas.plugins.components import resolve
 from robustbench_nas.searching.scorers.supernet import Supernet
 from robustbench_nas.searching.settings import SearchSettings
 from robustbench_nas.searching.spaces.cells import CellSpace
+from robustbench_nas.training.examples import Examples
 from robustbench_nas.training.held_out import HeldOutCheck
 from robustbench_nas.training.settings import LoopSettings, TrainSettings
 from robustbench_nas.training.trainer import Trainer
@@ -150,12 +151,9 @@ def _trainer(
     device: torch.device,
 ) -> Trainer:
     component = resolve("defenses", defense)
-    trainer = Trainer(
-        deepcopy(model), images, component, threat, recipe, epochs=_EPOCHS, seed=0, device=device
+    return Trainer(
+        deepcopy(model), Examples.of(images), component, threat, recipe, epochs=_EPOCHS, seed=0, device=device
     )
-    if getattr(recipe, "compile", False):
-        trainer.compile()
-    return trainer
 
 
 def _sampled_networks(settings: SearchSettings, work: Workload) -> tuple[nn.Module, nn.Module]:

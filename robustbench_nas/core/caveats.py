@@ -144,11 +144,11 @@ class Code(StrEnum):
     TRAINING_SHORT_REACH = auto()
     """The defense's steps × step is below ε. Raise either."""
     TRAINING_COLLAPSED = auto()
-    """PGD accuracy fell by over 20 points, and the training did not go back. The best epoch is stored. Set
-    `recover`, or use more steps."""
+    """Catastrophic overfitting: PGD accuracy fell by over 20 points. The best epoch is stored. Use more
+    steps."""
     TRAINING_CHECK_FOOLED = auto()
-    """The kept weights lose over 20 points more to stronger attacks than to PGD-10. Train with more and
-    smaller steps."""
+    """Catastrophic overfitting: the kept weights lose over 20 points more to strong attacks than to PGD-10 or
+    to the defense's own. Train with more and smaller steps."""
     TRAINING_CHECK_WEAK = auto()
     """The worst case on the test images is over 30 points below the held-out accuracy under PGD."""
     TRAINING_ESCAPED_ATTACK = auto()

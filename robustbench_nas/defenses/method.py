@@ -20,7 +20,7 @@ class Method(nn.Module):
     """
 
     examples: int
-    """How many training examples there are. Each has an index below this."""
+    """How many rows the training split has, with any extra images. Each index is below this."""
     classes: int
     """How many classes there are."""
     image_shape: tuple[int, ...]
@@ -45,7 +45,7 @@ class Method(nn.Module):
         generator: ImageGenerator,
         index: Tensor,
     ) -> Tensor:
-        """The loss of one batch. `index` says which example each image is."""
+        """The loss of one batch. `index` has each image's row in the training split."""
         raise PluginError(
             f"{type(self).__name__} needs a method loss(model, x, y, threat, generator, index)."
         )

@@ -21,6 +21,7 @@ from robustbench_nas.testing.faults import (
     small_problem,
     weights_of,
 )
+from robustbench_nas.training.defense_state import defense_state_dict, load_defense_state
 
 _IMAGES, _CLASSES = 6, 3
 
@@ -85,9 +86,8 @@ def _resumes(factory: Factory, threat: ThreatModel) -> None:
             return [which(model, x.clone(), y, threat, generator_for(x)).sum().item() for _ in range(2)]
 
     next_losses(defense)
-    if isinstance(defense, nn.Module):
-        torch.save(defense.state_dict(), file := io.BytesIO())
-        resumed.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+    torch.save(defense_state_dict(defense), file := io.BytesIO())
+    load_defense_state(resumed, torch.load(io.BytesIO(file.getvalue()), weights_only=True))
     require(
         next_losses(resumed) == next_losses(defense),
         "it goes on differently; make it an nn.Module that keeps all its state in its state_dict",

@@ -32,26 +32,31 @@ def parameters_to_train(defense: Defense) -> list[nn.Parameter]:
     return [weight for weight in state.parameters() if weight.requires_grad and weight not in left]
 
 
-class OwnOptimizers:
-    """The state of the optimisers and schedulers that a defense holds, with the tensors that they train."""
+def defense_state_dict(defense: Defense) -> dict[str, Any]:
+    """The state of its modules, and of the optimisers and schedulers that it holds."""
+    return {
+        "modules": state_of(defense).state_dict(),
+        "optimizers": [part.state_dict() for part in _steppers(defense)],
+        "tensors": [weight.detach() for weight in _loose_tensors(defense)],
+    }
 
-    def __init__(self, defense: Defense) -> None:
-        optimizers = optimizers_of(defense)
-        self._parts: list[Optimizer | LRScheduler] = [*optimizers, *_held_by(defense, LRScheduler)]
-        known = set(state_of(defense).parameters())
-        self._loose = [weight for own in optimizers for weight in weights_of(own) if weight not in known]
 
-    def state_dict(self) -> dict[str, Any]:
-        return {
-            "parts": [part.state_dict() for part in self._parts],
-            "loose": [one.detach() for one in self._loose],
-        }
+def load_defense_state(defense: Defense, state: dict[str, Any]) -> None:
+    state_of(defense).load_state_dict(state["modules"])
+    for part, saved in zip(_steppers(defense), state["optimizers"], strict=False):
+        part.load_state_dict(saved)
+    for weight, saved in zip(_loose_tensors(defense), state["tensors"], strict=False):
+        weight.detach().copy_(saved)
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        for part, saved in zip(self._parts, state["parts"], strict=False):
-            part.load_state_dict(saved)
-        for weight, saved in zip(self._loose, state["loose"], strict=False):
-            weight.detach().copy_(saved)
+
+def _steppers(defense: Defense) -> list[Optimizer | LRScheduler]:
+    return [*optimizers_of(defense), *_held_by(defense, LRScheduler)]
+
+
+def _loose_tensors(defense: Defense) -> list[Tensor]:
+    """The tensors that its own optimisers train, and that are no module's parameters."""
+    known = set(state_of(defense).parameters())
+    return [weight for own in optimizers_of(defense) for weight in weights_of(own) if weight not in known]
 
 
 def optimizers_of(defense: Defense) -> list[Optimizer]:

@@ -125,7 +125,7 @@ def of_the_kept_weights(review: Review, threat: ThreatModel, *, is_short: bool) 
             'Set train.check = "thorough" to choose the epoch by small steps too, or train with more steps.'
         )
         return [Code.TRAINING_CHECK_FOOLED(message)]
-    if sign := overfitting(review, threat):
+    if not is_short and (sign := overfitting(review, threat)):
         return [Code.TRAINING_CHECK_FOOLED(f"Catastrophic overfitting: {sign}. Train with more steps.")]
     if found and found.strong < answers.chance / 2 and not is_short:
         message = (

@@ -43,7 +43,7 @@ class Muon(Adam):
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
         for group in self.param_groups:
-            lr = group["lr"] / _ADAMS_FACTOR
+            lr = torch.as_tensor(group["lr"] / _ADAMS_FACTOR)
             for weight in group["params"]:
                 if weight in self._scales and weight.grad is not None:
                     self._move(weight, weight.grad, lr)

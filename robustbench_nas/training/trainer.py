@@ -23,7 +23,12 @@ from robustbench_nas.runtime.process_group import ProcessGroup
 from robustbench_nas.runtime.seeding import seeded_globals
 from robustbench_nas.runtime.torch_internals import is_batch_norm, leaves_of, map_tensors
 from robustbench_nas.training.batches import BatchSource, first_images
-from robustbench_nas.training.defense_state import OwnOptimizers, parameters_to_train, state_of
+from robustbench_nas.training.defense_state import (
+    defense_state_dict,
+    load_defense_state,
+    parameters_to_train,
+    state_of,
+)
 from robustbench_nas.training.examples import Examples
 from robustbench_nas.training.held_out import HeldOutCheck
 from robustbench_nas.training.objective import Objective, check_defense
@@ -96,7 +101,8 @@ class Trainer:
             count = examples.total + (len(extra_images) if extra_images else 0)
             introduce(instance, count, classes, first_images(examples.images).shape[1:])
         check_defense(instance, defense.name, settings)
-        self._defense_state, self._eps_is_a_number = state_of(instance).to(device), defense.is_users
+        state_of(instance).to(device)
+        self._eps_is_a_number = defense.is_users
         self.network = view.of(model)
         """The module that gives the model's logits."""
         self.steps_on_logits = not view.defense_reads_all
@@ -203,19 +209,17 @@ class Trainer:
     def _take_first_ranks_state(self) -> None:
         """A model may draw or record more than a step exchanges. Checks and checkpoints need one state."""
         if self.group.size > 1:
-            state = leaves_of([self.model.train().state_dict(), self._defense_state.state_dict()])
+            state = leaves_of([self.model.train().state_dict(), state_of(self.defense).state_dict()])
             self.group.broadcast([part for part in state if isinstance(part, Tensor)])
 
     def state_dict(self) -> dict[str, Any]:
         return {
             "model": self.model.train().state_dict(),  # Some layers merge their weights in eval mode.
             "optimizer": self.step.optimizer.state_dict(),
-            "defense": self._defense_state.state_dict(),
-            "own optimizers": OwnOptimizers(self.defense).state_dict(),
+            "defense": defense_state_dict(self.defense),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.model.train().load_state_dict(state["model"])
         load_moments(self.step.optimizer, state["optimizer"])
-        self._defense_state.load_state_dict(state["defense"])
-        OwnOptimizers(self.defense).load_state_dict(state["own optimizers"])
+        load_defense_state(self.defense, state["defense"])

@@ -78,6 +78,24 @@ def recipe_losses(recipe, folder):
     return [epoch["loss"] for epoch in result_of(next(folder.glob("stages/train-*/spec.json")))["epochs"]]
 
 
+def chosen_training(case, folder):
+    """With the defaults that users get: what was chosen, and what the training then found."""
+    model, defense, eps = case.split()
+    model = model.replace("network.py", str(Path(__file__).with_name("network.py")))
+    keys = {"train.epochs": 2, "train.epoch_images": 320}
+    rb.train(
+        model, dataset="digits", eps=eps, defense=defense, set=keys, out=folder, device="cpu", progress=False
+    )
+    spec = json.loads((file := next(folder.glob("stages/train-*/spec.json"))).read_text(encoding="utf-8"))
+    chosen = {
+        key: spec["settings"][key] for key in ("optimizer", "lr", "batch_size", "eps_warmup", "eps_scale")
+    }
+    losses = {
+        f"loss {number}": epoch["loss"] for number, epoch in enumerate(result_of(file)["epochs"], start=1)
+    }
+    return chosen | losses | {"held-out loss": result_of(file)["held_out_loss"]}
+
+
 def scored_trials(case, folder):
     space, scorer = case.split()
     keys = {"search.space": space, "search.scorer": scorer, "search.trials": 2, "search.held_out": 16}
@@ -104,6 +122,11 @@ def distances(norm):
 @pytest.mark.parametrize(("case", "losses"), PINNED["defenses"].items(), ids=PINNED["defenses"])
 def test_a_defense_gives_its_losses(case, losses, tmp_path):
     assert training_losses(case, tmp_path) == pytest.approx(losses, rel=ROUNDING)
+
+
+@pytest.mark.parametrize("case", PINNED["defaults"])
+def test_the_defaults_give_their_settings_and_losses(case, tmp_path):
+    assert chosen_training(case, tmp_path) == pytest.approx(PINNED["defaults"][case], rel=10 * ROUNDING)
 
 
 @pytest.mark.parametrize("strategy", PINNED["strategies"])

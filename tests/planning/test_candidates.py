@@ -8,6 +8,8 @@ import torch
 
 import robustbench_nas as rb
 from robustbench_nas.core.errors import InputError
+from robustbench_nas.grids.grid import load_grid
+from robustbench_nas.planning.plan import make_plan
 from robustbench_nas.store.cleaning import unused_stages
 from robustbench_nas.store.run_folder import RunFolder
 from tests.training.helpers import DIGITS
@@ -80,9 +82,11 @@ def test_each_seed_is_the_plain_training_with_the_winners_settings(chosen, tmp_p
 
 def test_a_label_names_what_rbnas_chose_for_that_candidate_alone(tmp_path):
     train = {"epochs": 1, "epoch_images": 64, "held_out": 10}
-    report = bench(tmp_path, defenses=["standard"], train=train, candidates={"train": {"lr": [0.001, 0.03]}})
+    report = bench(
+        tmp_path, defenses=["standard"], train=train, candidates={"train": {"batch_size": [8, 32]}}
+    )
     first, second = report.tables[0].rows[0].selection.candidates
-    assert "optimizer=adam" in first and "optimizer=muon" in second
+    assert first.startswith("batch_size=8 (with lr=") and second.startswith("batch_size=32 (with lr=")
 
 
 def test_other_test_labels_cannot_change_the_winner(chosen, tmp_path):
@@ -124,3 +128,22 @@ def test_candidates_serve_searched_networks_both_epochs_and_black_box_copies(tmp
 def test_candidates_that_cannot_work_are_refused(tmp_path, keys, cure):
     with pytest.raises(InputError, match=cure):
         bench(tmp_path, **keys)
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        'sweep = [0.001, 0.03, 1]\ntrain.lr = "{x}"',
+        'sweep = [0, 0.0005]\ntrain.weight_decay = "{x}"',
+        "candidates.train.lr = [0.001, 0.03, 1]",
+    ],
+)
+def test_the_values_of_a_sweep_or_of_candidates_share_one_optimiser(table, tmp_path):
+    (tmp_path / "g.toml").write_text(
+        f'dataset = "digits"\neps = 0.1\nmodels = ["fastnet"]\n[tables.one]\n{table}'
+    )
+    specs = make_plan(load_grid(str(tmp_path / "g.toml")), (), None).specs.values()
+    settings = {
+        getattr(spec, "training", spec).settings for spec in specs if spec.kind in ("train", "candidate")
+    }
+    assert len(settings) > 1 and len({one.optimizer for one in settings}) == 1

@@ -25,6 +25,7 @@ def shared_search(folder, strategy, settings, device, seed=0, progress=lambda _:
         settings=settings,
         cap=cap,
         seed=seed,
+        scorer=settings.scorer and resolve("scorers", settings.scorer),
     )
     stage = StageFolder(folder)
     checkpoints = Checkpoints(stage.checkpoint_file, interval)

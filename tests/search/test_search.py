@@ -13,6 +13,7 @@ from robustbench_nas.searching.settings import SearchSettings
 from robustbench_nas.searching.size_cap import SizeCap
 from robustbench_nas.searching.spaces.cells import CellSpace
 from robustbench_nas.training.checkpoints import Checkpoints
+from robustbench_nas.training.examples import Examples
 from robustbench_nas.training.trainer import Trainer
 from tests.search.shared import shared_search
 
@@ -57,7 +58,9 @@ def test_tied_edges_are_drawn_by_the_seed():
 def test_only_the_sampled_ops_move_even_with_momentum_and_decay():
     settings = SearchSettings(**SMALL)
     space, supernet = CellSpace(settings), Supernet(DIGITS.info, settings)
-    trainer = Trainer(supernet, DIGITS.load("train"), FGSM_RS, THREAT, settings, epochs=4, seed=0, device=CPU)
+    trainer = Trainer(
+        supernet, Examples.of(DIGITS.load("train")), FGSM_RS, THREAT, settings, epochs=4, seed=0, device=CPU
+    )
     supernet.select(space.sampled((2, 2, 2)))
     trainer.run_epoch(0)
     before = {name: value.clone() for name, value in supernet.named_parameters()}
@@ -92,7 +95,9 @@ def test_a_search_says_when_its_rewards_stay_near_chance(tmp_path):
 def test_the_reward_mixes_clean_and_robust_accuracy(tmp_path):
     settings = {"trials": 1, "optimizer": "adam", "lr": 0.05, "epoch_images": 512, "check_steps": 3}
     clean, mix, robust = (
-        searched(tmp_path / str(weight), robust_weight=weight, **settings).trials[0].reward
+        searched(tmp_path / str(weight), scorer=f"shared-weights:objective={weight}", **settings)
+        .trials[0]
+        .reward
         for weight in (0, 0.25, 1)
     )
     assert robust < clean

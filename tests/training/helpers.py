@@ -1,5 +1,8 @@
+from contextlib import contextmanager
+
 import torch
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.data.datasets import open_dataset, resolve_dataset
@@ -61,6 +64,13 @@ def trainer_of(defense="pgd:steps=2", model=None, device="cpu", **settings):
         seed=0,
         device=device,
     )
+
+
+@contextmanager
+def after_each_step(note):
+    """The attacker of a learned defense has an optimiser too, which maximises."""
+    with register_optimizer_step_post_hook(lambda own, *_: None if own.defaults.get("maximize") else note()):
+        yield
 
 
 def stop(_):

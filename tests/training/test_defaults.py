@@ -21,6 +21,7 @@ from robustbench_nas.models.traits import NetworkTraits, network_traits
 from robustbench_nas.planning.plan import make_plan
 from robustbench_nas.training.batches import BatchSource
 from robustbench_nas.training.defaults import for_training
+from robustbench_nas.training.examples import Examples
 from robustbench_nas.training.settings import TrainSettings
 from tests.command import rbnas
 from tests.training.helpers import CPU, IMAGES, THREAT, small_network
@@ -172,8 +173,8 @@ def unequal_digits():
 def test_unequal_classes_are_drawn_equally_often():
     images = unequal_digits()
     settings = TrainSettings(**chosen(data=data_traits(images)))
-    source = BatchSource(images, settings, classes=2, extra=None, seed=0, device=CPU)
-    labels = torch.cat([batch.y for epoch in range(5) for batch in source.epoch(epoch)])
+    source = BatchSource(Examples.of(images), None, settings, classes=2, seed=0, device=CPU)
+    labels = torch.cat([batch.y for epoch in range(5) for batch, _ in source.epoch(epoch)])
     assert labels.float().mean() == pytest.approx(0.5, abs=0.06)
     assert chosen()["balance"] is False
 

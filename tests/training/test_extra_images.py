@@ -7,7 +7,8 @@ import torch
 import robustbench_nas as rb
 from robustbench_nas import InputError
 from robustbench_nas.data.reading.extra_images import ExtraImages
-from robustbench_nas.training.batches import BatchSource, ExtraShare
+from robustbench_nas.training.batches import BatchSource
+from robustbench_nas.training.examples import Examples
 from robustbench_nas.training.settings import TrainSettings
 from tests.training.helpers import CPU, DIGITS, IMAGES
 
@@ -30,15 +31,18 @@ def saved(folder, save=np.savez, **arrays):
     ],
 )
 def test_each_batch_has_its_fraction_of_extra_images_with_their_labels(tmp_path, way):
-    settings, extra = TrainSettings(batch_size=10, epoch_images=30), ExtraShare(saved(tmp_path, **way), 0.7)
-    source = BatchSource(IMAGES, settings, classes=10, extra=extra, seed=0, device=CPU)
+    settings, extra = TrainSettings(batch_size=10, epoch_images=30, extra_share=0.7), saved(tmp_path, **way)
+    source = BatchSource(Examples.of(IMAGES), extra, settings, classes=10, seed=0, device=CPU)
     pixels = torch.cat(
         [IMAGES.batch(torch.arange(len(IMAGES)), CPU), torch.tensor(PIXELS).permute(0, 3, 1, 2) / 255]
     )
-    labels, batches = torch.cat([IMAGES.labels, torch.tensor(LABELS)]), list(source.epoch(0))
+    labels, batches = (
+        torch.cat([IMAGES.labels, torch.tensor(LABELS)]),
+        [batch for batch, _ in source.epoch(0)],
+    )
     assert [(len(ids), int((ids >= len(IMAGES)).sum())) for _, _, ids in batches] == [(10, 7)] * 3
     assert all(torch.equal(x, pixels[ids]) and torch.equal(y, labels[ids]) for x, y, ids in batches)
-    assert not torch.equal(batches[0].ids[3:], next(source.epoch(1)).ids[3:])
+    assert not torch.equal(batches[0].ids[3:], next(source.epoch(1))[0].ids[3:])
 
 
 @pytest.mark.parametrize("save", [np.savez, np.savez_compressed])

@@ -98,9 +98,7 @@ def test_frozen_layers_keep_their_weights_and_statistics(is_in_train_mode):
 
 
 def test_a_new_module_is_trained_as_one_from_a_factory_is():
-    model = network()
-    model[1].requires_grad_(False)
-    trained = tuned(model)
+    trained = tuned(network())
     assert trained.mean.item() > 0.8
     assert trained.model[1].num_batches_tracked > 0
 
@@ -157,3 +155,14 @@ def test_a_fixed_filter_or_a_table_of_positions_is_no_mark_of_training():
     model[0].weight.data[:] = torch.tensor([1.0, 2, 1]).outer(torch.tensor([1.0, 2, 1])) / 16
     model.positions = nn.Parameter((torch.arange(16.0)[:, None] / 1.3 ** torch.arange(32)).sin())
     assert not bears_marks_of_training(model)
+
+
+def test_a_frozen_stage_of_a_new_network_keeps_every_tensor():
+    def network():
+        stage = nn.Sequential(nn.Conv2d(1, 4, 3), nn.BatchNorm2d(4)).requires_grad_(False)
+        return nn.Sequential(stage, nn.Flatten(), nn.Linear(144, 10))
+
+    keys = {"train.epochs": 1, "train.epoch_images": 320}
+    model = rb.train(network, dataset="digits", eps=0.1, defense="trades:steps=1", set=keys, progress=False)
+    (norm,) = (layer for layer in model.modules() if isinstance(layer, nn.BatchNorm2d))
+    assert not norm.running_mean.any() and not norm.num_batches_tracked

@@ -15,6 +15,7 @@ import robustbench_nas as rb
 from robustbench_nas.data.datasets import resolve_dataset
 from robustbench_nas.data.reading.extra_images import ExtraImages
 from robustbench_nas.planning.inputs import Inputs
+from robustbench_nas.plugins.objects import named
 from robustbench_nas.stages.inputs import open_data
 from robustbench_nas.training.defense_state import parameters_to_train
 from tests.training.helpers import DIGITS, IMAGES, trainer_of
@@ -161,8 +162,7 @@ def test_a_defenses_parameters_are_trained_but_not_a_teachers_or_those_of_its_ow
     defense = kind()
     parts = defense.temperature, defense.kernel.weight, defense.teacher.weight, defense.critic.weight
     before = [part.detach().clone() for part in parts]
-    with patch("robustbench_nas.training.trainer.create", lambda *_: defense):
-        trainer_of(optimizer=optimizer).run_epoch(0)
+    trainer_of(named("defenses", lambda: defense), optimizer=optimizer).run_epoch(0)
     changes = [(part - old).abs().max().item() for part, old in zip(parts, before, strict=True)]
     assert [0 < change < 0.1 for change in changes] == [True, True, False, False]
 
@@ -176,10 +176,8 @@ def test_parameters_in_the_loss_that_nothing_trains_are_reported():
 @pytest.mark.slow
 def test_a_compiled_attack_takes_no_gradient_of_the_weights():
     def operations(is_compiled):
-        trainer = trainer_of("pgd:steps=5", epoch_images=32)
-        if is_compiled:
-            with patch.object(torch, "compile", partial(torch.compile, backend="aot_eager")):
-                trainer.compile()
+        with patch.object(torch, "compile", partial(torch.compile, backend="aot_eager")):
+            trainer = trainer_of("pgd:steps=5", epoch_images=32, compile=is_compiled)
         trainer.run_epoch(0)
         with torch.profiler.profile(record_shapes=True) as recorded:
             trainer.run_epoch(1)
@@ -270,8 +268,8 @@ def test_a_part_that_is_in_both_a_defenses_wrapper_and_its_loss_is_one_part():
     assert train(Written, Brightening, momentum=0, epochs=3)[0].bias.item() == pytest.approx(3, abs=0.3)
 
 
-def test_a_trained_teacher_stays_as_it_is_in_any_mode_and_a_new_part_learns_in_any():
-    defense = nn.ModuleDict({"teacher": train(Written).train(), "head": nn.Linear(10, 10)})
+def test_a_frozen_teacher_stays_as_it_is_in_any_mode_and_a_new_part_learns_in_any():
+    defense = nn.ModuleDict({"teacher": Written().requires_grad_(False), "head": nn.Linear(10, 10)})
     for mode in (True, False):
         assert parameters_to_train(defense.train(mode)) == list(defense["head"].parameters())
 

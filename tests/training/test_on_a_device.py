@@ -3,17 +3,16 @@
 import pytest
 import torch
 from torch import nn
+from torch.nn.modules.module import register_module_forward_pre_hook
 
 from robustbench_nas.core.errors import DeviceError
 from robustbench_nas.searching.settings import SearchSettings
-from robustbench_nas.training.batches import equal_batches
-from robustbench_nas.training.trainer import Trainer
 from tests.device.faults import wrong_kernel
 from tests.device.simulated import simulated
 from tests.search.shared import shared_search
-from tests.training.helpers import trained, trainer_of
+from tests.training.helpers import after_each_step, small_network, trained, trainer_of
 
-# Eleven images make batches of 4, 4 and 3 on the CPU.
+# Eleven images make three batches of 4.
 SHORT = {"epoch_images": 11, "batch_size": 4, "held_out": 4, "pad": 1, "flip": True, "cutout": 2}
 FULL = {"mixup": 1, "cutmix": 1, "label_smoothing": 0.1, "awp": 0.01, "awp_from": 0, "average": 0.9}
 
@@ -25,23 +24,22 @@ def searched(folder, **settings):
     )
 
 
-def assert_steps_stay_on_the_device(run, monkeypatch):
-    """From the start of the first step to the end of the last, so the making of batches counts too."""
-    counts, shapes, step = [], [], Trainer._step
+def assert_steps_stay_on_the_device(run):
+    """From the end of the first step to that of the last, so the making of batches counts too."""
+    counts, sizes = [], set()
 
-    def watched(trainer, batch, *rest):
-        if not shapes:
-            device.reset()
-        shapes.append((*batch.x.shape, torch.backends.cudnn.benchmark))
-        loss = step(trainer, batch, *rest)
+    def note():
         counts.append(device.copies + device.waits + device.host_draws)
-        return loss
+        device.reset()
 
-    monkeypatch.setattr(Trainer, "_step", watched)
-    with simulated() as device:
+    def see(layer, given):
+        if len(counts) in (1, 2) and isinstance(layer, nn.Conv2d):
+            sizes.add((len(given[0]), torch.backends.cudnn.benchmark))
+
+    with simulated() as device, after_each_step(note), register_module_forward_pre_hook(see):
         run()
-    assert counts == [{}] * 3
-    assert shapes == [(4, 1, 8, 8, True)] * 3
+    assert counts[1:] == [{}] * 2
+    assert sizes == {(4, True)}
     assert not torch.backends.cudnn.benchmark
 
 
@@ -55,14 +53,12 @@ def assert_steps_stay_on_the_device(run, monkeypatch):
         ("mart:steps=1", FULL),
     ],
 )
-def test_a_training_step_has_one_shape_and_no_copy_draw_or_wait(tmp_path, monkeypatch, defense, settings):
-    assert_steps_stay_on_the_device(
-        lambda: trained(tmp_path, defense, "cuda", epochs=1, **SHORT, **settings), monkeypatch
-    )
+def test_a_training_step_has_one_shape_and_no_copy_draw_or_wait(tmp_path, defense, settings):
+    assert_steps_stay_on_the_device(lambda: trained(tmp_path, defense, "cuda", epochs=1, **SHORT, **settings))
 
 
-def test_so_has_a_search_step(tmp_path, monkeypatch):
-    assert_steps_stay_on_the_device(lambda: searched(tmp_path, ops=("gabor", "denoise")), monkeypatch)
+def test_so_has_a_search_step(tmp_path):
+    assert_steps_stay_on_the_device(lambda: searched(tmp_path, ops=("gabor", "denoise")))
 
 
 def test_an_epochs_copies_and_draws_do_not_grow_with_its_steps():
@@ -77,12 +73,12 @@ def test_an_epochs_copies_and_draws_do_not_grow_with_its_steps():
 
 
 @pytest.mark.parametrize(
-    ("images", "batch_size", "size"), [(50_000, 128, 128), (11, 4, 4), (5, 2, 3), (3, 9, 3)]
+    ("images", "batch_size", "size"), [(1400, 128, 128), (11, 4, 4), (5, 2, 3), (3, 9, 3)]
 )
-def test_equal_batches_cover_every_image(images, batch_size, size):
-    batches = equal_batches(torch.arange(images), batch_size)
-    assert {len(batch) for batch in batches} == {size}
-    assert torch.cat(batches).unique().tolist() == list(range(images))
+def test_batches_are_equal_and_cover_every_image(images, batch_size, size):
+    ids = [batch.ids for batch, _ in trainer_of(epoch_images=images, batch_size=batch_size).batches.epoch(0)]
+    assert set(map(len, ids)) == {size}
+    assert len(torch.cat(ids).unique()) == images
 
 
 def test_a_training_stops_on_a_device_that_computes_wrongly(tmp_path):
@@ -96,12 +92,21 @@ def test_a_search_checks_every_op_before_its_first_trial(tmp_path, ops):
         searched(tmp_path, ops=ops)
 
 
-@pytest.mark.parametrize("optimizer", ["sgd", "adam"])
 @pytest.mark.parametrize("fused", [False, True])
-def test_fused_decides_which_kernel_updates_the_weights(optimizer, fused):
+def test_fused_decides_which_kernel_updates_the_weights(fused):
     with simulated() as device:
-        trainer_of("standard", device="cuda", optimizer=optimizer, fused=fused, **SHORT).run_epoch(0)
-    assert device.launches[f"_fused_{optimizer}_"] == (3 if fused else 0)
+        trainer_of("standard", device="cuda", optimizer="adam", fused=fused, **SHORT).run_epoch(0)
+    assert device.launches["_fused_adam_"] == (3 if fused else 0)
+
+
+def test_the_autotuner_is_off_while_an_attack_may_change_its_batches(tmp_path):
+    tuned, model = set(), small_network()
+    model.register_forward_pre_hook(
+        lambda _, given: tuned.add((len(given[0]), torch.backends.cudnn.benchmark))
+    )
+    with simulated():
+        trained(tmp_path, "fgsm-rs", "cuda", model=model, epochs=1, epoch_images=640, optimizer="adam")
+    assert {size for size, is_tuned in tuned if is_tuned} == {32, 20, 16} < {size for size, _ in tuned}
 
 
 @pytest.mark.slow

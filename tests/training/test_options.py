@@ -88,7 +88,7 @@ def test_the_loss_is_smoothed_as_torch_does_and_the_attack_is_not():
     def attacked(smoothing):
         trainer, seen = trainer_of(label_smoothing=smoothing, **ONE_STEP), []
         trainer.model.register_forward_hook(lambda _, inputs, logits: seen.append((inputs[0], logits)))
-        return trainer.run_epoch(0), *seen[-1], next(trainer._batches.epoch(0)).y
+        return trainer.run_epoch(0), *seen[-1], next(trainer.batches.epoch(0))[0].y
 
     loss, x_adv, logits, y = attacked(0.8)
     assert loss == pytest.approx(functional.cross_entropy(logits, y, label_smoothing=0.8).item())

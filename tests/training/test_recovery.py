@@ -8,7 +8,7 @@ from torch import nn
 import robustbench_nas as rb
 from robustbench_nas.core.results import Epoch
 from robustbench_nas.training import final, recovery
-from robustbench_nas.training.diagnosis import fooling
+from robustbench_nas.training.diagnosis import overfitting
 from robustbench_nas.training.held_out import Answers, HeldOutCheck
 from robustbench_nas.training.history import History
 from robustbench_nas.training.review import Review, Reviewer, Robustness
@@ -117,6 +117,27 @@ def test_a_training_that_stays_fooled_fails(tmp_path, reviews):
     assert (done.code, done.out) == (1, "")
 
 
+def row_of(tmp_path, **keys):
+    grid = {"dataset": "digits", "eps": 0.1, "test_images": 20, "ranking_attack": "fgsm"}
+    grid |= {"models": ["lenet:width=0.1"], "defenses": ["fgsm-rs"]}
+    report = rb.bench(grid, out=tmp_path, set={"train.epochs": 2} | keys, workers=1, progress=False)
+    return report.leaderboard[0].rows[0]
+
+
+@pytest.mark.parametrize("keys", [{}, {"train.recover": True}])
+def test_a_grid_keeps_its_defense_and_shows_catastrophic_overfitting_as_a_result(tmp_path, reviews, keys):
+    reviews += [FOOLED] * 9
+    row = row_of(tmp_path, **keys)
+    said = {warning.code: warning.message for warning in row.warnings}
+    assert row.worst_case.mean is not None and "training-recovered" not in said
+    assert said["training-check-fooled"].startswith("Catastrophic overfitting")
+
+
+def test_a_grid_shows_a_model_that_only_guesses(tmp_path):
+    row = row_of(tmp_path, **{"train.lr": 1e-12})
+    assert row.clean.mean < 0.3 and "training-near-chance" in [warning.code for warning in row.warnings]
+
+
 @pytest.mark.parametrize("held_out", [0, 140])
 def test_a_training_that_ends_at_chance_fails_keeps_its_weights_and_is_not_run_again(tmp_path, held_out):
     flags = ["--dataset=digits", "--defense=standard", "--set=train.epochs=2", "--set=train.lr=1e-12"]
@@ -166,7 +187,9 @@ def test_a_model_that_cannot_be_loaded_again_fails_before_its_first_epoch():
 
     starts_of_epochs = []
     with pytest.MonkeyPatch.context() as patch, pytest.raises(RuntimeError, match="saved model"):
-        patch.setattr(Trainer, "run_epoch", lambda trainer, _: starts_of_epochs.append(trainer.images) or 1.0)
+        patch.setattr(
+            Trainer, "run_epoch", lambda trainer, _: starts_of_epochs.append(trainer.batches.images) or 1.0
+        )
         rb.train(Unsaved, dataset="digits", eps=0.1, progress=False)
     assert starts_of_epochs == [32]
 
@@ -175,7 +198,7 @@ def test_a_training_that_diverges_goes_back_with_half_the_rate(tmp_path, reviews
     run_epoch = Trainer.run_epoch
 
     def diverging(trainer, epoch):
-        if epoch == 1 and trainer.adjustment.lr_share == 1:
+        if epoch == 1 and trainer.adjustment.lr_factor == 1:
             trainer.model[0].weight.data.fill_(torch.nan)
         return run_epoch(trainer, epoch)
 
@@ -191,7 +214,7 @@ def test_a_training_that_diverges_goes_back_with_half_the_rate(tmp_path, reviews
 )
 def test_what_counts_as_fooled(eps, own, strong, is_fooled):
     review = Review(LEARNING, Robustness(own, strong, strong))
-    assert bool(fooling(review, rb.ThreatModel.parse(eps))) == is_fooled
+    assert bool(overfitting(review, rb.ThreatModel.parse(eps))) == is_fooled
 
 
 @pytest.mark.parametrize(

@@ -9,12 +9,12 @@ from torch import nn
 from robustbench_nas.core.errors import DivergedError
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.data.images import TensorImages
+from robustbench_nas.plugins.objects import named
 from robustbench_nas.training.batches import even_batches
 from robustbench_nas.training.held_out import HeldOutCheck
 from robustbench_nas.training.settings import LoopSettings
-from robustbench_nas.training.trainer import Trainer
-from robustbench_nas.training.weight_perturbation import layers_of, worsened
-from tests.training.helpers import stop, trained, trainer_of
+from robustbench_nas.training.weight_perturbation import worsened
+from tests.training.helpers import after_each_step, small_network, stop, trained, trainer_of
 
 
 def assert_same(first, second):
@@ -69,7 +69,7 @@ def test_the_cosine_schedule_is_torchs_and_one_cycle_peaks_once():
     assert [cycle.learning_rate(done) for done in (0, 0.15, 0.3, 0.65, 1)] == pytest.approx(
         [0, 0.5, 1, 0.5, 0]
     )
-    assert [cycle.eps_share(done) for done in (0, 0.15, 0.9)] == [0, 0.5, 1]
+    assert [cycle.eps_fraction(done) for done in (0, 0.15, 0.9)] == [0, 0.5, 1]
 
 
 @given(st.integers(2, 500), st.integers(2, 100))
@@ -107,16 +107,10 @@ def test_bf16_trains_in_bf16_and_checks_in_float32(tmp_path):
     assert seen == {(True, torch.bfloat16), (False, torch.float32)}
 
 
-def test_the_kept_weights_are_the_moving_average_of_every_step(tmp_path, monkeypatch):
-    steps, step = [], Trainer._step
-
-    def watched(trainer, *batch):
-        loss = step(trainer, *batch)
-        steps.append(trainer.model[0].weight.detach().clone())
-        return loss
-
-    monkeypatch.setattr(Trainer, "_step", watched)
-    model, _ = trained(tmp_path, average=0.75, keep="last")
+def test_the_kept_weights_are_the_moving_average_of_every_step(tmp_path):
+    model, steps = small_network(), []
+    with after_each_step(lambda: steps.append(model[0].weight.detach().clone())):
+        trained(tmp_path, model=model, average=0.75, keep="last")
     assert len(steps) == 12
     torch.testing.assert_close(model[0].weight, reduce(lambda old, new: 0.75 * old + 0.25 * new, steps))
 
@@ -124,8 +118,8 @@ def test_the_kept_weights_are_the_moving_average_of_every_step(tmp_path, monkeyp
 def test_weight_perturbation_moves_each_layer_uphill_by_its_share_and_back():
     layer, x = nn.Linear(3, 1), torch.tensor([3.0, 0, -4])
     weight, bias = layer.weight.detach().clone(), layer.bias.detach().clone()
-    layers = layers_of([*layer.parameters(), nn.Parameter(torch.ones(2, 2))])
-    with worsened(layers, torch.autograd.grad(layer(x).sum(), layers, allow_unused=True), 0.1):
+    layer(x).sum().backward()
+    with worsened([*layer.parameters(), nn.Parameter(torch.ones(2, 2))], 0.1):
         torch.testing.assert_close(layer.weight.detach(), weight + 0.1 * weight.norm() * x / 5)
         assert torch.equal(layer.bias, bias)
     assert torch.equal(layer.weight, weight)
@@ -158,12 +152,12 @@ def test_chance_is_the_share_of_the_commonest_class():
 
 
 def test_eps_scale_widens_the_training_attack_after_the_warm_up_too():
-    trainer, budgets = trainer_of(eps_scale=1.5, eps_warmup=0.5, epochs=1), []
+    budgets = []
 
     def recording(model, x, y, threat, generator):
         budgets.append(threat.eps)
         return nn.functional.cross_entropy(model(x), y)
 
-    trainer.objective.defense = recording
-    trainer.run_epoch(0)
+    trainer_of(named("defenses", recording), eps_scale=1.5, eps_warmup=0.5, epochs=1).run_epoch(0)
+    assert {type(eps) for eps in budgets} == {float}
     assert budgets == pytest.approx([0.0375, 0.1125, 0.15, 0.15])

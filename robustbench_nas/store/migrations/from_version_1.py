@@ -48,8 +48,8 @@ def checkpoint_state(state: dict[str, Any]) -> dict[str, Any]:
         return state
     defense = dict(state["trainer"]["defense"])
     adams = [defense.pop("_extra_state")] if "param_groups" in defense.get("_extra_state", ()) else []
-    own = {"parts": adams, "loose": []}
-    state = state | {"trainer": state["trainer"] | {"defense": defense, "own optimizers": own}}
+    defense = {"modules": defense, "optimizers": adams, "tensors": []}
+    state = state | {"trainer": state["trainer"] | {"defense": defense}}
     if "trials" in state:
         return {"done": len(state["trials"])} | state
     parts, ran_out = state.get("parts", (1, False))

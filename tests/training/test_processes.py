@@ -5,6 +5,7 @@ import os
 import random
 import re
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -18,45 +19,55 @@ from torch import nn
 import robustbench_nas as rb
 from benchmarks.processes import family, torchrun
 from robustbench_nas import methods
+from robustbench_nas.api.torchrun import leading
 from robustbench_nas.execution.helpers import helped_on
-from robustbench_nas.grids.grid import load_grid
-from robustbench_nas.planning.plan import make_plan
-from robustbench_nas.planning.storing import store_specs
 from robustbench_nas.plugins.objects import named
 from robustbench_nas.plugins.registry import available
-from robustbench_nas.runtime.team import current_team, joined, open_meeting
+from robustbench_nas.runtime.process_group import current_group, joined, open_rendezvous
 from robustbench_nas.store.run_folder import RunFolder
 from robustbench_nas.testing import check_defense
-from robustbench_nas.training.parts import Sharing
-from robustbench_nas.training.synchronised import synchronising
-from robustbench_nas.training.whole_draws import WholeDraws
+from robustbench_nas.training.synchronised import Synchronised
 from tests.execution.fakes import wait_until
-from tests.training.helpers import IMAGES, small_network, stop, trained, trainer_of
+from tests.training.helpers import IMAGES, THREAT, small_network, stop, trained, trainer_of
 
 EXAMPLE = f"{Path(__file__).parents[2]}/registry/example_plugin/self_adaptive.py:SelfAdaptive"
 MINE = """
 import torch
 from torch import nn
 from robustbench_nas import methods
-from robustbench_nas.runtime.team import current_team
+from robustbench_nas.runtime.process_group import current_group
 
 def plain():
-    return nn.Sequential(nn.Conv2d(1, 4, 3), nn.SiLU(), nn.Flatten(), nn.Dropout(0.2), nn.Linear(144, 10))
+    return nn.Sequential(nn.Conv2d(1, 4, 3), nn.SiLU(), nn.Flatten(), nn.Linear(144, 10))
 
 def normed():
     layers = nn.Conv2d(1, 4, 3, bias=False), nn.BatchNorm2d(4), nn.SiLU(), nn.Flatten()
     return nn.Sequential(*layers, nn.Linear(144, 10))
 
-class Noise(nn.Module):
-    def forward(self, x):
-        return x + 0.3 * torch.randn_like(x)
+class Counting(methods.Method):
+    def setup(self):
+        self.register_per_example("draws", torch.zeros(self.examples, dtype=torch.int64))
 
-def random():
-    return nn.Sequential(Noise(), *plain())
+    def loss(self, model, x, y, threat, generator, index):
+        if not self.logged:
+            self.log("drawn", self.draws.sum())
+        self.draws.index_add_(0, index, torch.ones_like(index))
+        return methods.cross_entropy(model(x), y).mean()
+
+class Sometimes(nn.Module):
+    # Its second branch has a gradient only in some processes, and its third in none.
+
+    def __init__(self):
+        super().__init__()
+        self.branches = nn.ModuleList(nn.Linear(64, 10) for _ in range(3))
+
+    def forward(self, x):
+        logits, rare = self.branches[0](x.flatten(1)), (x.flatten(1).mean(1, keepdim=True) - 0.2).relu()
+        return logits + rare * self.branches[1](x.flatten(1)) if rare.any() else logits
 
 class Unchecked(nn.Module):
     def forward(self, x):
-        if not (self.training or x.requires_grad) and current_team().rank and len(x) > 4:
+        if not (self.training or x.requires_grad) and current_group().rank and len(x) > 4:
             raise ValueError("a damaged image")
         return x
 
@@ -64,7 +75,7 @@ def unchecked():
     return nn.Sequential(Unchecked(), *plain())
 
 def noisy(model, x, y, threat, generator):
-    return nn.functional.cross_entropy(model(x + threat.eps * torch.randn_like(x)), y)
+    return nn.functional.cross_entropy(model(x + threat.eps * generator.normal(*x.shape[1:])), y)
 
 def faulty(model, x, y, threat, generator):
     if torch.distributed.is_initialized() and torch.distributed.get_rank():
@@ -94,8 +105,9 @@ SHORT = {
 }
 DEFENSES = [
     *(
-        name + ":steps=2" * (name in ("pgd", "trades", "mart", "me-net", "rnn-adv", "rnn-trades", "l2lda"))
+        name + ":steps=2" * (name in ("pgd", "trades", "mart", "rnn-adv", "rnn-trades", "l2lda"))
         for name in available("defenses")
+        if name not in ("me-net", "ibp", "mtl-ibp")  # These draw at random, or keep running statistics.
     ),
     "mine.py:noisy",
 ]
@@ -105,6 +117,7 @@ ROWS = {
         "defenses": ["mine.py:Remembering"],
         "train": {"epoch_images": 900, "batch_size": 300, "awp": 0.01},
     },
+    "unused": {"models": ["mine.py:Sometimes"], "defenses": ["fgsm-rs:step_ratio=1"]},
     "awp": {"defenses": ["rnn-adv:steps=1"], "train": {"awp": 0.01, "average": 0.5}},
     "muon": {
         "defenses": ["trades:steps=1"],
@@ -115,7 +128,7 @@ ROWS = {
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("sharing")
+    folder = tmp_path_factory.mktemp("processes")
     (folder / "mine.py").write_text(MINE)
     return folder
 
@@ -159,7 +172,7 @@ def test_accumulation_gives_the_weights_of_whole_batches(folder, alone):
 @pytest.mark.slow
 @pytest.mark.parametrize("processes", [2, 3])
 def test_several_processes_give_the_weights_of_one(folder, alone, processes, monkeypatch):
-    # One team serves all rows, as on Slurm. Starting one for each would take minutes.
+    # One group serves all rows, as on Slurm. Starting one for each would take minutes.
     monkeypatch.chdir(folder)
     with helped_on(["cpu"] * (processes - 1)):
         found = models_of(folder, f"team{processes}", train={"batch_parts": processes})
@@ -168,23 +181,33 @@ def test_several_processes_give_the_weights_of_one(folder, alone, processes, mon
 
 
 @pytest.mark.slow
-def test_with_batch_norm_the_parts_settle_the_weights_and_the_processes_do_not(folder, monkeypatch):
-    rows = {
-        "normed": {
-            "models": ["mine.py:normed"],
-            "defenses": ["pgd:steps=2", "trades:steps=2", "ibp", "rnn-adv:steps=1"],
-        }
-    }
+def test_with_batch_norm_two_processes_train_as_two_parts_do(folder, monkeypatch):
+    rows = {"normed": {"models": ["mine.py:normed"], "defenses": ["pgd:steps=2", "rnn-adv:steps=1"]}}
     whole, halved = (models_of(folder, f"normed{parts}", rows, {"batch_parts": parts}) for parts in (1, 2))
     monkeypatch.chdir(folder)
-    with helped_on(["cpu"] * 2):  # The third process has no part of its own.
-        assert_alike(models_of(folder, "normed team", rows, {"batch_parts": 2}), halved)
-    with pytest.raises(AssertionError):
-        assert_alike(whole, halved)
+    with helped_on(["cpu"]):
+        found = models_of(folder, "normed group", rows)
+    for name, (weights, result) in found.items():
+        assert (result.processes, result.batch_parts) == (2, 2)
+        # One process moves the running statistics once for each part.
+        for key in (key for key in weights if key.endswith(("weight", "bias"))):
+            torch.testing.assert_close(weights[key], halved[name][0][key], atol=2e-5, rtol=0)
+        assert result.epochs[-1].loss != pytest.approx(whole[name][1].epochs[-1].loss, rel=1e-4)
 
 
 @pytest.mark.slow
-def test_a_team_finds_the_same_on_held_out_images_and_outlasts_a_check_that_fails_in_a_helper(
+def test_no_write_to_an_example_is_lost_though_it_is_drawn_twice(folder, monkeypatch):
+    monkeypatch.chdir(folder)
+    keys = {"balance": True, "epoch_images": 1001, "batch_size": 300}
+    with helped_on(["cpu"]):
+        ((_, result),) = models_of(
+            folder, "counted", {"one": {"defenses": ["mine.py:Counting"]}}, keys
+        ).values()
+    assert [epoch.logged["drawn"] for epoch in result.epochs] == [0, 1001]
+
+
+@pytest.mark.slow
+def test_a_group_finds_the_same_on_held_out_images_and_outlasts_a_check_that_fails_in_a_helper(
     folder, monkeypatch
 ):
     def result(name, model, **train):
@@ -193,11 +216,11 @@ def test_a_team_finds_the_same_on_held_out_images_and_outlasts_a_check_that_fail
         return found
 
     checked = {"held_out": 101, "check": "thorough", "average": 0.5, "epoch_images": 320}
-    expected = result("checked", "random", **checked)
+    expected = result("checked", "plain", **checked, batch_parts=2)
     monkeypatch.chdir(folder)
     with helped_on(["cpu"]):
-        failing = result("unchecked", "unchecked", held_out=20)
-        found = result("checked team", "random", **checked, batch_parts=3)
+        failing = result("unchecked", "unchecked", held_out=40)
+        found = result("checked group", "plain", **checked)
     assert [epoch.clean for epoch in failing.epochs] == [None, None]
     assert any("another process" in warning.message for warning in failing.warnings)
     assert 0 < expected.epochs[-1].robust < expected.epochs[-1].clean < 1
@@ -207,26 +230,26 @@ def test_a_team_finds_the_same_on_held_out_images_and_outlasts_a_check_that_fail
     assert (found.processes, found.warnings) == (2, expected.warnings)
 
 
-def test_the_key_has_the_processes_only_where_they_may_matter(folder, monkeypatch):
-    monkeypatch.chdir(folder)
+def test_a_network_with_its_own_synchronised_layers_is_refused_in_several_processes(tmp_path):
+    (tmp_path / "net.py").write_text(
+        MINE + "def synced():\n    return nn.SyncBatchNorm.convert_sync_batchnorm(normed())"
+    )
+    with pytest.raises(rb.InputError, match="SyncBatchNorm"):
+        rb.train(f"{tmp_path}/net.py:synced", dataset="digits", eps=0.1, set={"processes": 2}, progress=False)
 
-    def keys(model, processes, run=None, defense="pgd"):
-        Path("grid.toml").write_text(
-            f'dataset = "digits"\neps = 0.1\nmodels = ["mine.py:{model}"]\nprocesses = {processes}\n'
-            f'defenses = ["{defense}"]'
-        )
-        plan = make_plan(load_grid("grid.toml"), (), None, run=run)
-        return plan.tables[0].rows[0].runs[0].model, plan
 
-    assert keys("plain", 1)[0] == keys("plain", 4)[0]
-    assert keys("plain", 1, defense="mine.py:noisy")[0] != keys("plain", 4, defense="mine.py:noisy")[0]
-    (key, plan), run = keys("normed", 2), RunFolder(folder / "begun")
-    assert len({key, keys("normed", 1)[0], keys("normed", 4)[0]}) == 3
-    store_specs(run, plan)
-    run.stage(key).checkpoint_file.touch()
-    assert keys("normed", 1, run)[0] == keys("normed", 4, run)[0] == key
-    assert keys("normed", 4, run)[1].processes == {key: 2}
-    assert "train.batch_parts=4" in next(iter(keys("normed", 4, run)[1].advice))
+def test_under_torchrun_one_node_keeps_to_loopback_and_a_gpu_is_not_awaited_for_long(monkeypatch):
+    variables = {"TORCHELASTIC_RUN_ID": "a", "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "RANK": "0"}
+    monkeypatch.setattr(os, "environ", variables)
+
+    def start(*_, timeout, **__):
+        assert timeout.total_seconds() <= 1800
+        assert variables["GLOO_SOCKET_IFNAME"] == variables["NCCL_SOCKET_IFNAME"] == socket.if_indextoname(1)
+        raise ConnectionError
+
+    monkeypatch.setattr(torch.distributed, "init_process_group", start)
+    with pytest.raises(ConnectionError), leading():
+        pass
 
 
 class Greedy(nn.Sequential):
@@ -236,7 +259,7 @@ class Greedy(nn.Sequential):
         return super().forward(x)
 
 
-@pytest.mark.parametrize("epoch_images", [64, 640], ids=["without a rehearsal", "with one"])
+@pytest.mark.parametrize("epoch_images", [64, 640], ids=["without a dry run", "with one"])
 def test_a_batch_that_does_not_fit_is_cut_and_the_record_says_so(tmp_path, epoch_images):
     keys = {f"train.{key}": value for key, value in (SHORT | {"epoch_images": epoch_images}).items()}
     with pytest.warns(match="training-split-batches.*4 parts"):
@@ -256,22 +279,16 @@ def test_a_batch_that_does_not_fit_is_cut_and_the_record_says_so(tmp_path, epoch
 
 def test_the_record_of_cut_batches_outlasts_a_resume_with_more_memory(tmp_path):
     with pytest.raises(KeyboardInterrupt):
-        trained(tmp_path, sharing=Sharing(finer=2), progress=stop)
+        trained(tmp_path, finer=2, progress=stop)
     result = trained(tmp_path)[1]
     assert result.batch_parts == 2 and "training-split-batches" in [one.code for one in result.warnings]
-
-
-def test_a_draw_among_as_many_choices_as_a_part_has_images_is_left_alone():
-    with WholeDraws(torch.device("cpu")).of(range(4, 8), 8, is_last=True):
-        drawn = torch.multinomial(torch.ones(4), 50, replacement=True)
-    assert len(drawn) == 50 and drawn.max() < 4
 
 
 @pytest.mark.slow
 def test_a_helper_with_a_bad_device_is_left_out():
     said = []
     with helped_on(["cuda:99", "cpu"], said.append):
-        assert current_team().size == 2
+        assert current_group().size == 2
     assert len(said) == 1 and "cuda:99 is left out" in said[0]
 
 
@@ -282,13 +299,53 @@ def test_an_error_in_a_helper_alone_fails_the_stage_once_with_its_message(folder
     assert done.returncode == 1 and "a damaged image" in done.stderr and "Trying again" not in done.stderr
 
 
-def test_synchronised_layers_share_the_originals_tensors_and_give_way_afterwards():
-    model, plain, x = small_network(), small_network(), torch.rand(8, 1, 8, 8)
-    with synchronising(model)():
-        assert isinstance(model[1], nn.SyncBatchNorm)
-        torch.testing.assert_close(model(x), plain(x))
-    assert type(model[1]) is nn.BatchNorm2d
+def test_only_the_pass_of_the_loss_goes_through_synchronised_layers():
+    model, plain, x, kinds = small_network(), small_network(), torch.rand(8, 1, 8, 8), []
+    model.register_forward_pre_hook(lambda *_: kinds.append(type(model[1])))
+    for network in (Synchronised(model), plain):
+        methods.pgd_examples(
+            network, x, IMAGES.labels[:8], THREAT, rb.ImageGenerator(0, torch.arange(8)), steps=2
+        )
+        network(x)
+    assert [*kinds, type(model[1])] == [nn.BatchNorm2d, nn.BatchNorm2d, nn.SyncBatchNorm, nn.BatchNorm2d]
     torch.testing.assert_close(model.state_dict(), plain.state_dict())
+
+
+class Weighting(methods.Method):
+    def setup(self):
+        self.weights = torch.zeros(10, requires_grad=True)
+        self.optimizer = torch.optim.Adam([self.weights], 0.05)
+        self.schedule = torch.optim.lr_scheduler.StepLR(self.optimizer, 3, 0.5)
+
+    def loss(self, model, x, y, threat, generator, index):
+        losses = methods.cross_entropy(model(x), y)
+        self.optimizer.zero_grad()
+        (-self.weights.softmax(0)[y] * losses.detach()).mean().backward()
+        self.optimizer.step()
+        self.schedule.step()
+        return (10 * self.weights.detach().softmax(0)[y] * losses).mean()
+
+
+def test_a_defenses_own_optimiser_resumes(tmp_path):
+    whole, _ = trained(tmp_path / "whole", name := named("defenses", Weighting))
+    with pytest.raises(KeyboardInterrupt):
+        trained(tmp_path, name, progress=stop)
+    torch.testing.assert_close(trained(tmp_path, name)[0].state_dict(), whole.state_dict(), rtol=0, atol=0)
+
+
+def test_an_index_is_the_row_in_the_dataset_whatever_is_held_or_left_out():
+    class LookingUp(methods.Method):
+        def loss(self, model, x, y, threat, generator, index):
+            assert self.examples == 200 and torch.equal(y, IMAGES.labels[index]) and index.min() >= 20
+            return methods.cross_entropy(model(x), y).mean()
+
+    data = {
+        split: (IMAGES.pixels[:count], IMAGES.labels[:count])
+        for split, count in (("train", 200), ("test", 20))
+    }
+    rb.train(
+        small_network(), dataset=data, eps=0.1, defense=LookingUp, set={"train.epochs": 3}, progress=False
+    )
 
 
 def test_an_object_cannot_go_to_other_processes():
@@ -380,8 +437,8 @@ def kill_one(scheduler, victim, out, pause):
     started = time.time_ns()
     wait_until(lambda: any(file.stat().st_mtime_ns > started for file in out.glob("stages/*/checkpoint.pt")))
     time.sleep(pause)
-    os.kill((team := descendants(scheduler))[victim], signal.SIGKILL)
-    wait_until(lambda: not any(map(is_running, team)), seconds=20)
+    os.kill((group := descendants(scheduler))[victim], signal.SIGKILL)
+    wait_until(lambda: not any(map(is_running, group)), seconds=20)
 
 
 def is_running(process):
@@ -448,7 +505,7 @@ def test_two_gpus_give_the_weights_of_one(folder, more):
 
 @pytest.mark.cuda
 def test_nccl_starts_and_adds_up_beside_gloo():
-    store, _ = open_meeting(1, on_one_machine=True)
+    store, _ = open_rendezvous(1, on_one_machine=True)
     with joined(0, 1, store):
         for device in ("cuda", "cpu"):
             torch.distributed.all_reduce(ones := torch.ones(3, device=device))
