@@ -65,7 +65,7 @@ class LoopSettings(Frozen):
     5,000."""
     balance: bool = False
     """Whether every class is drawn equally often, though an image at most 50 times as often as another.
-    An epoch then has as many draws as the split has images, and held-out results are means over the classes."""
+    An epoch then draws as many images as the split has. Held-out results are means over the classes."""
     eps_warmup: Share = 0.0
     """The share of training over which eps rises from zero."""
     eps_scale: Annotated[Positive, Field(le=4)] = 1.0

@@ -126,7 +126,9 @@ def test_a_defense_gives_its_losses(case, losses, tmp_path):
 
 @pytest.mark.parametrize("case", PINNED["defaults"])
 def test_the_defaults_give_their_settings_and_losses(case, tmp_path):
-    assert chosen_training(case, tmp_path) == pytest.approx(PINNED["defaults"][case], rel=10 * ROUNDING)
+    found, pinned = chosen_training(case, tmp_path), dict(PINNED["defaults"][case])
+    assert found.pop("optimizer") == pinned.pop("optimizer")
+    assert found == pytest.approx(pinned, rel=10 * ROUNDING)
 
 
 @pytest.mark.parametrize("strategy", PINNED["strategies"])

@@ -192,7 +192,7 @@ def test_with_batch_norm_two_processes_train_as_two_parts_do(folder, monkeypatch
         # One process moves the running statistics once for each part.
         for key in (key for key in weights if key.endswith(("weight", "bias"))):
             torch.testing.assert_close(weights[key], halved[name][0][key], atol=2e-5, rtol=0)
-        assert result.epochs[-1].loss != pytest.approx(whole[name][1].epochs[-1].loss, rel=1e-4)
+        assert not torch.allclose(weights["model.0.weight"], whole[name][0]["model.0.weight"], atol=1e-4)
 
 
 @pytest.mark.slow
