@@ -30,6 +30,7 @@ from robustbench_nas.core.errors import (
 )
 from robustbench_nas.core.text import printable
 from robustbench_nas.core.version import VERSION
+from robustbench_nas.execution.allocator import keep_freed_memory
 
 app = typer.Typer(
     add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
@@ -59,6 +60,7 @@ def _root(
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A Windows code page lacks most characters.
+    keep_freed_memory()
     try:
         with explaining_full_disk():
             app(prog_name="rbnas")

@@ -11,6 +11,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, suppre
 from subprocess import PIPE, Popen
 from typing import IO, TYPE_CHECKING, cast
 
+from robustbench_nas.execution.allocator import keep_freed_memory
 from robustbench_nas.execution.attempt import blames_the_device, describe_error, unfit
 from robustbench_nas.execution.children import start_module
 from robustbench_nas.store.stage_folder import StageFolder
@@ -64,6 +65,7 @@ def help_in(rendezvous: AbstractContextManager["ProcessGroup"], gpu: str) -> Non
     from robustbench_nas.stages.training import join_trainings
 
     logging.getLogger("robustbench_nas").disabled = True  # Rank 0 says all the same things.
+    keep_freed_memory()
     stages: list[StageFolder] = []
     with rendezvous as group:
         try:

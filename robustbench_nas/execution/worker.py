@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from robustbench_nas.execution.allocator import keep_freed_memory
 from robustbench_nas.execution.attempt import attempt, unfit
 from robustbench_nas.execution.helpers import helped_on
 from robustbench_nas.execution.messages import Assignment, Report
@@ -22,6 +23,7 @@ STANDARD_OUTPUTS = (1, 2)
 def serve(assignment: Assignment, orders: Iterable[str], send: Send, *, progress_seconds: float) -> None:
     """An order is a stage's key, and then the device of each helper that is to be started for it."""
     faulthandler.enable()
+    keep_freed_memory()
     # Import before taking a stage, so that a worker that cannot start is not blamed on one.
     pkgutil.resolve_name(assignment.compute)
     if refusal := unfit(assignment.device):

@@ -1,9 +1,6 @@
-"""Knowing how much memory a pass needs, keeping it for the next, and knowing when it has run out."""
+"""Knowing how much memory a pass needs, and knowing when it has run out."""
 
-import ctypes
-import platform
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
@@ -18,30 +15,12 @@ _MESSAGES = (
     "_status_alloc_failed",
     "_allocation_failed",
 )
-_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # These are glibc's numbers for two options of `mallopt`.
-_LARGEST_BLOCK = 32 * 2**20  # glibc raises its mmap threshold up to this by itself, and trims at twice it.
 
 
 def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(
         message in str(error).lower() for message in _MESSAGES
     )
-
-
-@contextmanager
-def freed_memory_kept(device: torch.device) -> Iterator[None]:
-    """glibc gives a pass's activations back to the system, so that every pass pays for their page faults."""
-    if device.type != "cpu" or platform.libc_ver()[0] != "glibc":
-        yield
-        return
-    libc = ctypes.CDLL(None)
-    libc.mallopt(_MMAP_THRESHOLD, _LARGEST_BLOCK)
-    libc.mallopt(_TRIM_THRESHOLD, -1)
-    try:
-        yield
-    finally:
-        libc.mallopt(_TRIM_THRESHOLD, 2 * _LARGEST_BLOCK)
-        libc.malloc_trim(0)
 
 
 def free_bytes(device: torch.device) -> int:

@@ -13,7 +13,6 @@ from robustbench_nas.models.borrowing import plain_checkpoints
 from robustbench_nas.models.cost import count_parameters
 from robustbench_nas.plugins.reads import noting_reads
 from robustbench_nas.runtime.devices import hardware_name, pick_device
-from robustbench_nas.runtime.memory import freed_memory_kept
 from robustbench_nas.runtime.self_check import collected_self_checks
 from robustbench_nas.stages.choosing import candidate_stage, chosen_stage
 from robustbench_nas.stages.epochs import take_epoch
@@ -55,7 +54,6 @@ def compute_stage(
         collected_self_checks() as self_checks,
         noting_reads() as reads,
         plain_checkpoints(),
-        freed_memory_kept(context.device),
     ):
         match spec:
             case SearchSpec():

@@ -31,7 +31,7 @@ from robustbench_nas.models.io.files import read_header, save_model
 from robustbench_nas.models.io.restoring import check_restores, restore
 from robustbench_nas.plugins.components import create
 from robustbench_nas.runtime.devices import free_memory, pick_device, selected
-from robustbench_nas.runtime.memory import freed_memory_kept, is_out_of_memory
+from robustbench_nas.runtime.memory import is_out_of_memory
 from robustbench_nas.runtime.process_group import ProcessGroup, current_group
 from robustbench_nas.runtime.seeding import seeded_globals
 from robustbench_nas.runtime.self_check import collected_self_checks
@@ -81,7 +81,7 @@ def join_trainings(group: ProcessGroup, gpu: str, begin: Callable[[StageFolder],
         begin(folder)
         checkpoints = Checkpoints(folder.checkpoint_file, made_from=job["made_from"])
         context = Context(run, folder, device, Path(job["data_dir"]), checkpoints, lambda _: None)
-        with selected(device), plain_checkpoints(), freed_memory_kept(device), suppress(DivergedError):
+        with selected(device), plain_checkpoints(), suppress(DivergedError):
             _Work(spec, context, group).run()
 
 

@@ -1,9 +1,7 @@
 """Any classifier of torchvision."""
 
-import os
 import warnings
 from typing import Any
-from unittest.mock import patch
 
 from torch import nn
 from torchvision import models
@@ -74,9 +72,9 @@ def _network(architecture: str, classes: int, side: int, weights: Any) -> nn.Mod
 
 def _published(architecture: str, weights: Any) -> nn.Module:
     try:
-        # torchvision would unpickle whatever its cache holds.
-        with patch.dict(os.environ, TORCH_FORCE_WEIGHTS_ONLY_LOAD="1"):
-            return models.get_model(architecture, weights=weights)
+        # torchvision would unpickle whatever its cache holds, so the file must first pass as mere weights.
+        weights.get_state_dict(check_hash=True, weights_only=True)
+        return models.get_model(architecture, weights=weights)
     except Exception as error:
         reason = str(error).partition("\n")[0]
         raise InputError(
