@@ -112,8 +112,8 @@ def test_an_unreliable_row_has_no_rank():
     for model in ("constant", "build"):
         stored(model, "--attack", "pgd", "--label", model)
     sound, constant = rows()
-    assert (sound["network"], sound["rank"], sound["unreliable"]) == ("build", 1, [])
-    assert constant["rank"] is None and "near-chance" in constant["unreliable"]
+    assert (sound["network"], sound["rank_range"], sound["unreliable"]) == ("build", [1, 1], [])
+    assert constant["rank_range"] is None and "near-chance" in constant["unreliable"]
 
 
 @pytest.mark.parametrize("model", ["from_file", "from_variable"])

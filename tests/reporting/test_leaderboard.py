@@ -8,11 +8,7 @@ DIVERGED = Failure(cause="diverged", message="the loss is NaN")
 
 
 def ranks(run):
-    return [(entry.network, entry.rank) for entry in run.report().leaderboard[0].rows]
-
-
-def ranges(run):
-    return [entry.rank_range for entry in run.report().leaderboard[0].rows]
+    return [(entry.network, entry.rank_range) for entry in run.report().leaderboard[0].rows]
 
 
 def test_a_model_in_two_tables_is_listed_once_with_its_worst_case_per_image(run):
@@ -32,7 +28,7 @@ def test_rows_with_no_attack_in_common_say_so(run):
 def test_unlike_settings_are_never_ranked_together(run):
     changes = [{}, {"eps": 0.031}, {"eps": 8 / 255}, {"dataset": "mnist"}, {"test_set": "half"}]
     run.table(*(run.row("net", {"A": span(50)}, **change) for change in changes))
-    assert [[entry.rank for entry in ranking.rows] for ranking in run.report().leaderboard] == [[1]] * 5
+    assert [len(ranking.rows) for ranking in run.report().leaderboard] == [1] * 5
 
 
 def test_the_same_gap_is_a_tie_or_not_by_which_images_differ(run):
@@ -41,26 +37,24 @@ def test_the_same_gap_is_a_tie_or_not_by_which_images_differ(run):
         run.row("nested", {"A": span(80)}),
         run.row("scattered", {"A": span(30, 100)}),
     )
-    assert ranks(run) == [("top", 1), ("nested", 2), ("scattered", 2)]
-    assert ranges(run) == [(1, 1), (2, 3), (2, 3)]
+    assert ranks(run) == [("top", (1, 1)), ("nested", (2, 3)), ("scattered", (2, 3))]
     assert re.findall(r"^([\d–]+) +(?:top|nested)", run.screen(), re.M) == ["1", "2–3"]
 
 
 def test_ties_do_not_chain(run):
     run.table(*(run.row(f"n{correct}", {"A": span(correct)}) for correct in (90, 86, 82)))
-    assert ranks(run) == [("n90", 1), ("n86", 1), ("n82", 3)]
-    assert ranges(run) == [(1, 2), (1, 3), (2, 3)]
+    assert ranks(run) == [("n90", (1, 2)), ("n86", (1, 3)), ("n82", (2, 3))]
 
 
 def test_a_noisy_leader_does_not_tie_rows_that_differ(run):
     noisy = run.row("noisy", {"A": span(99)}, {"A": span(61)})
     run.table(noisy, run.row("good", {"A": span(70)}), run.row("bad", {"A": span(10)}))
-    assert ranks(run) == [("noisy", 1), ("good", 1), ("bad", 3)]
+    assert ranks(run) == [("noisy", (1, 3)), ("good", (1, 2)), ("bad", (2, 3))]
 
 
 def test_a_row_that_lacks_an_attack_is_listed_without_rank_or_worst_case(run):
     run.table(run.row("lacking", {"A": span(99), "B": None}), run.row("whole", {"A": span(9), "B": span(9)}))
-    assert ranks(run) == [("whole", 1), ("lacking", None)]
+    assert ranks(run) == [("whole", (1, 1)), ("lacking", None)]
     files = run.files()
     assert all("99" not in files[f"leaderboard.{suffix}"] for suffix in ("md", "tex", "csv"))
     assert "not run" in files["leaderboard.md"]
@@ -68,14 +62,14 @@ def test_a_row_that_lacks_an_attack_is_listed_without_rank_or_worst_case(run):
 
 def test_a_row_that_faced_no_attack_has_no_rank(run):
     run.table(run.row("untested", {}), run.row("tested", {"A": span(9)}))
-    assert ranks(run) == [("tested", 1), ("untested", None)]
+    assert ranks(run) == [("tested", (1, 1)), ("untested", None)]
 
 
 def test_only_seeds_that_faced_every_attack_count(run):
     whole, lacking = {"A": span(90), "B": span(40)}, {"A": span(90), "B": None}
     run.table(run.row("net", whole, lacking, {"model": DIVERGED, "clean": None, "A": None, "B": None}))
     (entry,) = run.report().leaderboard[0].rows
-    assert (entry.rank, entry.worst_case.mean) == (1, 0.4)
+    assert (entry.rank_range, entry.worst_case.mean) == ((1, 1), 0.4)
     assert [gap.status for gap in entry.worst_case.missing] == ["not run", "diverged"]
     assert "40.0 (1/3)" in run.screen()
 

@@ -67,13 +67,13 @@ def _doubts(warnings: Iterable[Caveat], lacks_seeds: bool) -> list[str]:
 
 def _intervals(report: RunResults) -> Iterator[_Draft]:
     rankings = [
-        ranking for ranking in report.leaderboard if sum(bool(entry.rank) for entry in ranking.rows) > 1
+        ranking for ranking in report.leaderboard if sum(bool(entry.rank_range) for entry in ranking.rows) > 1
     ]
     for number, ranking in enumerate(rankings[:MOST_RANKINGS], start=1):
         rows = [
             (f"{network} + {entry.defense}", entry)
             for entry, network in zip(ranking.rows, ranking.networks(), strict=True)
-            if entry.rank
+            if entry.rank_range
         ]
         where, rows = (
             heading(ranking.setting) + f"; the best {3 * MOST_ROWS} rows" * (len(rows) > 3 * MOST_ROWS),

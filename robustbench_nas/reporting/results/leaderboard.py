@@ -17,12 +17,11 @@ from robustbench_nas.reporting.results.statistic import Missing, Statistic, dist
 
 
 class LeaderboardRow(Frozen):
-    rank: int | None = None
-    """Tied rows share it. None if the row is unreliable, has no attack, or no seed has faced them all."""
-    tied_with_above: bool = False
-    """Ties are not transitive, so this can hold for the first row of a rank too."""
     rank_range: tuple[int, int] | None = None
-    """The best and the worst rank that the evidence allows. This is the rank that people are shown."""
+    """The best and the worst rank that the evidence allows.
+
+    It is None if the row is unreliable, has no attack, or has no seed that faced all its attacks.
+    """
     network: str
     defense: str
     clean: Statistic
@@ -147,14 +146,7 @@ def _unranked_row(
 
 
 def _rank(entries: list[tuple[LeaderboardRow, Sample]]) -> Iterator[LeaderboardRow]:
-    """Best first. A row shares the `rank` above if it is tied with that rank's first and last rows."""
+    """Sorts the rows best first, and gives each its range of ranks."""
     entries = sorted(entries, key=lambda pair: (-pair[1].mean, -(pair[0].clean.mean or 0)))
-    ranges = rank_ranges([sample for _, sample in entries])
-    first = 0
-    for position, (entry, sample) in enumerate(entries):
-        tied = position > 0 and not sample.differs_from(entries[position - 1][1])
-        if not tied or sample.differs_from(entries[first][1]):
-            first = position
-        yield entry.model_copy(
-            update={"rank": first + 1, "tied_with_above": tied, "rank_range": ranges[position]}
-        )
+    for (entry, _), ranks in zip(entries, rank_ranges([sample for _, sample in entries]), strict=True):
+        yield entry.model_copy(update={"rank_range": ranks})

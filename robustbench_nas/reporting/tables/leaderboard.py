@@ -34,10 +34,7 @@ def _interval(row: LeaderboardRow, writer: RowWriter) -> Cell:
 
 _COLUMNS: list[Column[LeaderboardRow]] = [
     Column(
-        Header("Rank", numeric=False),
-        _rank,
-        ("rank", "tied_with_above", "best_rank", "worst_rank"),
-        lambda row: (row.rank, row.tied_with_above, *(row.rank_range or ())),
+        Header("Rank", numeric=False), _rank, ("best_rank", "worst_rank"), lambda row: row.rank_range or ()
     ),
     Column(
         Header("Network", numeric=False),
@@ -135,7 +132,9 @@ def _brief_alerts(rankings: tuple[Ranking, ...], legend: Legend) -> Iterator[str
     if gaps:
         listed = (f"{counted(count, 'row')} {status}" for status, count in gaps.items())
         yield f"Seeds or attacks are missing: {', '.join(listed)}."
-    if any(len({frozenset(row.attacks) for row in ranking.rows if row.rank}) > 1 for ranking in rankings):
+    if any(
+        len({frozenset(row.attacks) for row in ranking.rows if row.rank_range}) > 1 for ranking in rankings
+    ):
         yield "Not every row faced the same attacks."
 
 
@@ -165,7 +164,7 @@ def _method_notes(rankings: tuple[Ranking, ...]) -> Iterator[str]:
 
 
 def _attacks_faced(ranking: Ranking) -> str:
-    ranked = [entry for entry in ranking.rows if entry.rank]
+    ranked = [entry for entry in ranking.rows if entry.rank_range]
     faced = Counter(attack for entry in ranked for attack in entry.attacks)
     by_all = ", ".join(attack for attack, rows in faced.items() if rows == len(ranked))
     by_some = ", ".join(attack for attack, rows in faced.items() if rows < len(ranked))
