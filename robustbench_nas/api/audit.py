@@ -17,7 +17,6 @@ from robustbench_nas.core.records import Record
 from robustbench_nas.core.results import SharedScores, TrialResult
 from robustbench_nas.data.datasets import open_dataset
 from robustbench_nas.execution.options import Execution
-from robustbench_nas.grids.grid import Grid
 from robustbench_nas.grids.reading import Layer
 from robustbench_nas.planning.audit import AuditPlan, AuditPlanner
 from robustbench_nas.plugins.options import PluginRef
@@ -207,24 +206,16 @@ def plan_audit(
     execution = replace(execution, threads=grid.threads(()))
     (block,) = grid.tables[0].blocks.values()
     folder = prepare_folder(out, grid, execution)
-
-    def planned(grid: Grid) -> AuditPlan:
-        (block,) = grid.tables[0].blocks.values()
-        planner = AuditPlanner(block, grid.folder, execution.data_dir, seed)
-        if stored:
-            genotypes = planner.reuse(stored)
-        else:
-            genotypes = planner.train_a_sample(
-                sampling.networks or 30, sampling.seeds or 2, sampling.held_out
-            )
-        for scorer in dict.fromkeys([*(sampling.scorers or [block.search.scorer_name]), *BASELINES]):
-            planner.score(scorer, genotypes)
-        planner.refuse_idle_keys()
-        return planner.audit
-
-    own = planned(grid)
-    run = Run(folder, grid, own.plan, execution, lambda: planned(grid.with_fixed_defaults()).plan)
-    return AuditRun(run, own, block.search.space, stored)
+    planner = AuditPlanner(block, grid.folder, execution.data_dir, seed)
+    if stored:
+        genotypes = planner.reuse(stored)
+    else:
+        genotypes = planner.train_a_sample(sampling.networks or 30, sampling.seeds or 2, sampling.held_out)
+    for scorer in dict.fromkeys([*(sampling.scorers or [block.search.scorer_name]), *BASELINES]):
+        planner.score(scorer, genotypes)
+    planner.refuse_idle_keys()
+    run = Run(folder, grid, planner.audit.plan, execution)
+    return AuditRun(run, planner.audit, block.search.space, stored)
 
 
 def _installed(kind: Kind, stored: str) -> str:

@@ -1,11 +1,10 @@
 """A planned run: what it will cost, and starting it. Commands and Python calls share it."""
 
 import math
-import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -28,12 +27,12 @@ from robustbench_nas.execution.options import (
 )
 from robustbench_nas.execution.scheduler import Summary, run_stages
 from robustbench_nas.grids.effects import LoneStage
-from robustbench_nas.grids.grid import FIXED_DEFAULTS, Grid, load_grid, settle_grid
+from robustbench_nas.grids.grid import Grid, load_grid, settle_grid
 from robustbench_nas.grids.reading import Layer, flattened, read_overrides
 from robustbench_nas.planning.estimate import estimate_seconds
 from robustbench_nas.planning.inputs import Inputs
 from robustbench_nas.planning.plan import make_plan
-from robustbench_nas.planning.reasons import reasons_to_run_again, stored_with_fixed_defaults
+from robustbench_nas.planning.reasons import reasons_to_run_again
 from robustbench_nas.planning.shares import with_shares
 from robustbench_nas.planning.stage_graph import Plan
 from robustbench_nas.planning.storing import store_manifest, store_shares
@@ -61,8 +60,6 @@ class Run:
     grid: Grid
     plan: Plan
     execution: Execution
-    with_fixed_defaults: Callable[[], Plan]
-    """Plans the same work with `defaults = "fixed"`, of which the folder may hold results."""
     _costs: dict[str, float] = field(default_factory=dict)
     _manifest: Manifest | None = None
     """The manifest is kept, because another command may replace the stored one meanwhile."""
@@ -111,10 +108,9 @@ class Run:
         name = f"{grid.name}, profile {grid.profile}" if grid.profile else grid.name
         counts = ", ".join(f"{count:,} {kind}" for kind, count in kinds.items())
         size = f"{name}: {len(stages):,} stages ({counts}); {len(self.pending):,} to run."
-        upgrade = stored_with_fixed_defaults(self.folder, self.plan, self.with_fixed_defaults)
         reasons = reasons_to_run_again(self.folder, self.plan, set(self.pending))
         notes = self._notes()
-        lines = [size, *([] if briefly and len(notes) > 1 else notes), *self.plan.advice, *reasons, *upgrade]
+        lines = [size, *([] if briefly and len(notes) > 1 else notes), *self.plan.advice, *reasons]
         if grid.is_for_cpu:
             lines.insert(
                 0, f"There is no GPU, so this run takes the profile {grid.profile}. --profile names another."
@@ -247,10 +243,7 @@ def plan_grid(grid: Grid, only: Sequence[str], out: Path | None, execution: Exec
     folder = prepare_folder(
         out or Path("runs", "-".join(filter(None, [grid.name, grid.profile]))), grid, execution
     )
-    plan = partial(
-        make_plan, only=only, data_dir=execution.data_dir, inputs=Inputs(execution.data_dir), run=folder
-    )
-    return Run(folder, grid, plan(grid), execution, lambda: plan(grid.with_fixed_defaults()))
+    return Run(folder, grid, make_plan(grid, only, execution.data_dir, run=folder), execution)
 
 
 def plan_alone(
@@ -260,29 +253,19 @@ def plan_alone(
     grid = settle_alone(kind, keys, settings, seed)
     folder = prepare_folder(out, grid, execution)
     inputs = Inputs(execution.data_dir, is_tested=False)
-
-    def plan(grid: Grid) -> Plan:
-        whole = make_plan(grid, (), execution.data_dir, inputs=inputs, run=folder)
-        rows = [row for table in whole.tables for row in table.rows]
-        if len(rows) > 1:
-            raise InputError(f"These settings describe {len(rows)} models. For more than one, write a grid.")
-        (wanted,) = rows[0].runs
-        return whole.leading_to(wanted.search or wanted.model)
-
-    return Run(
-        folder,
-        grid,
-        plan(grid),
-        execution,
-        lambda: plan(settle_alone(kind, keys, [*settings, FIXED_DEFAULTS], seed)),
-    )
+    whole = make_plan(grid, (), execution.data_dir, inputs=inputs, run=folder)
+    rows = [row for table in whole.tables for row in table.rows]
+    if len(rows) > 1:
+        raise InputError(f"These settings describe {len(rows)} models. For more than one, write a grid.")
+    (wanted,) = rows[0].runs
+    return Run(folder, grid, whole.leading_to(wanted.search or wanted.model), execution)
 
 
 def settle_alone(kind: LoneStage, keys: Layer, settings: Sequence[str], seed: int) -> Grid:
     keys = {key: value for key, value in keys.items() if value is not None}
-    # A training has one use for weights, which is to start from them.
-    settings = [re.sub(r"^\s*weights\s*=", "train.start_from=", setting) for setting in settings]
     changed = flattened(read_overrides(settings))
+    if kind == "train" and "weights" in changed:
+        raise InputError("To start a training from weights, set train.start_from in place of weights.")
     if twice := sorted(changed.keys() & {"seeds", *flattened(keys)}):
         raise InputError(f"{twice[0]} has an argument of its own, which a setting cannot replace. Use that.")
     given = {*keys, *changed, *(["models"] if kind != "train" else [])}

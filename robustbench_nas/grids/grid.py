@@ -2,8 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from functools import partial
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -35,7 +34,6 @@ from robustbench_nas.searching.settings import DEFAULT_SPACE
 
 Model = TypeVar("Model", bound=BaseModel)
 MAX_SWEPT_ROWS = 2000
-FIXED_DEFAULTS = "defaults=fixed"
 _ONLY_TABLE = "table"
 _CHOOSE_ROWS = ("strategies", "models", "weights", "pretrained")
 _REPORT_FILES = ("index", "leaderboard", "results")
@@ -70,7 +68,6 @@ class Grid:
     """Of what the file says to no effect."""
     is_for_cpu: bool
     """Whether it has its profile for want of a GPU."""
-    with_fixed_defaults: Callable[[], "Grid"] = field(compare=False, repr=False)
 
     @property
     def smaller_profiles(self) -> tuple[str, ...]:
@@ -157,9 +154,6 @@ def settle_grid(
         text=text,
         tables=tables,
         is_for_cpu=is_for_cpu,
-        with_fixed_defaults=partial(
-            settle_grid, own, path, profile, [*settings, FIXED_DEFAULTS], seeds, text, lone
-        ),
         warnings=(*_warnings(merged(*written), whole, tables, profile), *_one_for_each_reason(idle))
         if is_users
         else (),

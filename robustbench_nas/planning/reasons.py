@@ -1,6 +1,6 @@
 """Saying why a stage that a folder has finished before runs again."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -14,7 +14,6 @@ from robustbench_nas.store.run_folder import RunFolder
 
 _MOST_REASONS = 6
 _MOST_CHANGES = 3
-_LONG_KINDS = ("search-", "trial-", "scores-", "train-", "candidate-")
 
 
 def reasons_to_run_again(run: RunFolder, plan: Plan, pending: Collection[str]) -> list[str]:
@@ -84,27 +83,3 @@ def _plugin_changes(before: Component, after: Component) -> Iterator[str]:
     old, new = ({(used.name, used.digest) for used in plugin.uses} for plugin in (before, after))
     for name in sorted({name for name, _ in old ^ new}):
         yield f"{name} changed"
-
-
-def stored_with_fixed_defaults(run: RunFolder, plan: Plan, fixed: Callable[[], Plan]) -> list[str]:
-    """A line on the stored searches and trainings that the plan would reuse if its defaults were fixed."""
-    others = [key for key in run.stored_keys() if key.startswith(_LONG_KINDS) and key not in plan.specs]
-    if not others or all(run.stage(key).record_file.exists() for key in plan.specs):
-        return []
-    try:
-        stages = fixed().stages
-    except InputError:
-        return []
-    saved = {
-        key
-        for key in others
-        if run.stage(key).record_file.exists() or run.stage(key).checkpoint_file.exists()
-    }
-    if not (labels := [stage.label for stage in stages if stage.key in saved]):
-        return []
-    more = f"; and {len(labels) - _MOST_REASONS} more" if len(labels) > _MOST_REASONS else ""
-    return [
-        f"These were stored with the fixed defaults, and would run again with chosen ones: "
-        f"{'; '.join(labels[:_MOST_REASONS])}{more}. To reuse them, stop now and add --set defaults=fixed, "
-        'or defaults = "fixed" at the top of the grid (see "Upgrading" in CHANGELOG.md).'
-    ]

@@ -52,12 +52,6 @@ def test_with_fixed_defaults_every_stage_is_reused(command, stages):
     assert f"0 computed, {stages} reused" in rbnas(*command, FIXED).err
 
 
-@pytest.mark.parametrize(("command", "stage"), [(BENCH, "search abandit"), (AUDIT, "train network 1")])
-def test_without_them_the_command_names_the_step_and_what_would_run_again(command, stage):
-    (line,) = (line for line in rbnas(*command, "--dry-run").out.splitlines() if "defaults=fixed" in line)
-    assert stage in line
-
-
 def test_the_checkpoint_of_an_averaged_training_resumes():
     training = Path("run/stages/train-5365059216ea2f2b")
     stored = json.loads((training / "result.json").read_text())["result"]["epochs"]
