@@ -1,8 +1,6 @@
-"""Turning a Python call's arguments into what a grid file and `--set` would say."""
+"""Turning a Python call's arguments into the values that a grid file would hold."""
 
-import json
 import os
-import re
 import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -46,9 +44,9 @@ class Arguments:
             raise InputError(f"{what} must be a dict of grid keys, not {keys!r:.60}.")
         return self._plain(keys, ())
 
-    def settings(self, changes: Mapping[str, Any] | None) -> list[str]:
-        """`changes`, each as KEY=VALUE."""
-        return list(_assignments(self.layer({} if changes is None else changes, "set"), ""))
+    def changes(self, given: Mapping[str, Any] | None) -> Layer:
+        """Converts the argument `set`, whose keys stay dotted."""
+        return self.layer({} if given is None else given, "set")
 
     def execution(
         self, device: object, data_dir: PathLike | None, workers: int | None, slurm: Mapping[str, Any] | None
@@ -101,10 +99,10 @@ class Arguments:
                 return [self._plain(item, path) for item in value]
         if kind:
             return self._name(kind, value)
-        if isinstance(value, bool | int | float):
-            return value
         if isinstance(value, np.generic):
             return value.item()
+        if isinstance(value, bool | int | float):
+            return value
         raise InputError(f"{'.'.join(path)} takes a number, a text or a list, not {value!r:.60}.")
 
     def _name(self, kind: Kind, value: Any) -> str:
@@ -126,13 +124,3 @@ def _kind_at(path: tuple[str, ...]) -> Kind | None:
         return _KIND_OF_KEY.get(rest[0]) if len(rest) > 1 else None
     is_a_name = len(path) > 1 and path[-2] in _NAMED_BY_THE_USER
     return None if is_a_name or not path else _KIND_OF_KEY.get(path[-1])
-
-
-def _assignments(layer: Layer, start: str) -> Iterator[str]:
-    for key, value in layer.items():
-        # Only the outermost keys are dotted paths. Further in, a dot belongs to a name.
-        written = start + (key if not start or re.fullmatch(r"[\w-]+", key, re.ASCII) else json.dumps(key))
-        if isinstance(value, dict):
-            yield from _assignments(value, f"{written}.")
-        else:
-            yield f"{written}={json.dumps(value, ensure_ascii=False)}"

@@ -9,7 +9,7 @@ from typing import Any, get_args
 import torch
 
 from robustbench_nas.api.arguments import Arguments
-from robustbench_nas.api.runs import Run, prepare_folder, settle_alone
+from robustbench_nas.api.runs import Run, prepare_folder, resolve_alone
 from robustbench_nas.core.caveats import Code
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.paths import PathLike, user_path
@@ -17,7 +17,7 @@ from robustbench_nas.core.records import Record
 from robustbench_nas.core.results import SharedScores, TrialResult
 from robustbench_nas.data.datasets import open_dataset
 from robustbench_nas.execution.options import Execution
-from robustbench_nas.grids.reading import Layer
+from robustbench_nas.grids.reading import Layer, overrides_from
 from robustbench_nas.planning.audit import AuditPlan, AuditPlanner
 from robustbench_nas.plugins.options import PluginRef
 from robustbench_nas.plugins.registry import Kind, available, singular
@@ -156,7 +156,8 @@ def audit_search(
     """
     arguments = Arguments(lone_split="train")
     given = {"dataset": dataset, "eps": eps, "norm": norm, "recipe": recipe, "defenses": defense}
-    keys, settings = arguments.layer(given, "The arguments"), arguments.settings(set)
+    keys = arguments.layer(given, "The arguments")
+    overrides = overrides_from(arguments.changes(set).items())
     named = arguments.layer({"space": space, "scorer": scorers}, "The arguments")
     if objective not in get_args(Truth):
         raise InputError(f"The objective is loss, robust or clean, not {objective!r:.40}.")
@@ -172,7 +173,7 @@ def audit_search(
     )
     execution = arguments.execution(device, data_dir, workers, slurm)
     with arguments.calling(progress, stored=True) as console:
-        audit = plan_audit(keys, settings, sampling, user_path(out), execution)
+        audit = plan_audit(keys, overrides, sampling, user_path(out), execution)
         audit.run.estimate(console)
         if failed := audit.run.start("rb.audit_search(...)", console).failed:
             raise RuntimeError(" ".join(failure.message for failure in failed.values()))
@@ -180,7 +181,7 @@ def audit_search(
 
 
 def plan_audit(
-    keys: Layer, settings: Sequence[str], sampling: Sampling, out: Path, execution: Execution
+    keys: Layer, overrides: Layer, sampling: Sampling, out: Path, execution: Execution
 ) -> AuditRun:
     space, seed, stored = (
         sampling.space,
@@ -188,21 +189,15 @@ def plan_audit(
         read_sample(sampling.stored) if sampling.stored else None,
     )
     if stored:
-        trains = any(setting.strip().startswith(("train.", "network.")) for setting in settings)
-        if (
-            trains
-            or keys.get("recipe")
-            or keys.get("defenses")
-            or sampling.networks
-            or sampling.seeds
-            or sampling.held_out
-        ):
+        trains = any(overrides.get(key) for key in ("train", "network"))
+        describes = keys.get("recipe") or keys.get("defenses")
+        if trains or describes or sampling.networks or sampling.seeds or sampling.held_out:
             raise InputError("The networks of --sample are trained already. Leave out what describes that.")
         space = space or _installed("spaces", stored.space)
         keys = keys | {name: keys.get(name) or value for name, value in stored.threat}
         keys["dataset"] = keys.get("dataset") or _installed("datasets", stored.dataset)
     keys = keys | {"strategies": "random", "search": {"space": space} if space else None}
-    grid = settle_alone("audit", keys, settings, seed)
+    grid = resolve_alone("audit", keys, overrides, seed)
     execution = replace(execution, threads=grid.threads(()))
     (block,) = grid.tables[0].blocks.values()
     folder = prepare_folder(out, grid, execution)

@@ -27,8 +27,8 @@ from robustbench_nas.execution.options import (
 )
 from robustbench_nas.execution.scheduler import Summary, run_stages
 from robustbench_nas.grids.effects import LoneStage
-from robustbench_nas.grids.grid import Grid, load_grid, settle_grid
-from robustbench_nas.grids.reading import Layer, flattened, read_overrides
+from robustbench_nas.grids.grid import Grid, load_grid, resolve_grid
+from robustbench_nas.grids.reading import Document, Layer, flattened, read_overrides
 from robustbench_nas.planning.estimate import estimate_seconds
 from robustbench_nas.planning.inputs import Inputs
 from robustbench_nas.planning.plan import make_plan
@@ -43,6 +43,9 @@ from robustbench_nas.stages.inputs import a_training_of, forget_images
 from robustbench_nas.stages.searching import forget_searches
 from robustbench_nas.store.live import counting_on
 from robustbench_nas.store.run_folder import RunFolder
+
+# Commands reach the grids through this module.
+__all__ = ["Run", "load_grid", "plan_alone", "plan_grid", "prepare_folder", "read_overrides", "resolve_alone"]
 
 _NEEDED = {"models": "a model", "dataset": "a dataset", "eps": "eps"}
 _MOST_NOTES = 12
@@ -228,16 +231,6 @@ class Run:
         return max(ends.values())
 
 
-def open_grid(
-    name: str,
-    profile: str | None,
-    settings: Sequence[str],
-    seeds: int | list[int] | None,
-    execution: Execution,
-) -> Grid:
-    return load_grid(name, profile, settings, seeds, execution.will_use_gpu)
-
-
 def plan_grid(grid: Grid, only: Sequence[str], out: Path | None, execution: Execution) -> Run:
     execution = replace(execution, threads=grid.threads(only))
     folder = prepare_folder(
@@ -247,10 +240,10 @@ def plan_grid(grid: Grid, only: Sequence[str], out: Path | None, execution: Exec
 
 
 def plan_alone(
-    kind: LoneStage, keys: Layer, settings: Sequence[str], seed: int, out: Path, execution: Execution
+    kind: LoneStage, keys: Layer, overrides: Layer, seed: int, out: Path, execution: Execution
 ) -> Run:
-    """Plans one search or training, as a stage of the grid that `keys` and `settings` describe."""
-    grid = settle_alone(kind, keys, settings, seed)
+    """Plans one search or training, as a stage of the grid that `keys` and `overrides` describe."""
+    grid = resolve_alone(kind, keys, overrides, seed)
     folder = prepare_folder(out, grid, execution)
     inputs = Inputs(execution.data_dir, is_tested=False)
     whole = make_plan(grid, (), execution.data_dir, inputs=inputs, run=folder)
@@ -261,9 +254,9 @@ def plan_alone(
     return Run(folder, grid, whole.leading_to(wanted.search or wanted.model), execution)
 
 
-def settle_alone(kind: LoneStage, keys: Layer, settings: Sequence[str], seed: int) -> Grid:
+def resolve_alone(kind: LoneStage, keys: Layer, overrides: Layer, seed: int) -> Grid:
     keys = {key: value for key, value in keys.items() if value is not None}
-    changed = flattened(read_overrides(settings))
+    changed = flattened(overrides)
     if kind == "train" and "weights" in changed:
         raise InputError("To start a training from weights, set train.start_from in place of weights.")
     if twice := sorted(changed.keys() & {"seeds", *flattened(keys)}):
@@ -273,7 +266,7 @@ def settle_alone(kind: LoneStage, keys: Layer, settings: Sequence[str], seed: in
         keys = {"strategies": "abandit" if changed.get("defaults") == "fixed" else DEFAULT_STRATEGY} | keys
     if "recipe" not in given and (missing := [_NEEDED[key] for key in _NEEDED if key not in given]):
         raise InputError(f"Give {' and '.join(missing)}{'' if kind == 'search' else ', or a recipe'}.")
-    return settle_grid(keys, Path(f"rbnas {kind}"), None, settings, [seed], lone=kind)
+    return resolve_grid(Document(keys, Path(f"rbnas {kind}")), None, overrides, [seed], lone=kind)
 
 
 def prepare_folder(out: Path, grid: Grid, execution: Execution) -> RunFolder:

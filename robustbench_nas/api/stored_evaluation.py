@@ -24,7 +24,8 @@ from robustbench_nas.evaluation.measurements.protocol import Finding
 from robustbench_nas.evaluation.pools import Columns
 from robustbench_nas.evaluation.result import AttackRun, Evaluation, summarise
 from robustbench_nas.execution.options import Execution
-from robustbench_nas.grids.grid import settle_grid
+from robustbench_nas.grids.grid import resolve_grid
+from robustbench_nas.grids.reading import Document
 from robustbench_nas.reporting.report import Report
 from robustbench_nas.stages.inputs import open_data
 from robustbench_nas.store.arrays import read_arrays
@@ -127,7 +128,9 @@ def stored_evaluation(
         "tables": {"evaluation": {"title": "Accuracy under each attack", "show_cost": False, "rows": rows}},
     }
     arguments = Arguments(lone_split="test")
-    grid = settle_grid(arguments.layer(keys, "The arguments"), Path(_GRID), None, (), [int(request.seed)])
+    grid = resolve_grid(
+        Document(arguments.layer(keys, "The arguments"), Path(_GRID)), None, {}, [int(request.seed)]
+    )
     with ExitStack() as stack:
         quiet = stack.enter_context(arguments.calling(progress=False, stored=out is not None))
         folder = user_path(out or stack.enter_context(tempfile.TemporaryDirectory(prefix="rbnas-")))

@@ -18,8 +18,8 @@ from robustbench_nas.core.paths import PathLike, user_path
 from robustbench_nas.core.records import Record
 from robustbench_nas.core.results import SearchResult
 from robustbench_nas.grids.effects import LoneStage
-from robustbench_nas.grids.grid import load_grid, settle_grid
-from robustbench_nas.grids.reading import checked_document
+from robustbench_nas.grids.grid import resolve_grid
+from robustbench_nas.grids.reading import Document, checked_document, overrides_from, read_grid
 from robustbench_nas.plugins.objects import without_numbers
 from robustbench_nas.reporting.report import Report
 from robustbench_nas.stages.inputs import finished_model
@@ -53,24 +53,22 @@ def bench(
     ['clean', 'fgsm', 'worst case']
     """
     arguments = Arguments(lone_split="test")
-    settings, seeds = arguments.settings(set), arguments.layer({"seeds": seeds}, "seeds").get("seeds")
-    has_gpu = arguments.execution(device, data_dir, workers, slurm).will_use_gpu
+    changes, seeds = arguments.changes(set), arguments.layer({"seeds": seeds}, "seeds").get("seeds")
     if isinstance(grid, str | os.PathLike):
-        shown, settled = repr(os.fspath(grid)), load_grid(os.fspath(grid), profile, settings, seeds, has_gpu)
+        shown, source = repr(os.fspath(grid)), read_grid(os.fspath(grid))
     else:
-        document = checked_document(arguments.layer(grid, "The grid"), Path(f"{name}.toml"))
-        shown, settled = (
-            repr(document),
-            settle_grid(document, Path(f"{name}.toml"), profile, settings, seeds, has_gpu=has_gpu),
-        )
-    for warning in settled.warnings:
-        warnings.warn(warning, stacklevel=2)
+        keys, path = arguments.layer(grid, "The grid"), Path(f"{name}.toml")
+        shown, source = repr(keys), Document(checked_document(keys, path), path)
     execution = arguments.execution(device, data_dir, workers, slurm)
+    overrides = overrides_from(changes.items())
+    resolved = resolve_grid(source, profile, overrides, seeds, has_gpu=execution.will_use_gpu)
+    for warning in resolved.warnings:
+        warnings.warn(warning, stacklevel=2)
     tables = [only] if isinstance(only, str) else list(only)
-    keywords = {"profile": profile, "set": arguments.layer(set or {}, "set"), "seeds": seeds, "only": tables}
+    keywords = {"profile": profile, "set": changes, "seeds": seeds, "only": tables}
     call = ", ".join([shown, *(f"{key}={value!r}" for key, value in keywords.items() if value)])
     with arguments.calling(progress, stored=True) as console:
-        run = plan_grid(settled, tables, None if out is None else user_path(out), execution)
+        run = plan_grid(resolved, tables, None if out is None else user_path(out), execution)
         arguments.check_stays_here(run)
         run.estimate(console)
         summary = run.start(without_numbers(f"rb.bench({call})"), console)
@@ -170,14 +168,13 @@ def _alone(
 ) -> Iterator[tuple[Run, Record]]:
     """The finished stage. Without `out`, its folder lasts until the block ends."""
     arguments = Arguments(lone_split="train")
-    layer, settings = arguments.layer(keys, "The arguments"), arguments.settings(changes)
+    layer = arguments.layer(keys | {"seed": seed}, "The arguments")
+    seed, overrides = layer.pop("seed", seed), overrides_from(arguments.changes(changes).items())
     execution = arguments.execution(device, data_dir, 1, None)
     with ExitStack() as stack:
         console = stack.enter_context(arguments.calling(progress, stored=out is not None))
         folder = user_path(out or stack.enter_context(tempfile.TemporaryDirectory(prefix="rbnas-")))
-        run = plan_alone(
-            kind, layer, settings, arguments.layer({"seed": seed}, "seed")["seed"], folder, execution
-        )
+        run = plan_alone(kind, layer, overrides, seed, folder, execution)
         arguments.check_stays_here(run)
         run.describe(console)
         summary = run.start(f"rb.{kind}(...)", console)

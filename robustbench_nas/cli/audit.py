@@ -54,7 +54,7 @@ def audit_search(
     from robustbench_nas.reporting.formats.console import print_table
 
     sampling = Sampling(space, scorer or (), networks, seeds, held_out, sample, seed)
-    audit = plan_audit(asdict(training), launch.settings or (), sampling, out, cluster.execution(machine))
+    audit = plan_audit(asdict(training), launch.overrides(), sampling, out, cluster.execution(machine))
     if not launch.start(audit.run):
         raise typer.Exit(1)
     findings = audit.report(objective.value, command_line())

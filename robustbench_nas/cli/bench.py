@@ -34,24 +34,20 @@ def bench(
     cluster: Cluster,
 ) -> None:
     """Search, train and attack what a grid names, then report. The same command resumes."""
-    from robustbench_nas.api.runs import Run, open_grid, plan_grid
+    from robustbench_nas.api.runs import Run, load_grid, plan_grid
     from robustbench_nas.reporting.terminal import print_summary
 
     execution = cluster.execution(machine)
-    settled = open_grid(grid, profile, launch.settings or (), _seeds(seeds), execution)
-    for warning in settled.warnings:
+    load = partial(load_grid, grid, settings=launch.settings or (), seeds=_seeds(seeds))
+    resolved = load(profile, has_gpu=execution.will_use_gpu)
+    for warning in resolved.warnings:
         tell(f"Warning: {warning}", "yellow")
-    run = plan_grid(settled, only or (), out, execution)
+    run = plan_grid(resolved, only or (), out, execution)
 
     def planned(other: str) -> Run:
-        return plan_grid(
-            open_grid(grid, other, launch.settings or (), _seeds(seeds), execution),
-            only or (),
-            out,
-            execution,
-        )
+        return plan_grid(load(other), only or (), out, execution)
 
-    others = [] if profile else [other for other in settled.profiles if other != settled.profile]
+    others = [] if profile else [other for other in resolved.profiles if other != resolved.profile]
     is_done = launch.start(run, {other: partial(planned, other) for other in others})
     print_summary(run.report(), stdout(), run.folder)
     if not is_done:

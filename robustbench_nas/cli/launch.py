@@ -4,7 +4,7 @@ import shlex
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -36,6 +36,11 @@ class Launch:
         str | None, typer.Option(metavar="GPU", help="A dry run for a GPU that is not here, such as a100.")
     ] = None
     yes: Annotated[bool, typer.Option("--yes", help="Start a plan of many hours without asking.")] = False
+
+    def overrides(self) -> dict[str, Any]:
+        from robustbench_nas.api.runs import read_overrides
+
+        return read_overrides(self.settings or ())
 
     def start(self, run: "Run", other_profiles: Mapping[str, Callable[[], "Run"]] | None = None) -> bool:
         """Whether every stage ended well."""

@@ -82,7 +82,7 @@ def _finished(
 ) -> StageFolder:
     from robustbench_nas.api.runs import plan_alone
 
-    run = plan_alone(kind, keys, launch.settings or (), seed, out, execution)
+    run = plan_alone(kind, keys, launch.overrides(), seed, out, execution)
     launch.start(run)
     if (record := run.last_record()) is None:
         raise typer.Exit(1)

@@ -1,5 +1,6 @@
 """A grid with its profile and overrides applied: tables made of fully settled blocks."""
 
+import json
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -17,13 +18,12 @@ from robustbench_nas.grids.changes import check_parts_exist, replaced_keys, unus
 from robustbench_nas.grids.effects import IdleKey, KeyEffects, LoneStage
 from robustbench_nas.grids.quoting import quoted_rows
 from robustbench_nas.grids.reading import (
+    Document,
     Layer,
     extended,
-    find_grid,
     flattened,
     merged,
-    parse_grid,
-    read_grid_text,
+    read_grid,
     read_overrides,
 )
 from robustbench_nas.grids.recipes import with_recipe
@@ -93,22 +93,22 @@ def load_grid(
     seeds: int | list[int] | None = None,
     has_gpu: Callable[[], bool] = lambda: True,
 ) -> Grid:
-    path = find_grid(name)
-    text = read_grid_text(path)
-    return settle_grid(parse_grid(text, path), path, profile, settings, seeds, text, has_gpu=has_gpu)
+    """Loads a grid as the command line gives it. Each of `settings` is a KEY=VALUE."""
+    return resolve_grid(read_grid(name), profile, read_overrides(settings), seeds, has_gpu=has_gpu)
 
 
-def settle_grid(
-    own: Layer,
-    path: Path,
+def resolve_grid(
+    source: Document,
     profile: str | None,
-    settings: Sequence[str],
+    overrides: Layer,
     seeds: int | list[int] | None,
-    text: str | None = None,
+    *,
     lone: LoneStage | None = None,
     has_gpu: Callable[[], bool] = lambda: True,
 ) -> Grid:
-    document, overrides = extended(own, path), read_overrides(settings)
+    """Makes the checked blocks that planning takes, for grid files and Python calls alike."""
+    own, path, text = source
+    document, changed = extended(own, path), _changes_note(overrides)
     profiles = document.get("profiles", {})
     named = _validated(GridHead, document | overrides, path.name)
     # A file's own default is its author's choice, and wins over a profile for the CPU that it inherits.
@@ -117,7 +117,7 @@ def settle_grid(
     profile = profile or (named.cpu_profile if is_for_cpu else named.default_profile)
     if profile is not None and profile not in profiles:
         raise InputError(f"{path.name} has no profile {profile!r}. {suggest(profile, profiles)}")
-    overrides |= {} if seeds is None else {"seeds": seeds}
+    overrides = overrides | ({} if seeds is None else {"seeds": seeds})
     own_profile = own.get("profiles", {}).get(profile, {})
     layers, written = [document, profiles.get(profile, {}), overrides], [own, own_profile, overrides]
     check_parts_exist(layers[1], document, f"{path.name}, profile {profile}")
@@ -142,14 +142,13 @@ def settle_grid(
     if is_users and own_profile and "reduced" in layers[1] and "reduced" not in own_profile:
         # The inherited sentence may no longer hold.
         notes += [f"Changed from that profile: {', '.join(flattened(own_profile))}."]
-    notes += [without_numbers(f"Changed from the grid: {', '.join(settings)}.") if settings else None]
     return Grid(
         name=path.stem,
         folder=path.parent.resolve(),
         profile=profile,
         profiles=tuple(profiles),
         seeds=head.seeds,
-        reduced=" ".join(filter(None, notes)) or None,
+        reduced=" ".join(filter(None, [*notes, changed])) or None,
         digest=digest(repr([*layers[:2], overrides | {"seeds": whole.get("seeds", 1)}])),
         text=text,
         tables=tables,
@@ -158,6 +157,14 @@ def settle_grid(
         if is_users
         else (),
     )
+
+
+def _changes_note(overrides: Layer) -> str | None:
+    changes = [
+        f"{key}={value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)}"
+        for key, value in flattened(overrides).items()
+    ]
+    return without_numbers(f"Changed from the grid: {', '.join(changes)}.") if changes else None
 
 
 def _with_default_space(tables: tuple[GridTable, ...]) -> tuple[GridTable, ...]:

@@ -1,9 +1,10 @@
-"""Reading a grid file and `--set` overrides into plain tables whose keys are all known."""
+"""Reading a grid file and its overrides into plain tables whose keys are all known."""
 
+import re
 import tomllib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, get_args, get_origin
+from typing import Any, NamedTuple, get_args, get_origin
 
 from pydantic import BaseModel
 
@@ -13,16 +14,27 @@ from robustbench_nas.grids.schema import FileKeys, GridHead, LayerKeys, Setup
 
 MAX_BYTES = 1_000_000
 Layer = dict[str, Any]
+_PART_OF_A_KEY = re.compile(r"""\s*(?:"([^"]*)"|'([^']*)'|([^.]+?))\s*(?:\.|$)""")
 
 
-def find_grid(name: str) -> Path:
-    if Path(name).is_file():
-        return Path(name)
-    if name in built_in_grids():
-        return built_in_grids()[name]
-    raise InputError(
-        f"There is no grid file or built-in grid called {name!r}. {suggest(name, built_in_grids())}"
-    )
+class Document(NamedTuple):
+    """A grid's own keys, as a file or a Python call gives them."""
+
+    keys: Layer
+    path: Path
+    """The grid takes its name from this path, and starts its relative paths there."""
+    text: str | None = None
+
+
+def read_grid(name: str) -> Document:
+    """Reads the grid file at the path `name`, or else the built-in grid of that name."""
+    path = Path(name) if Path(name).is_file() else built_in_grids().get(name)
+    if path is None:
+        raise InputError(
+            f"There is no grid file or built-in grid called {name!r}. {suggest(name, built_in_grids())}"
+        )
+    text = read_grid_text(path)
+    return Document(checked_document(parse_toml(text, path), path), path, text)
 
 
 def read_grid_text(path: Path) -> str:
@@ -32,10 +44,6 @@ def read_grid_text(path: Path) -> str:
         return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-
-
-def parse_grid(text: str, path: Path) -> Layer:
-    return checked_document(parse_toml(text, path), path)
 
 
 def parse_toml(text: str, path: Path) -> Layer:
@@ -59,13 +67,13 @@ def checked_document(document: Layer, path: Path) -> Layer:
 
 
 def extended(document: Layer, source: Path) -> Layer:
-    """`document` on top of all of the built-in grid that it extends but its tables."""
+    """Puts `document` on top of the built-in grid that it extends, without that grid's tables."""
     if "extends" not in document:
         return document
     name, grids = document["extends"], built_in_grids()
     if not isinstance(name, str) or name not in grids:
         raise InputError(f"{source}: extends must name a built-in grid. {suggest(str(name), grids)}")
-    base = extended(parse_grid(read_grid_text(grids[name]), grids[name]), grids[name])
+    base = extended(read_grid(str(grids[name])).keys, grids[name])
     profiles = {
         profile: _inherited(layer, document.get("profiles", {}).get(profile, {}))
         for profile, layer in base.get("profiles", {}).items()
@@ -81,20 +89,27 @@ def _inherited(base: Layer, own: Layer) -> Layer:
 
 
 def read_overrides(settings: Sequence[str]) -> Layer:
+    """Parses the command line's `--set KEY=VALUE` flags."""
+    return overrides_from(map(_assignment, settings))
+
+
+def _assignment(setting: str) -> tuple[str, Any]:
+    key, equals, value = setting.partition("=")
+    if not (key.strip() and equals):
+        raise InputError(f"Write --set {setting} as KEY=VALUE, such as train.epochs=5.")
+    try:
+        return key, tomllib.loads(f"value = {value}")["value"]
+    except tomllib.TOMLDecodeError:
+        return key, value.strip()  # The shell has eaten the quotes.
+
+
+def overrides_from(assignments: Iterable[tuple[str, Any]]) -> Layer:
+    """Nests each value under its dotted key. A part of a key that has a dot of its own needs quotes."""
     layer: Layer = {}
-    for setting in settings:
-        key, equals, value = setting.partition("=")
-        try:
-            path = tomllib.loads(f"{key} = 0")
-        except tomllib.TOMLDecodeError:
-            equals = ""
-        if not equals:
-            raise InputError(f"Write --set {setting} as KEY=VALUE, such as train.epochs=5.")
-        try:
-            parsed = tomllib.loads(f"value = {value}")["value"]
-        except tomllib.TOMLDecodeError:
-            parsed = value.strip()  # The shell has eaten the quotes.
-        change, earlier = _with_leaf(path, parsed), flattened(layer)
+    for dotted, change in assignments:
+        for part in reversed(_PART_OF_A_KEY.findall(dotted) or [dotted]):
+            change = {"".join(part): change}
+        earlier = flattened(layer)
         if twice := [key for key, value in flattened(change).items() if earlier.get(key, value) != value]:
             raise InputError(f"{twice[0]} is set twice, and the first value would have no effect. Keep one.")
         layer = merged(layer, change)
@@ -113,7 +128,7 @@ def merged(*layers: Layer) -> Layer:
 
 
 def flattened(layer: Layer) -> Layer:
-    """Each value under its dotted key."""
+    """Returns each value under its dotted key."""
     result: Layer = {}
     for key, value in layer.items():
         if isinstance(value, dict):
@@ -121,10 +136,6 @@ def flattened(layer: Layer) -> Layer:
         else:
             result[key] = value
     return result
-
-
-def _with_leaf(path: Any, leaf: Any) -> Any:
-    return {key: _with_leaf(rest, leaf) for key, rest in path.items()} if isinstance(path, dict) else leaf
 
 
 def check_keys(value: Any, schema: Any, source: str, where: str = "") -> None:
