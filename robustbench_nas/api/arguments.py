@@ -1,25 +1,29 @@
 """Turning a Python call's arguments into the values that a grid file would hold."""
 
+from __future__ import annotations
+
 import os
 import warnings
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import fields
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from rich.console import Console
 
-from robustbench_nas.api.runs import Run
 from robustbench_nas.core.errors import InputError, explaining_full_disk, suggest
 from robustbench_nas.core.paths import PathLike, user_path
 from robustbench_nas.data.in_memory import in_memory
 from robustbench_nas.execution.options import Execution, SlurmOptions
-from robustbench_nas.grids.reading import Layer
 from robustbench_nas.plugins.objects import is_repeatable, label, name_of, named
 from robustbench_nas.plugins.registry import KINDS, Kind
+
+if TYPE_CHECKING:  # An evaluation in memory needs neither, and they are slow to import.
+    from robustbench_nas.api.runs import Run
+    from robustbench_nas.grids.reading import Layer
 
 _KIND_OF_KEY = {key: kind for kind, about in KINDS.items() for key in about.keys}
 _NAMED_BY_THE_USER = ("tables", "rows", "setups", "profiles")
@@ -30,8 +34,8 @@ _in_genotypes: list[str] = []
 class Arguments:
     """Names the objects among the arguments. They can be found by those names while this is kept."""
 
-    def __init__(self, *, lone_split: str) -> None:
-        self._lone_split = lone_split
+    def __init__(self, *, lone_split: str, fingerprints: bool = True) -> None:
+        self._lone_split, self._fingerprints = lone_split, fingerprints
         self._names: dict[tuple[Kind, int], tuple[str, Any]] = {}
         self._namesakes: Counter[str] = Counter()
 
@@ -43,6 +47,13 @@ class Arguments:
         if not isinstance(keys, Mapping):
             raise InputError(f"{what} must be a dict of grid keys, not {keys!r:.60}.")
         return self._plain(keys, ())
+
+    def names(self, kind: Kind, plugins: Iterable[Any]) -> list[str]:
+        """Names a list of plugins. An object gets a number if its name is taken, as in `pgd_2`."""
+        plugins = list(plugins)
+        texts = {plugin for plugin in plugins if isinstance(plugin, str)}
+        self._namesakes |= Counter(texts & {name_of(plugin) for plugin in plugins})
+        return [self._name(kind, plugin) for plugin in plugins]
 
     def changes(self, given: Mapping[str, Any] | None) -> Layer:
         """Converts the argument `set`, whose keys stay dotted."""
@@ -96,7 +107,7 @@ class Arguments:
                 inner = {str(key): item for key, item in value.items() if item is not None}
                 return {key: self._plain(item, (*path, *key.split("."))) for key, item in inner.items()}
             if isinstance(value, list | tuple | range | np.ndarray):
-                return [self._plain(item, path) for item in value]
+                return self.names(kind, value) if kind else [self._plain(item, path) for item in value]
         if kind:
             return self._name(kind, value)
         if isinstance(value, np.generic):
@@ -106,10 +117,12 @@ class Arguments:
         raise InputError(f"{'.'.join(path)} takes a number, a text or a list, not {value!r:.60}.")
 
     def _name(self, kind: Kind, value: Any) -> str:
+        if isinstance(value, str | os.PathLike):
+            return os.fspath(value)
         if (kind, id(value)) not in self._names:
             plugin = in_memory(value, self._lone_split) if kind == "datasets" else value
             self._namesakes[name_of(plugin)] += 1
-            name = named(kind, plugin, stored=True, number=self._namesakes[name_of(plugin)])
+            name = named(kind, plugin, stored=self._fingerprints, number=self._namesakes[name_of(plugin)])
             self._names[kind, id(value)] = name, value
             _in_genotypes.extend([name] * (kind in ("ops", "spaces")))
         return self._names[kind, id(value)][0]

@@ -11,12 +11,13 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
+from robustbench_nas.api.arguments import Arguments
 from robustbench_nas.attacks.protocol import Attack
 from robustbench_nas.core.caveats import Code
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.manifest import CERTIFY
 from robustbench_nas.core.paths import PathLike
-from robustbench_nas.core.request import Request
+from robustbench_nas.core.request import Checkpoint, ModelsUnderTest, Request
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.data.checking import checked_images, images_from
 from robustbench_nas.data.images import Images, TensorImages
@@ -98,10 +99,11 @@ def evaluate(
     >>> list(result.attack_accuracy)
     ['pgd:steps=5', 'brighten']
     """
+    arguments = Arguments(lone_split="test", fingerprints=out is not None)
     request = Request(
         threats=_threats(eps, norm),
-        attacks=_as_list(attacks),
-        measurements=[*_as_list(measure), *[CERTIFY] * bool(certify)],
+        attacks=arguments.names("attacks", _as_list(attacks)),
+        measurements=arguments.names("measurements", [*_as_list(measure), *[CERTIFY] * bool(certify)]),
         targets=targets,
         seed=seed,
         see_through=see_through,
@@ -120,7 +122,7 @@ def evaluate(
     if out is None:
         result = evaluation.run(given.model, given.images, given.conditions(request), receive=receive)
     else:
-        with given.stored(request, label or type(model).__name__, out) as stored:
+        with given.stored(request, arguments, label or type(model).__name__, out) as stored:
             result = stored.evaluation(stored.rows)
             if kept:
                 kept.pixels = given.images.batch(torch.arange(len(given.images)), "cpu")
@@ -228,9 +230,10 @@ def compare_attacks(
     """
     if isinstance(eps, Mapping) or not (rivals := _as_list(attacks)):
         raise InputError("Compare at least one attack, under one eps and one norm.")
+    arguments = Arguments(lone_split="test")
     request = Request(
         threats=_threats(eps, norm),
-        attacks=rivals,
+        attacks=arguments.names("attacks", rivals),
         counts_passes=True,
         seed=seed,
         batch_size=batch_size,
@@ -238,7 +241,7 @@ def compare_attacks(
         averaged_passes=averaged_passes,
     )
     given = _checked(model, images, labels, mean, std, device, stand_in)
-    with given.stored(request, label or type(model).__name__, out) as stored:
+    with given.stored(request, arguments, label or type(model).__name__, out) as stored:
         (table,) = (table for table in stored.report.details if table.name == "attacks")
     return {row.name: {title: value.mean for title, value in row.values.items()} for row in table.rows}
 
@@ -254,18 +257,24 @@ class _Given:
         return Conditions.of(request, self.device, self.stand_in)
 
     @contextmanager
-    def stored(self, request: Request, label: str, out: Any) -> Iterator["StoredEvaluation"]:
+    def stored(
+        self, request: Request, arguments: Arguments, label: str, out: Any
+    ) -> Iterator["StoredEvaluation"]:
         # Planning and reports take a second to import, and an evaluation in memory needs neither.
-        from robustbench_nas.api.stored_evaluation import Checkpoint, Subjects, stored_evaluation
+        from robustbench_nas.api.stored_evaluation import stored_evaluation
 
         with opened(self.model, self.images, request.threats[0], self.conditions(request)) as session:
             dataset = Tensors({"test": self.images}, session.classes)
             if request.targets is not None:
                 choose_targets(request.targets, self.images.labels, session.classes, session.seed)
         stand_in = None if self.stand_in is None else frozen_copy(self.stand_in)
-        subjects = Subjects([Checkpoint(frozen_copy(self.model), None, label)], dataset, stand_in=stand_in)
+        under_test = ModelsUnderTest(
+            [Checkpoint(frozen_copy(self.model), None, label)], dataset, stand_in=stand_in
+        )
         execution = Execution(device=str(self.device), workers=1, threads=torch.get_num_threads())
-        with stored_evaluation(subjects, request, execution, out, "rb.evaluate(...)") as stored:
+        with stored_evaluation(
+            under_test, request, execution, out, "rb.evaluate(...)", arguments=arguments
+        ) as stored:
             if stored.failures:
                 raise RuntimeError(" ".join(stored.failures))
             yield stored

@@ -3,15 +3,14 @@
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from rich.console import Console
 
-from robustbench_nas.api.stored_evaluation import StoredEvaluation, Subjects, stored_evaluation
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.genotype import NetworkSize
 from robustbench_nas.core.manifest import CERTIFY, ImageSet
-from robustbench_nas.core.request import Request
+from robustbench_nas.core.request import ModelsUnderTest, Request
 from robustbench_nas.core.robustbench import AUTOATTACK, STRONG_ATTACKS, Placing, placing
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.data.datasets import load_split, open_dataset, resolve_dataset
@@ -26,6 +25,9 @@ from robustbench_nas.models.io.checkpoints import split_key
 from robustbench_nas.models.io.loading import open_model
 from robustbench_nas.models.zoo.robustbench import refuse_ambiguous
 from robustbench_nas.runtime.devices import pick_device
+
+if TYPE_CHECKING:
+    from robustbench_nas.api.stored_evaluation import StoredEvaluation
 
 
 class Evaluated(NamedTuple):
@@ -48,7 +50,7 @@ class Evaluated(NamedTuple):
 
 
 def evaluate_named(
-    subjects: Subjects,
+    under_test: ModelsUnderTest,
     request: Request,
     execution: Execution,
     out: Path | None,
@@ -57,14 +59,17 @@ def evaluate_named(
     console: Console,
     *,
     needs_workers: bool,
-) -> tuple[list[Evaluated], StoredEvaluation | None]:
+) -> tuple[list[Evaluated], "StoredEvaluation | None"]:
     """There are no results if a stage failed. What needs no folder and no report runs in memory."""
-    is_single = len(subjects.checkpoints) * len(request.threats) == 1
+    is_single = len(under_test.checkpoints) * len(request.threats) == 1
     if save_images and not is_single:
         raise InputError("--save-images is for one model at one eps. Give each a command of its own.")
     if is_single and not (out or set(request.measurements) - {CERTIFY} or needs_workers):
-        return [_in_memory(subjects, request, execution, save_images, console)], None
-    with stored_evaluation(subjects, request, execution, out, command, console) as stored:
+        return [_in_memory(under_test, request, execution, save_images, console)], None
+    # Planning and reports take a second to import, and an evaluation in memory needs neither.
+    from robustbench_nas.api.stored_evaluation import stored_evaluation
+
+    with stored_evaluation(under_test, request, execution, out, command, console) as stored:
         if stored.failures:
             return [], stored
         if save_images:
@@ -83,21 +88,32 @@ def evaluate_named(
 
 
 def _in_memory(
-    subjects: Subjects, request: Request, execution: Execution, save_images: Path | None, console: Console
+    under_test: ModelsUnderTest,
+    request: Request,
+    execution: Execution,
+    save_images: Path | None,
+    console: Console,
 ) -> Evaluated:
     """One model under one threat model, with all the threads of this process."""
-    ((name, file, label),), (threat,) = subjects.checkpoints, request.threats
+    ((name, file, label),), (threat,) = under_test.checkpoints, request.threats
     refuse_ambiguous(name, threat)
     weights = Path(file) if file else None
     evaluation = InMemory(request, split_key(weights or Path(name))[0])
     device = pick_device(execution.device)
-    data = open_dataset(component := resolve_dataset(subjects.dataset), execution.data_dir)
+    data = open_dataset(component := resolve_dataset(under_test.dataset), execution.data_dir)
     opening = partial(
-        open_model, dataset=data, weights=weights, mean=subjects.mean, std=subjects.std, size=NetworkSize()
+        open_model,
+        dataset=data,
+        weights=weights,
+        mean=under_test.mean,
+        std=under_test.std,
+        size=NetworkSize(),
     )
     with ExitStack() as stack:
-        model, images = opening(name), load_split(data, "test", subjects.limit)
-        conditions = Conditions.of(request, device, opening(subjects.stand_in) if subjects.stand_in else None)
+        model, images = opening(name), load_split(data, "test", under_test.limit)
+        conditions = Conditions.of(
+            request, device, opening(under_test.stand_in) if under_test.stand_in else None
+        )
         receive = stack.enter_context(collecting(images, save_images)) if save_images else None
         progress = stack.enter_context(progress_bars(console))
         result = evaluation.run(model, images, conditions, progress, receive)

@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from rich.console import Console
@@ -16,7 +16,7 @@ from robustbench_nas.api.runs import Run, plan_grid
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.manifest import Row
 from robustbench_nas.core.paths import PathLike, user_path
-from robustbench_nas.core.request import Request
+from robustbench_nas.core.request import ModelsUnderTest, Request
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.data.images import Images
 from robustbench_nas.evaluation.evaluator import Judged, Receiver
@@ -31,24 +31,6 @@ from robustbench_nas.stages.inputs import open_data
 from robustbench_nas.store.arrays import read_arrays
 
 _GRID = "rbnas evaluate"
-
-
-class Checkpoint(NamedTuple):
-    model: Any
-    weights: str | None
-    label: str
-
-
-@dataclass(frozen=True)
-class Subjects:
-    """The models and the data, as names or objects."""
-
-    checkpoints: Sequence[Checkpoint]
-    dataset: Any
-    limit: int | None = None
-    mean: Sequence[float] | None = None
-    std: Sequence[float] | None = None
-    stand_in: Any = None
 
 
 @dataclass(frozen=True)
@@ -98,14 +80,18 @@ class StoredEvaluation:
 
 @contextmanager
 def stored_evaluation(
-    subjects: Subjects,
+    under_test: ModelsUnderTest,
     request: Request,
     execution: Execution,
     out: PathLike | None,
     command: str,
     console: Console | None = None,
+    arguments: Arguments | None = None,
 ) -> Iterator[StoredEvaluation]:
-    """Without `out`, its folder lasts until the block ends."""
+    """Runs the evaluation as a grid. Without `out`, its folder lasts until the block ends.
+
+    `arguments` are those that named the objects in `request`, if it has any.
+    """
     rows = {
         f"{number}": {
             "models": [one.model],
@@ -113,21 +99,21 @@ def stored_evaluation(
             "label": one.label,
             **threat.model_dump(),
         }
-        for number, (threat, one) in enumerate(product(request.threats, subjects.checkpoints), start=1)
+        for number, (threat, one) in enumerate(product(request.threats, under_test.checkpoints), start=1)
     }
     keys = request.grid_keys() | {
-        "dataset": subjects.dataset,
-        "test_images": subjects.limit,
-        "mean": subjects.mean,
-        "std": subjects.std,
-        "stand_in": subjects.stand_in,
+        "dataset": under_test.dataset,
+        "test_images": under_test.limit,
+        "mean": under_test.mean,
+        "std": under_test.std,
+        "stand_in": under_test.stand_in,
         "pretrained": True,
         "ranking_attack": "",
         "per_class": True,
         "threads": execution.threads,
         "tables": {"evaluation": {"title": "Accuracy under each attack", "show_cost": False, "rows": rows}},
     }
-    arguments = Arguments(lone_split="test")
+    arguments = arguments or Arguments(lone_split="test")
     grid = resolve_grid(
         Document(arguments.layer(keys, "The arguments"), Path(_GRID)), None, {}, [int(request.seed)]
     )

@@ -77,13 +77,12 @@ def evaluate(
     )
 
     from robustbench_nas.api.named_evaluation import evaluate_named
-    from robustbench_nas.reporting.terminal import print_details
 
     execution = judging.execution(judging.workers, judging.threads or 1)
     # Users' code may print, and standard output is for the result.
     with redirect_stdout(sys.stderr):
         found, stored = evaluate_named(
-            judging.subjects(stand_in),
+            judging.under_test(stand_in),
             request,
             execution,
             out,
@@ -106,6 +105,8 @@ def evaluate(
         for one in found:
             print_summary(one)
         if stored:
+            from robustbench_nas.reporting.terminal import print_details
+
             print_details(
                 stored.report, stdout(), lambda name: name == "norms" or name not in (*DETAILS, CERTIFY)
             )
@@ -145,7 +146,7 @@ def compare_attacks(
     execution = judging.execution(judging.workers, judging.threads or 1)
     with (
         redirect_stdout(sys.stderr),
-        stored_evaluation(judging.subjects(), request, execution, out, command_line(), stderr()) as stored,
+        stored_evaluation(judging.under_test(), request, execution, out, command_line(), stderr()) as stored,
     ):
         (table,) = (table for table in stored.report.details if table.name == "attacks")
     if as_json:

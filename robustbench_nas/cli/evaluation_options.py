@@ -2,18 +2,15 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
 from robustbench_nas.cli.options import Machine, Workers
 from robustbench_nas.core.errors import InputError
-from robustbench_nas.core.request import Request
+from robustbench_nas.core.request import Checkpoint, ModelsUnderTest, Request
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.core.values import parse_number
-
-if TYPE_CHECKING:
-    from robustbench_nas.api.stored_evaluation import Subjects
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,10 +57,8 @@ class Judging(Machine):
         }
         return Request(threats=list(threats), **shared, **asked)
 
-    def subjects(self, stand_in: str | None = None) -> "Subjects":
+    def under_test(self, stand_in: str | None = None) -> ModelsUnderTest:
         """One model with each file of weights, or models and files in pairs."""
-        from robustbench_nas.api.stored_evaluation import Checkpoint, Subjects
-
         models, weights = self.models, self.weights or []
         if len(models) > 1 and len(weights) not in (0, len(models)):
             raise InputError(f"Give --weights once for each of the {len(models)} models, or give one model.")
@@ -77,7 +72,7 @@ class Judging(Machine):
             )
         checkpoints = [Checkpoint(*pair, name) for pair, name in zip(pairs, names, strict=True)]
         mean, std = _numbers("--mean", self.mean), _numbers("--std", self.std)
-        return Subjects(checkpoints, self.dataset, self.limit, mean, std, stand_in)
+        return ModelsUnderTest(checkpoints, self.dataset, self.limit, mean, std, stand_in)
 
 
 def _numbers(flag: str, text: str | None) -> list[float] | None:

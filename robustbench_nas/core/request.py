@@ -3,18 +3,35 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple
 
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.threat import ThreatModel
 
 
+class Checkpoint(NamedTuple):
+    model: Any
+    weights: str | None
+    label: str
+
+
+@dataclass(frozen=True)
+class ModelsUnderTest:
+    """The models to evaluate and their data, as names or objects."""
+
+    checkpoints: Sequence[Checkpoint]
+    dataset: Any
+    limit: int | None = None
+    mean: Sequence[float] | None = None
+    std: Sequence[float] | None = None
+    stand_in: Any = None
+
+
 @dataclass(frozen=True, kw_only=True)
 class Request:
     threats: Sequence[ThreatModel]
-    attacks: Sequence[Any] = ()
-    measurements: Sequence[Any] = ()
-    """Both hold names or objects."""
+    attacks: Sequence[str] = ()
+    measurements: Sequence[str] = ()
     targets: Any = None
     seed: int = 0
     see_through: bool = True
@@ -31,7 +48,7 @@ class Request:
             raise InputError("see_through is True or False. Give a module of your own as stand_in.")
 
     def grid_keys(self) -> dict[str, Any]:
-        """Those that all rows share."""
+        """Returns the keys that all rows of the evaluation's grid share."""
         return {
             "attacks": list(self.attacks),
             "measurements": list(self.measurements),

@@ -20,7 +20,7 @@ from robustbench_nas.core.verdict import GRADIENT_FREE_GAIN
 from robustbench_nas.evaluation.counting import PassCounter
 from robustbench_nas.evaluation.pools import Columns, Part, Progress, Saver, by_pool
 from robustbench_nas.evaluation.session import Session
-from robustbench_nas.evaluation.subject import GradientWatch, Subject, nan_caveats, noise_of
+from robustbench_nas.evaluation.subject import Subject, nan_caveats, noise_of
 from robustbench_nas.evaluation.trial import Trial
 from robustbench_nas.plugins.components import create
 from robustbench_nas.plugins.objects import label
@@ -46,9 +46,6 @@ class Extras:
     progress: Progress = lambda _: None
     saver: Saver | None = None
     stopwatch: Stopwatch = field(default_factory=Stopwatch)
-    watch: GradientWatch | None = None
-    spared: Tensor | None = None
-    """For each image, whether it needs no attack."""
 
 
 class Judged(NamedTuple):
@@ -67,7 +64,6 @@ def attack_pools(session: Session, attack: Component, extras: Extras, rows: rang
     plugin = create("attacks", attack)
     setting_caveats(plugin, session.threat)
     target, _ = (extras.source or session).target_for(plugin)
-    target.gradient_watch = extras.watch
     # Counts must not depend on the device, nor favour the built-in attacks, which alone stop early.
     takes_every_step = extras.needs_strong_images or extras.counts_passes or extras.source is not None
     target.drops_fooled = not takes_every_step and session.subject.may_drop_fooled(session.device)
@@ -119,8 +115,6 @@ class _Work:
         correct, nan, predicted, chance = (column.clone() for column in part.clean)
         targets = None if extras.targets is None else extras.targets[part.rows].to(x.device)
         tried = correct.clone() if targets is None else correct & (targets != y)
-        if extras.spared is not None:
-            tried &= ~extras.spared[part.rows].to(x.device)
         nan, x_adv, found = torch.zeros_like(nan), x.clone(), Findings(x)
         self.attacked.counter = counter = PassCounter(x, y, session.threat) if extras.counts_passes else None
         if tried.any():

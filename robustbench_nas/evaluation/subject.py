@@ -73,7 +73,6 @@ class Subject(nn.Module):
         self.drops_fooled = False
         self.counter: PassCounter | None = None
         self._target: int | None = None
-        self.gradient_watch: GradientWatch | None = None
 
     def train(self, mode: bool = True) -> Self:
         """Attacks and their libraries switch modes, which must not reach the model."""
@@ -101,10 +100,8 @@ class Subject(nn.Module):
             self._target = None
 
     def forward(self, x: Tensor) -> Tensor:
-        if x.requires_grad and (self.gradient_watch or self.counter):
+        if x.requires_grad and self.counter:
             x = x.view_as(x)  # Hooks on a view end with this call.
-        if x.requires_grad and self.gradient_watch:
-            x.register_hook(self.gradient_watch.note)
         logits = self.one_pass(x)
         if self.passes > 1:
             logits = sum((self.one_pass(x) for _ in range(self.passes - 1)), logits) / self.passes
@@ -152,17 +149,6 @@ def _majority_chance(share: Tensor) -> Tensor:
 def noise_of(chances: Tensor) -> float:
     """The standard deviation of an accuracy whose images are correct with these probabilities."""
     return float((chances * (1 - chances)).sum().sqrt()) / len(chances)
-
-
-class GradientWatch:
-    """Notes whether any attack met a gradient that is zero or not finite. It never waits for the device."""
-
-    def __init__(self, device: torch.device) -> None:
-        self.saw_fault = torch.zeros((), dtype=torch.bool, device=device)
-
-    def note(self, gradient: Tensor) -> None:
-        largest = gradient.detach().flatten(1).abs().amax(1)
-        self.saw_fault |= ~((largest > 0) & (largest < torch.inf)).all()
 
 
 @contextmanager

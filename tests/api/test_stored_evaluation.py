@@ -37,6 +37,33 @@ def test_it_equals_the_one_in_memory_and_resumes(tmp_path, keywords):
     assert written == {file: file.stat().st_mtime_ns for file in tmp_path.glob("stages/*/result.json")}
 
 
+class FlatInPart(torch.nn.Sequential):
+    """Its gradient is zero for about half of the images, and not for the first few."""
+
+    def forward(self, x):
+        return super().forward(torch.where(x[:, :1, :1, :1] > 0.5, x.detach(), x))
+
+
+@pytest.mark.parametrize(("wrap", "codes"), [(torch.nn.Sequential, []), (FlatInPart, ["zero-gradients"])])
+def test_both_attack_the_same_images_and_give_the_same_warnings(tmp_path, wrap, codes):
+    def fgsm(model, x, y, threat, generator):
+        with (tmp_path / "attacked").open("a") as file:
+            print(len(x), file=file)
+        return x
+
+    model, x, _ = linear_problem(3, count=30)
+    x = x[x[:, 0, 0, 0].argsort()]
+    keywords = {"eps": 0.001, "attacks": ["fgsm", fgsm], "certify": not codes, "see_through": False}
+    plain, stored = (
+        rb.evaluate(wrap(*model), x, model(x).argmax(1), **keywords, out=out)
+        for out in (None, tmp_path / "run")
+    )
+    assert (tmp_path / "attacked").read_text().split()[-2:] == ["30", "30"]
+    assert list(plain.attack_accuracy) == ["fgsm", "fgsm_2"]
+    assert [warning.code for warning in plain.warnings if warning.code == "zero-gradients"] == codes
+    assert [getattr(stored, name) for name in SAME] == [getattr(plain, name) for name in SAME]
+
+
 def test_calls_add_up_and_labels_may_lack_the_last_class(tmp_path):
     model, images, labels = linear_problem(3, count=30)
     for label in ("first", "second"):

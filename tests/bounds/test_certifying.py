@@ -48,10 +48,10 @@ def test_in_l2_what_is_proved_survives_the_attack(problem):
     assert 0 < 0.9 * robust.sum() <= proved.sum() < 80 and robust[proved].all()
 
 
-def test_only_a_few_proved_images_are_attacked_and_one_that_breaks_stops_all(problem, monkeypatch, tmp_path):
+def test_proved_images_are_attacked_too_and_one_that_breaks_stops_all(problem, monkeypatch, tmp_path):
     (model, x, y, truth), seen = problem, []
     rb.evaluate(model, x, y, eps=EPS, certify=True, attacks=lambda _, x, *rest: (seen.append(len(x)), x)[1])
-    assert truth.sum() > 16 and sum(seen) == (~truth).sum() + 16
+    assert truth.any() and sum(seen) == len(x)
     monkeypatch.setattr(Prover, "by_intervals", lambda _, x, y: torch.ones_like(y, dtype=torch.bool))
     with pytest.raises(BrokenProofError):
         rb.certify(model, x, y, eps=EPS)

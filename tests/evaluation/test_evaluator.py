@@ -338,7 +338,7 @@ def test_attacks_are_names_functions_or_files(tmp_path):
     in_file = f"{tmp_path / 'mine.py'}:step"
     result = rb.evaluate(model, x, y, eps=0.05, attacks=[nothing, partial(nothing), in_file])
     truth = robust_mask(model, x, y).bit_count() / len(x)
-    assert result.attack_accuracy == {"nothing": 1, "nothing (2)": 1, in_file: truth}
+    assert result.attack_accuracy == {"nothing": 1, "nothing_2": 1, in_file: truth}
     assert rb.evaluate(model, x, y, eps=0.05, attacks=nothing).robust_accuracy == 1
 
 

@@ -81,7 +81,7 @@ def test_attacks_run_on_the_copy_and_the_model_gives_the_same_verdicts():
         lambda own, inputs: seen.append(len(inputs[0]) * inputs[0].requires_grad * (own is model))
     )
     fast = rb.evaluate(model, x, y, eps=0.08, attacks=["bim:steps=20"])
-    assert 0 < sum(seen) < len(x)
+    assert 0 < sum(seen) < 3 * len(x)  # The probes take these, and the attack would take 20 for each.
     assert 0.1 < fast.robust_accuracy < 0.9
     assert torch.equal(fast.robust, rb.evaluate(model, x, y, eps=0.08, attacks=[Plain()]).robust)
 
@@ -91,7 +91,7 @@ def test_a_sound_model_costs_little_beyond_its_attack():
     passes = []
     model.register_forward_pre_hook(lambda _, inputs: passes.append(len(inputs[0]) * inputs[0].requires_grad))
     assert rb.evaluate(model, x, y, eps=1e-4, attacks=["pgd"]).robust_accuracy == 1
-    assert sum(passes) <= 1.05 * 20 * len(x)
+    assert sum(passes) <= (1.05 * 20 + 2) * len(x)  # Each probed image has two gradients checked.
 
 
 @pytest.mark.slow

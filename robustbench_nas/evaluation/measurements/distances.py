@@ -38,7 +38,7 @@ class Distances(Measurement):
         session = session.under(threat.with_eps(float(usual)))
         target, caveats = session.target_for(self)
         found = by_pool(session, partial(_in_pool, session, target), job.progress, job.saver)["distance"]
-        caveats += inspect_in(session, screen_first=True).warnings
+        caveats += inspect_in(session).warnings
         if unbroken := int(found.isinf().sum()):
             message = f"No perturbation of any size was found for {unbroken} of the {len(found)} images."
             caveats.append(Code.NO_DISTANCE(message))

@@ -1,5 +1,6 @@
 """Clean accuracy, and cheap probes for the properties of a model that mislead attacks."""
 
+from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
 
@@ -58,11 +59,8 @@ class _Signs(NamedTuple):
     """Whether it survives an attack that has no bound."""
 
 
-def inspect_in(session: Session, screen_first: bool = False) -> Outcome:
-    """Which clean images the model classifies correctly, with the probes' warnings.
-
-    With `screen_first`, the probes take a few images, and the rest only if those give cause for doubt.
-    """
+def inspect_in(session: Session) -> Outcome:
+    """Finds which clean images the model classifies correctly, and adds the probes' warnings."""
     clean, traits = session.clean, session.subject.traits
     loaded = [
         caveat for module in session.model.modules() for caveat in getattr(module, "rbnas_warnings", ())
@@ -81,7 +79,7 @@ def inspect_in(session: Session, screen_first: bool = False) -> Outcome:
             *_published_caveats(session),
             *nan_caveats(int(clean.nan.sum()), "clean"),
             *(caveat for caveat, found in flagged.items() if found),
-            *_probe(session, screen_first),
+            *_probe(session),
         ]
     return Outcome(
         attack="clean",
@@ -122,29 +120,45 @@ def _output_caveats(places: tuple[str, ...]) -> list[Caveat]:
     return [Code.SEVERAL_OUTPUTS(message)]
 
 
-def _probe(session: Session, screen_first: bool) -> list[Caveat]:
-    """The warnings that a few correctly classified images give."""
+def _probe(session: Session) -> list[Caveat]:
+    """Probes the first correctly classified images.
+
+    On a CPU that could take longer than a short attack. So if their gradients are sound, the probes start
+    with a few images, and go on to the rest only if those give cause for doubt.
+    """
     rows = session.clean.correct.nonzero()[:_PROBED_IMAGES, 0]
     if not len(rows):
         return []
+    fit, traits = session.batch.fit, session.subject.traits
     few = rows[: max(_FEWEST_SCREENED, int(_SCREENED_SHARE * len(session.images)))]
-    if screen_first and len(few) < len(rows):
-        signs = session.batch.fit(partial(_signs, session, few, 1))
-        if signs.unbroken.all():  # More images would not say more.
-            return _caveats(session.subject.traits, signs)
+    may_screen = session.device.type == "cpu" and len(few) < len(rows)
+    if may_screen and not fit(partial(_has_faulty_gradients, session, rows[len(few) :])):
+        signs = fit(partial(_signs, session, few, 1))
+        is_faulty = (signs.zero | signs.nan).any()
+        if signs.unbroken.all() and not is_faulty:  # More images would not say more.
+            return _caveats(traits, signs)
         if not (torch.stack(signs[1:]).any() or signs.lead.max() > _SATURATED_LEAD):
             return []
-    return _caveats(session.subject.traits, session.batch.fit(partial(_signs, session, rows, _PROBED_STEPS)))
+    return _caveats(traits, fit(partial(_signs, session, rows, _PROBED_STEPS)))
+
+
+def _batches(
+    session: Session, rows: Tensor, size: int
+) -> Iterator[tuple[Tensor, Tensor, ThreatModel, ImageGenerator]]:
+    for part in rows.split(size):
+        x, y = session.images.batch(part, session.device), session.images.labels[part].to(session.device)
+        yield x, y, session.threat, ImageGenerator(derive_seed(session.seed, "probes"), part.to(x.device))
+
+
+def _has_faulty_gradients(session: Session, rows: Tensor, batch_size: int) -> bool:
+    faults = (gradient_faults(session.subject, *batch) for batch in _batches(session, rows, batch_size))
+    return any((zero | nan).any() for zero, nan in faults)
 
 
 def _signs(session: Session, rows: Tensor, steps: int, batch_size: int) -> _Signs:
-    subject, device = Subject(session.subject.model, session.subject.traits), session.device
-    subject.drops_fooled = subject.may_drop_fooled(device)
-    batches = []
-    for part in rows.split(batch_size):
-        x, y = session.images.batch(part, device), session.images.labels[part].to(device)
-        generator = ImageGenerator(derive_seed(session.seed, "probes"), part.to(device))
-        batches.append(_measure(subject, x, y, session.threat, generator, steps))
+    subject = Subject(session.subject.model, session.subject.traits)
+    subject.drops_fooled = subject.may_drop_fooled(session.device)
+    batches = [_measure(subject, *batch, steps) for batch in _batches(session, rows, batch_size)]
     return _Signs(*(torch.cat(column) for column in zip(*batches, strict=True)))
 
 
