@@ -1,9 +1,9 @@
-"""Joining two plans of one grid, which ran different seeds, rows or tables."""
+"""Joining two plans of one grid: those of two folders, or of two commands on one folder."""
 
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -14,26 +14,33 @@ from robustbench_nas.store.run_folder import RunFolder
 
 # Seeds of one row may differ in these, and still be samples of the same experiment.
 _FREE_FIELDS = ("seed", "threads", "path", "stored_as")
+# A model that is loaded under other values of these is still the same function.
+_NOT_OF_THE_WEIGHTS = ("format", "version", "data", "threads", "path")
 
 
 class PlanJoiner:
-    """Refuses to put seeds with different settings in one row, where they would be averaged."""
+    """Joins plans whose specs are stored in `runs`.
+
+    It refuses to put seeds with different settings in one row, where they would be averaged.
+    """
 
     def __init__(self, runs: Sequence[RunFolder]) -> None:
         self._runs = runs
 
     def join(self, first: Manifest, second: Manifest) -> Manifest:
+        """Returns the tables, rows and seeds of both. Where both fill one cell, the second's stage has it."""
         if first.profile != second.profile:
             raise InputError(f"the profiles are {first.profile} and {second.profile}.")
         tables = {table.name: table for table in first.tables}
         for table in second.tables:
-            tables[table.name] = self._join_tables(tables.get(table.name, table), table, first.adds_up)
+            known = tables.get(table.name)
+            tables[table.name] = self._join_tables(known, table, second.adds_up) if known else table
         digests = sorted({first.grid_digest, second.grid_digest})
         commands = [*first.command.split(" && "), *second.command.split(" && ")]
         reduced = first.reduced or ""
         if second.reduced and second.reduced not in reduced:
             reduced = f"{reduced} {second.reduced}".strip()
-        return first.model_copy(
+        return second.model_copy(
             update={
                 "grid_digest": digests[0] if len(digests) == 1 else digest(digests),
                 "command": " && ".join(dict.fromkeys(commands)),
@@ -44,22 +51,59 @@ class PlanJoiner:
             }
         )
 
+    def with_attacks_of(self, earlier: Manifest, plan: Manifest) -> Manifest:
+        """Adds the finished attacks of `earlier` on the models of `plan`, so what they broke stays broken."""
+        attacks: dict[Hashable, list[str]] = {}
+        for row, run in _runs_of(earlier):
+            keys = filter(self._is_finished, (*run.attacks.values(), *run.earlier))
+            attacks.setdefault((self.weights(run), row.test_set, row.threat), []).extend(keys)
+
+        def remembering(row: Row) -> Row:
+            runs = (
+                run.remembering(attacks.get((self.weights(run), row.test_set, row.threat), ()))
+                for run in row.runs
+            )
+            return row.model_copy(update={"runs": tuple(runs)})
+
+        tables = (
+            table.model_copy(update={"rows": tuple(map(remembering, table.rows))}) for table in plan.tables
+        )
+        plan = plan.model_copy(update={"tables": tuple(tables)})
+        stages = {stage.key: stage for stage in (*earlier.stages, *plan.stages)}
+        used = {stage.key for stage in plan.stages}.union(*(run.keys for _, run in _runs_of(plan)))
+        for stage in reversed(stages.values()):  # Parents come before their children.
+            used.update(stage.parents if stage.key in used else ())
+        return plan.model_copy(update={"stages": tuple(stages[key] for key in stages if key in used)})
+
+    def weights(self, run: SeedRun) -> str:
+        """Identifies a run's model, even if it was loaded with other threads or for other images."""
+        if run.model.startswith("load-"):
+            with suppress(InputError):
+                fields = self._spec(run.model).items()
+                return digest(
+                    {name: value for name, value in fields if value and name not in _NOT_OF_THE_WEIGHTS}
+                )
+        return run.model
+
+    def _is_finished(self, key: str) -> bool:
+        return any(run.stage(key).record_file.exists() for run in self._runs)
+
     def _join_tables(self, first: Table, second: Table, adds_up: bool) -> Table:
         if first.layout != second.layout:
             raise InputError(f"table {first.name} has the layouts {first.layout} and {second.layout}.")
-        rows = dict(_identified(first.rows))
-        for identity, row in _identified(second.rows):
+        rows = dict(_identified(first.rows, adds_up))
+        for identity, row in _identified(second.rows, adds_up):
             known = rows.get(identity, row)
-            if adds_up and known.runs[0].model == row.runs[0].model:
-                rows[identity] = known.model_copy(update={"runs": (known.runs[0].after(row.runs[0]),)})
+            if adds_up and self.weights(known.runs[0]) == self.weights(row.runs[0]):
+                rows[identity] = row.model_copy(update={"runs": (row.runs[0].after(known.runs[0]),)})
                 continue
             if difference := self._difference(known, row):
                 raise InputError(f"in table {first.name}, {row.network} + {row.defense} {difference}")
-            runs = {run.seed: run for run in row.runs}
-            runs |= {run.seed: run.remembering(runs.get(run.seed, run).earlier) for run in known.runs}
-            rows[identity] = known.model_copy(update={"runs": tuple(runs[seed] for seed in sorted(runs))})
-        columns = tuple(dict.fromkeys((*first.columns, *second.columns)))
-        return first.model_copy(update={"columns": columns, "rows": tuple(rows.values())})
+            runs = {run.seed: run for run in known.runs}
+            runs |= {run.seed: run.remembering(runs.get(run.seed, run).earlier) for run in row.runs}
+            rows[identity] = row.model_copy(update={"runs": tuple(runs[seed] for seed in sorted(runs))})
+        columns = dict.fromkeys((*first.columns, *second.columns))
+        return second.model_copy(update={"columns": tuple(columns), "rows": tuple(rows.values())})
 
     def _difference(self, first: Row, second: Row) -> str | None:
         by_seed = {run.seed: run for run in first.runs}
@@ -79,7 +123,7 @@ class PlanJoiner:
         return f"has different stages for seed {one.seed}." if shared else None
 
     def _settings(self, run: SeedRun) -> dict[str, Any]:
-        """All that one seed's results depend on, by dotted names."""
+        """Returns all that one seed's results depend on, by dotted names."""
         return dict(
             self._flattened("", run.model_dump(exclude={"seed", "search", "counted", "targeted", "earlier"}))
         )
@@ -108,10 +152,15 @@ def _is_same(one: SeedRun, other: SeedRun) -> bool:
     return one.model_dump(exclude={"earlier"}) == other.model_dump(exclude={"earlier"})
 
 
-def _identified(rows: Sequence[Row]) -> Iterator[tuple[tuple[str, int], Row]]:
+def _runs_of(plan: Manifest) -> Iterator[tuple[Row, SeedRun]]:
+    return ((row, run) for table in plan.tables for row in table.rows for run in row.runs)
+
+
+def _identified(rows: Sequence[Row], adds_up: bool) -> Iterator[tuple[tuple[str, int], Row]]:
     """Pairs each row with its name. Rows of the same name are told apart by their order."""
     seen: Counter[str] = Counter()
+    naming = {"network", "test_set", "threat"} if adds_up else None
     for row in rows:
-        called = row.model_dump_json(exclude={"runs"})
+        called = row.model_dump_json(include=naming, exclude={"runs"})
         seen[called] += 1
         yield (called, seen[called]), row
