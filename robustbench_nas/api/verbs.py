@@ -134,9 +134,10 @@ def search(
     """Search for one network. `rb.create_model`, `rb.train` and a grid's `models` take what it returns.
 
     That has the `genotype` found, and the `size` that the keys of `[network]` give. By default the strategy
-    "surrogate" searches the space "residual". The paper's strategies and keys bring the paper's cells.
+    "surrogate" searches the space "residual". The paper's bandits search its cells, the space "edges".
 
-    >>> small = {"search.cells": 1, "search.reductions": [], "search.trials": 2, "search.epoch_images": 64}
+    >>> small = {"search.space": "residual:max_multiply_adds=2e4", "search.trials": 2}
+    >>> small["search.scorer"] = "training:images=64"
     >>> found = rb.search(dataset="digits", eps=0.1, strategy="random", set=small, progress=False)
     >>> rb.create_model(found, dataset="digits")(images).shape[1]
     10

@@ -28,9 +28,9 @@ from robustbench_nas.grids.reading import (
 )
 from robustbench_nas.grids.recipes import with_recipe
 from robustbench_nas.grids.schema import Block, GridHead, TableHead
+from robustbench_nas.grids.spaces import with_default_spaces
 from robustbench_nas.grids.sweep import substituted
 from robustbench_nas.plugins.objects import without_numbers
-from robustbench_nas.searching.settings import DEFAULT_SPACE
 
 Model = TypeVar("Model", bound=BaseModel)
 MAX_SWEPT_ROWS = 2000
@@ -128,7 +128,10 @@ def resolve_grid(
     tables = tuple(
         _table(name, layers, written, whole, path, effects) for name in whole.get("tables") or [_ONLY_TABLE]
     )
-    tables = _with_default_space(tables)
+    blocks = with_default_spaces({place: block for table in tables for place, block in table.blocks.items()})
+    tables = tuple(
+        replace(table, blocks={place: blocks[place] for place in table.blocks}) for table in tables
+    )
     if len({table.name.lower() for table in tables}) < len(tables):
         raise InputError(
             f"{path.name}: tables' names become file names, so they must differ in more than case."
@@ -165,26 +168,6 @@ def _changes_note(overrides: Layer) -> str | None:
         for key, value in flattened(overrides).items()
     ]
     return without_numbers(f"Changed from the grid: {', '.join(changes)}.") if changes else None
-
-
-def _with_default_space(tables: tuple[GridTable, ...]) -> tuple[GridTable, ...]:
-    """It is one for the whole grid, so that rows which name none can be compared."""
-
-    def is_open(block: Block) -> bool:
-        return bool(block.strategies) and "space" not in block.search.model_fields_set
-
-    if any(is_open(block) and block.speaks_of_the_papers_search for block in _blocks(tables)):
-        return tables
-
-    def settled(block: Block) -> Block:
-        if not (block.chooses and is_open(block)):
-            return block
-        return block.model_copy(update={"search": block.search.model_copy(update={"space": DEFAULT_SPACE})})
-
-    return tuple(
-        replace(table, blocks={place: settled(block) for place, block in table.blocks.items()})
-        for table in tables
-    )
 
 
 def _refuse_idle(idle: Sequence[IdleKey], written: Sequence[Layer], path: Path) -> None:

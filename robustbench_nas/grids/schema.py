@@ -11,7 +11,7 @@ from robustbench_nas.core.manifest import Layout, TableName, Target
 from robustbench_nas.core.values import Count, Frozen, Number
 from robustbench_nas.plugins.objects import label
 from robustbench_nas.plugins.options import PluginRef, unquoted
-from robustbench_nas.searching.settings import CELL_KEYS, PAPERS_STRATEGIES, SHARED_WEIGHTS, SearchSettings
+from robustbench_nas.searching.settings import SearchSettings
 from robustbench_nas.training.settings import TrainSettings
 
 BLACK_BOX = " (black-box)"
@@ -196,19 +196,6 @@ class Block(Setup):
     @property
     def has_black_box(self) -> bool:
         return any(column.is_black_box for column in self.columns)
-
-    @property
-    def speaks_of_the_papers_search(self) -> bool:
-        """Whether it names one of the paper's strategies, its scorer, or a key of its cells."""
-        names = [
-            *(self.aliases.strategies.get(name, name) for name in self.strategies),
-            self.search.scorer or "",
-        ]
-        return bool(
-            {PluginRef.parse(name).name for name in names} & {*PAPERS_STRATEGIES, SHARED_WEIGHTS}
-            or self.search.model_fields_set.intersection(CELL_KEYS)
-            or self.network.model_fields_set
-        )
 
     def names_used(self) -> dict[str, set[str]]:
         """By kind, the names that an alias could stand behind."""

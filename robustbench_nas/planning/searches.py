@@ -122,7 +122,7 @@ def ops_left_out(spec: SearchSpec) -> list[str]:
     installed = [name for name, (plugin, *_) in available("ops").items() if plugin.provider != BUILT_IN]
     if not (names := [name for name in installed if name not in used]):
         return []
-    where = "" if spec.ops else ", which searches the paper's cells"
+    where = "" if spec.ops else " and search.space=edges, for the paper's cells"
     return [
         f"Installed, but not in this search: {', '.join(names)}. To add one, set "
         f"search.more_ops={names[0]}{where}."

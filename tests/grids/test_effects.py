@@ -25,7 +25,7 @@ def load(tmp_path):
         ('models = ["lenet"]', ["transfer_from=vgg16"], "transfer_from"),
         ('models = ["lenet"]', ["train.lr=0.1", "train.lr=0.2"], "train.lr"),
         (
-            '[tables.t.rows]\na.strategies = ["random"]\nb = { models = ["lenet"], network.cells = 2 }',
+            '[tables.t.rows]\na.strategies = ["abandit"]\nb = { models = ["lenet"], network.cells = 2 }',
             [],
             "network.cells",
         ),
@@ -37,13 +37,13 @@ def test_a_key_without_effect_is_refused(load, keys, settings, named):
 
 
 def test_a_key_that_some_row_uses_passes(load):
-    rows = 'a.strategies = ["random"]\nb = { models = ["lenet"], weights = "w.pt" }'
+    rows = 'a.strategies = ["abandit"]\nb = { models = ["lenet"], weights = "w.pt" }'
     assert load(f'network.channels = 8\ndefenses = ["trades"]\n[tables.t.rows]\n{rows}').warnings == ()
 
 
 def test_a_key_whose_rows_were_set_aside_only_warns(load):
     (warning,) = load(
-        'strategies = ["random"]\nnetwork.channels = 8', "strategies=[]", "models=lenet"
+        'strategies = ["abandit"]\nnetwork.channels = 8', "strategies=[]", "models=lenet"
     ).warnings
     assert warning.startswith("network.channels would have no effect")
 

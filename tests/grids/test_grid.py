@@ -98,6 +98,32 @@ def test_an_alias_that_only_a_learned_attack_names_is_in_use(tmp_path):
     assert not grid_from(tmp_path, content).warnings
 
 
+@pytest.mark.parametrize(
+    ("rows", "spaces"),
+    [
+        ('a.strategies = "random"', ["residual"]),
+        ('a = { strategies = "random", defaults = "fixed" }\nb.strategies = "abandit"', ["edges", "edges"]),
+        (
+            'a = { strategies = "abandit", search.space = "nodes" }\nb.strategies = "random"',
+            ["nodes", "residual"],
+        ),
+        ('a.strategies = "random"\nb.strategies = "abandit"', None),
+        ('a.strategies = ["abandit", "random"]', None),
+        ('a = { strategies = "random", search.nodes = 2 }', None),
+        ('a = { strategies = "random", network.channels = 8 }', None),
+        ('a = { strategies = "random", search.scorer = "shared-weights" }', None),
+    ],
+)
+def test_a_strategy_names_its_space_or_the_grid_must(tmp_path, rows, spaces):
+    content = f'dataset = "digits"\neps = 0.1\n[tables.t.rows]\n{rows}'
+    if spaces:
+        blocks = grid_from(tmp_path, content).tables[0].blocks.values()
+        assert [block.search.space for block in blocks] == spaces
+    else:
+        with pytest.raises(InputError, match=r'Set search\.space to "edges"'):
+            grid_from(tmp_path, content)
+
+
 def test_set_can_choose_the_profile(tmp_path):
     assert grid_from(tmp_path, LAYERED, None, ["default_profile=quick"]).profile == "quick"
 
