@@ -54,10 +54,10 @@ class FileImages:
     def fingerprint(self) -> str:
         """It covers the files' bytes and how they are decoded, which is quicker than hashing pixels."""
         if self._fingerprint is None:
-            hasher = hashlib.sha256(repr(self._decoder).encode() + self.labels.numpy().tobytes())
+            decoding = ", ".join([repr(self._decoder), *self._decoder.unusual_steps])
+            hasher = hashlib.sha256(decoding.encode() + self.labels.numpy().tobytes())
             for path in self.paths:
-                treatment = self._decoder.treatment(path)
-                hasher.update(hashlib.sha256(path.read_bytes()).digest() + treatment.encode())
+                hasher.update(hashlib.sha256(path.read_bytes()).digest())
             self._fingerprint = hasher.hexdigest()[:16]
         return self._fingerprint
 

@@ -152,6 +152,13 @@ def test_photographs_are_turned_upright(tmp_path, tag, name):
     assert (turned.fingerprint() == left.fingerprint()) == (tag == 1)
 
 
+def test_an_ordinary_folder_keeps_its_released_fingerprint(tmp_path):
+    for name in "ab":
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "1.ppm").write_bytes(b"P5 2 2 255 " + 4 * name.encode())
+    assert opened(tmp_path).load("test").fingerprint() == "d19b2abbc5f365d0"
+
+
 def test_transparency_needs_a_decision(tmp_path):
     save_twice(tmp_path / "clear", Image.fromarray(np.array([[[102, 0], [102, 255], [0, 51]]], np.uint8)))
     save_twice(tmp_path / "opaque", Image.new("RGBA", (2, 2), "red"))

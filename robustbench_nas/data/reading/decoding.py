@@ -43,7 +43,7 @@ def opened(path: Path) -> Iterator[Image.Image]:
 
 @dataclass(frozen=True)
 class Decoder:
-    """Its repr is a part of stored fingerprints, so newer fields stay out of it. See `treatment`."""
+    """Turns a file into pixels. Its `repr` and `unusual_steps` are part of the images' fingerprint."""
 
     channels: int
     height: int
@@ -54,13 +54,15 @@ class Decoder:
     bits: int = field(default=16, repr=False)
     background: Background | None = field(default=None, repr=False)
     interpolation: Interpolation = field(default="bilinear", repr=False)
+    found_turned: bool = field(default=False, repr=False)
+    """Whether the sample of the files had a photograph that must be turned upright."""
 
     def __call__(self, path: Path) -> np.ndarray:
         """Returns uint8 pixels with the channels first."""
         with opened(path) as image:
             if self.crop:
                 _check_resizable(image, path, round(self.width / self.crop))
-            if self._orientation(image):
+            if self.orientation(image):
                 image = ImageOps.exif_transpose(image)
             image = eight_bit(image, path, self.bits)
             image = self.opaque(image, path)
@@ -79,25 +81,20 @@ class Decoder:
             return image
         return Image.fromarray(on_background(np.asarray(image.convert("RGBA")), 255, self.background, path))
 
-    def treatment(self, path: Path) -> str:
-        """Says what the newer fields do to this file. Most get nothing, and keep their fingerprints."""
-        plain = Decoder(self.channels, self.height, self.width, self.crop)
-        if self in (plain, replace(plain, background="ignore")):
-            return ""
-        with opened(path) as image:
-            steps = {
-                "turned": self._orientation(image),
-                f"{self.bits} bits": _is_deep(image) and self.bits != 16,
-                f"on {self.background}": self.background in ("white", "black")
-                and image.has_transparency_data,
-                self.interpolation: self.crop and self.interpolation != "bilinear",
-            }
-        return ", ".join(step for step, is_taken in steps.items() if is_taken)
+    @property
+    def unusual_steps(self) -> list[str]:
+        steps = {
+            "turned": self.found_turned,
+            f"{self.bits} bits": self.bits != 16,
+            f"on {self.background}": self.background in ("white", "black"),
+            self.interpolation: self.interpolation != "bilinear",
+        }
+        return [step for step, is_taken in steps.items() if is_taken]
 
     def upright_size(self, image: Image.Image) -> tuple[int, int]:
-        return (image.height, image.width) if self._orientation(image) in _ON_ITS_SIDE else image.size
+        return (image.height, image.width) if self.orientation(image) in _ON_ITS_SIDE else image.size
 
-    def _orientation(self, image: Image.Image) -> int:
+    def orientation(self, image: Image.Image) -> int:
         """Returns 0 if the image is to stay as it is stored."""
         # Without this check, Pillow would decode a whole PNG to look for the tag.
         if not self.upright or "exif" not in image.info:
@@ -123,6 +120,8 @@ def choose_decoder(
     for file in files[:: -(-len(files) // _HEADERS_READ)]:
         with opened(file) as image:
             sizes.add(decoder.upright_size(image))
+            if decoder.orientation(image):
+                decoder = replace(decoder, found_turned=True)
             modes.add(Image.getmodebase(image.mode))
             if _is_deep(image):
                 brightest += [] if bits else [int(np.asarray(image).max())]
