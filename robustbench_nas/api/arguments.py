@@ -129,7 +129,7 @@ class Arguments:
 
 
 def _kind_at(path: tuple[str, ...]) -> Kind | None:
-    """The kind of plugin that the key at `path` names."""
+    """Returns the kind of plugin that the key at `path` names."""
     if "candidates" in path[-3:-1]:
         return None
     if "aliases" in path:

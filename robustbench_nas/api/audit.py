@@ -39,7 +39,7 @@ from robustbench_nas.store.samples import (
 class Sampling:
     space: str | None
     scorers: Sequence[str]
-    """Without any, it audits the one that a search of the space would use."""
+    """The scorers to audit. Without any, it audits the one that a search of the space would use."""
     networks: int | None
     seeds: int | None
     held_out: int | None
@@ -67,7 +67,7 @@ class AuditRun:
         return self.run.folder.root / "audit"
 
     def report(self, objective: Truth, command: str) -> Audit:
-        """Every stage must be done."""
+        """Writes the audit's findings, and returns them. Every stage must be done."""
         sample = self.stored or self._sample()
         scores = {name: self._scores(*scoring) for name, scoring in self.planned.scorings.items()}
         findings = audit(sample, scores, objective, command)
@@ -214,7 +214,10 @@ def plan_audit(
 
 
 def _installed(kind: Kind, stored: str) -> str:
-    """A sample may come from anyone, so it cannot name a file to run."""
+    """Returns a plugin's name from a sample, if it is installed.
+
+    A sample may come from anyone, so it cannot name a file to run.
+    """
     if PluginRef.parse(stored).name not in available(kind):
         raise InputError(
             f"The sample's {singular(kind)} is {stored!r}, which is not installed. "

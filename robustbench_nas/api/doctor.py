@@ -17,7 +17,7 @@ _MAX_DATA_ENTRIES = 20
 
 
 def examine(device: str, data_dir: Path | None) -> tuple[dict[str, Any], Iterator[Check]]:
-    """The checks run as they are taken."""
+    """Checks this machine. Each check runs only when the caller reaches it."""
     place = pick_device(device)
     facts = {"format": 1, "versions": _versions(), "devices": _devices(), "data": _data(data_dir)}
     return facts | {"device": str(place)}, run_checks(place)

@@ -1,4 +1,4 @@
-"""`rb.evaluate`, and the other calls that judge a module of the user's on their images."""
+"""`rb.evaluate`, and the other calls that evaluate a module of the user's on their images."""
 
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -145,7 +145,7 @@ def distances(
     see_through: bool = True,
     averaged_passes: int | None = None,
 ) -> Tensor:
-    """For each image, the size of the smallest perturbation found that makes `model` misclassify it.
+    """Find, for each image, the size of the smallest perturbation that makes `model` misclassify it.
 
     It is 0 for an image that is wrong already, and infinite if none was found. Each perturbation was
     checked on the model, so unless that is random the true distance is no larger. Doubts come as Python
@@ -181,7 +181,8 @@ def certify(
     device: str | torch.device | None = None,
     batch_size: int | None = None,
 ) -> Tensor:
-    """For each image, whether it is proved that `model` classifies every allowed image near it correctly.
+    """Say, for each image, whether it is proved that `model` classifies every allowed image near it
+    correctly.
 
     False says nothing: the bounds may have been too wide. A model that cannot be bounded raises `InputError`,
     which names the call. The arguments are those of `evaluate`.
@@ -220,7 +221,7 @@ def compare_attacks(
     see_through: bool = True,
     averaged_passes: int | None = None,
 ) -> dict[str, dict[str, float | None]]:
-    """For each attack: the images that it broke, those that only it broke, and its passes for an image.
+    """Count the images that each attack broke, those that only it broke, and its passes for an image.
 
     The arguments are those of `evaluate`, with one `eps`.
 
@@ -324,7 +325,7 @@ def _as_list(attacks: Any) -> list[Any]:
 
 
 class _KeptImages:
-    """Each image's first version that broke the model, or else its latest."""
+    """Keeps each image's first version that broke the model, or else its latest."""
 
     @torch.inference_mode(False)  # The attacks, which fill these tensors, run outside the caller's mode.
     def __init__(self, images: Images) -> None:

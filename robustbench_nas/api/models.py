@@ -22,7 +22,7 @@ def load_model(
     grid: str | None = None,
     plugins: Sequence[Any] = (),
 ) -> nn.Module:
-    """A model that rbnas trained, on the CPU, in eval mode. It takes pixels in [0, 1].
+    """Load a model that rbnas trained, on the CPU, in eval mode. It takes pixels in [0, 1].
 
     `path` is its file, or a run folder. There `row` names a row of the leaderboard, as "network + defense" or
     by its place, and `seed` one of its models. By default that is the first, of the grid that ran last.
@@ -53,5 +53,5 @@ def load_model(
 
 
 def export_stored(path: PathLike, to: PathLike, **which: Any) -> None:
-    """`which` are the further arguments of `load_model`."""
+    """Exports a stored model. `which` are the further arguments of `load_model`."""
     export_model(load_model(path, **which), to)

@@ -60,7 +60,10 @@ def evaluate_named(
     *,
     needs_workers: bool,
 ) -> tuple[list[Evaluated], "StoredEvaluation | None"]:
-    """There are no results if a stage failed. What needs no folder and no report runs in memory."""
+    """Evaluates the models, in memory if that needs no folder and no report.
+
+    There are no results if a stage failed.
+    """
     is_single = len(under_test.checkpoints) * len(request.threats) == 1
     if save_images and not is_single:
         raise InputError("--save-images is for one model at one eps. Give each a command of its own.")
@@ -94,7 +97,7 @@ def _in_memory(
     save_images: Path | None,
     console: Console,
 ) -> Evaluated:
-    """One model under one threat model, with all the threads of this process."""
+    """Evaluates one model under one threat model, with all the threads of this process."""
     ((name, file, label),), (threat,) = under_test.checkpoints, request.threats
     refuse_ambiguous(name, threat)
     weights = Path(file) if file else None

@@ -8,7 +8,7 @@ from robustbench_nas.store.run_folder import RunFolder
 
 
 def load_report(folder: str | os.PathLike[str], *, grid: str | None = None) -> reporting.Report:
-    """The results in a run folder, finished or not. Nothing is written.
+    """Read the results in a run folder, finished or not. Nothing is written.
 
     If several grids share the folder, `grid` names one; the default is the latest.
 

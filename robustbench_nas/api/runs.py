@@ -35,7 +35,7 @@ from robustbench_nas.planning.plan import make_plan
 from robustbench_nas.planning.reasons import reasons_to_run_again
 from robustbench_nas.planning.shares import with_shares
 from robustbench_nas.planning.stage_graph import Plan
-from robustbench_nas.planning.storing import store_manifest, store_shares
+from robustbench_nas.planning.storing import store_manifest, store_shards
 from robustbench_nas.reporting.report import Report, load_report, write_report
 from robustbench_nas.runtime.devices import hardware_name, pick_device
 from robustbench_nas.searching.settings import DEFAULT_STRATEGY
@@ -53,7 +53,7 @@ _MOST_NOTES = 12
 
 class Timing(NamedTuple):
     seconds: dict[str, float]
-    """NaN stands for a stage that could not be timed."""
+    """The seconds of each stage, or NaN for one that could not be timed."""
     hardware: str
 
 
@@ -129,7 +129,7 @@ class Run:
                 self.folder, self.plan, self.grid, command, self.execution.data_dir
             )
             self._warn_of_reused(console)
-            store_shares(self.folder, spread)
+            store_shards(self.folder, spread)
             costs = {stage.key: costs.get(stage.key, 1.0) for stage in spread.stages}
             summary = run_stages(
                 self.folder,
@@ -184,7 +184,7 @@ class Run:
         return bool(self.execution.slurm) or self._workers > 1 or is_wide
 
     def _width(self, key: str) -> int:
-        """How many of the stage's processes can compute at once."""
+        """Returns how many of the stage's processes can compute at once."""
         asked, execution = self.plan.processes.get(key, 1), self.execution
         if asked == 1 or execution.slurm or execution.leads_a_team:
             return asked
@@ -207,7 +207,10 @@ class Run:
         return lines
 
     def refuse_missing_extra_images(self) -> None:
-        """Planning lets this pass, so that a recipe can be estimated before its images are fetched."""
+        """Refuses a training that lacks its extra images.
+
+        Planning lets this pass, so that a recipe can be estimated before its images are fetched.
+        """
         for stage in self.plan.stages:
             training = a_training_of(self.plan.specs[stage.key])
             if training and training.settings.extra_share and not training.extra_images:

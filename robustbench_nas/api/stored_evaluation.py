@@ -19,7 +19,7 @@ from robustbench_nas.core.paths import PathLike, user_path
 from robustbench_nas.core.request import ModelsUnderTest, Request
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.data.images import Images
-from robustbench_nas.evaluation.evaluator import Judged, Receiver
+from robustbench_nas.evaluation.evaluator import Receiver, StepResult
 from robustbench_nas.evaluation.measurements.protocol import Finding
 from robustbench_nas.evaluation.pools import Columns
 from robustbench_nas.evaluation.result import AttackRun, Evaluation, summarise
@@ -37,7 +37,7 @@ _GRID = "rbnas evaluate"
 class StoredEvaluation:
     run: Run
     report: Report
-    """Of its own rows, without any that earlier commands left in the folder."""
+    """The report of this evaluation's own rows, without any that earlier commands left in the folder."""
     failures: list[str]
 
     @property
@@ -49,20 +49,22 @@ class StoredEvaluation:
         return open_data(self.run.plan.specs[self.rows[0].runs[0].clean].data, self.run.execution.data_dir)[1]
 
     def evaluation(self, rows: Sequence[Row]) -> Evaluation:
-        """The rows are one model's, under one threat model or several."""
+        """Reads the stored results of `rows`, which are one model's, under one threat model or several."""
         runs, findings = [], dict[tuple[str, ThreatModel], Finding]()
         for row in rows:
             (stages,) = row.runs
             for column, key in stages.attacks.items():
                 name = stages.targeted.get(column, column)
-                runs.append(AttackRun(name, row.threat, column in stages.targeted, Judged(*self._read(key))))
+                runs.append(
+                    AttackRun(name, row.threat, column in stages.targeted, StepResult(*self._read(key)))
+                )
             findings |= {
                 (name, row.threat): Finding(*self._read(key)) for name, key in stages.measurements.items()
             }
-        return summarise(self.images.labels, Judged(*self._read(rows[0].runs[0].clean)), runs, findings)
+        return summarise(self.images.labels, StepResult(*self._read(rows[0].runs[0].clean)), runs, findings)
 
     def give_images(self, receive: Receiver) -> None:
-        """Those that the attacks broke, the untargeted ones first."""
+        """Hands `receive` the images that the attacks broke, the untargeted attacks' first."""
         runs = [row.runs[0] for row in self.rows]
         attacks = [(column in run.targeted, key) for run in runs for column, key in run.attacks.items()]
         for _, key in sorted(attacks, key=lambda attack: attack[0]):

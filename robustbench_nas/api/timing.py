@@ -20,7 +20,7 @@ from robustbench_nas.stages.specs import SPEC
 def timed_apart(
     plan: Plan, keys: Sequence[str], devices: Sequence[str], data_dir: Path | None
 ) -> tuple[dict[str, float], str]:
-    """The seconds of each stage on the first sound one of `devices`, and its name."""
+    """Returns the seconds of each stage on the first sound one of `devices`, and its name."""
     order = {
         "specs": {key: spec.model_dump_json() for key, spec in plan.specs.items()},
         "keys": keys,

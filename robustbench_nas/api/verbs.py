@@ -167,7 +167,10 @@ def _alone(
     data_dir: PathLike | None,
     progress: bool,
 ) -> Iterator[tuple[Run, Record]]:
-    """The finished stage. Without `out`, its folder lasts until the block ends."""
+    """Runs one search or training, and gives its record.
+
+    Without `out`, its folder lasts until the block ends.
+    """
     arguments = Arguments(lone_split="train")
     layer = arguments.layer(keys | {"seed": seed}, "The arguments")
     seed, overrides = layer.pop("seed", seed), overrides_from(arguments.changes(changes).items())

@@ -35,7 +35,9 @@ def audit_search(
     ] = None,
     held_out: Annotated[
         int | None,
-        typer.Option(min=2, help="Training images that judge them.", show_default="a fifth, at most 2,000"),
+        typer.Option(
+            min=2, help="Training images that evaluate them.", show_default="a fifth, at most 2,000"
+        ),
     ] = None,
     sample: Annotated[
         Path | None, typer.Option(help="An earlier audit's sample.json, in place of new trainings.")

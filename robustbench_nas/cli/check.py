@@ -32,8 +32,8 @@ def check(
     try:
         faults = {group: find_faults(group, name) for group in found}
     except InputError as error:
-        cure = " To check one kind of plugin of this name, add --kind." * (len(found) > 1)
-        raise InputError(f"{error}{cure}") from None
+        hint = " To check one kind of plugin of this name, add --kind." * (len(found) > 1)
+        raise InputError(f"{error}{hint}") from None
     for group, lines in faults.items():
         verdict = "breaks its contract:" if lines else "keeps its contract."
         stdout().print(printable("\n- ".join([f"The {singular(group)} {name} {verdict}", *lines])))

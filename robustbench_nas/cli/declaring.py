@@ -14,7 +14,7 @@ from robustbench_nas.core.errors import InputError
 
 
 class _OneValueEach(TyperCommand):
-    """It refuses a flag that is given twice, where the second would silently replace the first."""
+    """Refuses a flag that is given twice, where the second would silently replace the first."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         _, _, given = self.make_parser(ctx).parse_args(list(args))
@@ -25,7 +25,10 @@ class _OneValueEach(TyperCommand):
 
 
 def add_command(app: typer.Typer, function: Callable[..., None], name: str | None = None) -> None:
-    """A parameter whose type is a dataclass stands for one option for each field."""
+    """Adds `function` as a command.
+
+    A parameter whose type is a dataclass stands for one option for each field.
+    """
     own = inspect.signature(function).parameters
     groups: dict[str, Any] = {key: one.annotation for key, one in own.items() if is_dataclass(one.annotation)}
 

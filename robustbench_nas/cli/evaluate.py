@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from robustbench_nas.cli.evaluation_options import Judging
+from robustbench_nas.cli.evaluation_options import EvaluationOptions
 from robustbench_nas.cli.evaluation_output import print_summary, summary_of
 from robustbench_nas.cli.launch import command_line
 from robustbench_nas.cli.options import Json, Out, stderr, stdout, tell
@@ -22,7 +22,7 @@ BELOW_THRESHOLD, UNRELIABLE = 3, 4
 
 
 def evaluate(
-    judging: Judging,
+    options: EvaluationOptions,
     attack: Annotated[
         list[str] | None, typer.Option(help="Such as pgd:steps=20. Repeatable.", show_default="cascade")
     ] = None,
@@ -41,7 +41,7 @@ def evaluate(
     ] = False,
     corruptions: Annotated[
         Path | None,
-        typer.Option(metavar="DIR", help="Also judge these, laid out as CIFAR-10-C or ImageNet-C."),
+        typer.Option(metavar="DIR", help="Also evaluate these, laid out as CIFAR-10-C or ImageNet-C."),
     ] = None,
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Store, resume and report here. Commands add up.")
@@ -62,14 +62,14 @@ def evaluate(
     as_json: Json = False,
 ) -> None:
     """Measure a model's robust accuracy, and warn of whatever could make it wrong."""
-    threshold, measurements = _share(fail_under), list(measure or ())
+    threshold, measurements = _fraction(fail_under), list(measure or ())
     if certify:
         measurements.append(CERTIFY)
     if distances:
         measurements.append("distances")
     if corruptions:
         measurements.append(f"corruptions:folder={quoted(str(corruptions))}")
-    request = judging.request(
+    request = options.request(
         attacks=list(dict.fromkeys(attack or ["cascade"])),
         measurements=measurements,
         targets=int(target) if target and target.isdecimal() else target,
@@ -78,25 +78,25 @@ def evaluate(
 
     from robustbench_nas.api.named_evaluation import evaluate_named
 
-    execution = judging.execution(judging.workers, judging.threads or 1)
+    execution = options.execution(options.workers, options.threads or 1)
     # Users' code may print, and standard output is for the result.
     with redirect_stdout(sys.stderr):
         found, stored = evaluate_named(
-            judging.under_test(stand_in),
+            options.under_test(stand_in),
             request,
             execution,
             out,
             save_images,
             command_line(),
             stderr(),
-            needs_workers=bool(judging.workers or judging.threads),
+            needs_workers=bool(options.workers or options.threads),
         )
     if not found:
         raise typer.Exit(1)
-    if not (stored or judging.label):
-        found = [found[0]._replace(model=judging.models[0])]
+    if not (stored or options.label):
+        found = [found[0]._replace(model=options.models[0])]
     if as_json:
-        summaries = [summary_of(one, judging.seed) for one in found]
+        summaries = [summary_of(one, options.seed) for one in found]
         whole = summaries[0] if len(found) == 1 else {"format": 1, "evaluations": summaries}
         typer.echo(
             json.dumps(whole | (stored.report.model_dump(mode="json", include={"details"}) if stored else {}))
@@ -127,7 +127,7 @@ def evaluate(
 
 
 def compare_attacks(
-    judging: Judging,
+    options: EvaluationOptions,
     attack: Annotated[
         list[str] | None,
         typer.Option(
@@ -142,11 +142,11 @@ def compare_attacks(
     from robustbench_nas.api.stored_evaluation import stored_evaluation
     from robustbench_nas.reporting.terminal import print_details
 
-    request = judging.request(attacks=list(dict.fromkeys(attack or USUAL_RIVALS)), counts_passes=True)
-    execution = judging.execution(judging.workers, judging.threads or 1)
+    request = options.request(attacks=list(dict.fromkeys(attack or USUAL_RIVALS)), counts_passes=True)
+    execution = options.execution(options.workers, options.threads or 1)
     with (
         redirect_stdout(sys.stderr),
-        stored_evaluation(judging.under_test(), request, execution, out, command_line(), stderr()) as stored,
+        stored_evaluation(options.under_test(), request, execution, out, command_line(), stderr()) as stored,
     ):
         (table,) = (table for table in stored.report.details if table.name == "attacks")
     if as_json:
@@ -158,8 +158,8 @@ def compare_attacks(
         raise typer.Exit(1)
 
 
-def _share(text: str | None) -> float:
-    """A number above 1, or with a percent sign, is in percent."""
+def _fraction(text: str | None) -> float:
+    """Parses an accuracy as a fraction. A number above 1, or with a percent sign, is in percent."""
     if text is None:
         return 0.0
     try:

@@ -14,7 +14,7 @@ from robustbench_nas.core.values import parse_number
 
 
 @dataclass(frozen=True, kw_only=True)
-class Judging(Machine):
+class EvaluationOptions(Machine):
     models: Annotated[
         list[str],
         typer.Argument(
@@ -58,7 +58,7 @@ class Judging(Machine):
         return Request(threats=list(threats), **shared, **asked)
 
     def under_test(self, stand_in: str | None = None) -> ModelsUnderTest:
-        """One model with each file of weights, or models and files in pairs."""
+        """Pairs one model with each file of weights, or several models with one file each."""
         models, weights = self.models, self.weights or []
         if len(models) > 1 and len(weights) not in (0, len(models)):
             raise InputError(f"Give --weights once for each of the {len(models)} models, or give one model.")

@@ -43,7 +43,7 @@ class Launch:
         return read_overrides(self.settings or ())
 
     def start(self, run: "Run", other_profiles: Mapping[str, Callable[[], "Run"]] | None = None) -> bool:
-        """Whether every stage ended well."""
+        """Shows the plan and runs it. Returns whether every stage ended well."""
         if self.dry_run or self.every_stage or self.estimate_for:
             from robustbench_nas.api.bills import print_bill
 

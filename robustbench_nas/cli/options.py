@@ -87,5 +87,5 @@ def stderr() -> Console:
 
 
 def tell(text: str, style: str = "") -> None:
-    """On standard error, which is for all but a command's result."""
+    """Prints to standard error, which is for all but a command's result."""
     stderr().print(printable(text), style=style, soft_wrap=True)

@@ -20,7 +20,7 @@ GridName = Annotated[
 
 
 def open_run(folder: Path, grid: str | None) -> "RunFolder":
-    """The folder as one grid sees it. If it has several and none was chosen, say which is meant."""
+    """Opens the folder as one grid sees it. If none of several was chosen, it says which is meant."""
     from robustbench_nas.store.run_folder import RunFolder
 
     run = RunFolder(folder, grid)

@@ -19,7 +19,7 @@ CERTIFY = "certify"
 DETAILS = ("norms", "classes", "targeted", "attacks", "candidates", "effects")
 """The tables of details that are no measurement's."""
 Target = str | int | tuple[int, ...]
-"""It is "random", "next", a class, or a class for each image."""
+"""A target is "random", "next", a class, or a class for each image."""
 Layout = Literal["attacks", "cross", "time"]
 """A column for each attack; networks down and defenses across; or seconds in place of accuracies."""
 
@@ -47,12 +47,13 @@ class SeedRun(Frozen):
     attacks: dict[str, StageKey]
     """The stage of each attack, by its column's name. A column that the row lacks is absent."""
     counted: dict[str, StageKey] = Field(default_factory=dict)
-    """Those of the attacks whose passes are counted."""
+    """The stages of the attacks whose passes are counted."""
     targeted: dict[str, str] = Field(default_factory=dict)
     """For the column of each targeted attack, that of the same attack without a target."""
     measurements: dict[TableName, StageKey] = Field(default_factory=dict)
     earlier: tuple[StageKey, ...] = ()
-    """Attacks that earlier commands made on this model under this threat. What they broke stays broken."""
+    """The attacks that earlier commands made on this model under this threat. What they broke stays broken.
+    """
 
     @property
     def keys(self) -> list[str]:
@@ -60,7 +61,7 @@ class SeedRun(Frozen):
         return [*filter(None, named), *self.attacks.values(), *self.counted.values(), *self.earlier]
 
     def after(self, earlier: "SeedRun") -> "SeedRun":
-        """With whatever else `earlier` measured, which must be of the same weights on the same images."""
+        """Adds whatever else `earlier` measured, which must be of the same weights on the same images."""
         names = (*ADDING_UP, "targeted")
         joined = self.model_copy(
             update={name: getattr(earlier, name) | getattr(self, name) for name in names}
@@ -93,7 +94,7 @@ class Row(Frozen):
     """The search strategy that found the network, or None for a fixed network."""
     dataset: str
     test_set: str
-    """A fingerprint, which is equal for rows that are judged on the very same images."""
+    """A fingerprint, which is equal for rows that are evaluated on the very same images."""
     threat: ThreatModel
     """The threat model under which the row is attacked."""
     training_eps: float | None = None
@@ -109,7 +110,7 @@ class Table(Frozen):
     name: TableName
     title: str
     caption: str | None = None
-    """Stands in for the title in LaTeX."""
+    """The caption, which takes the place of the title in LaTeX."""
     latex_caption: str | None = None
     layout: Layout = "attacks"
     columns: tuple[str, ...]
@@ -148,6 +149,6 @@ class Manifest(Frozen):
     """Whether later commands add to its rows, as evaluations do. Those have one run each."""
     tables: tuple[Table, ...]
     test_sets: dict[str, ImageSet] = Field(default_factory=dict)
-    """By their fingerprints."""
+    """The sets of test images, by their fingerprints."""
     stages: tuple[PlannedStage, ...]
-    """Parents come before their children."""
+    """The stages, with parents before their children."""

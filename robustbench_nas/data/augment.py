@@ -25,7 +25,7 @@ class Augmentation:
         return torch.cat([torch.empty(count, 0, dtype=torch.int64), *columns], 1)
 
     def apply(self, x: Tensor, draws: Tensor) -> Tensor:
-        """`draws` has a row from `draw` for each image, and is on their device."""
+        """Augments a batch. `draws` has a row from `draw` for each image, and is on their device."""
         columns = iter(draws.unbind(1))
         if self.pad:
             x = _crop(x, self.pad, self.reflect, top=next(columns), left=next(columns))

@@ -50,7 +50,10 @@ class Dataset(Protocol):
 
 
 def resolve_dataset(text: str, base: Path = Path()) -> Component:
-    """`text` is a plugin, or the path of a user's images. Either may end in `:OPTION=VALUE`."""
+    """Finds the dataset that `text` names.
+
+    `text` is a plugin, or the path of a user's images. Either may end in `:OPTION=VALUE`.
+    """
     if not isinstance(text, str) or components.names_a_plugin("datasets", text):
         component = components.resolve("datasets", text, base)
         if component.name in _READ_FROM_A_PATH:
@@ -86,7 +89,7 @@ def open_dataset(component: Component, data_dir: Path | None) -> "CheckedDataset
 
 
 def data_folder(data_dir: Path | None) -> Path:
-    """Where datasets that have a name are kept."""
+    """Returns where datasets that have a name are kept."""
     return user_path(data_dir or os.environ.get("RBNAS_DATA_DIR") or "~/.cache/rbnas").resolve()
 
 
@@ -96,7 +99,7 @@ def forget_datasets() -> None:
 
 
 def reading_of(dataset: object) -> Reading:
-    """The reading is empty but for a user's folder or arrays."""
+    """Returns how a dataset's files were understood, which is empty but for a user's folder or arrays."""
     reading = getattr(dataset, "reading", None)
     return reading if isinstance(reading, Reading) else Reading()
 

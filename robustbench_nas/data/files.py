@@ -20,7 +20,10 @@ _FEWEST_THREADS, _MOST_THREADS = 2, 16
 
 @contextmanager
 def decoding_threads() -> Iterator[Executor]:
-    """Pillow decodes without Python's lock, so threads run in parallel. Work not yet begun is dropped."""
+    """Gives a pool of threads.
+
+    Pillow decodes without Python's lock, so threads run in parallel. Work not yet begun is dropped.
+    """
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     threads = ThreadPoolExecutor(min(max(cores, _FEWEST_THREADS), _MOST_THREADS), "rbnas-decoder")
     try:
@@ -52,7 +55,7 @@ class FileImages:
         return TensorImages(pixels, self.labels, fingerprint=self.fingerprint()).to(device)
 
     def fingerprint(self) -> str:
-        """It covers the files' bytes and how they are decoded, which is quicker than hashing pixels."""
+        """Hashes the files' bytes and how they are decoded, which is quicker than hashing pixels."""
         if self._fingerprint is None:
             decoding = ", ".join([repr(self._decoder), *self._decoder.unusual_steps])
             hasher = hashlib.sha256(decoding.encode() + self.labels.numpy().tobytes())
@@ -62,7 +65,10 @@ class FileImages:
         return self._fingerprint
 
     def start_decoding(self, rows: Tensor, threads: Executor) -> Callable[[], Tensor]:
-        """The function returned waits for the threads, and gives the uint8 pixels."""
+        """Starts to decode these rows.
+
+        The function returned waits for the threads, and gives the uint8 pixels.
+        """
         decoder = self._decoder
         pixels = np.empty((len(rows), decoder.channels, decoder.height, decoder.width), np.uint8)
 

@@ -26,7 +26,10 @@ class Tensors:
         self.info = describe("tensors", next(iter(splits.values())), classes_found=classes, classes=None)
 
     def __getstate__(self) -> object:
-        """What the object's fingerprint covers. Each split has a fingerprint of its own in stage keys."""
+        """Returns what the object's fingerprint covers.
+
+        Each split has a fingerprint of its own in stage keys.
+        """
         return self.info.model_dump()
 
     def load(self, split: str) -> Images:

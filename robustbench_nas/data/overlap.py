@@ -28,7 +28,10 @@ class Pixels(Protocol):
 
 
 def rows_not_in(test: Images, train: Pixels) -> Tensor:
-    """Images are compared by their pixels, however they are stored."""
+    """Returns the rows of `train` that are no test images.
+
+    Images are compared by their pixels, however they are stored.
+    """
     if isinstance(test, FileImages) and isinstance(train, FileImages):
         copies = _remembered_copies(test, train)
     else:
@@ -38,7 +41,10 @@ def rows_not_in(test: Images, train: Pixels) -> Tensor:
 
 
 def _remembered_copies(test: FileImages, train: FileImages) -> list[int]:
-    """Decoding a large folder takes long, and every plan and every worker would repeat it."""
+    """Finds the copies once, and notes them on the disk.
+
+    Decoding a large folder takes long, and every plan and every worker would repeat it.
+    """
     if len(train) < _FEWEST_FILES_REMEMBERED:
         return _copies_among_files(test, train)
     name = digest([test.fingerprint(), train.fingerprint(), pillow_version])
@@ -52,14 +58,14 @@ def _remembered_copies(test: FileImages, train: FileImages) -> list[int]:
 
 
 def _copies_among_files(test: FileImages, train: FileImages) -> list[int]:
-    """Only files whose headers give a test image's size are decoded."""
+    """Finds the copies of test images. Only files whose headers give a test image's size are decoded."""
     sizes = set(map(_sides, test.paths))
     rows = torch.tensor([_sides(path) in sizes for path in train.paths]).nonzero()[:, 0]
     return rows[_copies(test, train.subset(rows))].tolist() if len(rows) else []
 
 
 def _sides(path: Path) -> frozenset[int]:
-    """A copy may have been saved upright, so the sides have no order."""
+    """Returns an image's two sides. A copy may have been saved upright, so the sides have no order."""
     with opened(path) as image:
         return frozenset(image.size)
 

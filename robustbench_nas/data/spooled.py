@@ -16,7 +16,7 @@ _HASHED_AT_A_TIME = 64
 
 
 class Spool:
-    """Floats that are whole 255ths, as most transforms give, take one byte each."""
+    """Collects streamed images. Floats that are whole 255ths, as most transforms give, take one byte each."""
 
     def __init__(self, shape: torch.Size) -> None:
         self.shape = shape

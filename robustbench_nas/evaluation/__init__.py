@@ -1,1 +1,1 @@
-"""Running attacks and judging what they return."""
+"""Running attacks and checking what they return."""

@@ -14,7 +14,7 @@ def with_attacker_from(file: Path, attack: Component) -> Component:
 
 
 def outside_a_grid(attack: Component, model_file: Path | None) -> Component:
-    """Any attack. A learned one without a file takes the judged model's."""
+    """Gives a learned attack that names no file that of the model under test. Other attacks are unchanged."""
     if attack.name != LEARNED:
         return attack
     if attack.options["defense"]:

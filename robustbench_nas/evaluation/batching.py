@@ -19,7 +19,7 @@ _POOL_VALUES = 2**24  # That is 64 MB of pixels.
 _CPU_BATCH_PIXELS = 100_000  # About this many stay in the cache.
 _GPU_BATCH_PIXELS = 1_600_000
 _FILLS_A_GPU = 256
-_SHARE_FOR_ACTIVATIONS = 0.4  # The rest is for their gradients and for cuDNN's work.
+_FRACTION_FOR_ACTIVATIONS = 0.4  # The rest is for their gradients and for cuDNN's work.
 
 T = TypeVar("T")
 
@@ -29,7 +29,9 @@ def image_shape(images: Images) -> torch.Size:
 
 
 def pools(count: int, shape: torch.Size) -> tuple[Tensor, ...]:
-    """Rows in equal groups that depend on the data alone, since the cascade ranks images within a pool."""
+    """Returns rows in equal groups that depend on the data alone, since the cascade ranks images within a
+    pool.
+    """
     largest = max(1, min(_POOL_IMAGES, _POOL_VALUES // shape.numel()))
     return torch.arange(count).tensor_split(math.ceil(count / largest))
 
@@ -37,7 +39,10 @@ def pools(count: int, shape: torch.Size) -> tuple[Tensor, ...]:
 def pooled(
     images: Images, device: torch.device, span: range | None = None
 ) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-    """Each pool's rows, images and labels. Files are decoded while the model works on the pool before."""
+    """Returns each pool's rows, images and labels.
+
+    Files are decoded while the model works on the pool before.
+    """
     groups = [
         rows for rows in pools(len(images), image_shape(images)) if span is None or int(rows[0]) in span
     ]
@@ -58,11 +63,11 @@ class BatchSize:
         """Take the size that the free memory of a GPU allows. Without gradients, it stays as it is."""
         with suppress(Exception), seeded_globals(0, x.device):
             if needed := kept_bytes(model, x, (*model.parameters(), *model.buffers())):
-                room = int(_SHARE_FOR_ACTIVATIONS * free_bytes(x.device) / needed)
+                room = int(_FRACTION_FOR_ACTIVATIONS * free_bytes(x.device) / needed)
                 self.size = max(1, min(room, max(self.size, _FILLS_A_GPU)))
 
     def fit(self, work: Callable[[int], T]) -> T:
-        """`work(size)`, started again with half the size for as long as it runs out of memory."""
+        """Calls `work(size)`, and again with half the size for as long as it runs out of memory."""
         while True:
             try:
                 return work(self.size)

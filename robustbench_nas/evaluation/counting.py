@@ -9,7 +9,7 @@ _CANDIDATES = 8
 
 
 class PassCounter:
-    """Each input of the model is charged to the clean image that is nearest to it."""
+    """Counts an attack's passes. Each input of the model is charged to the nearest clean image."""
 
     def __init__(self, x: Tensor, y: Tensor, threat: ThreatModel) -> None:
         self._x, self._y, self._threat = x, y, threat
@@ -35,12 +35,16 @@ class PassCounter:
             inputs.register_hook(on_backward)
 
     def _nearest(self, points: Tensor) -> Tensor:
-        """In the threat's norm, among the few that are nearest in L2, which one product finds."""
+        """Finds the nearest clean image in the threat's norm, among the few that one product finds nearest in
+        L2.
+        """
         closeness = points.flatten(1) @ self._x.flatten(1).T - self._half_squares
         candidates = closeness.topk(min(_CANDIDATES, len(self._x))).indices
         sizes = torch.stack([self._threat.size(points - self._x[rows]) for rows in candidates.T], 1)
         return candidates.gather(1, sizes.argmin(1, keepdim=True))[:, 0]
 
     def passes_to_break(self, broken: Tensor) -> Tensor:
-        """The passes up to the first allowed input that fooled the model; infinite where none is `broken`."""
+        """Returns the passes up to the first allowed input that fooled the model; infinite where none is
+        `broken`.
+        """
         return self._first_success.minimum(self.forward + self.backward).masked_fill(~broken, torch.inf)

@@ -29,7 +29,7 @@ _FAMILIES = [family for family in get_args(AttackFamily) if family not in ("clea
 _COUNTS = ("forward", "backward", "passes_to_break")
 
 Receiver = Callable[[Tensor, Tensor, Tensor], None]
-"""Takes a pool's rows, its attacked images, and whether each is broken. All are on the CPU."""
+"""A receiver takes a pool's rows, its attacked images, and whether each is broken. All are on the CPU."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,19 +48,19 @@ class Extras:
     stopwatch: Stopwatch = field(default_factory=Stopwatch)
 
 
-class Judged(NamedTuple):
+class StepResult(NamedTuple):
     outcome: Outcome
     per_image: Columns
-    """`correct` and `predicted`, and any counts of passes."""
+    """The columns `correct` and `predicted`, and any counts of passes."""
 
 
-def attack_in(session: Session, attack: Component, extras: Extras) -> Judged:
-    """Which images the model classifies correctly both clean and attacked."""
-    return judged(session, attack, extras, attack_pools(session, attack, extras))
+def attack_in(session: Session, attack: Component, extras: Extras) -> StepResult:
+    """Returns which images the model classifies correctly both clean and attacked."""
+    return outcome_of(session, attack, extras, attack_pools(session, attack, extras))
 
 
 def attack_pools(session: Session, attack: Component, extras: Extras, rows: range | None = None) -> Columns:
-    """What becomes of each image. `rows` must begin and end with whole pools."""
+    """Attacks the images, and returns what became of each. `rows` must begin and end with whole pools."""
     plugin = create("attacks", attack)
     setting_caveats(plugin, session.threat)
     target, _ = (extras.source or session).target_for(plugin)
@@ -72,7 +72,7 @@ def attack_pools(session: Session, attack: Component, extras: Extras, rows: rang
     return by_pool(session, work.on, extras.progress, extras.saver, rows)
 
 
-def judged(session: Session, attack: Component, extras: Extras, found: Columns) -> Judged:
+def outcome_of(session: Session, attack: Component, extras: Extras, found: Columns) -> StepResult:
     plugin, total, is_own = create("attacks", attack), len(session.images), extras.source is None
     caveats = setting_caveats(plugin, session.threat) + (session.target_for(plugin)[1] if is_own else [])
     caveats += nan_caveats(int(found["nan"].sum()), "attacked")
@@ -87,11 +87,11 @@ def judged(session: Session, attack: Component, extras: Extras, found: Columns) 
         success=_success(found, extras.targets),
     )
     kept = ("correct", "predicted", *_COUNTS * extras.counts_passes)
-    return Judged(outcome, {name: found[name] for name in kept})
+    return StepResult(outcome, {name: found[name] for name in kept})
 
 
 def setting_caveats(attack: Attack, threat: ThreatModel) -> list[Caveat]:
-    """An attack's warnings about its own settings. One that cannot serve `threat` raises InputError."""
+    """Returns an attack's warnings about its own settings. One unfit for `threat` raises InputError."""
     if (family := getattr(attack, "family", "other")) not in _FAMILIES:
         raise PluginError(f"An attack's family is one of {', '.join(_FAMILIES)}, not {family!r}.")
     return list(attack.caveats(threat)) if hasattr(attack, "caveats") else []
@@ -130,7 +130,7 @@ class _Work:
                 self.attacked.model = seen.target_for(self.trial.attack)[0].model
                 return self.on(part, batch_size)
             x_adv[tried] = found.x_adv
-            verdicts = session.subject.judge(found.x_adv, pool.y, batch_size)
+            verdicts = session.subject.verdicts(found.x_adv, pool.y, batch_size)
             correct[tried], nan[tried], predicted[tried], chance[tried] = verdicts
         broken = tried & ~correct
         if extras.receive:

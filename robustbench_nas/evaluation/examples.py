@@ -67,7 +67,7 @@ class Examples:
 
 @contextmanager
 def collecting(images: Images, folder: Path) -> Iterator[Receiver]:
-    """Nothing in `folder` changes unless the block ends well."""
+    """Gives a receiver that saves adversarial images. `folder` changes only if the block ends well."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         scratch = tempfile.TemporaryDirectory(dir=folder, prefix=".partial", ignore_cleanup_errors=True)

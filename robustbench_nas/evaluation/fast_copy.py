@@ -21,7 +21,8 @@ _GRADIENT_ROUNDING = 2e-2  # Rounding tips a few ReLUs, and each moves the gradi
 
 
 def fast_copy(model: nn.Module, x: Tensor, seen_as: Callable[[nn.Module], nn.Module]) -> nn.Module | None:
-    """A copy of `model` whose logits and gradients agree with it at the images `x`, if a faster one does.
+    """Returns a copy of `model` whose logits and gradients agree with it at the images `x`, if a faster one
+    does.
 
     `seen_as` wraps either of the two as attacks get it.
     """
@@ -118,6 +119,9 @@ def _gradient(logits: Tensor, x: Tensor) -> Tensor:
     return torch.autograd.grad(logits, x, direction)[0]
 
 
-def agree(found: Tensor, expected: Tensor, share: float) -> bool:
-    """Only if `expected` is not all zero, which would show nothing."""
-    return bool((found.detach() - expected).norm() < share * expected.norm())
+def agree(found: Tensor, expected: Tensor, fraction: float) -> bool:
+    """Says whether `found` is within `fraction` of `expected`.
+
+    An `expected` of all zeros shows nothing, and fails.
+    """
+    return bool((found.detach() - expected).norm() < fraction * expected.norm())

@@ -18,7 +18,7 @@ from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.data.images import Images
 from robustbench_nas.data.reading.described import describe
 from robustbench_nas.evaluation.attacker_files import outside_a_grid
-from robustbench_nas.evaluation.evaluator import Extras, Judged, Receiver, attack_in, setting_caveats
+from robustbench_nas.evaluation.evaluator import Extras, Receiver, StepResult, attack_in, setting_caveats
 from robustbench_nas.evaluation.measurements.protocol import Finding, Job, by_table_name, open_measurement
 from robustbench_nas.evaluation.probes.inspection import inspect_in
 from robustbench_nas.evaluation.result import AttackRun, Evaluation, summarise
@@ -45,7 +45,7 @@ class InMemory:
         model: nn.Module,
         images: Images,
         conditions: Conditions,
-        progress: Callable[[str, float], None] = lambda _name, _share: None,
+        progress: Callable[[str, float], None] = lambda _name, _fraction: None,
         receive: Receiver | None = None,
     ) -> Evaluation:
         request, runs, findings = self._request, [], dict[tuple[str, ThreatModel], Finding]()
@@ -54,7 +54,7 @@ class InMemory:
             aims: list[Tensor | None] = [None]
             if request.targets is not None:
                 aims.append(choose_targets(request.targets, images.labels, first.classes, first.seed))
-            clean = Judged(inspect_in(first), {"predicted": first.clean.predicted})
+            clean = StepResult(inspect_in(first), {"predicted": first.clean.predicted})
             for session, (name, measurement) in product(sessions, self._measurements.items()):
                 job = replace(job_of(first), progress=partial(progress, name))
                 findings[name, session.threat] = open_measurement(measurement).run(session, job)
@@ -72,7 +72,7 @@ class InMemory:
 
 
 def _if_broken(receive: Receiver, rows: Tensor, x_adv: Tensor, broken: Tensor) -> None:
-    """A targeted attack's failure is no image's best try."""
+    """Passes on only the broken images, since a targeted attack's failure is no image's best try."""
     receive(rows[broken], x_adv[broken], broken[broken])
 
 

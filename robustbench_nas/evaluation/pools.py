@@ -12,7 +12,7 @@ from robustbench_nas.evaluation.session import Session
 from robustbench_nas.evaluation.subject import Verdicts
 
 Columns = dict[str, Tensor]
-"""Results by their names. Most have a value for each image."""
+"""Columns are results by their names. Most have a value for each image."""
 Progress = Callable[[float], None]
 
 
@@ -38,11 +38,14 @@ def by_pool(
     work: Callable[[Part, int], Columns],
     progress: Progress,
     saver: Saver | None,
-    share: range | None = None,
+    shard: range | None = None,
 ) -> Columns:
-    """The joined results of `work(part, batch_size)`. No pool's result depends on the pools before it."""
+    """Returns the joined results of `work(part, batch_size)`.
+
+    No pool's result depends on the pools before it.
+    """
     clean, saved = session.clean, saver.restore() if saver else None
-    span = share or range(len(session.images))
+    span = shard or range(len(session.images))
     done, columns = (saved["done"], saved["columns"]) if saved else (span.start, {})
 
     def report(first: int, size: int, part: float) -> None:

@@ -21,7 +21,7 @@ from robustbench_nas.core.verdict import (
     worst_case,
     worst_case_accuracy,
 )
-from robustbench_nas.evaluation.evaluator import Judged
+from robustbench_nas.evaluation.evaluator import StepResult
 from robustbench_nas.evaluation.measurements.protocol import Finding
 from robustbench_nas.evaluation.targets import TARGETED
 
@@ -40,13 +40,13 @@ class Evaluation:
     """
 
     clean_accuracy: float
-    """The share of images that are correct with no attack."""
+    """The fraction of images that are correct with no attack."""
     robust_accuracy: float
-    """The share of images that are correct clean and under every attack."""
+    """The fraction of images that are correct clean and under every attack."""
     attack_accuracy: dict[str, float]
     """The accuracy under each attack alone, by the name that it was given."""
     warnings: list[Caveat]
-    """Reasons to doubt the figures, each with a stable `code` and a `message`."""
+    """The reasons to doubt the results, each with a stable `code` and a `message`."""
     robust: Tensor = field(repr=False)
     """For each image, whether it is correct clean and under every attack."""
     unreliable: list[str] = field(default_factory=list)
@@ -54,7 +54,10 @@ class Evaluation:
     certified: Tensor | None = field(default=None, repr=False)
     """For each image, whether it is proved robust. None without `certify`, or if the model has no bounds."""
     certified_accuracy: float | None = None
-    """Their share. The true robust accuracy lies between this and `robust_accuracy`."""
+    """The fraction of images that are proved robust.
+
+    The true robust accuracy lies between this and `robust_accuracy`.
+    """
     interval: tuple[float, float] = field(default=(0.0, 1.0), repr=False)
     """The 95% interval of `robust_accuracy`. It counts the choice of images, and a random model's noise."""
     broken_by: list[str | None] = field(default_factory=list, repr=False)
@@ -71,9 +74,9 @@ class Evaluation:
     balanced_accuracy: float = field(default=0.0, repr=False)
     """The mean of `per_class`, which no class can win by its size."""
     success_rate: dict[str, float] = field(default_factory=dict, repr=False)
-    """With targets: of the correct images of other classes, the share that each attack took to the target."""
+    """The fraction of the correct images of other classes that each targeted attack took to the target."""
     measurements: dict[str, dict[str, float]] = field(default_factory=dict, repr=False)
-    """Each measurement's figures, by their titles."""
+    """Each measurement's results, by their titles."""
     per_image: dict[str, dict[str, Tensor]] = field(default_factory=dict, repr=False)
     """Each measurement's values for every image, if it has any."""
 
@@ -82,16 +85,19 @@ class AttackRun(NamedTuple):
     name: str
     threat: ThreatModel
     is_targeted: bool
-    judged: Judged
+    result: StepResult
 
 
 def summarise(
     labels: Tensor,
-    clean: Judged,
+    clean: StepResult,
     runs: Sequence[AttackRun],
     findings: Mapping[tuple[str, ThreatModel], Finding],
 ) -> Evaluation:
-    """An image that a targeted attack breaks is not robust either."""
+    """Joins the outcomes and measurements of one model.
+
+    An image that a targeted attack breaks is not robust either.
+    """
     threats = {run.threat for run in runs} | {threat for _, threat in findings}
 
     def called(name: str, threat: ThreatModel) -> str:
@@ -152,7 +158,7 @@ def summarise(
         success_rate={
             called(run.name, run.threat): rate
             for run in runs
-            if (rate := run.judged.outcome.success) is not None
+            if (rate := run.result.outcome.success) is not None
         },
         measurements={name: _flat(one.measured) for name, one in measured.items()},
         per_image={name: one.per_image for name, one in measured.items()},
@@ -160,16 +166,16 @@ def summarise(
 
 
 def _beside_proof(
-    clean: Judged, runs: Sequence[AttackRun], threat: ThreatModel, proved: Tensor, *, is_alone: bool
-) -> tuple[Judged, list[AttackRun]]:
+    clean: StepResult, runs: Sequence[AttackRun], threat: ThreatModel, proved: Tensor, *, is_alone: bool
+) -> tuple[StepResult, list[AttackRun]]:
     mask, own = int(Outcome.pack(proved.tolist()), 16), [run for run in runs if run.threat == threat]
-    outcomes = [clean.outcome, *(run.judged.outcome for run in own)]
+    outcomes = [clean.outcome, *(run.result.outcome for run in own)]
     if fault := broken_proof(outcomes, mask):
         raise BrokenProofError(fault.message)
     first, *rest = beside_proof(outcomes, mask)
     changed = iter(rest)
     return clean._replace(outcome=first) if is_alone else clean, [
-        run._replace(judged=run.judged._replace(outcome=next(changed))) if run.threat == threat else run
+        run._replace(result=run.result._replace(outcome=next(changed))) if run.threat == threat else run
         for run in runs
     ]
 

@@ -76,7 +76,7 @@ class Session:
 
     @contextmanager
     def seeded(self, first_row: int = 0) -> Iterator[None]:
-        """Each part of the work starts from the same global random state, whatever ran before it."""
+        """Seeds the global random state, so that each part of the work starts alike, whatever ran before."""
         with seeded_globals(derive_seed(self.seed, "globals", *[first_row] * bool(first_row)), self.device):
             yield
 
@@ -85,25 +85,26 @@ class Session:
         return self.subject.traits.classes
 
     def under(self, threat: ThreatModel) -> "Session":
-        """The same model and clean verdicts, under another threat model."""
+        """Returns the same model and clean verdicts, under another threat model."""
         other = replace(self, threat=threat)
         other.clean = self.clean
         return other
 
     @cached_property
     def clean(self) -> Verdicts:
-        """For all images, on the CPU."""
-        return self.judge(self.images)
+        """The verdicts on all clean images, on the CPU."""
+        return self.verdicts(self.images)
 
-    def judge(self, images: Images) -> Verdicts:
+    def verdicts(self, images: Images) -> Verdicts:
         with self.seeded():
             pools = [
-                self.batch.fit(partial(self.subject.judge, x, y)) for _, x, y in pooled(images, self.device)
+                self.batch.fit(partial(self.subject.verdicts, x, y))
+                for _, x, y in pooled(images, self.device)
             ]
         return Verdicts(*(torch.cat(column).cpu() for column in zip(*pools, strict=True)))
 
     def target_for(self, attack: object) -> tuple[Subject, list[Caveat]]:
-        """What `attack` gets as its model, and the warnings that go with that."""
+        """Returns what `attack` gets as its model, and the warnings that go with that."""
         subject = self.subject
         if getattr(attack, "needs_the_original", False):
             passes = 1 if getattr(attack, "averages_itself", False) else subject.traits.averaged_passes
@@ -121,7 +122,10 @@ class Session:
 
     @torch.no_grad()
     def drops_its_copy(self, x_adv: Tensor) -> bool:
-        """A model may take another path for attacked images, on which its fast copy is another function."""
+        """Drops the fast copy if it disagrees with the model at `x_adv`, and says whether it did.
+
+        A model may take another path for attacked images, on which its fast copy is another function.
+        """
         twin, model = vars(self).get("_fast_model", self.subject.model), self.subject.model
         x = x_adv[:: -(-len(x_adv) // min(_RECHECKED_IMAGES, self.batch.size))]
         if twin is model or agree(twin(x), model(x), 1e-3):
@@ -158,7 +162,7 @@ def _single_pass(subject: Subject) -> Subject:
 def opened(
     model: nn.Module, images: Images, threat: ThreatModel, conditions: Conditions
 ) -> Iterator[Session]:
-    """The models are borrowed until the block ends."""
+    """Examines the model, and gives a session with it. The models are borrowed until the block ends."""
     seed, device, stand_in = conditions.seed, conditions.device, conditions.stand_in
     batch = BatchSize(conditions.batch_size, image_shape(images), device)
     with ExitStack() as stack:

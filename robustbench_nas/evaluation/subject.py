@@ -26,7 +26,7 @@ from robustbench_nas.runtime.self_check import proven
 AVERAGED_PASSES = 8
 VOTING_PASSES = 11
 _FEWEST_SAMPLED, _MOST_SAMPLED = 4, 16
-_SAMPLED_SHARE = 1 / 16
+_SAMPLED_FRACTION = 1 / 16
 _RANDOM_PASSES = 6
 _RANDOM_CHANGE = 1e-4  # Rounding on a GPU stays below this.
 _BATCH_CHANGE = 1e-3
@@ -57,7 +57,7 @@ class Verdicts(NamedTuple):
     predicted: Tensor
     """For a random model that errs, this is its commonest wrong answer."""
     chance: Tensor
-    """How likely the image is to count as correct if it is judged again."""
+    """How likely the image is to count as correct if it is evaluated again."""
 
 
 class Subject(nn.Module):
@@ -79,7 +79,9 @@ class Subject(nn.Module):
         return self
 
     def may_drop_fooled(self, device: torch.device) -> bool:
-        """Whether an attack gains by leaving fooled images out of its batch, and changes no verdict by it."""
+        """Says whether an attack gains by leaving fooled images out of its batch, and changes no verdict by
+        it.
+        """
         return device.type == "cpu" and not (self.traits.is_random or self.traits.depends_on_batch)
 
     @contextmanager
@@ -92,7 +94,7 @@ class Subject(nn.Module):
 
     @contextmanager
     def toward(self, target: int) -> Iterator[None]:
-        """Meanwhile there are two classes: 1 is `target`, and 0 is the best of the others."""
+        """Gives the model two classes for a while: 1 is `target`, and 0 is the best of the others."""
         self._target = target
         try:
             yield
@@ -123,7 +125,7 @@ class Subject(nn.Module):
         return output
 
     @torch.no_grad()
-    def judge(self, x: Tensor, y: Tensor, batch_size: int) -> Verdicts:
+    def verdicts(self, x: Tensor, y: Tensor, batch_size: int) -> Verdicts:
         logits = torch.stack(
             [
                 torch.cat([self.one_pass(batch) for batch in x.split(batch_size)])
@@ -131,23 +133,23 @@ class Subject(nn.Module):
             ]
         )
         nan, answers = logits.isnan().any(2), logits.argmax(2)
-        share = ((answers == y) & ~nan).float().mean(0)
+        fraction = ((answers == y) & ~nan).float().mean(0)
         if not self.is_random:
-            return Verdicts(share > 0.5, nan[0], answers[0], share)
+            return Verdicts(fraction > 0.5, nan[0], answers[0], fraction)
         wrong_votes = torch.zeros_like(logits[0]).scatter_add(1, answers.T, (answers != y).T.float())
-        predicted = torch.where(share > 0.5, y, wrong_votes.argmax(1))
-        return Verdicts(share > 0.5, nan.any(0), predicted, _majority_chance(share))
+        predicted = torch.where(fraction > 0.5, y, wrong_votes.argmax(1))
+        return Verdicts(fraction > 0.5, nan.any(0), predicted, _majority_chance(fraction))
 
 
-def _majority_chance(share: Tensor) -> Tensor:
-    """How likely most of the voting passes are to be right, if each is with the probability `share`."""
+def _majority_chance(fraction: Tensor) -> Tensor:
+    """Returns how likely most of the voting passes are to be right, if `fraction` of all passes are."""
     majorities = range(VOTING_PASSES // 2 + 1, VOTING_PASSES + 1)
-    terms = [comb(VOTING_PASSES, k) * share**k * (1 - share) ** (VOTING_PASSES - k) for k in majorities]
+    terms = [comb(VOTING_PASSES, k) * fraction**k * (1 - fraction) ** (VOTING_PASSES - k) for k in majorities]
     return torch.stack(terms).sum(0).clamp(0, 1)
 
 
 def noise_of(chances: Tensor) -> float:
-    """The standard deviation of an accuracy whose images are correct with these probabilities."""
+    """Returns the standard deviation of an accuracy whose images are correct with these probabilities."""
     return float((chances * (1 - chances)).sum().sqrt()) / len(chances)
 
 
@@ -181,8 +183,11 @@ def examined(
 
 
 def sample_of(images: Images, device: torch.device) -> Tensor:
-    """The first few images. On a CPU their number keeps probes a small share of the whole evaluation."""
-    wanted = _SAMPLED_SHARE * len(images) if device.type == "cpu" else _MOST_SAMPLED
+    """Returns the first few images.
+
+    On a CPU their number keeps probes a small fraction of the whole evaluation.
+    """
+    wanted = _SAMPLED_FRACTION * len(images) if device.type == "cpu" else _MOST_SAMPLED
     count = min(max(_FEWEST_SAMPLED, int(wanted)), _MOST_SAMPLED, len(images))
     return images.batch(torch.arange(count), device)
 
@@ -229,17 +234,22 @@ def _next_draws(device: torch.device) -> tuple[float, ...]:
 
 
 def _depends_on_batch(model: nn.Module, x: Tensor, outputs: Tensor) -> bool:
-    """It replaces half the batch but keeps its size, so that the same kernels run."""
+    """Tests whether outputs depend on the batch.
+
+    Half is replaced, but the size stays, so that the same kernels run.
+    """
     half = len(x) // 2
     return half > 0 and outputs_differ(
         outputs[:half], model(torch.cat([x[:half], 1 - x[half:]]))[:half], _BATCH_CHANGE
     )
 
 
-def outputs_differ(first: Tensor, second: Tensor, share: float) -> bool:
-    """By over `share` of the two leading outputs, so that classes masked with -1e9 hide nothing."""
+def outputs_differ(first: Tensor, second: Tensor, fraction: float) -> bool:
+    """Says whether they differ by over `fraction` of the two leading outputs, so that classes masked with
+    -1e9 hide nothing.
+    """
     scale = first.topk(2).values.nan_to_num(0, 0, 0).abs().max()
-    return bool(((first - second).abs() > share * first.abs().clamp_min(scale)).any())
+    return bool(((first - second).abs() > fraction * first.abs().clamp_min(scale)).any())
 
 
 def nan_caveats(count: int, kind: str) -> list[Caveat]:

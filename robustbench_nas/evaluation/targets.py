@@ -13,11 +13,14 @@ from robustbench_nas.core.values import derive_seed
 from robustbench_nas.data.checking import as_tensor
 
 TARGETED = " (targeted)"
-"""It follows an attack's name."""
+"""This suffix follows a targeted attack's name."""
 
 
 def choose_targets(wanted: Any, labels: Tensor, classes: int, seed: int) -> Tensor:
-    """`wanted` is "random" (a wrong class), "next" (the label plus one), a class, or one for each image."""
+    """Gives each image a target.
+
+    `wanted` is "random" (a wrong class), "next" (the label plus one), a class, or one for each image.
+    """
     if isinstance(wanted, str) and wanted in ("random", "next"):
         draws = ImageGenerator(derive_seed(seed, "targets"), torch.arange(len(labels))).uniform()
         further = (draws * (classes - 1)).long().clamp(max=classes - 2) if wanted == "random" else 0

@@ -19,7 +19,7 @@ def check_parts_exist(changes: Layer, original: Layer, source: str) -> None:
 
 
 def unused_aliases(layer: Layer, blocks: Sequence[Block]) -> list[str]:
-    """A sentence for each alias in `layer` that no block uses."""
+    """Returns a sentence for each alias in `layer` that no block uses."""
     used: dict[str, set[str]] = {}
     for block in blocks:
         for kind, names in block.names_used().items():
@@ -31,8 +31,8 @@ def unused_aliases(layer: Layer, blocks: Sequence[Block]) -> list[str]:
     ]
 
 
-def replaced_keys(written: Layer, settled: Layer) -> set[str]:
-    final = flattened(settled)
+def replaced_keys(written: Layer, resolved: Layer) -> set[str]:
+    final = flattened(resolved)
     return {key for key, value in flattened(written).items() if final.get(key) != value}
 
 

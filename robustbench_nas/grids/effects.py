@@ -15,7 +15,7 @@ from robustbench_nas.training.settings import LoopSettings
 
 LoneStage = Literal["search", "train", "audit"]
 
-_ABOUT_JUDGING = {
+_ABOUT_EVALUATING = {
     "attacks",
     "ranking_attack",
     "see_through",
@@ -40,9 +40,9 @@ _ABOUT_JUDGING = {
     "candidates",
 }
 _UNUSED_ALONE: dict[LoneStage, set[str]] = {
-    "search": _ABOUT_JUDGING | {"train", "defenses", "models", "recipe", "weights", "processes"},
-    "train": _ABOUT_JUDGING | {"search", "strategies", "pretrained"},
-    "audit": _ABOUT_JUDGING | {"models", "weights", "pretrained", "processes"},
+    "search": _ABOUT_EVALUATING | {"train", "defenses", "models", "recipe", "weights", "processes"},
+    "train": _ABOUT_EVALUATING | {"search", "strategies", "pretrained"},
+    "audit": _ABOUT_EVALUATING | {"models", "weights", "pretrained", "processes"},
 }
 _CALLED: dict[LoneStage, str] = {"search": "a search", "train": "a training", "audit": "an audit"}
 _DESCRIBE_A_ROW = ("network", "defenses", "train", "candidates")
@@ -68,7 +68,10 @@ class KeyEffects:
         self._reasons: dict[tuple[int, int, str], str | None] = {}
 
     def note(self, block: Block, layers: Sequence[Sequence[Layer]]) -> None:
-        """`layers` holds, for each layer of the grid, the parts that apply to `block`."""
+        """Notes which keys affect `block`.
+
+        `layers` holds, for each layer of the grid, the parts that apply to `block`.
+        """
         for number, parts in enumerate(layers):
             for part in parts:
                 for key in flattened({key: part[key] for key in part if key in Block.model_fields}):
@@ -92,7 +95,7 @@ class KeyEffects:
             )
         if key in ("defenses", "train") and block.is_given and not block.has_black_box:
             return (
-                "a model that comes with weights is judged as it is. Leave it out or, to train from those "
+                "a model that comes with weights is evaluated as it is. Leave it out or, to train from those "
                 "weights, give them as train.start_from."
             )
         if key == "candidates" and block.is_given:

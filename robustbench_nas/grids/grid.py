@@ -1,4 +1,4 @@
-"""A grid with its profile and overrides applied: tables made of fully settled blocks."""
+"""A grid with its profile and overrides applied: tables made of fully resolved blocks."""
 
 import json
 import re
@@ -44,7 +44,7 @@ class GridTable:
     name: str
     head: TableHead
     blocks: dict[str, Block]
-    """By the place in the file that errors should name."""
+    """The blocks, by the place in the file that errors should name."""
     points: dict[str, SweepPoint]
     """Where each block of a sweep stands in it."""
     replaced: frozenset[str]
@@ -65,13 +65,13 @@ class Grid:
     text: str | None
     tables: tuple[GridTable, ...]
     warnings: tuple[str, ...]
-    """Of what the file says to no effect."""
+    """The warnings about what the file says to no effect."""
     is_for_cpu: bool
     """Whether it has its profile for want of a GPU."""
 
     @property
     def smaller_profiles(self) -> tuple[str, ...]:
-        """Those that the file lists after this one."""
+        """The profiles that the file lists after this one."""
         return self.profiles[self.profiles.index(self.profile) + 1 if self.profile else 0 :]
 
     def only(self, names: Sequence[str]) -> tuple[GridTable, ...]:
@@ -82,7 +82,7 @@ class Grid:
         return tuple(table for table in self.tables if not names or table.name in names)
 
     def threads(self, names: Sequence[str]) -> int:
-        """The most that any stage of these tables uses."""
+        """Returns the most that any stage of these tables uses."""
         return max(block.threads for block in _blocks(self.only(names)))
 
 
@@ -171,7 +171,10 @@ def _changes_note(overrides: Layer) -> str | None:
 
 
 def _refuse_idle(idle: Sequence[IdleKey], written: Sequence[Layer], path: Path) -> None:
-    """A key in the file may be there for rows that another profile, or `--set`, gives or takes away."""
+    """Refuses the idle keys that would mislead.
+
+    A key in the file may be there for rows that another profile, or `--set`, gives or takes away.
+    """
     own, _, overrides = written
     changes = flattened({"profiles": own.get("profiles", {}), "set": overrides})
     rows_vary = any(key.rpartition(".")[2] in _CHOOSE_ROWS for key in changes)
@@ -258,7 +261,7 @@ def _block_values(layers: Sequence[Layer], setup: str | None, table_name: str, r
 
 
 def _parts(layer: Layer, setup: str | None, table_name: str, row: str | None) -> list[Layer]:
-    """What one layer says about one block, from the most general to the most particular."""
+    """Returns what one layer says about one block, from the most general to the most particular."""
     table = layer.get("tables", {}).get(table_name, {})
     return [layer, layer.get("setups", {}).get(setup, {}), table, table.get("rows", {}).get(row, {})]
 

@@ -15,7 +15,7 @@ def quoted_rows(name: str, layout: str, folder: Path) -> Published:
     published = _from_a_file(user_path(name, folder)) if is_a_file else load_published(name)
     fitting = "attacks" if is_a_file or published.rows[0].clean is not None else "time"
     if layout != fitting:
-        raise InputError(f"the published figures {name!r} fit only the layout {fitting!r}.")
+        raise InputError(f"the published results {name!r} fit only the layout {fitting!r}.")
     for number, row in enumerate(published.rows, start=1):
         if layout == "attacks" and not 1 < max((row.clean or 0, *row.attacks.values())) <= 100:
             raise InputError(f"write the accuracies in row {number} of {name} in percent, such as 53.08.")

@@ -118,7 +118,7 @@ def overrides_from(assignments: Iterable[tuple[str, Any]]) -> Layer:
 
 
 def merged(*layers: Layer) -> Layer:
-    """Later values win. Tables merge key by key; lists are replaced."""
+    """Merges layers, of which later values win. Tables merge key by key, and lists are replaced."""
     result: Layer = {}
     for layer in layers:
         for key, value in layer.items():
@@ -147,7 +147,7 @@ def check_keys(value: Any, schema: Any, source: str, where: str = "") -> None:
     for key, inner in value.items():
         if is_model and key not in schema.model_fields:
             misplaced = key in LayerKeys.model_fields and where
-            cure = f"Move it above [{where[:-1]}]." if misplaced else suggest(key, schema.model_fields)
-            raise InputError(f"{source}: unknown key {where + key!r}. {cure}")
+            hint = f"Move it above [{where[:-1]}]." if misplaced else suggest(key, schema.model_fields)
+            raise InputError(f"{source}: unknown key {where + key!r}. {hint}")
         inner_schema = schema.model_fields[key].annotation if is_model else get_args(schema)[1]
         check_keys(inner, inner_schema, source, f"{where}{key}.")

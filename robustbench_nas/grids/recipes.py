@@ -14,7 +14,7 @@ from robustbench_nas.plugins.registry import available
 
 
 def with_recipe(values: Layer, folder: Path) -> Layer:
-    """A block's keys, completed by the recipe that they name."""
+    """Returns a block's keys, completed by the recipe that they name."""
     if not (name := values.get("recipe")):
         return values
     keys = recipe_keys(name, folder)
@@ -28,7 +28,7 @@ def with_recipe(values: Layer, folder: Path) -> Layer:
 
 
 def _for_these(values: Layer, keys: Layer, name: str) -> Layer:
-    """The recipe's `keys`, without what holds only for its own threat model, images or held-out set."""
+    """Returns the recipe's `keys`, less what holds only for its own threat model, images or held-out set."""
     own_norm = str(keys.get("norm", "linf")).lower()
     has_another_norm = str(values.get("norm", own_norm)).lower() != own_norm
     if has_another_norm and "eps" in keys and "eps" not in values:
@@ -50,7 +50,7 @@ def _for_these(values: Layer, keys: Layer, name: str) -> Layer:
 
 
 def _without_step(defense: Any) -> Any:
-    """Without one, a built-in defense takes a step that follows from eps."""
+    """Removes a built-in defense's step, so that it takes one that follows from eps."""
     if not isinstance(defense, str) or (named := PluginRef.parse(defense)).name not in available("defenses"):
         return defense
     options = [f"{key}={value}" for key, value in named.options.items() if key != "step"]

@@ -70,7 +70,7 @@ class Candidates(Frozen):
 
     @property
     def count(self) -> int:
-        """Of their combinations. It is 0 if nothing is to be tried."""
+        """The number of combinations, which is 0 if nothing is to be tried."""
         lists = [values for _, part in self for values in part.values()]
         return math.prod(map(len, lists)) if lists else 0
 
@@ -189,7 +189,7 @@ class Block(Setup):
 
     @property
     def columns(self) -> list[AttackColumn]:
-        """The ranking attack comes last."""
+        """The attacks' columns, of which the ranking attack's comes last."""
         names = [*(name for name in self.attacks if name != self.ranking_attack), self.ranking_attack]
         return [AttackColumn.parse(name) for name in names if name]
 
@@ -198,7 +198,7 @@ class Block(Setup):
         return any(column.is_black_box for column in self.columns)
 
     def names_used(self) -> dict[str, set[str]]:
-        """By kind, the names that an alias could stand behind."""
+        """Returns, by kind, the names that an alias could stand behind."""
         attacks = {column.attack for column in self.columns}
         teachers = filter(None, (_teacher(self.aliases.attacks.get(name, name)) for name in attacks))
         return {
@@ -210,7 +210,7 @@ class Block(Setup):
 
 
 def _teacher(attack: str) -> str | None:
-    """The defense that a learned attack names."""
+    """Returns the defense that a learned attack names."""
     try:
         return unquoted(PluginRef.parse(attack).options.get("defense", ""))
     except InputError:
@@ -244,7 +244,7 @@ class TableHead(Frozen):
 
 
 def _seed_list(value: Any) -> Any:
-    """A count stands for the seeds from 0."""
+    """Lists the seeds. A count stands for the seeds from 0."""
     seeds = range(value) if type(value) is int and value <= MAX_SEEDS else value
     if not isinstance(seeds, range | list) or not 1 <= len(seeds) <= MAX_SEEDS:
         raise ValueError(f"give a count from 1 to {MAX_SEEDS:,}, or a list such as [3, 7]")

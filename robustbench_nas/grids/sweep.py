@@ -10,7 +10,7 @@ PLACEHOLDER = "{x}"
 
 
 def substituted(value: Any, x: float) -> Any:
-    """`value`, with the number `x` in place of each placeholder in its texts."""
+    """Returns `value`, with the number `x` in place of each placeholder in its texts."""
     if isinstance(value, dict):
         return {key: substituted(inner, x) for key, inner in value.items()}
     if isinstance(value, list):
@@ -21,7 +21,7 @@ def substituted(value: Any, x: float) -> Any:
 
 
 def check_sweep_changes(rows: Sequence[Row]) -> None:
-    """Otherwise one result would be shown under several values."""
+    """Refuses a sweep that changes nothing, which would show one result under several values."""
     seen: dict[tuple[str, ...], SweepPoint] = {}
     for row in rows:
         stages = (row.runs[0].clean, *row.runs[0].attacks.values())

@@ -17,7 +17,7 @@ _MOST_CHANGES = 3
 
 
 def reasons_to_run_again(run: RunFolder, plan: Plan, pending: Collection[str]) -> list[str]:
-    """A line for each reason. A stage that only follows its parent gets none."""
+    """Returns a line for each reason. A stage that only follows its parent gets none."""
     # Stages with one label, as in two tables with other settings, are matched in their order.
     earlier: dict[str, list[str]] = {}
     with suppress(InputError):

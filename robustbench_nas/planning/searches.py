@@ -29,7 +29,9 @@ class ResolvedSearch:
     settings: SearchSettings
     space: Component | None
     scorer: Component | None
-    """Both are None where they are the paper's, as in stored searches that knew no others."""
+    """The space and the scorer are None where they are the paper's, as in stored searches that knew no
+    others.
+    """
     defense: Component
     ops: tuple[Component, ...]
 
@@ -68,7 +70,7 @@ def resolve_search(block: Block, settings: SearchSettings, folder: Path) -> Reso
 
 
 def with_space(search: ResolvedSearch, info: DataInfo) -> tuple[ResolvedSearch, SearchSpace]:
-    """`search`, tied to the files that its space reads, and that space."""
+    """Returns `search`, tied to the files that its space reads, and that space."""
     if search.space:
         search = replace(search, space=space_with_its_files(search.space, info))
     space = open_space(search.space, search.settings, info)
@@ -87,7 +89,7 @@ def search_spec(
     threat: ThreatModel,
     seed: int,
 ) -> tuple[SearchSpec, Keys]:
-    """The spec, and the keys that were chosen for it. `kind` is the class of the space's genotypes."""
+    """Returns the spec, and the keys chosen for it. `kind` is the class of the space's genotypes."""
     scorer = open_scorer(search.scorer)
     chosen = scorer.chosen_keys(search.settings, traits) if block.chooses else {}
     settings, chosen = completed(search.settings, chosen, traits)
@@ -117,7 +119,10 @@ def search_spec(
 
 
 def ops_left_out(spec: SearchSpec) -> list[str]:
-    """Installing an op changes no search, and its owner may not expect that."""
+    """Names the installed ops that a search lacks.
+
+    Installing an op changes no search, and its owner may not expect that.
+    """
     used = {op.name for op in spec.ops}
     installed = [name for name, (plugin, *_) in available("ops").items() if plugin.provider != BUILT_IN]
     if not (names := [name for name in installed if name not in used]):

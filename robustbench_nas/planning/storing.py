@@ -21,21 +21,27 @@ log = logging.getLogger("robustbench_nas")
 
 
 def store_specs(run: RunFolder, plan: Plan) -> None:
-    """Finished stages get theirs too: a child reads its parent's spec, whose paths may have moved."""
+    """Writes the spec of every stage.
+
+    Finished stages get theirs too: a child reads its parent's spec, whose paths may have moved.
+    """
     for key, spec in plan.specs.items():
         file, content = run.stage(key).spec_file, spec.model_dump_json().encode()
         if not file.exists() or file.read_bytes() != content:
             write_atomically(file, content)
 
 
-def store_shares(run: RunFolder, plan: Plan) -> None:
-    """No manifest names them, so their evaluation's list keeps them from being cleaned away."""
-    shares: dict[str, list[str]] = {}
+def store_shards(run: RunFolder, plan: Plan) -> None:
+    """Stores the shards' specs.
+
+    No manifest names them, so their evaluation's list keeps them from being cleaned away.
+    """
+    shards: dict[str, list[str]] = {}
     for key, spec in plan.specs.items():
         if isinstance(spec, ShareSpec):
             write_atomically(run.stage(key).spec_file, spec.model_dump_json())
-            shares.setdefault(spec.evaluation.key, []).append(key)
-    for evaluation, keys in shares.items():
+            shards.setdefault(spec.evaluation.key, []).append(key)
+    for evaluation, keys in shards.items():
         run.stage(evaluation).write_trial_keys(keys)
 
 
@@ -112,7 +118,7 @@ def _lasting_rows(run: RunFolder, earlier: Manifest, new: Manifest) -> Manifest:
 
 
 def _without_given_up(run: RunFolder, row: Row, running: set[str]) -> Row:
-    """An attack that failed or was given up would otherwise leave its row without a worst case for good."""
+    """Drops a row's failed or abandoned attacks, which would leave it without a worst case for good."""
     stages = row.runs[0]
     kept = {
         name: {

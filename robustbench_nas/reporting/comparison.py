@@ -11,10 +11,10 @@ from robustbench_nas.reporting.tables.text_table import Cell, Header, Section, T
 from robustbench_nas.store.atomic import write_atomically
 from robustbench_nas.strategies.comparison.results import CONTROL, Comparison, Standing
 
-_FIGURES = ("Regret", "Gain", "To random", "p", "Verdict", "ms a trial")
+_RESULTS = ("Regret", "Gain", "To random", "p", "Verdict", "ms a trial")
 _NOTES = [
     "Regret: points of true accuracy from the recommended architecture to the best, with a 95% interval.",
-    "Gain: the share of the way from the average architecture to the best.",
+    "Gain: the fraction of the way from the average architecture to the best.",
     "To random: the ratio of mean regrets. p: a paired t-test against random search, not corrected for "
     "the number of rows; the verdict is taken at 0.05.",
 ]
@@ -37,7 +37,7 @@ def print_comparison(found: dict[str, Any], console: Console) -> None:
         if standing.trials < problem.budget
     ]
     title = f"Strategies over {len(comparison.seeds)} seeds, with noise of {100 * comparison.noise:g}%"
-    columns = [Header("Strategy", numeric=False), *(Header(name, block=name) for name in _FIGURES)]
+    columns = [Header("Strategy", numeric=False), *(Header(name, block=name) for name in _RESULTS)]
     print_table(TextTable(title, columns, sections, None, ended_early, _NOTES), console)
 
 
@@ -59,11 +59,11 @@ def save_comparison(comparison: Comparison, folder: Path) -> None:
 def _section(heading: str, standings: dict[str, Standing]) -> Section:
     ranked = sorted(standings.items(), key=lambda item: item[1].regret.mean)
     return Section(
-        heading, [[Cell(text) for text in (name, *_figures(standing))] for name, standing in ranked]
+        heading, [[Cell(text) for text in (name, *_results(standing))] for name, standing in ranked]
     )
 
 
-def _figures(standing: Standing) -> list[str]:
+def _results(standing: Standing) -> list[str]:
     regret, ratio = standing.regret, standing.ratio_to_random
     p_value = verdict = ""
     if difference := standing.against.get(CONTROL):

@@ -6,7 +6,7 @@ from robustbench_nas.core.genotype import AnyGenotype, DartsGenotype, Genotype
 
 
 def in_words(genotype: AnyGenotype) -> Iterator[str]:
-    """A number in brackets is the node that an op reads."""
+    """Describes a genotype. A number in brackets is the node that an op reads."""
     if isinstance(genotype, Genotype):
         for number, cell in enumerate(genotype.cells, start=1):
             nodes = (" + ".join(f"{edge.op} ({edge.source})" for edge in node) for node in cell.nodes)

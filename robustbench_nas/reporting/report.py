@@ -50,10 +50,11 @@ class Report(RunResults):
     """
 
     def records(self) -> list[dict[str, Any]]:
-        """One flat dict for each row of each table, seed and attack, as `pandas.DataFrame` takes them.
+        """Returns one flat dict for each row of each table, seed and attack, as `pandas.DataFrame` takes
+        them.
 
         `attack` is a column's name, "clean", or "worst case" (per image, over the row's attacks in that
-        table). `accuracy` is a fraction, or None if `status` is not "done". No published figure is included.
+        table). `accuracy` is a fraction, or None if `status` is not "done". No published result is included.
 
         >>> sorted(report.records()[0].keys() & {"network", "defense", "attack", "seed", "accuracy"})
         ['accuracy', 'attack', 'defense', 'network', 'seed']
@@ -85,7 +86,10 @@ def _collector_paused() -> Iterator[None]:
 
 @_collector_paused()
 def load_report(run: RunFolder, manifest: Manifest | None = None) -> Report:
-    """A command passes the manifest that it planned, since another may have replaced it meanwhile."""
+    """Reads a run's results.
+
+    A command passes the manifest that it planned, since another may have replaced it meanwhile.
+    """
     manifest = manifest or run.manifest()
     results = StageResults(run, manifest)
     groups = ModelGroups(manifest, results)

@@ -35,7 +35,7 @@ def print_details(report: RunResults, console: Console, is_wanted: Callable[[str
 
 
 def print_search(stage: StageFolder, console: Console) -> None:
-    """The network that was found, and the options whose effects stand out from the noise."""
+    """Prints the network that was found, and the options whose effects stand out from the noise."""
     record = stage.record()
     assert record is not None and isinstance(record.result, SearchResult)
     search = record.result

@@ -60,7 +60,7 @@ def forget_images() -> None:
 
 
 def open_given(given: GivenModel, dataset: Dataset) -> tuple[nn.Module, str]:
-    """A user's model, and a fingerprint of its weights, its normalisation and its architecture."""
+    """Returns a user's model, and a fingerprint of its weights, its normalisation and its architecture."""
     weights = Path(given.weights) if given.weights else None
     model = open_model(
         given.name, dataset=dataset, weights=weights, mean=given.mean, std=given.std, size=given.size
@@ -73,21 +73,24 @@ def open_given(given: GivenModel, dataset: Dataset) -> tuple[nn.Module, str]:
 
 
 def _packed_weights(model: nn.Module) -> list[Tensor]:
-    """Quantised layers keep their weights in neither parameters nor buffers."""
+    """Returns the weights of quantised layers, which keep them in neither parameters nor buffers."""
     tensors = [leaf for leaf in leaves_of(model.state_dict()) if isinstance(leaf, Tensor)]
     is_quantised = any(tensor.is_quantized for tensor in tensors)
     return [tensor.dequantize() for tensor in tensors] if is_quantised else []
 
 
 def read_spec(run: RunFolder, key: str) -> Spec:
-    """The stage's spec. From here on, genotypes and model files may name the user's plugins that it has."""
+    """Returns the stage's spec.
+
+    From here on, genotypes and model files may name the user's plugins that it has.
+    """
     spec = SPEC.validate_json(run.stage(key).spec_file.read_bytes())
     trust_all(run, spec)
     return spec
 
 
 def trust_all(run: RunFolder, spec: Spec) -> None:
-    """The plugins of `spec`, and of the search that it rests on."""
+    """Trusts the plugins of `spec`, and of the search that it rests on."""
     trust_plugins(spec)
     if (training := a_training_of(spec)) and isinstance(training.network, SearchedNetwork):
         read_spec(run, training.network.search)
@@ -124,7 +127,7 @@ def architecture_of(run: RunFolder, network: SearchedNetwork | GenotypeNetwork |
 
 
 def finished_model(run: RunFolder, key: str, data_dir: Path | None) -> nn.Module:
-    """The model of the train or load stage `key`."""
+    """Returns the model of the train or load stage `key`."""
     spec = read_spec(run, key)
     if isinstance(spec, LoadSpec):
         model, fingerprint = open_given(spec.path, open_dataset(spec.data.dataset, data_dir))

@@ -1,4 +1,4 @@
-"""Computing the stages that judge a finished model: attacks and other measurements."""
+"""Computing the stages that evaluate a finished model: attacks and other measurements."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -18,7 +18,7 @@ from robustbench_nas.data.datasets import open_dataset, reading_of
 from robustbench_nas.data.images import Images
 from robustbench_nas.evaluation.attacker_files import with_attacker_from
 from robustbench_nas.evaluation.batching import image_shape, pools
-from robustbench_nas.evaluation.evaluator import Extras, attack_pools, describe, judged
+from robustbench_nas.evaluation.evaluator import Extras, attack_pools, describe, outcome_of
 from robustbench_nas.evaluation.measurements.protocol import Job, open_measurement
 from robustbench_nas.evaluation.pools import Columns
 from robustbench_nas.evaluation.probes.inspection import inspect_in
@@ -32,7 +32,7 @@ from robustbench_nas.store.run_folder import RunFolder
 from robustbench_nas.store.stage_folder import StageFolder
 from robustbench_nas.training.checkpoints import Checkpoints
 
-_MOST_SHARES = 16  # Each opens the model and classifies all clean images anew.
+_MOST_SHARDS = 16  # Each opens the model and classifies all clean images anew.
 
 
 @dataclass(frozen=True)
@@ -51,22 +51,22 @@ class Context:
 
 
 def evaluate_stage(spec: EvaluateSpec, context: Context) -> tuple[Outcome, float | None, float]:
-    """The outcome, the seconds that it took for an image, and those in all."""
+    """Computes an outcome. Also returns the seconds that it took for an image, and those in all."""
     _, images = open_data(spec.data, context.data_dir)
     if spec.attack is None:
         return _clean(spec, images, context), None, context.checkpoints.seconds()
-    folders = [context.run.stage(share.in_folder(context.run).key) for share in shares_of(spec, images)]
-    shares = list(filter(None, (folder.record() for folder in folders)))
-    is_joined = bool(shares) and len(shares) == len(folders)
+    folders = [context.run.stage(shard.in_folder(context.run).key) for shard in shares_of(spec, images)]
+    shards = list(filter(None, (folder.record() for folder in folders)))
+    is_joined = bool(shards) and len(shards) == len(folders)
     with _attacking(spec, images, context) as (session, attack, extras):
         columns = _joined(folders) if is_joined else attack_pools(session, attack, extras)
-        outcome, per_image = judged(session, attack, extras, columns)
+        outcome, per_image = outcome_of(session, attack, extras, columns)
     pace, seconds = extras.stopwatch.pace, context.checkpoints.seconds()
     if is_joined:
-        paces = [share.pace for share in shares if share.pace]
-        pace, seconds = median(paces) if paces else None, seconds + sum(share.seconds for share in shares)
-        for share in shares:
-            note(share.reads)
+        paces = [shard.pace for shard in shards if shard.pace]
+        pace, seconds = median(paces) if paces else None, seconds + sum(shard.seconds for shard in shards)
+        for shard in shards:
+            note(shard.reads)
     _store(context.folder.per_image_file, per_image)
     # Under the name that the grid gave, since a path would tie the result to one folder.
     name = describe(spec.attack) + TARGETED * (spec.target is not None)
@@ -74,11 +74,13 @@ def evaluate_stage(spec: EvaluateSpec, context: Context) -> tuple[Outcome, float
 
 
 def shares_of(spec: EvaluateSpec, images: Images) -> list[ShareSpec]:
-    """They depend on the data alone, so that a run may go on with another number of workers."""
+    """Cuts an evaluation into shards by its data alone, so that a run may go on with another number of
+    workers.
+    """
     starts = [int(rows[0]) for rows in pools(len(images), image_shape(images))]
     if len(starts) == 1 or spec.attack is None or spec.keeps_images:
         return []
-    ends = [*starts[:: math.ceil(len(starts) / _MOST_SHARES)], len(images)]
+    ends = [*starts[:: math.ceil(len(starts) / _MOST_SHARDS)], len(images)]
     return [
         ShareSpec(data=spec.data, threads=spec.threads, evaluation=spec, start=start, stop=stop)
         for start, stop in pairwise(ends)
@@ -86,7 +88,7 @@ def shares_of(spec: EvaluateSpec, images: Images) -> list[ShareSpec]:
 
 
 def share_stage(spec: ShareSpec, context: Context) -> float | None:
-    """The seconds that it took for an image."""
+    """Attacks one shard, and returns the seconds that it took for an image."""
     with _attacking(spec.evaluation, open_data(spec.data, context.data_dir)[1], context) as (
         session,
         attack,
@@ -98,8 +100,8 @@ def share_stage(spec: ShareSpec, context: Context) -> float | None:
     return extras.stopwatch.pace
 
 
-def _joined(shares: list[StageFolder]) -> Columns:
-    arrays = [read_arrays(share.per_image_file) for share in shares]
+def _joined(shards: list[StageFolder]) -> Columns:
+    arrays = [read_arrays(shard.per_image_file) for shard in shards]
     return {name: torch.cat([torch.from_numpy(part[name]) for part in arrays]) for name in arrays[0]}
 
 

@@ -22,7 +22,7 @@ def write_arrays(file: Path, arrays: Mapping[str, Any]) -> None:
 
 
 def read_arrays(file: Path) -> dict[str, np.ndarray]:
-    """Nothing if there is no such file, as in a stage of format 1."""
+    """Reads a file's arrays. There are none if the file is missing, as in a stage of format 1."""
     try:
         with np.load(io.BytesIO(file.read_bytes())) as archive:
             return dict(archive)

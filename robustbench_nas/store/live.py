@@ -12,7 +12,7 @@ from robustbench_nas.store.stage_folder import StageFolder
 
 @contextmanager
 def counting_on(run: RunFolder, keys: Iterable[str]) -> Iterator[None]:
-    """The operating system ends the claim if the command dies."""
+    """Marks the stages that a running command needs. The operating system ends the claim if it dies."""
     folder = StageFolder(run.root / "plans" / "live" / uuid.uuid4().hex)
     with ExitStack() as stack:
         with run.plans_locked():
@@ -23,7 +23,7 @@ def counting_on(run: RunFolder, keys: Iterable[str]) -> Iterator[None]:
 
 
 def live_stages(run: RunFolder) -> set[str]:
-    """It removes what ended commands left."""
+    """Returns the stages that running commands need, and removes what ended commands left."""
     keys: set[str] = set()
     with run.plans_locked():
         for folder in map(StageFolder, run.root.glob("plans/live/*")):

@@ -32,7 +32,10 @@ class Merged:
 
 
 def merge_runs(sources: Sequence[Path], out: Path) -> Merged:
-    """Nothing is written unless the plans agree, and nothing is ever written to a source."""
+    """Merges run folders into `out`.
+
+    Nothing is written unless the plans agree, and nothing is ever written to a source.
+    """
     if any(path.exists() and not path.is_dir() for path in (out, *out.parents)):
         raise InputError(f"--out {out} cannot be a folder, because a file is in the way.")
     target = RunFolder(out)
@@ -65,7 +68,10 @@ def _joined_plans(runs: Sequence[RunFolder]) -> list[Manifest]:
 
 
 class _Copier:
-    """Other hardware trains other weights under the same key, so a stage comes only with its own parents."""
+    """Copies finished stages.
+
+    Other hardware trains other weights under the same key, so a stage comes only with its own parents.
+    """
 
     def __init__(self, target: RunFolder, sources: Sequence[RunFolder], plans: list[Manifest]) -> None:
         self.target, self.sources, self.merged = target, sources, Merged(plans)
@@ -73,7 +79,7 @@ class _Copier:
         for stage in (stage for plan in plans for stage in plan.stages):
             self.parents[stage.key].update(stage.parents)
         self.made_from: dict[tuple[RunFolder, str], dict[str, str]] = {}
-        """It holds the digests of the parents that each source's finished stages read."""
+        """The digests of the parents that each source's finished stages read."""
         for source in sources:
             for key in source.stored_keys():
                 if record := source.stage(key).record():
@@ -122,7 +128,7 @@ class _Copier:
                 _copy_failure(source.stage(key), stage)
 
     def _bring_spec(self, key: str, sources: Sequence[RunFolder]) -> None:
-        """Even an unfinished stage needs its spec, since a later merge compares settings by it.
+        """Copies a stage's spec, even if it is unfinished, since a later merge compares settings by it.
 
         An unfinished search also needs its list of trials, or cleaning would remove them.
         """

@@ -25,7 +25,7 @@ class RunFolder:
 
     root: Path
     grid: str | None = None
-    """Whose manifest and report are meant. None stands for the grid that was planned last."""
+    """The grid whose manifest and report are meant. None stands for the one that was planned last."""
 
     @property
     def manifest_file(self) -> Path:

@@ -20,7 +20,7 @@ _MOST_BYTES = 10**8
 class TrainedNetwork(Frozen):
     network: GenotypeNetwork
     seeds: tuple[Measures | None, ...] = Field(min_length=1)
-    """None stands for a training that diverged."""
+    """The measures of each seed, with None for a training that diverged."""
     seconds: Positive
     """The mean time of one training."""
     warnings: tuple[str, ...] = ()

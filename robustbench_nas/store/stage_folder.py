@@ -32,7 +32,7 @@ class StageFolder:
         """The keys of the stages that a search has asked for."""
 
     def images_file(self, first_row: int) -> Path:
-        """The adversarial images of the pool that starts at that row."""
+        """Returns the adversarial images of the pool that starts at that row."""
         return self.path / f"adversarial-{first_row}.npz"
 
     @property
@@ -61,17 +61,19 @@ class StageFolder:
         write_atomically(self.trials_file, json.dumps(list(dict.fromkeys(keys))))
 
     def record(self) -> Record | None:
-        """The stage's result, or None unless it and its files are whole, and its parents' files unchanged."""
+        """Returns the stage's result, or None unless it and its files are whole, and its parents' files
+        unchanged.
+        """
         found = self._checked_record()
         return found if isinstance(found, Record) else None
 
     def why_unfinished(self) -> str | None:
-        """Why a stored result no longer counts. None if it does, or if there is none."""
+        """Returns why a stored result no longer counts. None if it does, or if there is none."""
         found = self._checked_record()
         return found if isinstance(found, str) else None
 
     def digest(self, *, afresh: bool = True) -> str | None:
-        """A hash of the stage's model or genotype, for a caller that is about to use that file.
+        """Returns a hash of the stage's model or genotype, for a caller that is about to use that file.
 
         A damaged file raises InputError. None if the stage has neither.
         """
@@ -89,7 +91,7 @@ class StageFolder:
         self.state_digest(file_digest(file, afresh=True))
 
     def is_damaged(self, spare: Path) -> bool:
-        """Whether other weights beside the model, such as another epoch's, differ from what was stored."""
+        """Says whether other weights beside the model, such as another epoch's, have changed."""
         return _read_digest(spare.with_suffix(".digest")) not in (None, file_digest(spare, afresh=True))
 
     def state_digest(self, digest: str) -> None:
@@ -110,7 +112,7 @@ class StageFolder:
         write_atomically(self.failure_file, failure.model_dump_json())
 
     def _checked_record(self) -> Record | str | None:
-        """The record, or the reason that it doesn't count, or None if there is none."""
+        """Returns the record, or the reason that it doesn't count, or None if there is none."""
         try:
             record = read_stored(self.record_file, Record)
         except FileNotFoundError:
@@ -135,7 +137,7 @@ class StageFolder:
         return next((file for file in (self.model_file, self.genotype_file) if file.exists()), None)
 
     def _is_expected(self, found: str) -> bool:
-        """Whether the model or genotype should have the digest `found`."""
+        """Says whether the model or genotype should have the digest `found`."""
         stated = _read_digest(self.digest_file)
         if found == stated:
             return True
@@ -145,7 +147,7 @@ class StageFolder:
         return found in used or (stated is None and not used)
 
     def still_has(self, used: str) -> bool:
-        """Whether a child that read the digest `used` still belongs to this stage."""
+        """Says whether a child that read the digest `used` still belongs to this stage."""
         stated = _read_digest(self.digest_file)
         if stated == used:
             return True

@@ -49,19 +49,19 @@ class Bandit(ABC):
 
     @property
     def trials(self) -> int:
-        """As many rounds as pruning takes, but none gets shorter."""
+        """The trials of as many rounds as pruning takes, of which none gets shorter."""
         return self.budget or self._most + (self._most - 1) * self._most * self.repeats
 
     @abstractmethod
     def probabilities(self) -> np.ndarray:
-        """The chance that each option is sampled next."""
+        """Returns the chance that each option is sampled next."""
 
     def lower_bounds(self) -> np.ndarray:
-        """Eq. 3."""
+        """Computes the lower confidence bounds of Eq. 3."""
         return self.reward_scale * self._performance - self._bonus()
 
     def upper_bounds(self) -> np.ndarray:
-        """Eq. 6."""
+        """Computes the upper confidence bounds of Eq. 6."""
         return self.reward_scale * self._performance + self._bonus()
 
     def ask(self) -> Choice:
@@ -114,7 +114,7 @@ class _Pruning(Bandit):
             self._prune()
 
     def _prune(self) -> None:
-        """Eq. 7. A decision with fewer than K options waits until K comes down to it."""
+        """Prunes by Eq. 7. A decision with fewer than K options waits until K comes down to it."""
         worst = _highest(-self.upper_bounds(), self.alive, self._rng.random(self.alive.shape))
         due = self.alive.sum(axis=1) == self._most
         self.alive[due, worst[due]] = False
@@ -129,7 +129,7 @@ class ABandit(_Pruning):
     """The paper's anti-bandit: samples by the lower confidence bound and prunes by the upper one."""
 
     def probabilities(self) -> np.ndarray:
-        """Eq. 4."""
+        """Computes the sampling probabilities of Eq. 4."""
         return self._softmax(-self.lower_bounds())
 
 

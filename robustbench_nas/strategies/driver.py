@@ -45,7 +45,7 @@ class CheckedStrategy:
         return self._checked_choice("recommend", self._plugin.recommend())
 
     def scores(self) -> list[float]:
-        """The merit of each decision's recommended option."""
+        """Returns the merit of each decision's recommended option."""
         if not hasattr(self._plugin, "scores"):
             return [self._mean_reward(decision, option) for decision, option in enumerate(self.recommend())]
         answer = self._plugin.scores()
@@ -112,8 +112,8 @@ def _checked_reward(reward: Any) -> float:
     except (AttributeError, TypeError, ValueError, RuntimeError, OverflowError):
         raise InputError(f"The reward is {reprlib.repr(reward)}. Give one number from 0 to 1.") from None
     if not 0 <= value <= 1:
-        cure = "Divide a percentage by 100." if 1 < value <= 100 else "Give an accuracy, not a loss."
-        raise InputError(f"The reward is {value}, but must be a number from 0 to 1. {cure}")
+        hint = "Divide a percentage by 100." if 1 < value <= 100 else "Give an accuracy, not a loss."
+        raise InputError(f"The reward is {value}, but must be a number from 0 to 1. {hint}")
     return value
 
 

@@ -29,10 +29,10 @@ class Strategy(Protocol):
     """How many trials it will run: at most `budget`, and its own schedule if that is None."""
 
     def ask(self) -> Choice:
-        """The choice to try next. Each `ask` is followed by one `tell`."""
+        """Returns the choice to try next. Each `ask` is followed by one `tell`."""
 
     def tell(self, choice: Choice, reward: float) -> None:
         """Learn the reward, a fraction in [0, 1], that `choice` earned."""
 
     def recommend(self) -> Choice:
-        """The best choice so far. It is called after any `tell`, and must not change later trials."""
+        """Returns the best choice so far. It is called after any `tell`, and must not change later trials."""

@@ -18,13 +18,15 @@ _EXPECTED = {
 }
 _PRIOR_STRENGTH = 0.25
 _OFFSET_VARIANCE = 4.0
-# Both as shares of the whole search.
+# Both as fractions of the whole search.
 _LEARNING_TIMES = np.array([0.05, 0.15, 0.4, 1.2])
 _DRIFT_TIME = 0.15
 
 
 class RewardModel:
-    """Predictions leave the trend out, and are in standard deviations of the rewards seen.
+    """Predicts rewards from choices.
+
+    Predictions leave the trend out, and are in standard deviations of the rewards seen.
 
     Options are numbered through all decisions: those of decision d begin at `starts[d]`.
     """
@@ -63,7 +65,7 @@ class RewardModel:
         return int((self._among_seen @ self._weights).argmax())
 
     def bound(self, candidates: np.ndarray, deviations: float) -> np.ndarray:
-        """Each candidate's predicted reward, plus so many standard deviations.
+        """Returns each candidate's predicted reward, plus so many standard deviations.
 
         The deviation is that of its lead over the average trial: its own would mostly be doubt about the
         trend, which no choice affects.
@@ -76,14 +78,18 @@ class RewardModel:
         return to_seen @ self._weights + deviations * doubt
 
     def effects(self) -> tuple[np.ndarray, np.ndarray]:
-        """The mean and standard deviation of what each option adds, compared with its decision's average."""
+        """Returns the mean and standard deviation of what each option adds, compared with its decision's
+        average.
+        """
         own, shared = self._variances[:2]
         to_seen = ((own * self._seen + shared * self._seen @ self._kinds @ self._kinds.T) * self._scale).T
         prior = (own + shared) * self._scale**2 * (1 - 1 / self._siblings)
         return to_seen @ self._weights, self._deviation(prior, to_seen)
 
     def pooled_effects(self, mixtures: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The same for each row of `mixtures`, which says how much of each option's effect to take."""
+        """Returns the mean and standard deviation of each row of `mixtures`, which weighs the options'
+        effects.
+        """
         sizes = self._siblings[self.starts]
         averages = np.repeat(np.add.reduceat(mixtures, self.starts, axis=1) / sizes, sizes, axis=1)
         codes, (own, shared) = (mixtures - averages) * self._scale, self._variances[:2]
@@ -92,7 +98,9 @@ class RewardModel:
         return to_seen @ self._weights, self._deviation(prior, to_seen)
 
     def _encode(self, candidates: np.ndarray) -> np.ndarray:
-        """Centred one-hot rows of unit length: a dot product is 1 for equal choices, 0 for unrelated ones."""
+        """Encodes centred one-hot rows of unit length: a dot product is 1 for equal choices, 0 for unrelated
+        ones.
+        """
         one_hot = np.zeros((len(candidates), len(self._scale)))
         np.put_along_axis(one_hot, candidates + self.starts, 1, axis=1)
         return (one_hot - 1 / self._siblings) * self._scale
@@ -103,7 +111,7 @@ class RewardModel:
         return np.array([likeness, codes @ self._kinds @ (self._seen @ self._kinds).T, squared, squared**2])
 
     def _covariance(self, kernels: np.ndarray) -> np.ndarray:
-        """The weighted sum of the first terms: four for the choices alone, or all."""
+        """Returns the weighted sum of the first terms: four for the choices alone, or all."""
         return np.einsum("k,kij->ij", self._variances[: len(kernels)], kernels)
 
     def _deviation(self, prior: np.ndarray, to_seen: np.ndarray) -> np.ndarray:
@@ -114,7 +122,9 @@ class RewardModel:
         self._weights = self._precision @ targets
 
     def _improve_variances(self, kernels: np.ndarray) -> None:
-        """One minorise-maximise step on the marginal likelihood, with a prior that keeps each above zero."""
+        """Takes one minorise-maximise step on the marginal likelihood, with a prior that keeps each variance
+        above zero.
+        """
         expected = np.array(list(_EXPECTED.values()))
         fit = self._variances**2 * (kernels @ self._weights @ self._weights) + _PRIOR_STRENGTH * expected
         cost = np.einsum("kij,ij->k", kernels, self._precision) + _PRIOR_STRENGTH / expected

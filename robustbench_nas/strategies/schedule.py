@@ -8,12 +8,12 @@ from robustbench_nas.strategies.protocol import Choice
 
 
 def abandit_trials(choices: Sequence[int], repeats: int) -> int:
-    """K first trials, then T·(K + ... + 2), where K is the most options that a decision has."""
+    """Returns K first trials, then T·(K + ... + 2), where K is the most options that a decision has."""
     most = max(choices)
     return most + repeats * sum(range(2, most + 1))
 
 
 def balanced_round(choices: Sequence[int], rng: np.random.Generator) -> list[Choice]:
-    """K trials that try every option of every decision, in a random order per decision."""
+    """Returns K trials that try every option of every decision, in a random order per decision."""
     orders = [np.resize(rng.permutation(options), max(choices)).tolist() for options in choices]
     return list(zip(*orders, strict=True))

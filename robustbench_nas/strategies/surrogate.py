@@ -16,8 +16,8 @@ from robustbench_nas.strategies.schedule import abandit_trials, balanced_round
 # The model's cost grows with the cube of the trials.
 MAX_TRIALS = 1000
 MAX_OPTIONS_IN_ALL = 5000
-_OPENING_SHARE = 0.4
-# The share of the best trial's decisions that each candidate samples anew.
+_OPENING_FRACTION = 0.4
+# The fraction of the best trial's decisions that each candidate samples anew.
 _RESAMPLED = np.array([*np.linspace(0.3, 0.7, 16), 1])
 # With this many decisions an option is sampled from its posterior. With fewer, each must stray further
 # for a trial to leave a local optimum.
@@ -46,7 +46,7 @@ class Surrogate:
         self._choices = choices
         self._rng = np.random.default_rng(derive_seed(seed, "surrogate"))
         # A long opening finds the right region, trains every op alike and outlasts the steepest learning.
-        rounds = max(1, round(_OPENING_SHARE * self.trials / max(choices)))
+        rounds = max(1, round(_OPENING_FRACTION * self.trials / max(choices)))
         self._opening = [choice for _ in range(rounds) for choice in balanced_round(choices, self._rng)]
         self._tried: list[Choice] = []
         with one_thread():
@@ -68,7 +68,7 @@ class Surrogate:
             self._model.observe(choice, reward)
 
     def recommend(self) -> Choice:
-        """A local maximum of a cautious prediction. It need not have been tried."""
+        """Returns a local maximum of a cautious prediction. It need not have been tried."""
         with one_thread():
             each_best = [means.argmax() for means in self._by_decision(self._model.effects()[0])]
             starts = np.array([*self._tried, each_best])
@@ -90,7 +90,7 @@ class Surrogate:
         return np.where(resampled, sampled, self._tried[self._model.best_trial()])
 
     def _sample_options(self, means: np.ndarray, deviations: np.ndarray) -> np.ndarray:
-        """One decision's option in each candidate.
+        """Returns one decision's option in each candidate.
 
         Ever fewer options compete as the budget is spent. They are ranked anew each time, so one that
         was pruned comes back if the others disappoint.

@@ -56,7 +56,10 @@ class TinyImageNet:
         return images.subset(interleaved(labels)) if split == "train" else images
 
     def _labels(self, files: list[Path], split: str) -> list[int]:
-        """Classes are numbered in the order of their WordNet ids, as torchvision's ImageFolder has them."""
+        """Labels the files.
+
+        Classes are numbered in the order of their WordNet ids, as torchvision's ImageFolder has them.
+        """
         ids = sorted((self._folder / "wnids.txt").read_text(encoding="utf-8").split())
         label_of = {name: label for label, name in enumerate(ids)}
         if split == "train":
@@ -66,7 +69,7 @@ class TinyImageNet:
         return [label_of[class_of[file.name]] for file in files]
 
     def _unpack(self) -> None:
-        """The folder appears whole or not at all."""
+        """Unpacks the archive. The folder appears whole or not at all."""
         archive = read_or_download(self._folder.with_suffix(".zip"), _URL, _MD5)
         self._folder.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=self._folder.parent, prefix=".") as scratch:

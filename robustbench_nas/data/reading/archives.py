@@ -218,7 +218,10 @@ def _read(path: Path) -> dict[str, np.ndarray]:
 
 
 def _read_npz(archive: np.lib.npyio.NpzFile) -> dict[str, np.ndarray]:
-    """An array of objects, such as the classes' names, cannot be read. It matters only if it is needed."""
+    """Reads the archive's arrays.
+
+    An array of objects, such as the classes' names, cannot be read. It matters only if it is needed.
+    """
     usual = {*_USUAL_PAIRS, *_USUAL_PAIRS.values()}
     arrays = {}
     for name in archive.files:

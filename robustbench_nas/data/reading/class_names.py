@@ -32,7 +32,7 @@ _RESTRICTED = (
 class ClassLabels:
     rule: Labelling | Literal["listed"]
     label_of: dict[str, int]
-    """It leaves out the names that the rule has no class for."""
+    """The label of each name, without the names that the rule has no class for."""
     classes: int
     warnings: list[Caveat] = field(default_factory=list)
     unknown_order: str = ""
@@ -40,7 +40,10 @@ class ClassLabels:
 
 
 def label_classes(names: Sequence[str], rule: Labelling, first_label: int = 0) -> ClassLabels:
-    """`names` are sorted. `first_label` is the number that stands for class 0, if they are numbers."""
+    """Gives each class its label.
+
+    `names` are sorted. `first_label` is the number that stands for class 0, if they are numbers.
+    """
     if rule == "auto":
         return _guessed(names)
     if rule == "restricted":
@@ -63,7 +66,7 @@ def label_classes(names: Sequence[str], rule: Labelling, first_label: int = 0) -
 
 
 def whole_number(name: str) -> int | None:
-    """Spreadsheets, pandas and NumPy write the class 3 as 3,0 or 3.0 or 3e+00."""
+    """Parses a class's number. Spreadsheets, pandas and NumPy write the class 3 as 3,0 or 3.0 or 3e+00."""
     if not re.fullmatch(r"\d{1,40}([.,]\d*)?(e[+-]\d\d?)?", name, re.IGNORECASE):
         return None
     number = Decimal(name.replace(",", "."))
@@ -86,7 +89,7 @@ def _numbered(names: Sequence[str], first_label: int) -> ClassLabels:
 
 
 def listed_classes(names: Sequence[str], file: Path) -> ClassLabels:
-    """`file` has one class on each line, in the order of the model's outputs."""
+    """Labels the classes by a list. `file` has one class a line, in the order of the model's outputs."""
     listed = [line.strip() for line in read_lines(file)]
     for name in names:
         if listed.count(name) != 1:

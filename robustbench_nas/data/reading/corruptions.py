@@ -60,7 +60,7 @@ class Corruptions:
         )
 
     def load(self, kind: str, severity: int, limit: int | None) -> Images:
-        """`severity` is from 1 to 5."""
+        """Loads one kind of corruption. `severity` is from 1 to 5."""
         place, info = self.kinds[kind], self._info
         try:
             images = (
@@ -103,7 +103,10 @@ class Corruptions:
 
 
 def _severities(folder: Path, pattern: str) -> list[Path]:
-    """A class may be called 1 too, but then its parent is a severity."""
+    """Finds the folders that stand for severities.
+
+    A class may be called 1 too, but then its parent is a severity.
+    """
     return [path for path in folder.glob(pattern) if path.is_dir() and not path.parent.name.isdecimal()]
 
 

@@ -140,7 +140,7 @@ def choose_decoder(
 
 
 def eight_bit(image: Image.Image, source: object, bits: int = 16) -> Image.Image:
-    """Pillow's own conversion clips deeper pixels at 255."""
+    """Converts an image to 8 bits. Pillow's own conversion clips deeper pixels at 255."""
     if _is_deep(image):
         return Image.fromarray(
             (in_unit_range(np.asarray(image), bits, source) * 255).round().astype(np.uint8)
@@ -164,7 +164,7 @@ def _check_resizable(image: Image.Image, path: Path, shorter: int) -> None:
 
 
 def _central_square(image: Image.Image, side: int, crop: float, interpolation: Interpolation) -> Image.Image:
-    """It gives exactly what torchvision's Resize and CenterCrop give, without its slow import."""
+    """Gives exactly what torchvision's Resize and CenterCrop give, without its slow import."""
     shorter = round(side / crop)
     width, height = (shorter * length // min(image.size) for length in image.size)
     left, top = round((width - side) / 2), round((height - side) / 2)

@@ -57,7 +57,7 @@ class ExtraImages:
         self._kept = kept if self.left_out else None
 
     def digest(self) -> str:
-        """It comes from the archive's own checksums, since hashing 150 GB would stall every plan."""
+        """Hashes the archive's own checksums, since hashing 150 GB would stall every plan."""
         return digest([(array.member.CRC, array.shape) for array in (self._image, self._label)])
 
     def labels_at(self, rows: Tensor) -> Tensor:

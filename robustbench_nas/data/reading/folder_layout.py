@@ -41,7 +41,7 @@ _SUFFIXES = (
 _KAGGLE = ("ILSVRC", "Data", "CLS-LOC")
 _MOST_TEXT_FILES = 20
 NO_TABLE = "folders"
-"""As `label_file`, it says that the subfolders are the classes, whatever tables lie there."""
+"""As the value of `label_file`, this says that the subfolders are the classes, whatever tables lie there."""
 
 Classes = dict[str, list[Path]]
 
@@ -82,7 +82,7 @@ class Layout:
                         )
 
     def _find_splits(self) -> dict[str, Classes]:
-        """An unlabelled test/, like ImageNet's, gives way to val/."""
+        """Finds the folder of each split. An unlabelled test/, like ImageNet's, gives way to val/."""
         inner = (self.root.joinpath(*_KAGGLE[start:]) for start in range(len(_KAGGLE)))
         top = next(filter(Path.is_dir, inner), self.root)
         subfolders = {folder.name.lower(): folder for folder in _subfolders(top)}
@@ -113,7 +113,10 @@ class Layout:
         return {"test": classes}
 
     def _classes(self, folder: Path, split: str) -> Classes:
-        """Empty folders count as classes, so that a sample keeps the full set's labels."""
+        """Lists the files of each class.
+
+        Empty folders count as classes, so that a sample keeps the full set's labels.
+        """
         classes = {subfolder.name: image_files(subfolder) for subfolder in _subfolders(folder)}
         filled = sum(map(bool, classes.values()))
         images = image_files(folder) if self.label_file or filled < 2 else []
@@ -139,7 +142,7 @@ class Layout:
         return _grouped(table.label_of)
 
     def _selected(self, classes: Classes, listed: LabelFile) -> Classes:
-        """Every class stays, so that the listed images keep their labels."""
+        """Keeps only the listed images. Every class stays, so that the listed images keep their labels."""
         self._is_file_used = True
         self._warn_of_absent(listed)
         kept = {name: [file for file in files if file in listed.label_of] for name, files in classes.items()}
@@ -176,7 +179,10 @@ class Layout:
         return tables[0] if tables else None
 
     def _text_files(self, folder: Path) -> list[Path]:
-        """A split's table may lie beside its folder, under the split's name or for all splits."""
+        """Lists the files that could hold labels.
+
+        A split's table may lie beside its folder, under the split's name or for all splits.
+        """
         if not self.finds_tables:
             return []
         files, split, real = _text_files(folder), folder.name.lower(), folder.resolve()
@@ -201,7 +207,7 @@ def _grouped(label_of: Mapping[Path, str]) -> Classes:
 
 
 def _disagrees(table: Table, names: Mapping[Path, str], label_of: Mapping[str, int]) -> bool:
-    """Whether the table could label most images, and no such column has their folders' names or numbers."""
+    """Says whether the table could label most images, with no column of their folders' names or numbers."""
     agreements = []
     for cells in map(table.cells, table.label_columns):
         # Captions and ids differ for every image, and a size is often the same for all.

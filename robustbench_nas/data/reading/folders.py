@@ -129,7 +129,7 @@ def _beside(folder: Path, written: str) -> Path:
 
 
 def _is_number(name: str) -> bool:
-    """Whether it reads like 7, or like -1 and 0.5, which are then refused."""
+    """Says whether it reads like 7, or like -1 and 0.5, which are then refused."""
     return whole_number(name) is not None or name.lstrip("-").replace(".", "", 1).isdecimal()
 
 
@@ -164,7 +164,7 @@ def _divided(splits: dict[str, Images], test_share: float, root: Path) -> dict[s
 
 
 def _images(classes: Classes, label_of: dict[str, int], decoder: Decoder) -> Images:
-    """Classes take turns, so that the first few images stand for all."""
+    """Makes one split's images. Classes take turns, so that the first few images stand for all."""
     paths = [path for files in classes.values() for path in files]
     labels = torch.tensor([label_of[name] for name, files in classes.items() for _ in files])
     return FileImages(paths, labels, decoder).subset(interleaved(labels))

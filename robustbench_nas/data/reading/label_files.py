@@ -79,7 +79,7 @@ def read_list(path: Path, images: Sequence[Path]) -> LabelFile | None:
 
 
 def _is_one_cell(line: str, image: Path) -> bool:
-    """Whether every delimiter in `line` belongs to the image's path."""
+    """Says whether every delimiter in `line` belongs to the image's path."""
     pairs = zip(reversed(line.split("/")), chain(reversed(image.parts), repeat("")), strict=False)
     return all(part in (own, image.stem) or not re.search(r"[\t;,| ]", part) for part, own in pairs)
 
@@ -159,7 +159,10 @@ class Table:
 
 
 def _check_spellings(path: Path, labels: set[str]) -> None:
-    """One class under two spellings would shift the labels of all that sort after it."""
+    """Refuses a class that is spelled in two ways.
+
+    One class under two spellings would shift the labels of all that sort after it.
+    """
     seen: dict[str, str] = {}
     for label in sorted(labels):
         plain = unicodedata.normalize("NFKC", label).casefold().rstrip(".")
@@ -200,7 +203,10 @@ class _Names:
 
 
 def _headings(above: Sequence[list[str]], name_column: int) -> list[str]:
-    """Rows above the first image may also be a title, or name images that are missing."""
+    """Finds the columns' headings.
+
+    Rows above the first image may also be a title, or name images that are missing.
+    """
     rows = [
         row
         for row in above

@@ -26,7 +26,7 @@ _REPLACED = {"NEWOBJ_EX": pickle.TUPLE2 + pickle.REDUCE, "FROZENSET": pickle.TUP
 
 
 class Stub:
-    """It stands in for an object of the class `name`, and only records what the pickle gives it."""
+    """Stands in for an object of the class `name`, and only records what the pickle gives it."""
 
     name: ClassVar[str] = ""
     arguments: tuple[Any, ...]
@@ -56,7 +56,7 @@ class Stub:
 
 
 class Rewriter:
-    """It only disassembles pickles. Nothing that they name is imported or called."""
+    """Rewrites pickles by disassembling them. Nothing that they name is imported or called."""
 
     def __init__(self) -> None:
         # The allowed globals belong to the whole process, so these must clash with nobody else's.

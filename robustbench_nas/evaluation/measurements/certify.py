@@ -92,7 +92,7 @@ def _in_pool(session: Session, graph: Graph, part: Part, batch_size: int) -> Col
 
 
 def _survives(session: Session, graph: Graph, x: Tensor, y: Tensor, generator: ImageGenerator) -> Tensor:
-    """Whether the model itself is right at a corner of each ball, and after a short attack."""
+    """Returns whether the model itself is right at a corner of each ball, and after a short attack."""
     subject, threat = session.subject, session.threat
     corner = threat.project(x + threat.eps * threat.steepest(generator.normal(*x.shape[1:])), x)
     with torch.enable_grad():
@@ -103,7 +103,7 @@ def _survives(session: Session, graph: Graph, x: Tensor, y: Tensor, generator: I
 
 @torch.no_grad()
 def _check_the_graph(session: Session, graph: Graph, x: Tensor) -> Tensor:
-    """The model's output, which must be the graph's. A graph shows only the runs that were recorded."""
+    """Returns the model's output, which must be the graph's. A graph shows only the recorded runs."""
     expected, found = session.subject.model(x), graph.values(x)[-1]
     forms = found, found.softmax(1), found.log_softmax(1)
     if all(outputs_differ(expected, form, _ROUNDING) for form in forms):

@@ -32,7 +32,9 @@ class CommonCorruptions(Measurement):
         found = Corruptions(user_path(self.folder), job.dataset, job.info)
         state = (job.saver.restore() if job.saver else None) or {"accuracy": {}, "nans": 0, "images": 0}
         for kind in [kind for kind in found.kinds if kind not in state["accuracy"]]:
-            verdicts = [session.judge(found.load(kind, level + 1, job.limit)) for level in range(SEVERITIES)]
+            verdicts = [
+                session.verdicts(found.load(kind, level + 1, job.limit)) for level in range(SEVERITIES)
+            ]
             state["accuracy"][kind] = [int(one.correct.sum()) / len(one.correct) for one in verdicts]
             state["nans"] += sum(int(one.nan.sum()) for one in verdicts)
             state["images"] = len(verdicts[0].correct)

@@ -58,7 +58,7 @@ def _in_pool(session: Session, target: Subject, part: Part, batch_size: int) -> 
         if not waiting.any():
             break
         tried = (x + stretch * (points - x)).clamp(0, 1)[waiting]
-        correct = session.subject.judge(tried, y[waiting], batch_size).correct
+        correct = session.subject.verdicts(tried, y[waiting], batch_size).correct
         sizes[waiting] = (session.threat.size(tried - x[waiting]) + rounding).masked_fill(correct, torch.inf)
         waiting = waiting & sizes.isinf()
     return {"distance": found.index_copy(0, rows, sizes.cpu())}

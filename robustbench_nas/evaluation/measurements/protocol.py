@@ -45,14 +45,14 @@ class Finding(NamedTuple):
 
 class Measurement(ABC):
     passes: ClassVar[float] = 1
-    """About how many gradient passes it takes for a test image."""
+    """The rough number of gradient passes that it takes for a test image."""
 
     def keyed(self, threat: ThreatModel) -> ThreatModel:
-        """As much of `threat` as its result depends on. Rows that agree in that share one stage."""
+        """Returns as much of `threat` as its result depends on. Rows that agree in that share one stage."""
         return threat
 
     def fingerprint(self, job: Job) -> str:
-        """A digest of the files that it reads. It refuses any that don't fit the data."""
+        """Returns a digest of the files that it reads. It refuses any that don't fit the data."""
         return ""
 
     @abstractmethod
@@ -66,7 +66,9 @@ def open_measurement(component: Component) -> Measurement:
 
 @dataclass(frozen=True)
 class _PerImage(Measurement):
-    """`function(model, x, y, threat, generator)` gives a value for each image, or a dict of such."""
+    """Measures with `function(model, x, y, threat, generator)`, which gives a value for each image, or a dict
+    of such.
+    """
 
     function: Any
     name: str
@@ -106,7 +108,7 @@ def _title(component: Component) -> str:
 
 
 def by_table_name(measurements: Iterable[Component]) -> dict[str, Component]:
-    """Each becomes a table, whose name is a file's. A number tells it from its namesakes."""
+    """Names each measurement's table, whose name is also a file's. A number tells it from its namesakes."""
     named: dict[str, Component] = {}
     for component in {one.model_dump_json(): one for one in measurements}.values():
         is_ours = component.name in _OURS

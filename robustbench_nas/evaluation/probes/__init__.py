@@ -1,1 +1,1 @@
-"""Cheap looks at a model, for whatever could make its figures wrong."""
+"""Cheap looks at a model, for whatever could make its results wrong."""

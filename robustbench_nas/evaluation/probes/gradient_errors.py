@@ -15,7 +15,7 @@ _TRIES = 3
 
 @torch.enable_grad()
 def gradient_error(model: nn.Module, x: Tensor) -> str:
-    """Why autograd fails on `model`, as it does on floor division or `x.numpy()`; else nothing.
+    """Returns why autograd fails on `model`, as it does on floor division or `x.numpy()`; else nothing.
 
     An error is the model's only if it comes every time and, in the backward pass, the model's own graph
     explains it. Any other is raised: taken for a missing gradient, it would make the model look robust.
@@ -37,7 +37,7 @@ def gradient_error(model: nn.Module, x: Tensor) -> str:
 
 
 def graph_nodes(output: Tensor) -> Iterator[Any]:
-    """The operations that autograd has recorded on the way to `output`."""
+    """Returns the operations that autograd has recorded on the way to `output`."""
     waiting, seen = [output.grad_fn], set()
     while waiting:
         if (node := waiting.pop()) is not None and node not in seen:
@@ -51,7 +51,10 @@ def has_no_derivative(node: Any) -> bool:
 
 
 def _graph_explains(error: Exception, logits: Tensor) -> bool:
-    """No kernel runs here, so the state of the device cannot change the answer."""
+    """Says whether the graph alone explains `error`.
+
+    No kernel runs, so the device's state cannot change the answer.
+    """
     if any(has_no_derivative(node) or _lost_its_tensors(node) for node in graph_nodes(logits)):
         return True
     # The model's own backward function may refuse. On a GPU it may also just have met the device's error.
@@ -61,7 +64,7 @@ def _graph_explains(error: Exception, logits: Tensor) -> bool:
 
 
 def _lost_its_tensors(node: Any) -> bool:
-    """Whether the model has overwritten or freed what `node` saved for the backward pass."""
+    """Says whether the model has overwritten or freed what `node` saved for the backward pass."""
     try:
         all_saved(node)
     except RuntimeError:

@@ -21,9 +21,9 @@ from robustbench_nas.evaluation.session import Session
 from robustbench_nas.evaluation.subject import VOTING_PASSES, Subject, Traits, nan_caveats, noise_of
 
 _PROBED_IMAGES, _PROBED_STEPS = 32, 5
-_FEWEST_SCREENED, _SCREENED_SHARE = 2, 1 / 16
-_MISLED_SHARE = 0.2  # Gradients that are pure noise give 0.5.
-_UNBOUNDED_SHARE = 0.25
+_FEWEST_SCREENED, _SCREENED_FRACTION = 2, 1 / 16
+_MISLED_FRACTION = 0.2  # Gradients that are pure noise give 0.5.
+_UNBOUNDED_FRACTION = 0.25
 _SATURATED_LEAD = 100  # In float32, exp(-104) is zero.
 _STANDARD_ERRORS, _CIFAR_IMAGES, _ROUNDING = 4, 10_000, 0.002
 _ANY_IMAGE = ThreatModel(norm="linf", eps=1.0)
@@ -43,7 +43,7 @@ _STATEFUL = Code.STATEFUL_MODEL(
 )
 _BATCH_DEPENDENT = Code.BATCH_DEPENDENT(
     "An image's output depends on the other images in its batch, as with batch norm that keeps no "
-    "running statistics. Every figure depends on how the images were batched.",
+    "running statistics. Every result depends on how the images were batched.",
 )
 
 
@@ -51,7 +51,7 @@ class _Signs(NamedTuple):
     """What the probes find for each image."""
 
     lead: Tensor
-    """By how much the true class is ahead."""
+    """The lead of the true class over the others."""
     zero: Tensor
     nan: Tensor
     misled: Tensor
@@ -98,7 +98,7 @@ def _published_caveats(session: Session) -> list[Caveat]:
     if entry is None:
         return []
     found, published = float(session.clean.correct.double().mean()), entry.clean / 100
-    # The images are drawn from the very set of the published figure, so with all of them no chance is left.
+    # The images are drawn from the very set of the published result, so with all of them no chance is left.
     variance = published * (1 - published) * max(0, 1 / len(session.images) - 1 / _CIFAR_IMAGES)
     if abs(found - published) <= _STANDARD_ERRORS * variance**0.5 + max(_ROUNDING, 1 / len(session.images)):
         return []
@@ -130,7 +130,7 @@ def _probe(session: Session) -> list[Caveat]:
     if not len(rows):
         return []
     fit, traits = session.batch.fit, session.subject.traits
-    few = rows[: max(_FEWEST_SCREENED, int(_SCREENED_SHARE * len(session.images)))]
+    few = rows[: max(_FEWEST_SCREENED, int(_SCREENED_FRACTION * len(session.images)))]
     may_screen = session.device.type == "cpu" and len(few) < len(rows)
     if may_screen and not fit(partial(_has_faulty_gradients, session, rows[len(few) :])):
         signs = fit(partial(_signs, session, few, 1))
@@ -184,7 +184,7 @@ def _caveats(traits: Traits, signs: _Signs) -> list[Caveat]:
             f"The model's gradient is NaN or infinite at {among(nan)}. {overstated}",
         ),
         Code.MISLEADING_GRADIENTS: (
-            misled.sum() > max(1, _MISLED_SHARE * len(lead)) and not traits.is_random,
+            misled.sum() > max(1, _MISLED_FRACTION * len(lead)) and not traits.is_random,
             f"At {among(misled)}, going against the gradient does more harm than following it. {overstated}",
         ),
         Code.SATURATED_LOGITS: (
@@ -193,7 +193,7 @@ def _caveats(traits: Traits, signs: _Signs) -> list[Caveat]:
             "rounds to zero. Attacks that use it overstate robustness; go by cascade or cw.",
         ),
         Code.ROBUST_AT_HUGE_EPS: (
-            unbroken.sum() > max(1, _UNBOUNDED_SHARE * len(lead)),
+            unbroken.sum() > max(1, _UNBOUNDED_FRACTION * len(lead)),
             f"{among(unbroken)} stay correct under PGD even when it may replace the whole image. "
             "The model's gradients mislead attacks, or it ignores its input.",
         ),
@@ -212,4 +212,4 @@ def _measure(
     with torch.no_grad():
         lead, misled = -loss(x), loss(threat.project(2 * x - uphill, x)) > loss(uphill)
     anywhere = MarginPGD(steps=10)(subject, x, y, _ANY_IMAGE, generator)
-    return _Signs(lead, zero, nan, misled, subject.judge(anywhere, y, len(x)).correct)
+    return _Signs(lead, zero, nan, misled, subject.verdicts(anywhere, y, len(x)).correct)

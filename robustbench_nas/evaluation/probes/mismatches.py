@@ -19,7 +19,7 @@ _DOUBTFUL_ACCURACY = 0.8
 _SCREENED, _COMPARED = 8, 128
 _CLEAR_GAIN = 0.15
 _DEVIATIONS = 2.5
-_ABOVE_CHANCE = (0.1, 0.25)  # The bounds of "near", as shares of the way from chance to 100%.
+_ABOVE_CHANCE = (0.1, 0.25)  # The bounds of "near", as fractions of the way from chance to 100%.
 _IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _SAME = 0.05
 _LISTED = 20
@@ -29,7 +29,7 @@ _LISTED = 20
 class _Suspect:
     change: Callable[[Tensor], Tensor]
     condition: str
-    cure: str
+    hint: str
 
 
 def mismatch_caveats(session: Session) -> list[Caveat]:
@@ -53,24 +53,27 @@ def mismatch_caveats(session: Session) -> list[Caveat]:
 
 
 def _is_near_chance(predicted: Tensor, labels: Tensor, accuracy: float) -> bool:
-    """Chance is what the same answers would score in a random order."""
+    """Says whether the accuracy is near chance.
+
+    Chance is what the same answers would score in a random order.
+    """
     classes = int(max(predicted.max(), labels.max())) + 1
     chance = (
         float(predicted.bincount(minlength=classes) @ labels.bincount(minlength=classes)) / len(labels) ** 2
     )
     noise = _DEVIATIONS * sqrt(chance * (1 - chance) / len(labels))
-    least, most = (share * (1 - chance) for share in _ABOVE_CHANCE)
+    least, most = (fraction * (1 - chance) for fraction in _ABOVE_CHANCE)
     return accuracy < chance + min(max(noise, least), most)
 
 
 def _label_cause(predicted: Tensor, labels: Tensor, accuracy: float) -> str:
     reordered = _correct_if_reordered(predicted, labels)
-    for shift, cure in ((1, "Add 1 to the labels"), (-1, "Subtract 1 from the labels")):
+    for shift, hint in ((1, "Add 1 to the labels"), (-1, "Subtract 1 from the labels")):
         shifted = predicted == labels + shift
         if _is_clear_gain(shifted, accuracy) and shifted.sum() >= reordered.sum() - 0.02 * len(labels):
             return (
                 f"It would be {shifted.float().mean():.0%} with labels that are off by one, as when one side "
-                f"has a background class. {cure}."
+                f"has a background class. {hint}."
             )
     if not (_is_clear_gain(reordered, accuracy) and reordered.float().mean() > 0.5):
         return ""
@@ -84,7 +87,10 @@ def _label_cause(predicted: Tensor, labels: Tensor, accuracy: float) -> str:
 
 
 def _correct_if_reordered(predicted: Tensor, labels: Tensor) -> Tensor:
-    """Each half of the images says what the other half's labels should be, so none vouches for itself."""
+    """Tests whether the labels are merely in another order.
+
+    Each half of the images says what the other half's labels should be, so none vouches for itself.
+    """
     by_label = labels.argsort(stable=True)
     halves = by_label[::2], by_label[1::2]
     hits = []
@@ -96,7 +102,7 @@ def _correct_if_reordered(predicted: Tensor, labels: Tensor) -> Tensor:
 
 
 def _usual_answers(predicted: Tensor, labels: Tensor) -> dict[int, int]:
-    """The model's commonest answer for each label. No two labels get the same one."""
+    """Returns the model's commonest answer for each label. No two labels get the same one."""
     pairs, counts = torch.stack([labels, predicted], 1).unique(dim=0, return_counts=True)
     answers: dict[int, int] = {}
     taken = set()
@@ -113,7 +119,7 @@ def _is_clear_gain(correct: Tensor, accuracy: float) -> bool:
 
 
 def _input_cause(session: Session, near_chance: bool) -> str:
-    """Unless accuracy is near chance, a suspect must first cure half of a few misclassified images."""
+    """Unless accuracy is near chance, a suspect must first correct half of a few misclassified images."""
     correct = session.clean.correct
     wrong, rows = (~correct).nonzero()[:_SCREENED, 0], torch.arange(min(len(correct), _COMPARED))
     suspects = list(_suspects(session, session.images.batch(rows, session.device)))
@@ -121,18 +127,17 @@ def _input_cause(session: Session, near_chance: bool) -> str:
         suspects = [s for s in suspects if _correct_with(session, s.change, wrong).float().mean() >= 0.5]
     results = [(_correct_with(session, suspect.change, rows), suspect) for suspect in suspects]
     if results:
-        cured, suspect = max(results, key=lambda result: int(result[0].sum()))
-        if _is_clear_gain(cured, float(correct[rows].float().mean())):
-            return (
-                f"It is {cured.float().mean():.0%} on {len(rows)} images {suspect.condition}. {suspect.cure}"
-            )
+        corrected, suspect = max(results, key=lambda result: int(result[0].sum()))
+        if _is_clear_gain(corrected, float(correct[rows].float().mean())):
+            accuracy = corrected.float().mean()
+            return f"It is {accuracy:.0%} on {len(rows)} images {suspect.condition}. {suspect.hint}"
     return ""
 
 
 def _correct_with(session: Session, change: Callable[[Tensor], Tensor], rows: Tensor) -> Tensor:
     x, y = change(session.images.batch(rows, session.device)), session.images.labels[rows].to(session.device)
     try:
-        return session.batch.fit(lambda size: session.subject.judge(x, y, size)).correct.cpu()
+        return session.batch.fit(lambda size: session.subject.verdicts(x, y, size)).correct.cpu()
     except (AssertionError, ValueError):  # The model checks the range of its pixels.
         return torch.zeros(len(rows), dtype=torch.bool)
 
@@ -170,13 +175,13 @@ def _without_normalisation(session: Session) -> _Suspect:
 
 
 def _unnormalised(session: Session, x: Tensor) -> Tensor:
-    """The images that reach the network as `x`, after the normalisation that the user has given."""
+    """Returns the images that reach the network as `x`, after the normalisation that the user has given."""
     model = session.model
     return x * model.std + model.mean if isinstance(model, Normalized) else x
 
 
 def _normalised_twice(session: Session) -> Caveat | None:
-    """Whether the network shifts and scales its input further, and is no worse with that alone."""
+    """Says whether the network shifts and scales its input further, and is no worse with that alone."""
     model = session.model
     if not isinstance(model, Normalized):
         return None
@@ -196,6 +201,6 @@ def _normalised_twice(session: Session) -> Caveat | None:
     message = (
         f"The model normalises its input itself, after the mean and std that were given. Clean accuracy on "
         f"{len(rows)} images is {with_it.float().mean():.0%} with them and {without.float().mean():.0%} "
-        f"without. {suspect.cure}"
+        f"without. {suspect.hint}"
     )
     return Code.NORMALISED_TWICE(message)

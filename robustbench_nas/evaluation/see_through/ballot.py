@@ -21,7 +21,7 @@ from robustbench_nas.runtime.batches import filled
 _UNUSUAL_BATCH, _PLANTED_AT_ONCE = 17, 251
 _MIDDLE = 4  # Voters share the middle place if they are within about the inverse of this.
 _MOST_PASSES = 400
-_SOFTNESS = 0.5  # As a share of the usual lead of the best class.
+_SOFTNESS = 0.5  # As a fraction of the usual lead of the best class.
 
 
 class Selections(TorchFunctionMode):
@@ -63,7 +63,10 @@ class Ballot:
     """How many each selection has."""
 
     def logits(self, tables: Sequence[Tensor]) -> Tensor:
-        """A class wins when most voters are for it, so it scores what the middle voters give it."""
+        """Turns the votes into logits.
+
+        A class wins when most voters are for it, so it scores what the middle voters give it.
+        """
         scores = torch.cat(list(tables), 1) / self.temperature
         owners, shape = self.class_of.to(scores.device).expand_as(scores), (*scores.shape[:2], self.classes)
         # A class without entries stays just behind all others.
@@ -88,7 +91,7 @@ class Ballot:
 
 @torch.no_grad()
 def find_ballot(model: nn.Module, x: Tensor) -> Ballot | None:
-    """None unless the model's last selections decide its answer."""
+    """Finds the vote that the model takes. Returns None unless its last selections decide its answer."""
     size = batch_size_for(model, _UNUSUAL_BATCH)
     x = filled(x, size)
     with Selections(size) as seen:
@@ -115,7 +118,10 @@ def find_ballot(model: nn.Module, x: Tensor) -> Ballot | None:
 
 
 def _classes_of(model: nn.Module, x: Tensor, entries: int) -> Tensor | None:
-    """None if the answer follows the image, and not the planted winner."""
+    """Finds the class of each entry.
+
+    Returns None if the answer follows the image, and not the planted winner.
+    """
 
     def answers(images: Tensor, winners: Tensor) -> Tensor:
         with Selections(len(x), entries, filled(winners, len(x))):

@@ -41,7 +41,7 @@ class _Gradient:
 
 
 def standing_in(subject: Subject, remedies: Remedies) -> Subject:
-    """`subject` with `remedies`."""
+    """Returns the model under test with `remedies` applied to its gradients."""
     if not remedies:
         return subject
     traits = replace(
@@ -53,7 +53,10 @@ def standing_in(subject: Subject, remedies: Remedies) -> Subject:
 
 
 def choose_remedies(subject: Subject, x: Tensor, threat: ThreatModel) -> Remedies:
-    """None for a sound model, which this costs three passes of a few images."""
+    """Chooses how to get past masked gradients.
+
+    A sound model needs nothing, which three passes of a few images show.
+    """
     own = Remedies(logits=find_logits(subject.model, batch_for(subject.model, x)))
     error = subject.traits.gradient_error
     found = _Gradient(is_dead=True) if error else _gradient(subject, own, x)
@@ -90,7 +93,7 @@ def choose_remedies(subject: Subject, x: Tensor, threat: ThreatModel) -> Remedie
 def _options(
     own: Remedies, exits: dict[Site, Exit], size: torch.Size, try_reconnecting: bool, selects: bool
 ) -> Iterator[Remedies]:
-    """Of those that prove equally good, the first is taken."""
+    """Lists the remedies to try. Of those that prove equally good, the first is taken."""
     faulty = {site: end.bridge for site, end in exits.items() if not end.is_linear}
     # A tensor of another size may have been cropped or padded, where a bridge takes it for resized.
     same_size = {site: bridge for site, bridge in faulty.items() if bridge.size == size}
@@ -103,7 +106,7 @@ def _options(
 
 
 def _gradient(subject: Subject, remedies: Remedies, x: Tensor) -> _Gradient:
-    """It is taken with steps passing gradients, at two faded images with some pixels set to 0 and 1."""
+    """Examines the gradient, with steps passing it on, at two faded images with some pixels at 0 and 1."""
     x = batch_for(subject.model, 0.2 + 0.6 * x[:2])
     draws = torch.rand(x.shape, generator=torch.Generator().manual_seed(0)).to(x.device)
     black, white = draws < _AT_EACH_BOUND, draws > 1 - _AT_EACH_BOUND
@@ -115,15 +118,15 @@ def _gradient(subject: Subject, remedies: Remedies, x: Tensor) -> _Gradient:
     has_steps, squash = pass_through_steps(output), find_squash(output)
     (gradient,) = torch.autograd.grad(margin(output, output.argmax(1)).sum(), point, materialize_grads=True)
     alive = (gradient != 0) & gradient.isfinite()
-    share = float(alive[~black & ~white].float().mean())
+    fraction = float(alive[~black & ~white].float().mean())
     dies = any(
-        share * int(bound.sum()) >= _LEAST_EXPECTED and not alive[bound].any() for bound in (black, white)
+        fraction * int(bound.sum()) >= _LEAST_EXPECTED and not alive[bound].any() for bound in (black, white)
     )
-    return _Gradient(not share > 0, dies, has_steps, squash)
+    return _Gradient(not fraction > 0, dies, has_steps, squash)
 
 
 def _gain(subject: Subject, remedies: Remedies, x: Tensor, threat: ThreatModel) -> float:
-    """By how much a short attack with `remedies` moves the images toward another class."""
+    """Returns by how much a short attack with `remedies` moves the images toward another class."""
     stand_in = standing_in(subject, remedies)
     with seeded_globals(0, x.device), torch.no_grad():
         clean = stand_in(x)

@@ -15,7 +15,7 @@ from torch.nn import functional as F
 from robustbench_nas.evaluation.see_through.gaps import as_if, leaves_torch
 from robustbench_nas.evaluation.see_through.sites import Site, SiteMode
 
-_EXPLAINED = 0.3  # The share of a tensor's variance that the image must explain.
+_EXPLAINED = 0.3  # The fraction of a tensor's variance that the image must explain.
 _NEGLIGIBLE = 0.1  # A channel with less weight than this, beside the main one, is noise in the fit.
 _PATCH = 4
 _ROUNDING = 1e-2
@@ -90,7 +90,7 @@ class _Exits(SiteMode):
 
 
 def find_exits(model: Callable[[Tensor], Tensor], like: Tensor, differentiable: bool) -> dict[Site, Exit]:
-    """The ends of the model's preprocessing, for images like those of `like`."""
+    """Returns the ends of the model's preprocessing, for images like those of `like`."""
     x = made_up_images(like).requires_grad_(differentiable)
     with torch.set_grad_enabled(differentiable), _Exits(x) as exits:
         model(x)
@@ -109,7 +109,7 @@ def made_up_images(like: Tensor) -> Tensor:
 
 
 def fit_bridge(x: Tensor, tensor: Tensor) -> Bridge | None:
-    """The least-squares fit, if it is a good one."""
+    """Returns the least-squares fit, if it is a good one."""
     inputs, outputs = (
         images.detach().cpu().double().transpose(0, 1).flatten(1)
         for images in (_resized(x.detach(), tensor.shape[2:]), tensor)

@@ -40,7 +40,7 @@ def pass_through_steps(output: Tensor) -> bool:
 
 
 def straight(divisor: Any, own: tuple[Any, ...], incoming: tuple[Any, ...]) -> tuple[Any, ...]:
-    """A hook for a node of the graph, which passes the incoming gradient on in place of the node's own."""
+    """Passes the incoming gradient on in place of the node's own, as a hook for a node of the graph."""
     return own if own[0] is None or incoming[0] is None else (incoming[0] / divisor, *own[1:])
 
 
@@ -49,7 +49,7 @@ def leaves_torch(function: Callable[..., Any]) -> bool:
 
 
 def as_if(value: Tensor, route: Tensor) -> Tensor:
-    """`value`, sharing its memory, with the gradient going to `route` instead."""
+    """Returns `value`, sharing its memory, with the gradient going to `route` instead."""
     return _AsIf.apply(route, [value])
 
 
@@ -87,7 +87,7 @@ class GapFinder(TorchFunctionMode):
 
 
 class Reconnected(TorchFunctionMode):
-    """Autograd stays on, and `detach` does nothing.
+    """In this mode autograd stays on, and `detach` does nothing.
 
     Where values leave autograd as integers or arrays, the next tensor of their shape that has no gradient
     takes theirs, scaled by how much it follows them.

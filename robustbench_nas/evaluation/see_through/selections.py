@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-_SOFTNESS = 0.1  # As a share of the deviation of what is compared.
-_LEAST_JUMP = 0.1  # As a share of the usual gap between the two sides.
+_SOFTNESS = 0.1  # As a fraction of the deviation of what is compared.
+_LEAST_JUMP = 0.1  # As a fraction of the usual gap between the two sides.
 _SIGNS = {
     "gt": 1,
     "ge": 1,
@@ -38,7 +38,9 @@ def name_of(function: Any) -> str:
 
 
 def selection_in(function: Any, args: Any, kwargs: dict[str, Any], result: Any) -> Selection | None:
-    """If the call gave the indices of the highest or lowest entries along one dimension."""
+    """Describes the selection, if the call gave the indices of the highest or lowest entries along one
+    dimension.
+    """
     name, source = name_of(function), args[0] if args else None
     if not (isinstance(source, Tensor) and source.is_floating_point()):
         return None
@@ -85,7 +87,7 @@ class Softened(TorchFunctionMode):
         return result
 
     def _soft(self, name: str, args: Any, result: Tensor) -> Tensor | None:
-        """A tensor whose gradient is what the selection adds to that of `result`."""
+        """Returns a tensor whose gradient is what the selection adds to that of `result`."""
         for place, arg in enumerate(args):
             if id(arg) in self._masks:
                 jump = _jump(name, [*args[:place], *args[place + 1 :]], is_first=place == 0)
@@ -95,7 +97,7 @@ class Softened(TorchFunctionMode):
         return None
 
     def across(self, step: Tensor, jump: Tensor | float) -> Tensor:
-        """The result changes by `jump` where `step` goes from 0 to 1."""
+        """Returns the soft part of a result that changes by `jump` where `step` goes from 0 to 1."""
         return step * jump
 
     def _selected(self, name: str, args: Any, result: Tensor, selection: Selection) -> Tensor | None:
@@ -111,12 +113,12 @@ class Softened(TorchFunctionMode):
             return self.across(_step(scores - least), scores.detach() if is_values else 1)
         if indices.dim() != scores.dim() - 1:
             return None
-        shares = (scores / (_SOFTNESS * _deviation(scores))).softmax(dim).movedim(dim, -1)
+        fractions = (scores / (_SOFTNESS * _deviation(scores))).softmax(dim).movedim(dim, -1)
         if name == "one_hot":
-            return functional.pad(self.across(shares, 1), (0, result.shape[-1] - shares.shape[-1]))
+            return functional.pad(self.across(fractions, 1), (0, result.shape[-1] - fractions.shape[-1]))
         table = args[0] if name == "getitem" else args[1] if name == "embedding" else None
-        if isinstance(table, Tensor) and table.is_floating_point() and len(table) == shares.shape[-1]:
-            return torch.tensordot(self.across(shares, 1), _fixed(table).to(shares), 1)
+        if isinstance(table, Tensor) and table.is_floating_point() and len(table) == fractions.shape[-1]:
+            return torch.tensordot(self.across(fractions, 1), _fixed(table).to(fractions), 1)
         return None
 
 
@@ -136,7 +138,7 @@ class JumpFinder(Softened):
 
 
 def _jump(name: str, others: list[Any], *, is_first: bool) -> Any:
-    """What a call on a mask and `others` gives where the mask is set, less what it gives elsewhere."""
+    """Returns what a call on a mask and `others` gives where the mask is set, less its result elsewhere."""
     if name in _CASTS and is_first:
         return 1
     if name in ("mul", "rmul") and len(others) == 1:
@@ -151,7 +153,7 @@ def _step(lead: Tensor) -> Tensor:
 
 
 def _deviation(values: Tensor) -> Tensor:
-    """Each image's own, so that its gradient does not depend on its batch."""
+    """Returns each image's own deviation, so that its gradient does not depend on its batch."""
     plain = values.detach().nan_to_num(0, 0, 0)
     if plain.dim() < 2 or plain[0].numel() < 2:
         return plain.new_ones(())

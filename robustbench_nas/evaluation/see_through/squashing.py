@@ -27,7 +27,7 @@ _SQUASHES: dict[str, tuple[float, Callable[[Tensor], Tensor]]] = {
 
 
 def find_squash(output: Tensor) -> str:
-    """The name of the node that keeps `output` in a narrow range, or nothing."""
+    """Returns the name of the node that keeps `output` in a narrow range, or nothing."""
     for name, (least, _) in _SQUASHES.items():
         if output.min() >= least and output.max() <= 1 and _nodes(output, name):
             return name
@@ -35,7 +35,7 @@ def find_squash(output: Tensor) -> str:
 
 
 def unsquashed(output: Tensor, name: str) -> Tensor:
-    """The values and the gradient from before the nodes called `name`."""
+    """Returns the values and the gradient from before the nodes called `name`."""
     logits = agreeing(_SQUASHES[name][1](output.detach()), output)
     for node in _nodes(output, name):
         node.register_hook(partial(straight, 1))

@@ -65,7 +65,7 @@ def seen_through(stand_in: str) -> Caveat:
 
 
 class StandIn(nn.Module):
-    """It runs `model`, and picks the class that `model` picks."""
+    """Runs `model`, and picks the class that `model` picks."""
 
     def __init__(self, model: nn.Module, remedies: Remedies) -> None:
         super().__init__()
@@ -113,7 +113,7 @@ class StandIn(nn.Module):
 
 
 def batch_for(model: nn.Module, x: Tensor) -> Tensor:
-    """`x` at a size that `model` takes in one call, and at which the batch shows in a tensor's shape."""
+    """Returns `x` at a size that `model` takes in one call, and at which the batch shows in shapes."""
     size = batch_size_for(model, max(2, len(x)))
     return x if len(x) == size else filled(x, size)
 

@@ -52,7 +52,7 @@ class Scores(SiteMode):
 
 @torch.no_grad()
 def find_logits(model: nn.Module, x: Tensor) -> Site | None:
-    """Where `model` has its logits. None if it returns them, or if they cannot be found."""
+    """Returns where `model` has its logits. None if it returns them, or if they cannot be found."""
     with Scores(len(x)) as scores:
         output = model(x)
     tables: list[tuple[Site | None, Tensor]] = [*scores.found.items(), (None, output)]
@@ -70,14 +70,14 @@ def find_logits(model: nn.Module, x: Tensor) -> Site | None:
 
 
 def agreeing(logits: Tensor, output: Tensor) -> Tensor:
-    """`logits`, with the class that `output` picks put just ahead. A tie can make them differ."""
+    """Returns `logits`, with the class that `output` picks put just ahead. A tie can make them differ."""
     picked = output.argmax(1, keepdim=True) == torch.arange(logits.shape[1], device=logits.device)
     behind = logits.detach().amax(1, keepdim=True) - logits.detach()
     return logits + torch.where(picked & (behind > 0), behind + _LEAD, 0)
 
 
 def is_top(output: Tensor, classes: Tensor) -> Tensor:
-    """Whether no other class is ahead of each of `classes`."""
+    """Says whether no other class is ahead of each of `classes`."""
     inside = classes < output.shape[1]
     return inside & ~(output.gather(1, (classes * inside)[:, None]) < output).any(1)
 
@@ -93,7 +93,9 @@ def _is_usable_scale(table: Tensor, scaled: Tensor) -> bool:
 
 
 def differs_in_scale_only(table: Tensor, other: Tensor) -> bool:
-    """Apart from a shift of each row, and from further columns of `other`."""
+    """Says whether the tables differ only in scale, apart from a shift of each row and further columns of
+    `other`.
+    """
     if other.shape[1] < table.shape[1]:
         return False
     first, second = (part - part.mean(1, keepdim=True) for part in (table, other[:, : table.shape[1]]))
@@ -101,7 +103,10 @@ def differs_in_scale_only(table: Tensor, other: Tensor) -> bool:
 
 
 def _decides(model: nn.Module, x: Tensor, site: Site, table: Tensor) -> bool:
-    """Whether the model's answer follows made-up values at `site`. Tiny ones lose to any other influence."""
+    """Says whether the model's answer follows made-up values at `site`.
+
+    Tiny ones lose to any other influence.
+    """
     width = torch.Size(site[1]).numel()
     values = torch.randn(_PLANTED_ROWS, width, generator=torch.Generator().manual_seed(0))
     values *= _spread(table) * torch.tensor(_PLANTED_SCALES).repeat(_PLANTED_ROWS)[:_PLANTED_ROWS, None]

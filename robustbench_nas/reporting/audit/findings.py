@@ -1,4 +1,4 @@
-"""An audit's figures for each scorer, and a verdict in words."""
+"""An audit's results for each scorer, and a verdict in words."""
 
 import math
 from collections import Counter
@@ -16,7 +16,7 @@ Truth = Literal["loss", "robust", "clean"]
 BASELINES = ("parameters", "multiply-adds")
 GOOD_TAU, FAIR_COST, LOW_CEILING = 0.5, 1 / 3, 0.3
 _RUNAWAY_LOSS = 1000  # A few images can send a network's logits, and so its mean loss, into the millions.
-_SAFE_REGRET = 0.25  # This is a share of a random third's regret.
+_SAFE_REGRET = 0.25  # This is a fraction of a random third's regret.
 
 
 class Scores(NamedTuple):
@@ -36,7 +36,7 @@ class ScorerFindings(Frozen):
     regret_of_top_third: float
     seconds: float
     cost_share: float | None
-    """Its time over a final training's. It is None if the two ran on unlike hardware."""
+    """The scorer's time over a final training's, or None if the two ran on unlike hardware."""
     verdict: str = ""
     scores: tuple[float, ...]
 
@@ -99,7 +99,9 @@ def audit(sample: TrainedSample, scored: Mapping[str, Scores], objective: Truth,
     overall = _overall(rows, ceiling)
     if len(set(merit)) == 1:
         verdicts = ["nothing to rank"] * len(rows)
-        overall = "Every network ended alike, so no scorer can be judged. Train for longer, or rank by loss."
+        overall = (
+            "Every network ended alike, so no scorer can be evaluated. Train for longer, or rank by loss."
+        )
     warned = Counter(code for network in networks for code in network.warnings)
     return Audit(
         command=command,

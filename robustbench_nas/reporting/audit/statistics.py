@@ -12,7 +12,7 @@ _Z = NormalDist().inv_cdf((1 + CONFIDENCE) / 2)
 
 
 def rank_correlation(scores: Sequence[float], truth: Sequence[float]) -> float | None:
-    """Kendall's tau-b. It is None if either side is constant."""
+    """Returns kendall's tau-b. It is None if either side is constant."""
     from scipy.stats import kendalltau  # It is slow to import.
 
     if len(set(scores)) < 2 or len(set(truth)) < 2:
@@ -21,7 +21,9 @@ def rank_correlation(scores: Sequence[float], truth: Sequence[float]) -> float |
 
 
 def correlation_interval(tau: float, networks: int) -> tuple[float, float]:
-    """Fisher's transformation, with the variance that Fieller, Hartley and Pearson (1957) give for tau."""
+    """Finds tau's interval by Fisher's transformation, with the variance of Fieller, Hartley and Pearson
+    (1957).
+    """
     # A perfect order is taken for one that is half a swap short, or its interval would have no width.
     limit = 1 - 2 / (networks * (networks - 1))
     centre, margin = math.atanh(max(-limit, min(tau, limit))), _Z * math.sqrt(0.437 / (networks - 4))
@@ -29,7 +31,8 @@ def correlation_interval(tau: float, networks: int) -> tuple[float, float]:
 
 
 def noise_ceiling(outcomes: Sequence[Sequence[float]]) -> float | None:
-    """The tau that a scorer which knew each network's true merit would get against the means of these seeds.
+    """Returns the tau that a scorer which knew each network's true merit would get against the means of these
+    seeds.
 
     It takes merit and noise to be normal on some scale, and is None with one seed.
     """
@@ -47,7 +50,10 @@ def noise_ceiling(outcomes: Sequence[Sequence[float]]) -> float | None:
 
 
 def regret(scores: Sequence[float], truth: Sequence[float], picks: int) -> float:
-    """How far the best of the `picks` top-scored networks is below the best of all. Ties are drawn fairly."""
+    """Returns how far the best of the `picks` top-scored networks is below the best of all.
+
+    Ties are drawn fairly.
+    """
     score, merit = np.array(scores), np.array(truth, float)
     cut = np.sort(score)[-picks]
     sure, tied = merit[score > cut], np.sort(merit[score == cut])

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from robustbench_nas.reporting.details.judged import Arrays, JudgedRow, once
+from robustbench_nas.reporting.details.evaluated import Arrays, EvaluatedRow, once
 from robustbench_nas.reporting.details.table import Curve, DetailRow, DetailTable, Quantity
 from robustbench_nas.reporting.results.statistic import Missing, Statistic
 from robustbench_nas.reporting.tables.legend import heading
@@ -19,7 +19,7 @@ _COLUMNS = (
 _LISTED_IMAGES = 12
 
 
-def comparison_table(rows: list[JudgedRow]) -> DetailTable:
+def comparison_table(rows: list[EvaluatedRow]) -> DetailTable:
     wanted = once(rows, lambda row: row.row.runs[0].counted)
     found = tuple(line for row in wanted for line in _compared(row))
     alone = [
@@ -34,14 +34,14 @@ def comparison_table(rows: list[JudgedRow]) -> DetailTable:
         columns=_COLUMNS,
         rows=found,
         notes=(
-            "The best is all the images that any of these attacks broke; shares are in percent. First seed.",
+            "The best is all the images that any of these attacks broke; its parts are in percent. First seed.",
             "Passes are means over the images that are correct when clean. Images are numbered from 0.",
             *alone,
         ),
     )
 
 
-def _compared(row: JudgedRow) -> Iterator[DetailRow]:
+def _compared(row: EvaluatedRow) -> Iterator[DetailRow]:
     run, section = row.row.runs[0], f"{row.name}, {heading(row.setting)}"
     stages = {name: row.arrays(key) for name, key in run.counted.items()}
     clean = row.results.outcomes([run.clean])
@@ -62,10 +62,10 @@ def _line(found: Arrays, attacked: np.ndarray, breakers: np.ndarray, seed: int) 
     broken = np.isfinite(passes)
     alone = np.flatnonzero(broken & (breakers == 1))
     best = np.count_nonzero(breakers)
-    share = broken.sum() / best if best else None
+    fraction = broken.sum() / best if best else None
     values = (
         broken.sum(),
-        share,
+        fraction,
         len(alone),
         found["forward"].sum() / count,
         found["backward"].sum() / count,
@@ -92,7 +92,7 @@ def _listed(images: tuple[int, ...]) -> str:
     )
 
 
-def targeted_table(rows: list[JudgedRow]) -> DetailTable:
+def targeted_table(rows: list[EvaluatedRow]) -> DetailTable:
     found = []
     for row in once(rows, lambda row: True):
         rates: dict[str, dict[int, float | Missing]] = {}

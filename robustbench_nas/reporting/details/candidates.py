@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 
 from robustbench_nas.core.results import Contest
-from robustbench_nas.reporting.details.judged import JudgedRow
+from robustbench_nas.reporting.details.evaluated import EvaluatedRow
 from robustbench_nas.reporting.details.table import DetailRow, DetailTable, Quantity
 from robustbench_nas.reporting.results.statistic import Missing, Statistic
 
 _TITLES = ("Clean", "Robust")
 
 
-def candidate_table(rows: list[JudgedRow]) -> DetailTable:
+def candidate_table(rows: list[EvaluatedRow]) -> DetailTable:
     chosen = {row.models: (row, found) for row in rows if (found := row.results.selection(row.models))}
     return DetailTable(
         name="candidates",
@@ -21,12 +21,12 @@ def candidate_table(rows: list[JudgedRow]) -> DetailTable:
         notes=(
             "Accuracy in percent with seed 0, clean and under cascade at the training's ε. No test "
             "image was used.",
-            "The best of several figures flatters its candidate. Report the winner's test figures.",
+            "The best of several results flatters its candidate. Report the winner's test results.",
         ),
     )
 
 
-def _lines(row: JudgedRow, selection: Contest) -> Iterator[DetailRow]:
+def _lines(row: EvaluatedRow, selection: Contest) -> Iterator[DetailRow]:
     name = f"{row.name} ({row.row.sweep})" if row.row.sweep and row.row.training_eps is None else row.name
     for settings, found in selection.candidates.items():
         failed = Missing(status="failed", message=found.failure)
@@ -34,7 +34,7 @@ def _lines(row: JudgedRow, selection: Contest) -> Iterator[DetailRow]:
             section=f"{name} on {row.setting.dataset}, {found.images:,} images",
             name=f"{settings} (chosen)" if settings == selection.winner else settings,
             values={
-                title: Statistic.over({0: failed if figure is None else figure})
-                for title, figure in zip(_TITLES, (found.clean, found.robust), strict=True)
+                title: Statistic.over({0: failed if result is None else result})
+                for title, result in zip(_TITLES, (found.clean, found.robust), strict=True)
             },
         )

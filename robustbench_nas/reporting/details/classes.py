@@ -5,7 +5,7 @@ from statistics import fmean
 import numpy as np
 
 from robustbench_nas.core.manifest import SeedRun
-from robustbench_nas.reporting.details.judged import JudgedRow, once, over_seeds
+from robustbench_nas.reporting.details.evaluated import EvaluatedRow, once, over_seeds
 from robustbench_nas.reporting.details.table import DetailRow, DetailTable, Quantity
 from robustbench_nas.reporting.results.statistic import Missing
 from robustbench_nas.reporting.tables.legend import heading
@@ -17,7 +17,7 @@ _Answers = tuple[np.ndarray, np.ndarray, np.ndarray]
 """Each image's label, the model's answer under attack, and whether it is robust."""
 
 
-def class_table(rows: list[JudgedRow]) -> DetailTable:
+def class_table(rows: list[EvaluatedRow]) -> DetailTable:
     wanted = once(rows, lambda row: (row.row.per_class or row.group.images.is_unequal) and row.is_attacked)
     found = list(map(_row, wanted))
     classes = dict.fromkeys(
@@ -34,14 +34,14 @@ def class_table(rows: list[JudgedRow]) -> DetailTable:
         ),
         rows=tuple(found),
         notes=(
-            "Worst-case accuracy in percent. A class has few images, so its figure is rough.",
+            "Worst-case accuracy in percent. A class has few images, so its result is rough.",
             "Balanced is the mean over the classes.",
             *["Every class is in the CSV file."] * (not is_shown),
         ),
     )
 
 
-def _row(row: JudgedRow) -> DetailRow:
+def _row(row: EvaluatedRow) -> DetailRow:
     seeds = {run.seed: _answers(row, run) for run in {run.model: run for run in row.row.runs}.values()}
     names = row.group.images.class_names
     values = {
@@ -58,8 +58,11 @@ def _row(row: JudgedRow) -> DetailRow:
     )
 
 
-def _answers(row: JudgedRow, run: SeedRun) -> _Answers | Missing:
-    """A broken image's answer is the one under the first attack that broke it."""
+def _answers(row: EvaluatedRow, run: SeedRun) -> _Answers | Missing:
+    """Reads the model's answers under attack.
+
+    A broken image's answer is the one under the first attack that broke it.
+    """
     keys, stages = row.outcomes(run), []
     for key in keys:
         if isinstance(arrays := row.arrays(key), Missing):
@@ -78,7 +81,7 @@ def _accuracies(answers: _Answers, names: tuple[str, ...]) -> dict[str, float]:
 
 
 def _title(label: int, names: tuple[str, ...]) -> str:
-    """A name that another column has too gets its label."""
+    """Names a class's column. A name that another column has too gets its label."""
     if not (name := names[label] if label < len(names) else ""):
         return str(label)
     return name if (*names, _WORST, _BALANCED).count(name) == 1 else f"{name} ({label})"

@@ -3,15 +3,20 @@
 import numpy as np
 
 from robustbench_nas.core.caveats import Code
-from robustbench_nas.reporting.details.judged import JudgedRow
+from robustbench_nas.reporting.details.evaluated import EvaluatedRow
 from robustbench_nas.reporting.details.table import Curve, DetailRow
 
 _MOST_POINTS = 400
 _CLEAR_LEAD = 0.01
 
 
-def with_curve(line: DetailRow, distances: np.ndarray, row: JudgedRow, rows: list[JudgedRow]) -> DetailRow:
-    """The attacks on the same models, in any of `rows`, are checks of the curve."""
+def with_curve(
+    line: DetailRow, distances: np.ndarray, row: EvaluatedRow, rows: list[EvaluatedRow]
+) -> DetailRow:
+    """Adds the curve of accuracy over eps.
+
+    The attacks on the same models, in any of `rows`, are checks of the curve.
+    """
     checks = sorted(
         {
             (other.setting.threat.eps, other.worst_case.mean)

@@ -12,7 +12,7 @@ _MOST_SEARCHES = 20
 
 
 def searches_of(manifest: Manifest) -> dict[str, str]:
-    """The key and the name of each row's first search, or of a lone one."""
+    """Returns the key and the name of each row's first search, or of a lone one."""
     firsts = {row.runs[0].search for table in manifest.tables for row in table.rows}
     names: dict[str, str] = {}
     for stage in manifest.stages:

@@ -6,14 +6,14 @@ import numpy as np
 
 from robustbench_nas.core.results import Measured
 from robustbench_nas.reporting.details.distances import with_curve
-from robustbench_nas.reporting.details.judged import JudgedRow, over_seeds
+from robustbench_nas.reporting.details.evaluated import EvaluatedRow, over_seeds
 from robustbench_nas.reporting.details.table import DetailRow, DetailTable, Quantity
 from robustbench_nas.reporting.results.statistic import distinct
 from robustbench_nas.reporting.tables.legend import heading
 
 
-def measurement_table(name: str, rows: list[JudgedRow]) -> DetailTable:
-    sharing: dict[tuple[tuple[int, str], ...], list[JudgedRow]] = {}
+def measurement_table(name: str, rows: list[EvaluatedRow]) -> DetailTable:
+    sharing: dict[tuple[tuple[int, str], ...], list[EvaluatedRow]] = {}
     for row in rows:
         if keys := tuple(
             (run.seed, run.measurements[name]) for run in row.row.runs if name in run.measurements
@@ -35,8 +35,13 @@ def measurement_table(name: str, rows: list[JudgedRow]) -> DetailTable:
     )
 
 
-def _lines(name: str, keys: dict[int, str], same: list[JudgedRow], rows: list[JudgedRow]) -> list[DetailRow]:
-    """The rows in `same` share the stages `keys`. The last line carries the warnings."""
+def _lines(
+    name: str, keys: dict[int, str], same: list[EvaluatedRow], rows: list[EvaluatedRow]
+) -> list[DetailRow]:
+    """Makes the lines of one measurement.
+
+    The rows in `same` share the stages `keys`. The last line carries the warnings.
+    """
     row, seeds = same[0], {seed: same[0].results.measured(key) for seed, key in keys.items()}
     done = [one for one in seeds.values() if isinstance(one, Measured)]
     section = f"{row.setting.dataset}, {done[0].scope}" if done else heading(row.setting)

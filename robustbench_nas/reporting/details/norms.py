@@ -3,7 +3,7 @@
 from itertools import islice, product
 
 from robustbench_nas.core.text import counted
-from robustbench_nas.reporting.details.judged import JudgedRow, once
+from robustbench_nas.reporting.details.evaluated import EvaluatedRow, once
 from robustbench_nas.reporting.details.table import DetailRow, DetailTable, Quantity
 from robustbench_nas.reporting.results.statistic import distinct
 
@@ -11,8 +11,8 @@ _ALL = "All norms"
 _MOST_COMBINATIONS = 12
 
 
-def norm_table(rows: list[JudgedRow]) -> DetailTable:
-    by_model: dict[tuple[tuple[str, ...], str], dict[str, list[JudgedRow]]] = {}
+def norm_table(rows: list[EvaluatedRow]) -> DetailTable:
+    by_model: dict[tuple[tuple[str, ...], str], dict[str, list[EvaluatedRow]]] = {}
     for row in once(rows, lambda row: row.is_attacked):
         by_norm = by_model.setdefault((row.models, row.setting.test_set), {})
         by_norm.setdefault(row.setting.threat.norm, []).append(row)
@@ -34,7 +34,7 @@ def norm_table(rows: list[JudgedRow]) -> DetailTable:
     )
 
 
-def _row(rows: tuple[JudgedRow, ...]) -> DetailRow:
+def _row(rows: tuple[EvaluatedRow, ...]) -> DetailRow:
     first = rows[0]
     keys = {run.seed: tuple(key for row in rows for key in row.outcomes(run)) for run in first.row.runs}
     images = [counted(first.setting.images, "test image")] if first.setting.images else []

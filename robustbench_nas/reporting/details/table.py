@@ -20,21 +20,21 @@ class Curve(Frozen):
     x: tuple[float, ...]
     y: tuple[float, ...]
     checks: tuple[tuple[float, float], ...] = ()
-    """Points that another method measured."""
+    """The points that another method measured."""
 
 
 class DetailRow(Frozen):
     section: str
     name: str
     values: dict[str, Statistic]
-    """By the titles of their columns."""
+    """The values, by the titles of their columns."""
     warnings: tuple[Caveat, ...] = ()
     curve: Curve | None = None
     confusion: tuple[tuple[int, ...], ...] | None = None
     """How many attacked images of each class got each answer."""
     class_names: tuple[str, ...] = Field((), exclude_if=lambda names: not names)
     only_images: tuple[int, ...] | None = None
-    """Those that no other attack broke."""
+    """The images that no other attack broke."""
 
 
 class DetailTable(Frozen):

@@ -43,7 +43,7 @@ def _cell(legend: Legend, row: DetailRow, column: Quantity) -> Cell:
 
 
 def detail_csv(table: DetailTable, run: RunInfo) -> str:
-    """A line for each figure. Shares are fractions."""
+    """Writes a line for each result. Percentages are written as fractions."""
     lines: list[Fields] = [
         {
             "setting": row.section,

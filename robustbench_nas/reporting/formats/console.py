@@ -35,7 +35,7 @@ class _Slot:
     """The part of the width that is kept for marks, so that numbers line up."""
 
     def lines(self, cell: Cell, console: Console, style: Style | None) -> list[_Line]:
-        """The cell in lines of this slot's width."""
+        """Returns the cell in lines of this slot's width."""
         marks = f" {cell.marks}" if cell.marks else ""
         if self.header.numeric:
             return [
@@ -75,12 +75,12 @@ def _span(slots: Sequence[_Slot]) -> int:
     return sum(slot.width + _GUTTER for slot in slots) - _GUTTER
 
 
-def _fold_names(names: list[_Slot], figures: Sequence[_Slot], width: int) -> bool:
+def _fold_names(names: list[_Slot], results: Sequence[_Slot], width: int) -> bool:
     """Wrap long names if that lets these columns fit the screen. Returns whether they fit."""
     narrowest = [replace(slot, width=min(slot.width, _NARROWEST_NAME)) for slot in names]
-    if _span([*narrowest, *figures]) > width:
+    if _span([*narrowest, *results]) > width:
         return False
-    while _span([*names, *figures]) > width:
+    while _span([*names, *results]) > width:
         max(names, key=lambda slot: slot.width).width -= 1
     return True
 
@@ -89,11 +89,11 @@ def _panels(table: TextTable, width: int) -> list[list[_Slot]]:
     """Split the columns into panels that fit the screen. Each starts with those that name the rows."""
     slots = [_slot(index, table) for index in range(len(table.headers))]
     names = [slot for slot in slots if slot.header.block is None]
-    figures = slots[len(names) :]
-    if _fold_names(names, figures, width):
+    results = slots[len(names) :]
+    if _fold_names(names, results, width):
         return [slots]
     blocks: dict[str | None, list[_Slot]] = {}
-    for slot in figures:
+    for slot in results:
         blocks.setdefault(slot.header.block, []).append(slot)
     pieces = []
     for block in blocks.values():
@@ -136,9 +136,9 @@ def _paragraph(text: str, style: Style, console: Console) -> Iterator[_Line]:
 def _panel_lines(table: TextTable, panel: list[_Slot], console: Console) -> Iterator[_Line]:
     yield from _row([Cell(header.title) for header in table.headers], panel, console, _BOLD)
     yield [Segment("─" * _span(panel), _DIM)]
-    figures = [slot.index for slot in panel if slot.header.block]
+    results = [slot.index for slot in panel if slot.header.block]
     for section in table.sections:
-        rows = [row for row in section.rows if any(row[index] != BLANK for index in figures)]
+        rows = [row for row in section.rows if any(row[index] != BLANK for index in results)]
         if rows:
             yield from _paragraph(section.heading, _HEADING, console)
         for row in rows:

@@ -80,7 +80,7 @@ def about_run(run: RunInfo) -> Fields:
 
 
 def joined_warnings(warnings: Sequence[Caveat]) -> str:
-    """The first message of each code."""
+    """Returns the first message of each code."""
     messages: dict[str, str] = {}
     for warning in warnings:
         messages.setdefault(warning.code, warning.message)

@@ -24,12 +24,12 @@ def as_html(report: RunResults, tables: Sequence[TextTable], plots: Sequence["Pl
 
 
 def as_notebook_html(tables: Sequence[TextTable]) -> str:
-    """A fragment without a script, whose styles reach nothing outside it."""
+    """Returns a fragment without a script, whose styles reach nothing outside it."""
     return _templates().get_template("notebook.html.jinja").render(tables=tables)
 
 
 def _rows_by_warning(report: RunResults) -> dict[str, dict[str, list[str]]]:
-    """The rows that have each code and message. A table's notes give only one example of a code."""
+    """Returns the rows that have each code and message. A table's notes give only one example of a code."""
     by_code: dict[str, dict[str, list[str]]] = {}
     for ranking in report.leaderboard:
         for row in ranking.rows:

@@ -53,7 +53,7 @@ def _cell(cell: Cell, bold: bool) -> str:
 
 
 def _pages(table: TextTable) -> list[list[str]]:
-    """The table's lines. A float can't break across pages, so a long table becomes several."""
+    """Returns the table's lines. A float can't break across pages, so a long table becomes several."""
     pages: list[list[str]] = [[]]
     for section in table.sections:
         heading = rf"\multicolumn{{{len(table.headers)}}}{{l}}{{\emph{{{_escape(section.heading)}}}}} \\"

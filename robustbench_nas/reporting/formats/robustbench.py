@@ -15,7 +15,10 @@ from robustbench_nas.store.run_folder import RunFolder
 
 
 def model_info(report: RunResults, run: RunFolder, row: str | None, seed: int | None) -> dict[str, Any]:
-    """RobustBench lists single models, so the figures are one seed's. The author fills the empty fields."""
+    """Describes a model for RobustBench.
+
+    RobustBench lists single models, so the results are one seed's. The author fills the empty fields.
+    """
     setting, entry = find_row(report, row)
     manifest = run.manifest()
     results = StageResults(run, manifest)

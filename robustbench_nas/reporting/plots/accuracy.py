@@ -27,7 +27,7 @@ class _Point(NamedTuple):
 
 
 def trade_offs(rows: Sequence[TradeOff]) -> Figure:
-    """Worst-case accuracy with its interval."""
+    """Plots worst-case accuracy, with its interval, against size and cost."""
     figure = new_figure(9, 3.6)
     by_size, by_cost = figure.subplots(1, 2, sharey=True)
     by_size.set(xlabel="Parameters", ylabel="Worst-case accuracy (%)", xscale="log")
@@ -62,7 +62,7 @@ def intervals(rows: Sequence[tuple[str, LeaderboardRow]]) -> Figure:
 
 
 def brackets(rows: Sequence[tuple[str, LeaderboardRow]]) -> Figure:
-    """The true robust accuracy of each row lies on its bar."""
+    """Plots a bar for each row, on which its true robust accuracy lies."""
     figure = new_figure(7.5, 1.2 + 0.35 * len(rows))
     axes = figure.subplots()
     axes.set(xlabel="Accuracy (%)", xlim=(-1, 101), ylim=(len(rows) - 0.5, -0.5))
@@ -79,7 +79,7 @@ def brackets(rows: Sequence[tuple[str, LeaderboardRow]]) -> Figure:
 
 
 def sweep_curves(rows: Sequence[MeasuredRow], sweep: str, title: str) -> Figure:
-    """Accuracy along a sweep. Error bars are the standard deviation between seeds."""
+    """Plots accuracy along a sweep. Error bars are the standard deviation between seeds."""
     curves, handles = _curves(rows), []
     figure = new_figure(6.5, 3.6)
     axes = figure.subplots()
@@ -96,7 +96,7 @@ def sweep_curves(rows: Sequence[MeasuredRow], sweep: str, title: str) -> Figure:
 
 
 def _curves(rows: Sequence[MeasuredRow]) -> dict[str, list[_Point]]:
-    """A curve for each network, defense and attack. Rows with the same names get one each."""
+    """Makes a curve for each network, defense and attack. Rows with the same names get one each."""
     several = len({(row.network, row.defense) for row in rows}) > 1
     curves: dict[str, list[_Point]] = {}
     namesakes: Counter[tuple[str, float]] = Counter()

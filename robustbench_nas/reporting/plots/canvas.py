@@ -53,7 +53,10 @@ def new_figure(width: float, height: float) -> Figure:
 
 
 def use_log_x(axes: Axes) -> None:
-    """The usual labels of a logarithmic axis are formulas, which our style would show as their source."""
+    """Makes the x axis logarithmic.
+
+    The usual labels of a logarithmic axis are formulas, which our style would show as their source.
+    """
     axes.set_xscale("log")
     axes.tick_params(which="minor", labelbottom=False)
     axes.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
@@ -85,7 +88,7 @@ def finished(
             "\n".join(fill(one_line(alert), width, max_lines=3) for alert in alerts), fontsize=6.5
         )
     svg = svg_of(figure)
-    figure.set_layout_engine("none")  # The first file has settled the layout.
+    figure.set_layout_engine("none")  # The first file has fixed the layout.
     return Plot(name, caption, svg, _saved(figure, "pdf", {"CreationDate": None}), table)
 
 

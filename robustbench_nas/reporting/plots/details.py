@@ -51,8 +51,8 @@ def confusions(rows: Sequence[DetailRow]) -> Figure:
     figure = new_figure(1.2 + 2.7 * max(across, 1.5), 0.4 + 2.9 * down)
     for place, row in enumerate(rows, start=1):
         axes, counts = figure.add_subplot(down, across, place), np.array(row.confusion)
-        shares = 100 * counts / counts.sum(1, keepdims=True).clip(min=1)
-        image = axes.imshow(shares, "Blues", vmin=0, vmax=100, interpolation="none")
+        percentages = 100 * counts / counts.sum(1, keepdims=True).clip(min=1)
+        image = axes.imshow(percentages, "Blues", vmin=0, vmax=100, interpolation="none")
         axes.set(title=short(row.name), xlabel="Answer under attack", ylabel="True class")
         for axis in (axes.xaxis, axes.yaxis):
             if len(row.class_names) == len(counts) <= _MOST_NAMES:

@@ -46,8 +46,10 @@ def _draw(axes: Axes, cell: Cell) -> None:
             length = node - edge.source
             # Neighbouring lengths go to opposite sides, which keeps their labels apart.
             height = (0.5 + 0.7 * ((length - 1) // 2)) * (1 if length % 2 else -1)
-            xs = [edge.source + length * share for share in along]
-            axes.plot(xs, [height * math.sin(math.pi * share) for share in along], color="#555", linewidth=1)
+            xs = [edge.source + length * fraction for fraction in along]
+            axes.plot(
+                xs, [height * math.sin(math.pi * fraction) for fraction in along], color="#555", linewidth=1
+            )
             axes.text(
                 edge.source + length / 2,
                 height,

@@ -184,7 +184,7 @@ def _trainings(report: RunResults, run: RunFolder) -> Iterator[_Draft]:
 
 
 def _curve(name: str, stage: StageFolder) -> tuple[str, ModelResult]:
-    """The curves of a training that failed may show why."""
+    """Reads a training's curves, even if it failed, since they may show why."""
     if record := stage.record():
         return name, _model(record)
     return f"{name} (failed)", ModelResult(

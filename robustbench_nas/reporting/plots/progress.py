@@ -15,7 +15,7 @@ MOST_CURVES = _COLOURS * len(_DASHES)
 
 
 def training_curves(models: Sequence[tuple[str, ModelResult]]) -> Figure:
-    """A panel for each number that any of them has. A dot marks the epoch whose weights were kept."""
+    """Draws a panel for each number that any model has. A dot marks the epoch whose weights were kept."""
     numbers = [list(map(_numbers, model.epochs)) for _, model in models]
     titles = list(dict.fromkeys(title for epochs in numbers for epoch in epochs for title in epoch))[
         : 3 * _ACROSS
@@ -43,13 +43,13 @@ def training_curves(models: Sequence[tuple[str, ModelResult]]) -> Figure:
 
 
 def _numbers(epoch: Epoch) -> dict[str, float]:
-    shares = {"Held out, clean (%)": epoch.clean, "Held out, under PGD (%)": epoch.robust}
-    percentages = {title: 100 * share for title, share in shares.items() if share is not None}
+    fractions = {"Held out, clean (%)": epoch.clean, "Held out, under PGD (%)": epoch.robust}
+    percentages = {title: 100 * fraction for title, fraction in fractions.items() if fraction is not None}
     return percentages | {"Training loss": epoch.loss} | epoch.logged
 
 
 def rewards(search: SearchResult) -> Figure:
-    """With shared weights, a second panel shows how the search narrowed."""
+    """Plots a search's rewards. With shared weights, a second panel shows how the search narrowed."""
     figure = new_figure(9 if search.ops else 5, 3)
     earned, *others = figure.subplots(1, 2 if search.ops else 1, squeeze=False)[0]
     trials = range(1, len(search.trials) + 1)
@@ -63,7 +63,7 @@ def rewards(search: SearchResult) -> Figure:
 
 
 def options_in_play(search: SearchResult) -> list[list[int]]:
-    """For each op and trial: how many options with that op are tried in that trial or a later one."""
+    """Counts, for each op and trial, the options with that op that are tried in that trial or a later one."""
     seen: set[tuple[int, int]] = set()
     backwards = []
     for trial in reversed(search.trials):

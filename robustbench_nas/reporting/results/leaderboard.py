@@ -26,11 +26,11 @@ class LeaderboardRow(Frozen):
     defense: str
     clean: Statistic
     worst_case: Statistic
-    certified: Statistic | None = Field(None, exclude_if=lambda figure: figure is None)
-    """The share of images that are proved robust, if that was asked for."""
+    certified: Statistic | None = Field(None, exclude_if=lambda result: result is None)
+    """The fraction of images that are proved robust, if that was asked for."""
     interval: tuple[float, float] | None
     robustbench: Placing | None = Field(None, exclude_if=lambda place: place is None)
-    """Where it would stand on RobustBench, if that has a leaderboard for this setting."""
+    """The row's place on RobustBench, if that has a leaderboard for this setting."""
     attacks: tuple[str, ...]
     tables: tuple[str, ...]
     models: tuple[str, ...]
@@ -50,7 +50,7 @@ class Ranking(Frozen):
     rows: tuple[LeaderboardRow, ...]
 
     def networks(self) -> list[str]:
-        """What to call each row's network. Rows with the same names are told apart by their tables."""
+        """Names each row's network. Rows with the same names are told apart by their tables."""
         namesakes = Counter(entry.name for entry in self.rows)
         return [
             f"{entry.network} ({', '.join(entry.tables)})" if namesakes[entry.name] > 1 else entry.network
@@ -73,7 +73,7 @@ def rank_models(manifest: Manifest, groups: ModelGroups, results: StageResults) 
 
 
 def _listed_once(rows: Sequence[Row]) -> list[Row]:
-    """Rows that share a model become one. After a merge, each may have seeds that the others lack."""
+    """Joins the rows that share a model. After a merge, each may have seeds that the others lack."""
     joined: list[Row] = []
     places: dict[str, int] = {}
     for row in rows:
@@ -87,7 +87,7 @@ def _listed_once(rows: Sequence[Row]) -> list[Row]:
 
 
 def _told_apart(rows: Sequence[Row]) -> list[Row]:
-    """A table's rows. Those whose model changes along a sweep get their place in it in their names."""
+    """Adds its place in the sweep to the name of each row whose model changes along one."""
     models: dict[tuple[str, str, str], set[str]] = {}
     for row in rows:
         models.setdefault((row.network, row.defense, row.dataset), set()).add(row.runs[0].model)

@@ -32,11 +32,11 @@ class Setting(Frozen):
 
 @dataclass
 class ModelStages:
-    """The keys of the stages that built and judged one model."""
+    """The keys of the stages that built and evaluated one model."""
 
     built_by: tuple[str, ...]
     clean: str
-    judged_as_trained: bool
+    evaluated_as_trained: bool
     attacks: dict[str, str] = field(default_factory=dict)
     """The column name of each attack, by its stage key."""
     earlier: dict[str, None] = field(default_factory=dict)
@@ -73,7 +73,7 @@ class ModelGroup:
         return tuple(self._warnings[key])
 
     def warnings(self, row: Row) -> tuple[Caveat, ...]:
-        """The warnings about the row's models, as opposed to those about one attack on them."""
+        """Returns the warnings about the row's models, as opposed to those about one attack on them."""
         return distinct(warning for run in row.runs for warning in self._warnings[run.model])
 
 
@@ -83,7 +83,7 @@ def _model_warnings(model: ModelStages, results: StageResults) -> list[Caveat]:
     for stage in map(results.summary, model.built_by):
         if not isinstance(stage, Missing):
             warnings += stage.warnings
-            if stage.held_out is not None and outcomes and model.judged_as_trained:
+            if stage.held_out is not None and outcomes and model.evaluated_as_trained:
                 warnings += _fooled_check(stage.held_out, worst_case_accuracy(outcomes))
         elif outcomes:
             warnings.append(_LOST_RECORD)
@@ -104,7 +104,7 @@ def _fooled_check(held_out: float, tested: float) -> list[Caveat]:
     message = (
         f"The PGD check during training left {held_out:.1%} correct, but the attacks leave {tested:.1%}. "
         "That check was too weak: raise train.check_steps. If the network was trained against an attack, it "
-        "may have learned to beat coarse ones alone. Then its figures say more about its training than "
+        "may have learned to beat coarse ones alone. Then its results say more about its training than "
         "about its architecture: train with more and smaller steps."
     )
     return [Code.TRAINING_CHECK_WEAK(message)]
@@ -122,7 +122,7 @@ class ModelGroups:
         return self._groups[setting.dataset, setting.test_set, setting.threat]
 
     def split(self, rows: Iterable[Row]) -> list[tuple[ModelGroup, list[Row]]]:
-        """The rows of each group, in the order of first appearance."""
+        """Returns the rows of each group, in the order of first appearance."""
         return [(self._groups[key], members) for key, members in _by_setting(rows).items()]
 
 

@@ -74,7 +74,7 @@ class StageResults:
         self._outcomes.update(zip(keys, beside_proof(outcomes, proved), strict=True))
 
     def certified(self, proofs: Mapping[int, str]) -> Statistic | None:
-        """The share of images that each seed's stage has proved. None if none was planned."""
+        """Returns the fraction of images that each seed's stage has proved, or None if none was planned."""
         values, warnings = dict[int, float | Missing](), dict[int, tuple[Caveat, ...]]()
         for seed, key in _once(proofs).items():
             if (proof := self._details.get(key)) is None:
@@ -131,7 +131,7 @@ class StageResults:
         return self._details.get(key) or self._why_missing(key)
 
     def cost(self, keys: Mapping[int, str], amount: Callable[[StageSummary], float]) -> Statistic:
-        """An amount that each seed's search or training has, such as its seconds."""
+        """Returns an amount that each seed's search or training has, such as its seconds."""
         summaries = {seed: self.summary(key) for seed, key in _once(keys).items()}
         return Statistic.over(
             {
@@ -141,14 +141,16 @@ class StageResults:
         )
 
     def held_out_loss(self, keys: Mapping[int, str]) -> Statistic | None:
-        """None if a training is done and has none, as one without held-out images is."""
+        """Returns the held-out loss, or None if a training is done and has none, as one without held-out
+        images is.
+        """
         done = (found for found in map(self.summary, keys.values()) if not isinstance(found, Missing))
         if any(summary.held_out_loss is None for summary in done):
             return None
         return self.cost(keys, lambda summary: summary.held_out_loss or 0)
 
     def pace(self, keys: Mapping[int, str], units: int = 1) -> Statistic | None:
-        """Seconds for so many epochs or images. None if the stages are done, and had nothing to time."""
+        """Returns the seconds for so many epochs or images, or None if the stages had nothing to time."""
         timed: dict[int, float | Missing] = {}
         for seed, key in _once(keys).items():
             if key not in self._paces:
@@ -158,12 +160,12 @@ class StageResults:
         return Statistic.over(timed) if timed else None
 
     def selection(self, models: Iterable[str]) -> Contest | None:
-        """How a row's settings were chosen, which is the same for all its seeds."""
+        """Returns how a row's settings were chosen, which is the same for all its seeds."""
         summaries = (self._summaries.get(key) for key in models)
         return next((summary.selection for summary in summaries if summary), None)
 
     def balanced(self, seeds: Mapping[int, tuple[str, ...]]) -> Statistic:
-        """As `accuracy`, but as a mean over the classes. Each seed's first stage is the clean one."""
+        """Returns `accuracy` as a mean over the classes. Each seed's first stage is the clean one."""
         values: dict[int, float | Missing] = {}
         for seed, keys in _once(seeds).items():
             labels = read_arrays(self._run.stage(keys[0]).per_image_file).get("label")
@@ -177,20 +179,22 @@ class StageResults:
         return Statistic.over(values) if values else Statistic.not_run()
 
     def outcomes(self, keys: Iterable[str]) -> list[Outcome]:
-        """The outcomes of those of the stages that are done."""
+        """Returns the outcomes of those of the stages that are done."""
         return [self._outcomes[key] for key in keys if key in self._outcomes]
 
     def done(self, keys: Iterable[str]) -> list[str]:
         return [key for key in keys if key in self._outcomes]
 
     def survivors(self, keys: Iterable[str]) -> int | Missing:
-        """The mask of images that are correct in every outcome. If one is missing there is no mask."""
+        """Returns the mask of images that are correct in every outcome, unless one of those is missing."""
         keys = list(keys)
         outcomes = self.outcomes(keys)
         return worst_case(outcomes) if len(outcomes) == len(keys) else self._why_missing(*keys)
 
     def accuracy(self, seeds: Mapping[int, tuple[str, ...]], not_run: Iterable[int] = ()) -> Statistic:
-        """The share of images that are correct in all of a seed's outcomes, given their stages' keys."""
+        """Returns the fraction of images that are correct in all of a seed's outcomes, given their stages'
+        keys.
+        """
         values: dict[int, float | Missing] = dict.fromkeys(not_run, Missing(status="not run"))
         warnings: dict[int, tuple[Caveat, ...]] = {}
         for seed, keys in _once(seeds).items():
@@ -201,7 +205,7 @@ class StageResults:
 
 
 def _once(seeds: Mapping[int, _Stages]) -> dict[int, _Stages]:
-    """Seeds that share their stages are one sample, which goes under the first of them."""
+    """Keeps only the first of the seeds that share their stages, since they are one sample."""
     first: dict[_Stages, int] = {}
     for seed, stages in seeds.items():
         first.setdefault(stages, seed)
@@ -209,7 +213,7 @@ def _once(seeds: Mapping[int, _Stages]) -> dict[int, _Stages]:
 
 
 def _with_fault(record: Record, faults: dict[str, Caveat]) -> Record:
-    """A device's fault touches all that is made from a stage. `faults` has the stages touched so far."""
+    """Passes a device's fault on to all that is made from a stage. `faults` has the stages touched so far."""
     if own := record.warning(Code.POOLING_FAULT):
         faults[record.key] = own
     elif inherited := faults.get(record.key):

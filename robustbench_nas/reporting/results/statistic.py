@@ -23,13 +23,13 @@ class Missing(Frozen):
 
 
 def most_telling(gaps: Iterable[Missing]) -> Missing:
-    """The reason to show: a divergence before a failure, and either before work that hasn't run."""
+    """Returns the reason to show: a divergence before a failure, and either before work that hasn't run."""
     return min(gaps, key=lambda gap: STATUSES.index(gap.status), default=Missing(status="not run"))
 
 
 class Statistic(Frozen):
     mean: float | None
-    """None if no seed is done."""
+    """The mean over the seeds, or None if no seed is done."""
     sd: float | None
     seeds: int
     """How many seeds are in the mean."""

@@ -21,7 +21,7 @@ class SearchCost(Frozen):
 class Timing(Frozen):
     epoch: Statistic | None
     attacks: dict[str, Statistic | None]
-    """Seconds for 100 images."""
+    """The seconds that each attack takes for 100 images."""
 
 
 class MeasuredRow(Frozen):
@@ -32,19 +32,19 @@ class MeasuredRow(Frozen):
     clean: Statistic
     attacks: dict[str, Statistic]
     worst_case: Statistic
-    """The share of images that survive all of the row's attacks in this table."""
-    certified: Statistic | None = Field(None, exclude_if=lambda figure: figure is None)
-    """The share of images that are proved robust, if that was asked for."""
-    balanced_clean: Statistic | None = Field(None, exclude_if=lambda figure: figure is None)
-    balanced_worst_case: Statistic | None = Field(None, exclude_if=lambda figure: figure is None)
-    """Both are means over the classes, if those are unequal."""
+    """The fraction of images that survive all of the row's attacks in this table."""
+    certified: Statistic | None = Field(None, exclude_if=lambda result: result is None)
+    """The fraction of images that are proved robust, if that was asked for."""
+    balanced_clean: Statistic | None = Field(None, exclude_if=lambda result: result is None)
+    balanced_worst_case: Statistic | None = Field(None, exclude_if=lambda result: result is None)
+    """The balanced accuracies are means over the classes, given only if those are unequal."""
     selection: Contest | None = Field(None, exclude_if=lambda found: found is None)
     held_out_loss: Statistic | None = Field(None, exclude_if=lambda loss: loss is None)
     parameters: Statistic
     search_cost: SearchCost | None
     search_method: str
     timing: Timing | None
-    """Only the rows of a table of times have this."""
+    """The timing, which only the rows of a table of times have."""
     warnings: tuple[Caveat, ...]
     warnings_by_seed: dict[int, tuple[Caveat, ...]] = Field(exclude=True)
     models: dict[int, str]
@@ -59,7 +59,7 @@ class MeasuredRow(Frozen):
     def minimum(self) -> Statistic | None:
         """The attack with the lowest mean, or one that has none yet."""
         return min(
-            self.attacks.values(), key=lambda figure: -1 if figure.mean is None else figure.mean, default=None
+            self.attacks.values(), key=lambda result: -1 if result.mean is None else result.mean, default=None
         )
 
 
@@ -93,7 +93,7 @@ class TableResult(Frozen):
 
     @property
     def quoted_columns(self) -> list[str]:
-        """The published figures that none of the measured columns is named for."""
+        """The published results that none of the measured columns is named for."""
         names = (name for row in (self.published.rows if self.published else ()) for name in row.attacks)
         own = {column.casefold() for column in self.columns}
         return list({name.casefold(): name for name in names if name.casefold() not in own}.values())

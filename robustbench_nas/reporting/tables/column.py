@@ -24,7 +24,7 @@ class Column(Generic[Row_contra]):
     published: Callable[[PublishedRow], Value] = lambda _: None
     """What a paper prints in this column, if anything."""
     published_values: Callable[[PublishedRow], Sequence[Value]] | None = None
-    """By default, that is the first field."""
+    """The values that a published row gives. By default, that is the first field."""
 
     def fields(self, row: Row_contra) -> Fields:
         return dict(zip(self.field_names, self.values(row), strict=False))
@@ -48,7 +48,10 @@ def statistic_column(
     unit: str = "%",
     scale: float = 100,
 ) -> Column[Row_contra]:
-    """A mean over seeds. A spreadsheet gets the mean, the standard deviation and the count apart."""
+    """Makes a column for a mean over seeds.
+
+    A spreadsheet gets the mean, the standard deviation and the count apart.
+    """
 
     def values(row: Row_contra) -> list[Value]:
         if (found := statistic(row)) is None:

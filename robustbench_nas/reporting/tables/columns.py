@@ -34,13 +34,16 @@ def attack_title(column: str, table: TableResult) -> str:
 
 
 def _attack_field(column: str, table: TableResult) -> str:
-    """In a spreadsheet, a user's attack must not take the name of one of our own columns."""
+    """Names an attack's field.
+
+    In a spreadsheet, a user's attack must not take the name of one of our own columns.
+    """
     title = attack_title(column, table)
     return f"{title} (attack)" if title in _OUR_FIELDS else title
 
 
 def with_source(row: MeasuredRow | PublishedRow) -> str:
-    """The network's name, with the source of its black-box images."""
+    """Returns the network's name, with the source of its black-box images."""
     return f"{row.network} ({row.transfer_source})" if row.transfer_source else row.network
 
 
@@ -84,7 +87,7 @@ def _clean_and_worst_case(row: MeasuredRow, writer: RowWriter) -> Cell:
 
 
 def _millions(statistic: Statistic, writer: RowWriter) -> Cell:
-    """Three decimals, or as many as it takes to show two digits of a tiny network."""
+    """Writes millions with three decimals, or as many as it takes to show two digits of a tiny network."""
     statistic = statistic.model_copy(update={"sd": statistic.sd or None})  # Most networks have one size.
     return Cell(writer.number(statistic, 1e-6, max(3, 7 - floor(log10(statistic.mean or 1e6)))))
 
@@ -121,7 +124,7 @@ def attack_time(column: str, table: TableResult) -> RowColumn:
 
 
 def epoch_ratio(table: TableResult) -> RowColumn:
-    """An epoch's time over that of the first row under the same heading."""
+    """Returns an epoch's time over that of the first row under the same heading."""
 
     def seconds(row: MeasuredRow) -> float | None:
         return row.timing.epoch.mean if row.timing and row.timing.epoch else None

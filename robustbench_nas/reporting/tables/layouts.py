@@ -28,11 +28,11 @@ class Layout(ABC):
 
     @abstractmethod
     def shown(self) -> Columns:
-        """The columns that people read."""
+        """Returns the columns that people read."""
 
     @abstractmethod
     def exported(self) -> Columns:
-        """The columns that a spreadsheet gets after those that name the row."""
+        """Returns the columns that a spreadsheet gets after those that name the row."""
 
     @abstractmethod
     def notes(self) -> Iterator[str]: ...
@@ -130,7 +130,7 @@ class AttacksLayout(Layout):
         if self.table.has_proofs:
             yield columns.PROVED_NOTE
         if self._is_unequal:
-            yield "The classes are unequal. Balanced figures are means over them."
+            yield "The classes are unequal. Balanced results are means over them."
         if self.table.show_minimum:
             yield "Min is the lowest of a row's attacks. The leaderboard has the worst case per image."
         if self.table.show_loss:
@@ -148,7 +148,7 @@ class AttacksLayout(Layout):
 
 
 class CrossLayout(Layout):
-    """Networks down and defenses across. A spreadsheet still gets a line for each pair."""
+    """Lays networks down and defenses across. A spreadsheet still gets a line for each pair."""
 
     def shown(self) -> Columns:
         return [self.network, columns.WORST_CASE]
@@ -188,7 +188,7 @@ class CrossLayout(Layout):
         attacks = self._listed(self.table.columns)
         yield f"Clean / worst-case accuracy in percent. The worst case is per image, over: {attacks}."
         if self.table.has_proofs:
-            yield f"A third figure is the proved accuracy. {columns.PROVED_NOTE}"
+            yield f"A third result is the proved accuracy. {columns.PROVED_NOTE}"
         for row in self.table.rows:
             if len(row.attacks) < len(self.table.columns):
                 yield f"{self._name(row)} did not face them all. It faced: {self._listed(row.attacks)}."
@@ -204,7 +204,7 @@ class TimeLayout(Layout):
     """How long training and attacks took. A spreadsheet gets the accuracies too."""
 
     def network_name(self, row: MeasuredRow) -> str:
-        """This table has no column for a sweep."""
+        """Names the network with its place in a sweep, for which this table has no column."""
         return row.label
 
     def shown(self) -> Columns:
@@ -218,13 +218,13 @@ class TimeLayout(Layout):
         return f"{row.dataset}, on the authors' hardware"
 
     def published_fields(self, row: PublishedRow) -> Fields:
-        # Here a paper's figures for the attacks are seconds, and must not land among the accuracies.
+        # Here a paper's results for the attacks are seconds, and must not land among the accuracies.
         return _published_fields(row, [columns.CLEAN, *self._times()])
 
     def notes(self) -> Iterator[str]:
         yield "Seconds. An epoch is timed without its held-out check, and the ratio is to the first row's."
         yield "An attack's time is for 100 images, without loading the model or scoring them."
-        yield "Stages that run at once slow each other: for figures to publish, use --workers 1."
+        yield "Stages that run at once slow each other: for results to publish, use --workers 1."
 
     def _times(self) -> Columns:
         names = (*self.table.columns, *self.table.quoted_columns)

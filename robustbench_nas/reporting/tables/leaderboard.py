@@ -102,17 +102,20 @@ def leaderboard_table(report: RunResults) -> TextTable:
 
 
 def leaderboard_top(report: RunResults, most_rows: int, most_rankings: int) -> TextTable:
-    """The top of the longest rankings. Warnings and gaps are named in brief, those of every row included."""
+    """Returns the top of the longest rankings.
+
+    Warnings and gaps are named in brief, those of every row included.
+    """
     longest = sorted(report.leaderboard, key=lambda ranking: -len(ranking.rows))[:most_rankings]
-    shares: dict[Setting, int] = {}
+    lines_of: dict[Setting, int] = {}
     for ranking in reversed(longest):  # A short ranking leaves its spare lines to the longer ones.
-        even = (most_rows - sum(shares.values())) // (len(longest) - len(shares))
-        shares[ranking.setting] = min(len(ranking.rows), even)
+        even = (most_rows - sum(lines_of.values())) // (len(longest) - len(lines_of))
+        lines_of[ranking.setting] = min(len(ranking.rows), even)
     legend, sections = Legend(), []
-    for ranking in (ranking for ranking in report.leaderboard if ranking.setting in shares):
-        section, share = _section(ranking, legend, columns_of(report)), shares[ranking.setting]
-        cut = f"; the top {share} of {len(ranking.rows):,} rows" * (len(ranking.rows) > share)
-        sections.append(Section(section.heading + cut, section.rows[:share]))
+    for ranking in (ranking for ranking in report.leaderboard if ranking.setting in lines_of):
+        section, lines = _section(ranking, legend, columns_of(report)), lines_of[ranking.setting]
+        cut = f"; the top {lines} of {len(ranking.rows):,} rows" * (len(ranking.rows) > lines)
+        sections.append(Section(section.heading + cut, section.rows[:lines]))
     notes = ["Accuracy in percent; the worst case is per image, and an upper bound.", *_rank_notes(sections)]
     notes += dict.fromkeys(_placing_notes(longest))
     alerts = list(_brief_alerts(report.leaderboard, legend))

@@ -21,18 +21,18 @@ def heading(setting: Setting, *, with_eps: bool = True) -> str:
 
 
 def percent_decimals(setting: Setting) -> int:
-    """How many decimals to print: enough to show one image in 10,000."""
+    """Returns how many decimals to print: enough to show one image in 10,000."""
     return 2 if (setting.images or 0) > 1000 else 1
 
 
 def _letters(index: int) -> str:
-    """a to z, then aa, ab and so on."""
+    """Counts from a to z, then aa, ab and so on."""
     rest, last = divmod(index, len(ascii_lowercase))
     return (_letters(rest - 1) if rest else "") + ascii_lowercase[last]
 
 
 def _explain(label: str, rows_by_message: dict[str, list[str]]) -> str:
-    """One note, however many rows share it. A message with one row's details names that row."""
+    """Writes one note, however many rows share it. A message with one row's details names that row."""
     message, rows = next(iter(rows_by_message.items()))
     if len(rows_by_message) == 1:
         return f"{label}: {message}"
@@ -89,7 +89,7 @@ class Legend:
         if self._has_spread:
             notes.append("Means over seeds, ± the standard deviation between seeds.")
         if self._has_partial:
-            notes.append("(k/n): only k of the n seeds are done, and the figure covers those alone.")
+            notes.append("(k/n): only k of the n seeds are done, and the result covers those alone.")
         return notes
 
 
@@ -112,7 +112,7 @@ class RowWriter:
         return self.number(statistic, 100, percent_decimals(self.setting))
 
     def score(self, accuracy: Statistic) -> Score | None:
-        """Rounded as it is shown, so that cells which read the same are equally good."""
+        """Rounds the accuracy as it is shown, so that cells which read the same are equally good."""
         if accuracy.mean is None:
             return None
         return Score(round(100 * accuracy.mean, percent_decimals(self.setting)), (self.setting, self.sweep))

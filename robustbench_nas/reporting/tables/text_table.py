@@ -13,7 +13,7 @@ def one_line(text: str) -> str:
 
 class Score(NamedTuple):
     value: float
-    """Higher is better."""
+    """The score's value, of which higher is better."""
     conditions: Hashable
     """Scores compare only where these are equal."""
 
@@ -22,9 +22,9 @@ class Score(NamedTuple):
 class Cell:
     text: str
     marks: str = ""
-    """Points to the notes that explain the cell's warnings."""
+    """The marks that point to the notes on the cell's warnings."""
     score: Score | None = None
-    """Only a measured accuracy has one."""
+    """The cell's score, which only a measured accuracy has."""
 
     def __str__(self) -> str:
         return f"{self.text} {self.marks}" if self.marks else self.text
@@ -46,7 +46,7 @@ class Section:
     rows: list[list[Cell]]
 
     def best_cells(self) -> set[tuple[int, int]]:
-        """The row and column of each best score in a column. A score with no rival is not a best one."""
+        """Returns the row and column of each best score in a column. A score needs a rival to be best."""
         rivals: dict[tuple[int, Hashable], dict[int, float]] = {}
         for row, cells in enumerate(self.rows):
             for column, cell in enumerate(cells):

@@ -22,7 +22,7 @@ class Instance:
 
     @classmethod
     def of_table(cls, values: np.ndarray) -> Self:
-        """`values` has one axis per decision."""
+        """Makes a problem of a table. `values` has one axis per decision."""
         return cls(values.item, values.item, values.max(), values.mean())
 
 

@@ -27,7 +27,7 @@ class Difference(Estimate):
 class Standing(Frozen):
     regret: Estimate
     ratio_to_random: float | None
-    """None if random search has no regret."""
+    """The regret over that of random search, or None if that has none."""
     gain: float
     """How far the recommendations got from the average architecture (0) to the best (1)."""
     against: dict[str, Difference]
@@ -51,7 +51,7 @@ class Comparison(Frozen):
     noise: float
     problems: list[ProblemResult]
     overall: dict[str, Standing]
-    """From each seed's mean regret over the problems."""
+    """The standings by each seed's mean regret over the problems."""
 
 
 def estimate(values: Sequence[float] | np.ndarray) -> Estimate:
@@ -68,7 +68,7 @@ def paired_difference(regrets: np.ndarray, others: np.ndarray) -> Difference:
 
 
 def standings(problems: Sequence[Mapping[str, Sequence[Search]]]) -> dict[str, Standing]:
-    """Each problem gives every strategy's searches, in the order of the seeds."""
+    """Ranks the strategies. Each problem gives every strategy's searches, in the order of the seeds."""
     regrets = {
         name: np.mean([[search.regrets[-1] for search in problem[name]] for problem in problems], axis=0)
         for name in problems[0]

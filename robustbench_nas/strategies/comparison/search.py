@@ -17,23 +17,26 @@ _CURVE_POINTS = 10
 @dataclass(frozen=True)
 class Search:
     regrets: list[float]
-    """At each checkpoint, the best value less that of the recommendation."""
+    """The best value less that of the recommendation, at each checkpoint."""
     headroom: float
     """The best value less the average one."""
     trials: int
     seconds: float
-    """Processor time in `ask` and `tell`."""
+    """The processor time spent in `ask` and `tell`."""
 
 
 def checkpoints(budget: int) -> list[int]:
-    """The numbers of trials after which a recommendation is scored."""
+    """Returns the numbers of trials after which a recommendation is scored."""
     return sorted({max(1, budget * step // _CURVE_POINTS) for step in range(1, _CURVE_POINTS + 1)})
 
 
 def run_search(
     strategy: Component, problem: Problem, stops: Sequence[int], noise: float, seed: int
 ) -> Search:
-    """Under one seed every strategy meets the same instance and the same noise, so results are paired."""
+    """Runs one search.
+
+    Under one seed every strategy meets the same instance and the same noise, so results are paired.
+    """
     instance = problem.draw(seed)
     errors = np.random.default_rng(derive_seed(seed, "noise"))
     search = start_strategy(strategy, problem.choices, stops[-1], seed)

@@ -19,7 +19,7 @@ def _effects(seed: int, name: str) -> np.ndarray:
 
 
 def _rising(seed: int) -> Instance:
-    """The paper's space. Effects add up, on top of a learning curve that dwarfs them."""
+    """Makes a problem on the paper's space. Effects add up, on top of a learning curve that dwarfs them."""
     effects, trials = _effects(seed, "rising"), count()
 
     def value(choice: Choice) -> float:
@@ -32,7 +32,9 @@ def _rising(seed: int) -> Instance:
 
 
 def _shared_weights(seed: int) -> Instance:
-    """An op contributes only as far as it has been trained, so a mediocre favourite can look the best."""
+    """Makes a problem in which an op counts only as far as it has been trained, so a mediocre favourite can
+    look best.
+    """
     worth = 0.5 / _EDGES + _effects(seed, "shared-weights")
     trained = np.zeros_like(worth)
 
@@ -47,7 +49,7 @@ def _shared_weights(seed: int) -> Instance:
 
 
 def _interacting(seed: int) -> Instance:
-    """One cell. Half of the variance comes from single edges, and half from pairs of them."""
+    """Makes a problem on one cell. Half of the variance comes from single edges, and half from pairs."""
     rng = np.random.default_rng(derive_seed(seed, "interacting"))
     values = np.full(_CELL, 0.5)
     for size in (1, 2):

@@ -17,7 +17,9 @@ MAX_DECISION_COLUMNS = 32
 
 
 def load_table(path: Path, decisions: str, columns: Sequence[str], unit: str | None) -> list[Problem]:
-    """`decisions` is names or patterns between commas. No `columns` means all that aren't decisions.
+    """Reads a table of architectures.
+
+    `decisions` is names or patterns between commas. No `columns` means all that aren't decisions.
 
     `unit` is "percent", "fraction", or None to take percent only where the numbers leave no doubt.
     """
@@ -45,7 +47,7 @@ def _matches(name: str, pattern: str) -> bool:
 
 
 def _in_order(labels: Iterable[str]) -> list[str]:
-    """Sorted, so that the order of rows and columns doesn't matter. Shorter first puts 2 before 10."""
+    """Sorts labels, so that the order of rows and columns doesn't matter. Shorter first puts 2 before 10."""
     return sorted(set(labels), key=lambda label: (len(label), label))
 
 
@@ -68,7 +70,7 @@ def _accuracy_columns(wanted: Sequence[str], present: list[str]) -> Sequence[str
 
 
 def _row_of_each_choice(table: TableFile, decisions: list[str]) -> np.ndarray:
-    """Row numbers, with one axis per decision."""
+    """Returns row numbers, with one axis per decision."""
     if len(decisions) > MAX_DECISION_COLUMNS:
         raise InputError(f"{len(decisions)} decision columns are over the limit of {MAX_DECISION_COLUMNS}.")
     rows: dict[tuple[str, ...], int] = {}

@@ -22,7 +22,7 @@ class TableFile:
 
 
 def read_table_file(path: Path, is_decision: Callable[[str], bool]) -> TableFile:
-    """The header is the first row that names a decision and something else."""
+    """Reads a table's file. The header is the first row that names a decision and something else."""
     try:
         rows = [(line, _tidied(cells)) for line, cells in csv_rows(_read_text(path))]
     except csv.Error as error:

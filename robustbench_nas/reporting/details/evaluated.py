@@ -18,7 +18,7 @@ Arrays = dict[str, np.ndarray]
 
 
 @dataclass(frozen=True)
-class JudgedRow:
+class EvaluatedRow:
     row: Row
     group: ModelGroup
     results: StageResults
@@ -38,7 +38,7 @@ class JudgedRow:
         return tuple(run.model for run in self.row.runs)
 
     def outcomes(self, run: SeedRun) -> tuple[str, ...]:
-        """The clean stage and those of all attacks on the seed's model, in any table."""
+        """Returns the clean stage and those of all attacks on the seed's model, in any table."""
         return self.group.models[run.model].outcomes
 
     @cached_property
@@ -61,20 +61,20 @@ class JudgedRow:
         return read_arrays(self.run.stage(key).per_image_file) or older
 
 
-def judged_rows(
+def evaluated_rows(
     manifest: Manifest, groups: ModelGroups, results: StageResults, run: RunFolder
-) -> list[JudgedRow]:
+) -> list[EvaluatedRow]:
     split = groups.split(row for table in manifest.tables for row in table.rows)
-    return [JudgedRow(row, group, results, run) for group, rows in split for row in rows]
+    return [EvaluatedRow(row, group, results, run) for group, rows in split for row in rows]
 
 
-def once(rows: list[JudgedRow], wanted: Callable[[JudgedRow], object]) -> Iterator[JudgedRow]:
-    """The `wanted` rows, without those that repeat a model and a setting in another table."""
+def once(rows: list[EvaluatedRow], wanted: Callable[[EvaluatedRow], object]) -> Iterator[EvaluatedRow]:
+    """Returns the `wanted` rows, without those that repeat a model and a setting in another table."""
     return iter({(row.models, row.setting): row for row in rows if wanted(row)}.values())
 
 
 def over_seeds(seeds: Mapping[int, Mapping[str, float] | Missing], first: str) -> dict[str, Statistic]:
-    """From each seed's values to each column's statistic. If no seed is done, the column `first` says why."""
+    """Turns each seed's values into each column's statistic. If none is done, the column `first` says why."""
     titles = dict.fromkeys(
         title for found in seeds.values() if not isinstance(found, Missing) for title in found
     )
