@@ -109,8 +109,8 @@ def overrides_from(assignments: Iterable[tuple[str, Any]]) -> Layer:
     for dotted, change in assignments:
         for part in reversed(_PART_OF_A_KEY.findall(dotted) or [dotted]):
             change = {"".join(part): change}
-        earlier = flattened(layer)
-        if twice := [key for key, value in flattened(change).items() if earlier.get(key, value) != value]:
+        earlier, now = flattened(layer), flattened(change)
+        if twice := [key for key in now if key in earlier and earlier[key] != now[key]]:
             raise InputError(f"{twice[0]} is set twice, and the first value would have no effect. Keep one.")
         layer = merged(layer, change)
     check_keys(layer, LayerKeys, "--set")

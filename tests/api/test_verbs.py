@@ -15,6 +15,7 @@ from tests.command import rbnas
 X, Y = first_test_images("digits", None, 160)
 SHORT = {"train.epochs": 2, "train.batch_size": 32, "train.lr": 0.1, "train.check_steps": 1}
 SEARCH = {
+    "space": "edges",
     "cells": 1,
     "nodes": 1,
     "reductions": [],

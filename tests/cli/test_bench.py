@@ -167,7 +167,15 @@ def test_training_needs_no_test_images(tmp_path):
 
 def test_search_then_train_give_a_model_that_loads(tmp_path):
     common = ["--dataset", "digits", "--eps", "0.1", "--out", tmp_path]
-    search = ["trials=2", "cells=1", "reductions=[]", "channels=2", "epoch_images=8", "held_out=8"]
+    search = [
+        "space=edges",
+        "trials=2",
+        "cells=1",
+        "reductions=[]",
+        "channels=2",
+        "epoch_images=8",
+        "held_out=8",
+    ]
     found = rbnas("search", *common, *(f"--set=search.{setting}" for setting in search))
     assert len(json.loads(Path(found.out.strip()).read_text())["cells"]) == 1
     train = [

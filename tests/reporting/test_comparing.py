@@ -213,7 +213,7 @@ def test_a_search_shows_what_it_found_and_names_an_installed_op_that_it_lacks(tm
         "random",
         "--out",
         tmp_path,
-        *(f"--set=search.{key}" for key in keys),
+        *(f"--set=search.{key}" for key in ("space=edges", *keys)),
     ]
     assert "To add one, set search.more_ops=mine" in rbnas(*words, "--dry-run").out
     result = rbnas(*words, "--set=search.more_ops=mine")

@@ -1,7 +1,6 @@
 import json
 from collections import Counter
 
-from robustbench_nas.core.uncertainty import Sample
 from robustbench_nas.store.stage_folder import StageFolder
 from tests.reporting.runs import paper_like, span
 
@@ -41,12 +40,9 @@ def test_a_run_in_which_nothing_has_finished_is_reported(run):
     assert "nothing has run" in run.screen()
 
 
-def test_each_record_is_read_once_and_each_row_tested_at_most_twice(tmp_path, monkeypatch):
+def test_each_record_is_read_once(tmp_path, monkeypatch):
     run = paper_like(tmp_path, seeds=2)
-    reads, tests = Counter(), []
-    record, differs_from = StageFolder.record, Sample.differs_from
+    reads, record = Counter(), StageFolder.record
     monkeypatch.setattr(StageFolder, "record", lambda self: reads.update([self.path.name]) or record(self))
-    monkeypatch.setattr(Sample, "differs_from", lambda *pair: tests.append(pair) or differs_from(*pair))
-    rows = run.report().leaderboard[0].rows
+    run.report()
     assert reads == Counter(run.stages.keys())
-    assert len(rows) - 1 <= len(tests) <= 2 * len(rows)

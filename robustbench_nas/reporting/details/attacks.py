@@ -34,7 +34,7 @@ def comparison_table(rows: list[EvaluatedRow]) -> DetailTable:
         columns=_COLUMNS,
         rows=found,
         notes=(
-            "The best is all the images that any of these attacks broke; its parts are in percent. First seed.",
+            "The best is all the images that any of these attacks broke; shares are in percent. First seed.",
             "Passes are means over the images that are correct when clean. Images are numbered from 0.",
             *alone,
         ),
