@@ -103,7 +103,7 @@ def _in_memory(
     weights = Path(file) if file else None
     evaluation = InMemory(request, split_key(weights or Path(name))[0])
     device = pick_device(execution.device)
-    data = open_dataset(component := resolve_dataset(under_test.dataset), execution.data_dir)
+    data = open_dataset(component := resolve_dataset(under_test.dataset), execution.data_dir, afresh=True)
     opening = partial(
         open_model,
         dataset=data,

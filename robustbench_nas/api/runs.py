@@ -16,7 +16,6 @@ from robustbench_nas.core.errors import BrokenProofError, InputError
 from robustbench_nas.core.manifest import Manifest
 from robustbench_nas.core.records import Record
 from robustbench_nas.core.text import counted, printable
-from robustbench_nas.data.datasets import forget_datasets
 from robustbench_nas.execution.display import clock_time
 from robustbench_nas.execution.options import (
     DEFAULT_SLURM_JOBS,
@@ -39,7 +38,7 @@ from robustbench_nas.planning.storing import store_manifest, store_shards
 from robustbench_nas.reporting.report import Report, load_report, write_report
 from robustbench_nas.runtime.devices import hardware_name, pick_device
 from robustbench_nas.searching.settings import DEFAULT_STRATEGY
-from robustbench_nas.stages.inputs import a_training_of, forget_images
+from robustbench_nas.stages.inputs import a_training_of
 from robustbench_nas.stages.searching import forget_searches
 from robustbench_nas.store.live import counting_on
 from robustbench_nas.store.run_folder import RunFolder
@@ -277,7 +276,5 @@ def prepare_folder(out: Path, grid: Grid, execution: Execution) -> RunFolder:
         raise InputError(f"--out {out} cannot be a folder, because a file is in the way.")
     check_execution(execution)
     # A notebook's process outlives changes to its files.
-    forget_datasets()
-    forget_images()
     forget_searches()
     return RunFolder(out, grid=grid.name)

@@ -6,7 +6,6 @@ A dataset plugin is `factory(data_dir, **options)`. It returns an object with `i
 
 import os
 import re
-from functools import cache
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
@@ -28,6 +27,8 @@ from robustbench_nas.plugins.registry import available
 
 Split = Literal["train", "test"]
 _READ_FROM_A_PATH = {"folder", "npz"}
+_MOST_KEPT = 4
+_last_read: dict[tuple[str, Path], "CheckedDataset"] = {}
 
 
 class Dataset(Protocol):
@@ -81,21 +82,26 @@ def _reader_of(path: Path) -> str:
     return "npz" if archives.array_files(path) and not image_files(path) else "folder"
 
 
-def open_dataset(component: Component, data_dir: Path | None) -> "CheckedDataset":
+def open_dataset(component: Component, data_dir: Path | None, *, afresh: bool = False) -> "CheckedDataset":
+    """Returns the dataset as this process last read it.
+
+    Each plan reads it `afresh`, since a notebook outlives changes to its files. The plan's stages then use
+    that reading, and check it against the fingerprint in their specs.
+    """
     is_at_a_path = component.path and component.name in _READ_FROM_A_PATH
-    return _open(
-        component.model_dump_json(), Path(str(component.path)) if is_at_a_path else data_folder(data_dir)
-    )
+    folder = Path(str(component.path)) if is_at_a_path else data_folder(data_dir)
+    dataset = _last_read.pop(key := (component.model_dump_json(), folder), None)
+    if afresh or dataset is None:
+        dataset = CheckedDataset(component.name, components.create("datasets", component, folder))
+    _last_read[key] = dataset
+    if len(_last_read) > _MOST_KEPT:
+        del _last_read[next(iter(_last_read))]
+    return dataset
 
 
 def data_folder(data_dir: Path | None) -> Path:
     """Returns where datasets that have a name are kept."""
     return user_path(data_dir or os.environ.get("RBNAS_DATA_DIR") or "~/.cache/rbnas").resolve()
-
-
-def forget_datasets() -> None:
-    """Have every dataset read again when it is next opened, since its files may have changed."""
-    _open.cache_clear()
 
 
 def reading_of(dataset: object) -> Reading:
@@ -117,12 +123,6 @@ def any_test_images(dataset: Dataset) -> Images | None:
         return None
 
 
-@cache
-def _open(component_json: str, data_dir: Path) -> "CheckedDataset":
-    component = Component.model_validate_json(component_json)
-    return CheckedDataset(component.name, components.create("datasets", component, data_dir))
-
-
 class CheckedDataset:
     """Holds a dataset to its own `info`, and reads each split once."""
 
@@ -131,6 +131,8 @@ class CheckedDataset:
             raise PluginError(f"The dataset {name!r} needs `info`, a DataInfo, and `load(split)`.")
         self.info: DataInfo = source.info
         self.reading = reading_of(source)
+        self.by_fingerprint: dict[str, Images] = {}
+        """The images that stages have selected from its splits, and checked."""
         self._source = source
         self._loaded: dict[Split, Images] = {}
 

@@ -7,7 +7,6 @@ from pathlib import Path
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.genotype import AnyGenotype, Genotype, GenotypeNetwork, SpaceGenotype
 from robustbench_nas.core.values import derive_seed
-from robustbench_nas.data.datasets import open_dataset
 from robustbench_nas.grids.effects import why_no_search_uses
 from robustbench_nas.grids.schema import Block
 from robustbench_nas.planning.choices import note_on, training_settings
@@ -43,8 +42,8 @@ class AuditPlanner:
         self._block, self._folder, self._seed = block, folder, seed
         self._resolved = resolved = resolve_block(block, folder)
         assert resolved.search is not None
-        self._info = open_dataset(resolved.dataset, data_dir).info
         self._inputs = inputs = Inputs(data_dir, is_tested=False)
+        self._info = inputs.dataset(resolved.dataset).info
         self._data, _ = inputs.training_images(resolved.dataset)
         self._traits = inputs.traits(resolved.dataset)
         self._images = self._traits.images

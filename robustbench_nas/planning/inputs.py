@@ -10,7 +10,7 @@ from robustbench_nas.core.component import Component
 from robustbench_nas.core.data_info import DataInfo
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.threat import ThreatModel
-from robustbench_nas.data.datasets import Split, any_test_images, load_split, open_dataset
+from robustbench_nas.data.datasets import CheckedDataset, Split, any_test_images, load_split, open_dataset
 from robustbench_nas.data.images import Images
 from robustbench_nas.data.overlap import rows_not_in
 from robustbench_nas.data.traits import DataTraits, data_traits
@@ -30,11 +30,14 @@ class Inputs:
         self.data_dir, self.is_tested = data_dir, is_tested
         self._known: dict[Hashable, Any] = {}
 
+    def dataset(self, component: Component) -> CheckedDataset:
+        return self._once(lambda: open_dataset(component, self.data_dir, afresh=True), "dataset", component)
+
     def test_images(self, dataset: Component, limit: int | None) -> DataRef:
         split: Split = "test" if self.is_tested else "train"
 
         def read() -> DataRef:
-            images = load_split(open_dataset(dataset, self.data_dir), split, limit)
+            images = load_split(self.dataset(dataset), split, limit)
             size = None if limit is None else len(images)
             return DataRef(dataset=dataset, split=split, limit=size, fingerprint=images.fingerprint())
 
@@ -48,7 +51,7 @@ class Inputs:
         return self._once(lambda: data_traits(self.training_images(dataset)[1]), "traits", dataset)
 
     def fingerprint(self, measurement: Component, dataset: Component) -> str:
-        job = Job(dataset, open_dataset(dataset, self.data_dir).info)
+        job = Job(dataset, self.dataset(dataset).info)
         return self._once(lambda: open_measurement(measurement).fingerprint(job), measurement, dataset)
 
     def with_starting_weights(self, architecture: Architecture, info: DataInfo) -> Architecture:
@@ -72,7 +75,7 @@ class Inputs:
         return self._known[name]
 
     def _without_test_images(self, component: Component) -> tuple[DataRef, Images]:
-        dataset = open_dataset(component, self.data_dir)
+        dataset = self.dataset(component)
         images, name = load_split(dataset, "train", None), dataset.info.name
         test = any_test_images(dataset)
         rows = range(len(images)) if test is None else rows_not_in(test, images)

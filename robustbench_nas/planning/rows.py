@@ -10,7 +10,6 @@ from robustbench_nas.core.component import Component
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.manifest import Row, SeedRun, SweepPoint
 from robustbench_nas.core.values import derive_seed
-from robustbench_nas.data.datasets import open_dataset
 from robustbench_nas.data.image_sets import describe_test_images
 from robustbench_nas.defenses.protocol import is_adversarial
 from robustbench_nas.evaluation.attacker_files import LEARNED, outside_a_grid
@@ -52,7 +51,7 @@ class RowPlanner:
     def __init__(self, plan: Plan, resolved: ResolvedBlock, data: Inputs, point: SweepPoint | None) -> None:
         self.point = point
         self.plan, self.resolved, self.block, self.data = plan, resolved, resolved.block, data
-        self.dataset = open_dataset(resolved.dataset, data.data_dir)
+        self.dataset = data.dataset(resolved.dataset)
         self._trainings = TrainingPlanner(plan, resolved, data, self.dataset.info)
         self._candidates = {
             name: (candidate, TrainingPlanner(plan, candidate, data, self.dataset.info))

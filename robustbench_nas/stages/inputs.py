@@ -1,7 +1,6 @@
 """Opening the data and models that a spec names, and checking that they are what was planned."""
 
 import hashlib
-from functools import cache
 from pathlib import Path
 
 import torch
@@ -40,23 +39,17 @@ from robustbench_nas.store.run_folder import RunFolder
 
 
 def open_data(data: DataRef, data_dir: Path | None) -> tuple[DataInfo, Images]:
-    return _open_data(data.model_dump_json(), data_dir)
-
-
-@cache
-def _open_data(data_json: str, data_dir: Path | None) -> tuple[DataInfo, Images]:
-    data = DataRef.model_validate_json(data_json)
     dataset = open_dataset(data.dataset, data_dir)
-    images = load_split(dataset, data.split, data.limit)
-    if data.without_test_images:
-        images = images.subset(rows_not_in(load_split(dataset, "test", None), images))
-    if images.fingerprint() != data.fingerprint:
-        raise InputError(f"The data {dataset.info.name!r} changed after the run was planned. Run it again.")
-    return dataset.info, images
-
-
-def forget_images() -> None:
-    _open_data.cache_clear()
+    if data.fingerprint not in dataset.by_fingerprint:
+        images = load_split(dataset, data.split, data.limit)
+        if data.without_test_images:
+            images = images.subset(rows_not_in(load_split(dataset, "test", None), images))
+        if images.fingerprint() != data.fingerprint:
+            raise InputError(
+                f"The data {dataset.info.name!r} changed after the run was planned. Run it again."
+            )
+        dataset.by_fingerprint[data.fingerprint] = images
+    return dataset.info, dataset.by_fingerprint[data.fingerprint]
 
 
 def open_given(given: GivenModel, dataset: Dataset) -> tuple[nn.Module, str]:

@@ -1,5 +1,6 @@
 """`rb.evaluate(out=...)` gives what it gives in memory, and computes it once."""
 
+import numpy as np
 import pytest
 import torch
 
@@ -62,6 +63,21 @@ def test_both_attack_the_same_images_and_give_the_same_warnings(tmp_path, wrap, 
     assert list(plain.attack_accuracy) == ["fgsm", "fgsm_2"]
     assert [warning.code for warning in plain.warnings if warning.code == "zero-gradients"] == codes
     assert [getattr(stored, name) for name in SAME] == [getattr(plain, name) for name in SAME]
+
+
+def test_a_later_call_reads_changed_images_again(tmp_path):
+    model, x, y = linear_problem(3, count=30)
+    grid = {
+        "dataset": tmp_path / "data.npz",
+        "eps": 0,
+        "models": [model],
+        "pretrained": True,
+        "ranking_attack": "",
+    }
+    for labels, accuracy in ((y, 1), ((y + 1) % 3, 0)):
+        np.savez(grid["dataset"], x=x.numpy(), y=labels.numpy())
+        report = rb.bench(grid, out=tmp_path / "run", progress=False)
+        assert report.leaderboard[0].rows[0].clean.mean == accuracy
 
 
 def test_calls_add_up_and_labels_may_lack_the_last_class(tmp_path):

@@ -21,7 +21,7 @@ def write(root, *names, shape=(6, 9, 3)):
 
 
 def opened(root, options=""):
-    return open_dataset(resolve_dataset(f"{root}{options}"), None)
+    return open_dataset(resolve_dataset(f"{root}{options}"), None, afresh=True)
 
 
 def everything(images):

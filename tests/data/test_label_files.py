@@ -2,7 +2,6 @@ import pytest
 from PIL import Image
 
 from robustbench_nas.core.errors import InputError
-from robustbench_nas.data.datasets import forget_datasets
 from tests.data.test_folders import codes, opened
 
 
@@ -162,6 +161,5 @@ def test_a_list_that_does_not_fit_the_folder(tmp_path):
     }
     for text, message in faults.items():
         file.write_text(text)
-        forget_datasets()
         with pytest.raises(InputError, match=message):
             opened(file)

@@ -2,7 +2,7 @@ import pytest
 from PIL import Image
 
 from robustbench_nas.data import overlap
-from robustbench_nas.data.datasets import forget_datasets, resolve_dataset
+from robustbench_nas.data.datasets import resolve_dataset
 from robustbench_nas.data.reading.decoding import Decoder
 from robustbench_nas.planning.inputs import Inputs
 from robustbench_nas.stages.inputs import open_data
@@ -16,7 +16,6 @@ def root(tmp_path):
 
 
 def planned(root):
-    forget_datasets()
     return Inputs(None).training_images(resolve_dataset(str(root)))[0]
 
 
@@ -45,6 +44,5 @@ def test_a_large_folder_is_decoded_in_part_and_once(root, monkeypatch):
     assert sorted(decoded) == ["1.png", "2.jpg", "own.png", "own.png"]
     with Image.open(root / "test/a/1.png") as image:
         image.save(root / "train/b/own.png", compress_level=0)
-    forget_datasets()
     train = opened(root, ":size=4").load("train")
     assert {train.paths[row].parent.name for row in overlap.rows_not_in(test, train)} == {"a"}
