@@ -214,10 +214,7 @@ def plan_audit(
 
 
 def _installed(kind: Kind, stored: str) -> str:
-    """Returns a plugin's name from a sample, if it is installed.
-
-    A sample may come from anyone, so it cannot name a file to run.
-    """
+    """Refuses a plugin that is not installed, since a sample may come from anyone and must run no file."""
     if PluginRef.parse(stored).name not in available(kind):
         raise InputError(
             f"The sample's {singular(kind)} is {stored!r}, which is not installed. "

@@ -30,10 +30,7 @@ def print_bill(
     gpu_name: str | None,
     every_stage: bool,
 ) -> None:
-    """Prints what the run will cost.
-
-    `others` plan the grid's other profiles. With `gpu_name` nothing is timed.
-    """
+    """Prints the cost of `run` and of `others`, its other profiles. With `gpu_name` nothing is timed."""
     gpu, sections, notes = find_gpu(gpu_name) if gpu_name else None, dict[str | None, Section](), list[str]()
     if every_stage:
         _list_stages(run, console, is_timed=gpu is None)

@@ -60,10 +60,7 @@ def evaluate_named(
     *,
     needs_workers: bool,
 ) -> tuple[list[Evaluated], "StoredEvaluation | None"]:
-    """Evaluates the models, in memory if that needs no folder and no report.
-
-    There are no results if a stage failed.
-    """
+    """Evaluates in memory if no folder or report is needed. There are no results if a stage failed."""
     is_single = len(under_test.checkpoints) * len(request.threats) == 1
     if save_images and not is_single:
         raise InputError("--save-images is for one model at one eps. Give each a command of its own.")

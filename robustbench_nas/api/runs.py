@@ -206,10 +206,7 @@ class Run:
         return lines
 
     def refuse_missing_extra_images(self) -> None:
-        """Refuses a training that lacks its extra images.
-
-        Planning lets this pass, so that a recipe can be estimated before its images are fetched.
-        """
+        """Refuses what planning lets pass so that a recipe can be estimated before its images are here."""
         for stage in self.plan.stages:
             training = a_training_of(self.plan.specs[stage.key])
             if training and training.settings.extra_share and not training.extra_images:

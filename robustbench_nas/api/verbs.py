@@ -167,10 +167,7 @@ def _alone(
     data_dir: PathLike | None,
     progress: bool,
 ) -> Iterator[tuple[Run, Record]]:
-    """Runs one search or training, and gives its record.
-
-    Without `out`, its folder lasts until the block ends.
-    """
+    """Gives one finished search or training. Without `out`, its folder lasts until the block ends."""
     arguments = Arguments(lone_split="train")
     layer = arguments.layer(keys | {"seed": seed}, "The arguments")
     seed, overrides = layer.pop("seed", seed), overrides_from(arguments.changes(changes).items())

@@ -25,10 +25,7 @@ class _OneValueEach(TyperCommand):
 
 
 def add_command(app: typer.Typer, function: Callable[..., None], name: str | None = None) -> None:
-    """Adds `function` as a command.
-
-    A parameter whose type is a dataclass stands for one option for each field.
-    """
+    """Adds a command. A parameter whose type is a dataclass stands for one option for each field."""
     own = inspect.signature(function).parameters
     groups: dict[str, Any] = {key: one.annotation for key, one in own.items() if is_dataclass(one.annotation)}
 

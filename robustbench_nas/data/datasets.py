@@ -51,10 +51,7 @@ class Dataset(Protocol):
 
 
 def resolve_dataset(text: str, base: Path = Path()) -> Component:
-    """Finds the dataset that `text` names.
-
-    `text` is a plugin, or the path of a user's images. Either may end in `:OPTION=VALUE`.
-    """
+    """Resolves a plugin's name, or the path of a user's images. Either may end in `:OPTION=VALUE`."""
     if not isinstance(text, str) or components.names_a_plugin("datasets", text):
         component = components.resolve("datasets", text, base)
         if component.name in _READ_FROM_A_PATH:

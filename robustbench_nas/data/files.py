@@ -20,10 +20,7 @@ _FEWEST_THREADS, _MOST_THREADS = 2, 16
 
 @contextmanager
 def decoding_threads() -> Iterator[Executor]:
-    """Gives a pool of threads.
-
-    Pillow decodes without Python's lock, so threads run in parallel. Work not yet begun is dropped.
-    """
+    """Gives threads, which Pillow runs without Python's lock. Work not yet begun is dropped at the end."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     threads = ThreadPoolExecutor(min(max(cores, _FEWEST_THREADS), _MOST_THREADS), "rbnas-decoder")
     try:
@@ -65,10 +62,7 @@ class FileImages:
         return self._fingerprint
 
     def start_decoding(self, rows: Tensor, threads: Executor) -> Callable[[], Tensor]:
-        """Starts to decode these rows.
-
-        The function returned waits for the threads, and gives the uint8 pixels.
-        """
+        """Starts to decode. The function returned waits for the threads, and gives the uint8 pixels."""
         decoder = self._decoder
         pixels = np.empty((len(rows), decoder.channels, decoder.height, decoder.width), np.uint8)
 

@@ -26,10 +26,7 @@ class Tensors:
         self.info = describe("tensors", next(iter(splits.values())), classes_found=classes, classes=None)
 
     def __getstate__(self) -> object:
-        """Returns what the object's fingerprint covers.
-
-        Each split has a fingerprint of its own in stage keys.
-        """
+        """Returns what the object's fingerprint covers. Stage keys have one for each split besides."""
         return self.info.model_dump()
 
     def load(self, split: str) -> Images:

@@ -28,10 +28,7 @@ class Pixels(Protocol):
 
 
 def rows_not_in(test: Images, train: Pixels) -> Tensor:
-    """Returns the rows of `train` that are no test images.
-
-    Images are compared by their pixels, however they are stored.
-    """
+    """Returns the rows of `train` whose pixels are no test image's, however the two are stored."""
     if isinstance(test, FileImages) and isinstance(train, FileImages):
         copies = _remembered_copies(test, train)
     else:
@@ -41,10 +38,7 @@ def rows_not_in(test: Images, train: Pixels) -> Tensor:
 
 
 def _remembered_copies(test: FileImages, train: FileImages) -> list[int]:
-    """Finds the copies once, and notes them on the disk.
-
-    Decoding a large folder takes long, and every plan and every worker would repeat it.
-    """
+    """Notes the copies on the disk, or every plan and every worker would decode a large folder again."""
     if len(train) < _FEWEST_FILES_REMEMBERED:
         return _copies_among_files(test, train)
     name = digest([test.fingerprint(), train.fingerprint(), pillow_version])

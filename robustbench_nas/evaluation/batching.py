@@ -29,9 +29,7 @@ def image_shape(images: Images) -> torch.Size:
 
 
 def pools(count: int, shape: torch.Size) -> tuple[Tensor, ...]:
-    """Returns rows in equal groups that depend on the data alone, since the cascade ranks images within a
-    pool.
-    """
+    """Cuts rows into equal groups by the data alone, since the cascade ranks images within a pool."""
     largest = max(1, min(_POOL_IMAGES, _POOL_VALUES // shape.numel()))
     return torch.arange(count).tensor_split(math.ceil(count / largest))
 
@@ -39,10 +37,7 @@ def pools(count: int, shape: torch.Size) -> tuple[Tensor, ...]:
 def pooled(
     images: Images, device: torch.device, span: range | None = None
 ) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-    """Returns each pool's rows, images and labels.
-
-    Files are decoded while the model works on the pool before.
-    """
+    """Yields each pool's rows, images and labels. Files are decoded while the pool before is at work."""
     groups = [
         rows for rows in pools(len(images), image_shape(images)) if span is None or int(rows[0]) in span
     ]

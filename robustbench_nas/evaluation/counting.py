@@ -35,16 +35,12 @@ class PassCounter:
             inputs.register_hook(on_backward)
 
     def _nearest(self, points: Tensor) -> Tensor:
-        """Finds the nearest clean image in the threat's norm, among the few that one product finds nearest in
-        L2.
-        """
+        """Finds the nearest image in the threat's norm, among the few nearest in L2, which is quick."""
         closeness = points.flatten(1) @ self._x.flatten(1).T - self._half_squares
         candidates = closeness.topk(min(_CANDIDATES, len(self._x))).indices
         sizes = torch.stack([self._threat.size(points - self._x[rows]) for rows in candidates.T], 1)
         return candidates.gather(1, sizes.argmin(1, keepdim=True))[:, 0]
 
     def passes_to_break(self, broken: Tensor) -> Tensor:
-        """Returns the passes up to the first allowed input that fooled the model; infinite where none is
-        `broken`.
-        """
+        """Counts passes up to the first allowed input that fooled the model: infinite if not `broken`."""
         return self._first_success.minimum(self.forward + self.backward).masked_fill(~broken, torch.inf)

@@ -120,8 +120,5 @@ def _gradient(logits: Tensor, x: Tensor) -> Tensor:
 
 
 def agree(found: Tensor, expected: Tensor, fraction: float) -> bool:
-    """Says whether `found` is within `fraction` of `expected`.
-
-    An `expected` of all zeros shows nothing, and fails.
-    """
+    """Says whether `found` is within `fraction` of `expected`. All zeros would show nothing, so fail."""
     return bool((found.detach() - expected).norm() < fraction * expected.norm())

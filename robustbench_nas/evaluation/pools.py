@@ -40,10 +40,7 @@ def by_pool(
     saver: Saver | None,
     shard: range | None = None,
 ) -> Columns:
-    """Returns the joined results of `work(part, batch_size)`.
-
-    No pool's result depends on the pools before it.
-    """
+    """Joins the results of `work(part, batch_size)`. No pool's result depends on the pools before it."""
     clean, saved = session.clean, saver.restore() if saver else None
     span = shard or range(len(session.images))
     done, columns = (saved["done"], saved["columns"]) if saved else (span.start, {})

@@ -94,10 +94,7 @@ def summarise(
     runs: Sequence[AttackRun],
     findings: Mapping[tuple[str, ThreatModel], Finding],
 ) -> Evaluation:
-    """Joins the outcomes and measurements of one model.
-
-    An image that a targeted attack breaks is not robust either.
-    """
+    """Joins one model's results. An image that a targeted attack breaks is not robust either."""
     threats = {run.threat for run in runs} | {threat for _, threat in findings}
 
     def called(name: str, threat: ThreatModel) -> str:

@@ -79,9 +79,7 @@ class Subject(nn.Module):
         return self
 
     def may_drop_fooled(self, device: torch.device) -> bool:
-        """Says whether an attack gains by leaving fooled images out of its batch, and changes no verdict by
-        it.
-        """
+        """Says whether leaving fooled images out of an attack's batch gains time and changes no verdict."""
         return device.type == "cpu" and not (self.traits.is_random or self.traits.depends_on_batch)
 
     @contextmanager
@@ -183,10 +181,7 @@ def examined(
 
 
 def sample_of(images: Images, device: torch.device) -> Tensor:
-    """Returns the first few images.
-
-    On a CPU their number keeps probes a small fraction of the whole evaluation.
-    """
+    """Returns the first few images. On a CPU they are few enough to keep the probes' cost small."""
     wanted = _SAMPLED_FRACTION * len(images) if device.type == "cpu" else _MOST_SAMPLED
     count = min(max(_FEWEST_SAMPLED, int(wanted)), _MOST_SAMPLED, len(images))
     return images.batch(torch.arange(count), device)
@@ -234,10 +229,7 @@ def _next_draws(device: torch.device) -> tuple[float, ...]:
 
 
 def _depends_on_batch(model: nn.Module, x: Tensor, outputs: Tensor) -> bool:
-    """Tests whether outputs depend on the batch.
-
-    Half is replaced, but the size stays, so that the same kernels run.
-    """
+    """Tests the model by replacing half the batch. The size stays, so that the same kernels run."""
     half = len(x) // 2
     return half > 0 and outputs_differ(
         outputs[:half], model(torch.cat([x[:half], 1 - x[half:]]))[:half], _BATCH_CHANGE
@@ -245,9 +237,7 @@ def _depends_on_batch(model: nn.Module, x: Tensor, outputs: Tensor) -> bool:
 
 
 def outputs_differ(first: Tensor, second: Tensor, fraction: float) -> bool:
-    """Says whether they differ by over `fraction` of the two leading outputs, so that classes masked with
-    -1e9 hide nothing.
-    """
+    """Compares by `fraction` of the two leading outputs, so that classes masked with -1e9 hide nothing."""
     scale = first.topk(2).values.nan_to_num(0, 0, 0).abs().max()
     return bool(((first - second).abs() > fraction * first.abs().clamp_min(scale)).any())
 

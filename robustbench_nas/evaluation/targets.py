@@ -17,10 +17,7 @@ TARGETED = " (targeted)"
 
 
 def choose_targets(wanted: Any, labels: Tensor, classes: int, seed: int) -> Tensor:
-    """Gives each image a target.
-
-    `wanted` is "random" (a wrong class), "next" (the label plus one), a class, or one for each image.
-    """
+    """Gives the targets for "random" (a wrong class), "next" (the label plus one), a class, or a list."""
     if isinstance(wanted, str) and wanted in ("random", "next"):
         draws = ImageGenerator(derive_seed(seed, "targets"), torch.arange(len(labels))).uniform()
         further = (draws * (classes - 1)).long().clamp(max=classes - 2) if wanted == "random" else 0

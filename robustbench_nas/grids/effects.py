@@ -68,10 +68,7 @@ class KeyEffects:
         self._reasons: dict[tuple[int, int, str], str | None] = {}
 
     def note(self, block: Block, layers: Sequence[Sequence[Layer]]) -> None:
-        """Notes which keys affect `block`.
-
-        `layers` holds, for each layer of the grid, the parts that apply to `block`.
-        """
+        """Notes which keys affect `block`. `layers` has each layer's parts that apply to it."""
         for number, parts in enumerate(layers):
             for part in parts:
                 for key in flattened({key: part[key] for key in part if key in Block.model_fields}):

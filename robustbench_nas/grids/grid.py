@@ -171,10 +171,7 @@ def _changes_note(overrides: Layer) -> str | None:
 
 
 def _refuse_idle(idle: Sequence[IdleKey], written: Sequence[Layer], path: Path) -> None:
-    """Refuses the idle keys that would mislead.
-
-    A key in the file may be there for rows that another profile, or `--set`, gives or takes away.
-    """
+    """Refuses idle keys, but not a file's if another profile, or `--set`, gives or takes away rows."""
     own, _, overrides = written
     changes = flattened({"profiles": own.get("profiles", {}), "set": overrides})
     rows_vary = any(key.rpartition(".")[2] in _CHOOSE_ROWS for key in changes)

@@ -94,10 +94,7 @@ class AuditPlanner:
         return genotypes
 
     def refuse_idle_keys(self) -> None:
-        """Refuses a key that no scorer uses.
-
-        Which keys of `[search]` count depends on the scorers, and an audit has several.
-        """
+        """Refuses a key of `[search]` that none of the audit's scorers uses."""
         names = [search.settings.scorer_name for search, _ in self.audit.scorings.values()]
         space = self._searching.settings.space
         for key in sorted(self._block.search.model_fields_set):
@@ -139,10 +136,7 @@ class AuditPlanner:
         )[0]
 
     def _drawn(self, count: int) -> list[AnyGenotype]:
-        """Draws different networks.
-
-        A larger sample begins with the smaller one, whose trainings it thus reuses.
-        """
+        """Draws networks. A larger sample begins with the smaller one, and so reuses its trainings."""
         drawn: dict[str, AnyGenotype] = {}
         for number in range(_DRAWS_FOR_EACH * count):
             genotype = self._space.drawn(derive_seed(self._seed, "audit's network", number))

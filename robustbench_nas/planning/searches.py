@@ -29,9 +29,7 @@ class ResolvedSearch:
     settings: SearchSettings
     space: Component | None
     scorer: Component | None
-    """The space and the scorer are None where they are the paper's, as in stored searches that knew no
-    others.
-    """
+    """The space and the scorer are None if they are the paper's, as stored searches knew no others."""
     defense: Component
     ops: tuple[Component, ...]
 
@@ -119,10 +117,7 @@ def search_spec(
 
 
 def ops_left_out(spec: SearchSpec) -> list[str]:
-    """Names the installed ops that a search lacks.
-
-    Installing an op changes no search, and its owner may not expect that.
-    """
+    """Names the installed ops that a search lacks, since their owner may expect it to have them."""
     used = {op.name for op in spec.ops}
     installed = [name for name, (plugin, *_) in available("ops").items() if plugin.provider != BUILT_IN]
     if not (names := [name for name in installed if name not in used]):

@@ -21,10 +21,7 @@ log = logging.getLogger("robustbench_nas")
 
 
 def store_specs(run: RunFolder, plan: Plan) -> None:
-    """Writes the spec of every stage.
-
-    Finished stages get theirs too: a child reads its parent's spec, whose paths may have moved.
-    """
+    """Writes finished stages' specs too, since a child reads its parent's, whose paths may have moved."""
     for key, spec in plan.specs.items():
         file, content = run.stage(key).spec_file, spec.model_dump_json().encode()
         if not file.exists() or file.read_bytes() != content:
@@ -32,10 +29,7 @@ def store_specs(run: RunFolder, plan: Plan) -> None:
 
 
 def store_shards(run: RunFolder, plan: Plan) -> None:
-    """Stores the shards' specs.
-
-    No manifest names them, so their evaluation's list keeps them from being cleaned away.
-    """
+    """Stores the shards. No manifest names them, so their evaluation's list saves them from cleaning."""
     shards: dict[str, list[str]] = {}
     for key, spec in plan.specs.items():
         if isinstance(spec, ShareSpec):

@@ -86,10 +86,7 @@ def _collector_paused() -> Iterator[None]:
 
 @_collector_paused()
 def load_report(run: RunFolder, manifest: Manifest | None = None) -> Report:
-    """Reads a run's results.
-
-    A command passes the manifest that it planned, since another may have replaced it meanwhile.
-    """
+    """Reads a run's results. A command passes its own manifest, since another may have replaced it."""
     manifest = manifest or run.manifest()
     results = StageResults(run, manifest)
     groups = ModelGroups(manifest, results)

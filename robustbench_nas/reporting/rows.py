@@ -13,9 +13,7 @@ _LISTED = 40
 
 
 def find_row(report: RunResults, row: int | str | None) -> tuple[Setting, LeaderboardRow]:
-    """Finds a row by its place from the top, or by its name: "network + defense", or either alone if that is
-    enough.
-    """
+    """Finds a row by its place, or by its name: "network + defense", or either if that is enough."""
     rows = [
         (ranking.setting, entry.model_copy(update={"network": network}))
         for ranking in report.leaderboard

@@ -73,10 +73,7 @@ def _packed_weights(model: nn.Module) -> list[Tensor]:
 
 
 def read_spec(run: RunFolder, key: str) -> Spec:
-    """Returns the stage's spec.
-
-    From here on, genotypes and model files may name the user's plugins that it has.
-    """
+    """Reads a stage's spec. From here on, genotypes and model files may name the user's plugins in it."""
     spec = SPEC.validate_json(run.stage(key).spec_file.read_bytes())
     trust_all(run, spec)
     return spec

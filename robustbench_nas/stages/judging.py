@@ -74,9 +74,7 @@ def evaluate_stage(spec: EvaluateSpec, context: Context) -> tuple[Outcome, float
 
 
 def shares_of(spec: EvaluateSpec, images: Images) -> list[ShareSpec]:
-    """Cuts an evaluation into shards by its data alone, so that a run may go on with another number of
-    workers.
-    """
+    """Cuts an evaluation into shards by its data alone, so that a run may go on with other workers."""
     starts = [int(rows[0]) for rows in pools(len(images), image_shape(images))]
     if len(starts) == 1 or spec.attack is None or spec.keeps_images:
         return []

@@ -13,10 +13,7 @@ _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, 524)
 
 @contextmanager
 def locked(file: Path, *, patience: float = -1, is_reentrant: bool = False) -> Iterator[None]:
-    """Holds a lock on `file`.
-
-    On a disk without locks it holds nothing, and at worst two commands compute one stage.
-    """
+    """Locks `file`, unless the disk has no locks. At worst, two commands then compute one stage."""
     # A soft lock is a file that a kill leaves behind, and others would then wait for ever.
     lock = FileLock(file.absolute(), fallback_to_soft=False, is_singleton=is_reentrant)
     with ExitStack() as held:

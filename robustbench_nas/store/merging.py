@@ -32,10 +32,7 @@ class Merged:
 
 
 def merge_runs(sources: Sequence[Path], out: Path) -> Merged:
-    """Merges run folders into `out`.
-
-    Nothing is written unless the plans agree, and nothing is ever written to a source.
-    """
+    """Merges into `out`. Nothing is written unless the plans agree, and never anything to a source."""
     if any(path.exists() and not path.is_dir() for path in (out, *out.parents)):
         raise InputError(f"--out {out} cannot be a folder, because a file is in the way.")
     target = RunFolder(out)
@@ -68,10 +65,7 @@ def _joined_plans(runs: Sequence[RunFolder]) -> list[Manifest]:
 
 
 class _Copier:
-    """Copies finished stages.
-
-    Other hardware trains other weights under the same key, so a stage comes only with its own parents.
-    """
+    """Copies a stage only with its own parents, since other hardware gives one key other weights."""
 
     def __init__(self, target: RunFolder, sources: Sequence[RunFolder], plans: list[Manifest]) -> None:
         self.target, self.sources, self.merged = target, sources, Merged(plans)

@@ -61,9 +61,7 @@ class StageFolder:
         write_atomically(self.trials_file, json.dumps(list(dict.fromkeys(keys))))
 
     def record(self) -> Record | None:
-        """Returns the stage's result, or None unless it and its files are whole, and its parents' files
-        unchanged.
-        """
+        """Returns the result, or None unless it and its files are whole, and its parents' unchanged."""
         found = self._checked_record()
         return found if isinstance(found, Record) else None
 

@@ -14,10 +14,7 @@ _FEWEST_TRIALS, _FITTING_STEPS = 4, 20
 def estimate_effects(
     names: Sequence[tuple[str, Sequence[str]]], trials: Sequence[Trial]
 ) -> tuple[Effect, ...]:
-    """Estimates what each option adds to the reward.
-
-    Each decision's best options come first. An op's effect is a mean over the edges.
-    """
+    """Lists the options' effects, each decision's best first. An op's effect is a mean over the edges."""
     trials, choices = trials[-MAX_TRIALS:], [len(options) for _, options in names]
     rewards = [trial.reward for trial in trials]
     if (

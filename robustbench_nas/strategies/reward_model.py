@@ -78,18 +78,14 @@ class RewardModel:
         return to_seen @ self._weights + deviations * doubt
 
     def effects(self) -> tuple[np.ndarray, np.ndarray]:
-        """Returns the mean and standard deviation of what each option adds, compared with its decision's
-        average.
-        """
+        """Returns the mean and deviation of what each option adds, against its decision's average."""
         own, shared = self._variances[:2]
         to_seen = ((own * self._seen + shared * self._seen @ self._kinds @ self._kinds.T) * self._scale).T
         prior = (own + shared) * self._scale**2 * (1 - 1 / self._siblings)
         return to_seen @ self._weights, self._deviation(prior, to_seen)
 
     def pooled_effects(self, mixtures: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Returns the mean and standard deviation of each row of `mixtures`, which weighs the options'
-        effects.
-        """
+        """Returns the mean and deviation of each row of `mixtures`, which weighs the options' effects."""
         sizes = self._siblings[self.starts]
         averages = np.repeat(np.add.reduceat(mixtures, self.starts, axis=1) / sizes, sizes, axis=1)
         codes, (own, shared) = (mixtures - averages) * self._scale, self._variances[:2]
@@ -98,9 +94,7 @@ class RewardModel:
         return to_seen @ self._weights, self._deviation(prior, to_seen)
 
     def _encode(self, candidates: np.ndarray) -> np.ndarray:
-        """Encodes centred one-hot rows of unit length: a dot product is 1 for equal choices, 0 for unrelated
-        ones.
-        """
+        """Makes centred one-hot unit rows: a dot product is 1 for equal choices, 0 for unrelated ones."""
         one_hot = np.zeros((len(candidates), len(self._scale)))
         np.put_along_axis(one_hot, candidates + self.starts, 1, axis=1)
         return (one_hot - 1 / self._siblings) * self._scale
@@ -122,9 +116,7 @@ class RewardModel:
         self._weights = self._precision @ targets
 
     def _improve_variances(self, kernels: np.ndarray) -> None:
-        """Takes one minorise-maximise step on the marginal likelihood, with a prior that keeps each variance
-        above zero.
-        """
+        """Takes a minorise-maximise step on the marginal likelihood. A prior keeps variances positive."""
         expected = np.array(list(_EXPECTED.values()))
         fit = self._variances**2 * (kernels @ self._weights @ self._weights) + _PRIOR_STRENGTH * expected
         cost = np.einsum("kij,ij->k", kernels, self._precision) + _PRIOR_STRENGTH / expected

@@ -56,10 +56,7 @@ class TinyImageNet:
         return images.subset(interleaved(labels)) if split == "train" else images
 
     def _labels(self, files: list[Path], split: str) -> list[int]:
-        """Labels the files.
-
-        Classes are numbered in the order of their WordNet ids, as torchvision's ImageFolder has them.
-        """
+        """Numbers the classes in the order of their WordNet ids, as torchvision's ImageFolder does."""
         ids = sorted((self._folder / "wnids.txt").read_text(encoding="utf-8").split())
         label_of = {name: label for label, name in enumerate(ids)}
         if split == "train":

@@ -218,10 +218,7 @@ def _read(path: Path) -> dict[str, np.ndarray]:
 
 
 def _read_npz(archive: np.lib.npyio.NpzFile) -> dict[str, np.ndarray]:
-    """Reads the archive's arrays.
-
-    An array of objects, such as the classes' names, cannot be read. It matters only if it is needed.
-    """
+    """Reads the arrays. One of objects, such as names, cannot be read, which matters only if needed."""
     usual = {*_USUAL_PAIRS, *_USUAL_PAIRS.values()}
     arrays = {}
     for name in archive.files:

@@ -40,10 +40,7 @@ class ClassLabels:
 
 
 def label_classes(names: Sequence[str], rule: Labelling, first_label: int = 0) -> ClassLabels:
-    """Gives each class its label.
-
-    `names` are sorted. `first_label` is the number that stands for class 0, if they are numbers.
-    """
+    """Labels the sorted `names`. If they are numbers, `first_label` is the one that stands for class 0."""
     if rule == "auto":
         return _guessed(names)
     if rule == "restricted":

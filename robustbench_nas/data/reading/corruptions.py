@@ -103,10 +103,7 @@ class Corruptions:
 
 
 def _severities(folder: Path, pattern: str) -> list[Path]:
-    """Finds the folders that stand for severities.
-
-    A class may be called 1 too, but then its parent is a severity.
-    """
+    """Finds the severities' folders. A class may be called 1 too, but then its parent is a severity."""
     return [path for path in folder.glob(pattern) if path.is_dir() and not path.parent.name.isdecimal()]
 
 

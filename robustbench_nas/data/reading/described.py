@@ -49,10 +49,7 @@ def hints_for_counting_from_one(lowest: int, highest: int) -> dict[int, str]:
 
 
 def describe(name: str, images: Images, *, classes_found: int, classes: int | None) -> DataInfo:
-    """Describes the images.
-
-    Mean and std come from an even sample. `classes` is the user's count, if there is one.
-    """
+    """Describes the images from an even sample. `classes` is the user's count, if there is one."""
     if classes and classes < classes_found:
         from_one = " If its labels count from 1, add first_label=1." * bool(images.labels.min() > 0)
         raise InputError(f"{name} has {classes_found} classes, more than classes={classes}.{from_one}")
@@ -75,10 +72,7 @@ def describe(name: str, images: Images, *, classes_found: int, classes: int | No
 
 
 def darkness(images: Images) -> list[Caveat]:
-    """Warns of very dark images.
-
-    Images this dark were probably scaled twice, or have fewer bits than their files.
-    """
+    """Warns of images so dark that they were probably scaled twice, or have fewer bits than their files."""
     # The first image is seldom so dark, and then no more of them are decoded.
     if images.batch(torch.arange(1), "cpu").max() >= _DARK or (highest := _sample(images).max()) >= _DARK:
         return []

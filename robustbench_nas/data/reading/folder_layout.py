@@ -113,10 +113,7 @@ class Layout:
         return {"test": classes}
 
     def _classes(self, folder: Path, split: str) -> Classes:
-        """Lists the files of each class.
-
-        Empty folders count as classes, so that a sample keeps the full set's labels.
-        """
+        """Lists each class's files. Empty folders count, so that a sample keeps the full set's labels."""
         classes = {subfolder.name: image_files(subfolder) for subfolder in _subfolders(folder)}
         filled = sum(map(bool, classes.values()))
         images = image_files(folder) if self.label_file or filled < 2 else []
@@ -179,10 +176,7 @@ class Layout:
         return tables[0] if tables else None
 
     def _text_files(self, folder: Path) -> list[Path]:
-        """Lists the files that could hold labels.
-
-        A split's table may lie beside its folder, under the split's name or for all splits.
-        """
+        """Lists possible tables. One may lie beside a split's folder, named for it or for all splits."""
         if not self.finds_tables:
             return []
         files, split, real = _text_files(folder), folder.name.lower(), folder.resolve()

@@ -159,10 +159,7 @@ class Table:
 
 
 def _check_spellings(path: Path, labels: set[str]) -> None:
-    """Refuses a class that is spelled in two ways.
-
-    One class under two spellings would shift the labels of all that sort after it.
-    """
+    """Refuses a class with two spellings, which would shift the labels of all that sort after it."""
     seen: dict[str, str] = {}
     for label in sorted(labels):
         plain = unicodedata.normalize("NFKC", label).casefold().rstrip(".")
@@ -203,10 +200,7 @@ class _Names:
 
 
 def _headings(above: Sequence[list[str]], name_column: int) -> list[str]:
-    """Finds the columns' headings.
-
-    Rows above the first image may also be a title, or name images that are missing.
-    """
+    """Finds the headings. Rows above the first image may also be a title, or name missing images."""
     rows = [
         row
         for row in above

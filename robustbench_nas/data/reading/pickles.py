@@ -62,10 +62,7 @@ def _archive(path: Path) -> Iterator[zipfile.ZipFile]:
 
 
 def _refuse_damaged(path: Path) -> None:
-    """Refuses a file whose checksums are wrong.
-
-    torch does not test the checksums. It can also be told to write none.
-    """
+    """Tests the file's checksums, which torch does not. torch can also be told to write none."""
     if zipfile.is_zipfile(path):
         with _archive(path) as archive:
             for member in (member for member in archive.infolist() if member.CRC):
@@ -127,10 +124,7 @@ def _plain_stub(stub: Stub, done: dict[int, Any]) -> Any:
 
 
 def _state_dict(attributes: dict[str, Any]) -> dict[str, Any]:
-    """Builds a state dict from a module's attributes.
-
-    The module's parts are state dicts already. TorchScript has them all as plain attributes.
-    """
+    """Joins a module's parts, which are state dicts already. TorchScript has them as plain attributes."""
     if "_modules" in attributes:
         unsaved = attributes.get("_non_persistent_buffers_set") or ()
         parts = attributes["_parameters"] | attributes["_buffers"] | attributes["_modules"]

@@ -66,9 +66,7 @@ def open_measurement(component: Component) -> Measurement:
 
 @dataclass(frozen=True)
 class _PerImage(Measurement):
-    """Measures with `function(model, x, y, threat, generator)`, which gives a value for each image, or a dict
-    of such.
-    """
+    """Calls `function(model, x, y, threat, generator)` for each image's value, or a dict of such."""
 
     function: Any
     name: str

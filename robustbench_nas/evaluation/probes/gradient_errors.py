@@ -51,10 +51,7 @@ def has_no_derivative(node: Any) -> bool:
 
 
 def _graph_explains(error: Exception, logits: Tensor) -> bool:
-    """Says whether the graph alone explains `error`.
-
-    No kernel runs, so the device's state cannot change the answer.
-    """
+    """Says whether the graph explains `error`. No kernel runs, so the device's state cannot matter."""
     if any(has_no_derivative(node) or _lost_its_tensors(node) for node in graph_nodes(logits)):
         return True
     # The model's own backward function may refuse. On a GPU it may also just have met the device's error.

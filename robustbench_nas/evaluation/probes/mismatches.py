@@ -53,10 +53,7 @@ def mismatch_caveats(session: Session) -> list[Caveat]:
 
 
 def _is_near_chance(predicted: Tensor, labels: Tensor, accuracy: float) -> bool:
-    """Says whether the accuracy is near chance.
-
-    Chance is what the same answers would score in a random order.
-    """
+    """Compares the accuracy with chance, which is what the same answers would score in a random order."""
     classes = int(max(predicted.max(), labels.max())) + 1
     chance = (
         float(predicted.bincount(minlength=classes) @ labels.bincount(minlength=classes)) / len(labels) ** 2
@@ -87,10 +84,7 @@ def _label_cause(predicted: Tensor, labels: Tensor, accuracy: float) -> str:
 
 
 def _correct_if_reordered(predicted: Tensor, labels: Tensor) -> Tensor:
-    """Tests whether the labels are merely in another order.
-
-    Each half of the images says what the other half's labels should be, so none vouches for itself.
-    """
+    """Relabels each half of the images by the other half's answers, so that none vouches for itself."""
     by_label = labels.argsort(stable=True)
     halves = by_label[::2], by_label[1::2]
     hits = []

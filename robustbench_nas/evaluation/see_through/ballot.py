@@ -63,10 +63,7 @@ class Ballot:
     """How many each selection has."""
 
     def logits(self, tables: Sequence[Tensor]) -> Tensor:
-        """Turns the votes into logits.
-
-        A class wins when most voters are for it, so it scores what the middle voters give it.
-        """
+        """Scores each class by what the middle voters give it, since it wins when most are for it."""
         scores = torch.cat(list(tables), 1) / self.temperature
         owners, shape = self.class_of.to(scores.device).expand_as(scores), (*scores.shape[:2], self.classes)
         # A class without entries stays just behind all others.
@@ -118,10 +115,7 @@ def find_ballot(model: nn.Module, x: Tensor) -> Ballot | None:
 
 
 def _classes_of(model: nn.Module, x: Tensor, entries: int) -> Tensor | None:
-    """Finds the class of each entry.
-
-    Returns None if the answer follows the image, and not the planted winner.
-    """
+    """Finds each entry's class, or None if the answer follows the image and not the planted winner."""
 
     def answers(images: Tensor, winners: Tensor) -> Tensor:
         with Selections(len(x), entries, filled(winners, len(x))):

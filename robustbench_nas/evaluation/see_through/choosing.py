@@ -53,10 +53,7 @@ def standing_in(subject: Subject, remedies: Remedies) -> Subject:
 
 
 def choose_remedies(subject: Subject, x: Tensor, threat: ThreatModel) -> Remedies:
-    """Chooses how to get past masked gradients.
-
-    A sound model needs nothing, which three passes of a few images show.
-    """
+    """Chooses how to get past masked gradients. Three passes of a few images show if none are masked."""
     own = Remedies(logits=find_logits(subject.model, batch_for(subject.model, x)))
     error = subject.traits.gradient_error
     found = _Gradient(is_dead=True) if error else _gradient(subject, own, x)

@@ -38,9 +38,7 @@ def name_of(function: Any) -> str:
 
 
 def selection_in(function: Any, args: Any, kwargs: dict[str, Any], result: Any) -> Selection | None:
-    """Describes the selection, if the call gave the indices of the highest or lowest entries along one
-    dimension.
-    """
+    """Describes the call, if it gave the indices of the highest or lowest entries along one dimension."""
     name, source = name_of(function), args[0] if args else None
     if not (isinstance(source, Tensor) and source.is_floating_point()):
         return None

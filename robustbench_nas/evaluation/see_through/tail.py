@@ -93,9 +93,7 @@ def _is_usable_scale(table: Tensor, scaled: Tensor) -> bool:
 
 
 def differs_in_scale_only(table: Tensor, other: Tensor) -> bool:
-    """Says whether the tables differ only in scale, apart from a shift of each row and further columns of
-    `other`.
-    """
+    """Says whether only the scale differs, but for a shift of each row and further columns of `other`."""
     if other.shape[1] < table.shape[1]:
         return False
     first, second = (part - part.mean(1, keepdim=True) for part in (table, other[:, : table.shape[1]]))
@@ -103,10 +101,7 @@ def differs_in_scale_only(table: Tensor, other: Tensor) -> bool:
 
 
 def _decides(model: nn.Module, x: Tensor, site: Site, table: Tensor) -> bool:
-    """Says whether the model's answer follows made-up values at `site`.
-
-    Tiny ones lose to any other influence.
-    """
+    """Says whether the answer follows made-up values at `site`. Tiny ones lose to any other influence."""
     width = torch.Size(site[1]).numel()
     values = torch.randn(_PLANTED_ROWS, width, generator=torch.Generator().manual_seed(0))
     values *= _spread(table) * torch.tensor(_PLANTED_SCALES).repeat(_PLANTED_ROWS)[:_PLANTED_ROWS, None]

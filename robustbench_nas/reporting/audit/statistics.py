@@ -21,9 +21,7 @@ def rank_correlation(scores: Sequence[float], truth: Sequence[float]) -> float |
 
 
 def correlation_interval(tau: float, networks: int) -> tuple[float, float]:
-    """Finds tau's interval by Fisher's transformation, with the variance of Fieller, Hartley and Pearson
-    (1957).
-    """
+    """Applies Fisher's transformation, with tau's variance from Fieller, Hartley and Pearson (1957)."""
     # A perfect order is taken for one that is half a swap short, or its interval would have no width.
     limit = 1 - 2 / (networks * (networks - 1))
     centre, margin = math.atanh(max(-limit, min(tau, limit))), _Z * math.sqrt(0.437 / (networks - 4))
@@ -50,10 +48,7 @@ def noise_ceiling(outcomes: Sequence[Sequence[float]]) -> float | None:
 
 
 def regret(scores: Sequence[float], truth: Sequence[float], picks: int) -> float:
-    """Returns how far the best of the `picks` top-scored networks is below the best of all.
-
-    Ties are drawn fairly.
-    """
+    """Returns how far the best of the `picks` top-scored networks is below the best. Ties are drawn."""
     score, merit = np.array(scores), np.array(truth, float)
     cut = np.sort(score)[-picks]
     sure, tied = merit[score > cut], np.sort(merit[score == cut])

@@ -59,10 +59,7 @@ def _row(row: EvaluatedRow) -> DetailRow:
 
 
 def _answers(row: EvaluatedRow, run: SeedRun) -> _Answers | Missing:
-    """Reads the model's answers under attack.
-
-    A broken image's answer is the one under the first attack that broke it.
-    """
+    """Reads the answers. That for a broken image is the one under the first attack that broke it."""
     keys, stages = row.outcomes(run), []
     for key in keys:
         if isinstance(arrays := row.arrays(key), Missing):

@@ -13,10 +13,7 @@ _CLEAR_LEAD = 0.01
 def with_curve(
     line: DetailRow, distances: np.ndarray, row: EvaluatedRow, rows: list[EvaluatedRow]
 ) -> DetailRow:
-    """Adds the curve of accuracy over eps.
-
-    The attacks on the same models, in any of `rows`, are checks of the curve.
-    """
+    """Adds the curve of accuracy over eps, with the attacks on the same models in `rows` as its checks."""
     checks = sorted(
         {
             (other.setting.threat.eps, other.worst_case.mean)

@@ -38,10 +38,7 @@ def measurement_table(name: str, rows: list[EvaluatedRow]) -> DetailTable:
 def _lines(
     name: str, keys: dict[int, str], same: list[EvaluatedRow], rows: list[EvaluatedRow]
 ) -> list[DetailRow]:
-    """Makes the lines of one measurement.
-
-    The rows in `same` share the stages `keys`. The last line carries the warnings.
-    """
+    """Makes the lines of the stages `keys`, which the rows in `same` share. The last has the warnings."""
     row, seeds = same[0], {seed: same[0].results.measured(key) for seed, key in keys.items()}
     done = [one for one in seeds.values() if isinstance(one, Measured)]
     section = f"{row.setting.dataset}, {done[0].scope}" if done else heading(row.setting)

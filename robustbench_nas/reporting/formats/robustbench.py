@@ -15,10 +15,7 @@ from robustbench_nas.store.run_folder import RunFolder
 
 
 def model_info(report: RunResults, run: RunFolder, row: str | None, seed: int | None) -> dict[str, Any]:
-    """Describes a model for RobustBench.
-
-    RobustBench lists single models, so the results are one seed's. The author fills the empty fields.
-    """
+    """Describes one seed's model, as RobustBench lists single ones. The author fills the empty fields."""
     setting, entry = find_row(report, row)
     manifest = run.manifest()
     results = StageResults(run, manifest)

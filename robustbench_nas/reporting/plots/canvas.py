@@ -53,10 +53,7 @@ def new_figure(width: float, height: float) -> Figure:
 
 
 def use_log_x(axes: Axes) -> None:
-    """Makes the x axis logarithmic.
-
-    The usual labels of a logarithmic axis are formulas, which our style would show as their source.
-    """
+    """Makes the x axis logarithmic, without the usual formulas, which our style would show as source."""
     axes.set_xscale("log")
     axes.tick_params(which="minor", labelbottom=False)
     axes.xaxis.set_major_locator(LogLocator(subs=(1, 3)))

@@ -141,9 +141,7 @@ class StageResults:
         )
 
     def held_out_loss(self, keys: Mapping[int, str]) -> Statistic | None:
-        """Returns the held-out loss, or None if a training is done and has none, as one without held-out
-        images is.
-        """
+        """Returns the loss, or None if a finished training has none, as without held-out images."""
         done = (found for found in map(self.summary, keys.values()) if not isinstance(found, Missing))
         if any(summary.held_out_loss is None for summary in done):
             return None
@@ -192,9 +190,7 @@ class StageResults:
         return worst_case(outcomes) if len(outcomes) == len(keys) else self._why_missing(*keys)
 
     def accuracy(self, seeds: Mapping[int, tuple[str, ...]], not_run: Iterable[int] = ()) -> Statistic:
-        """Returns the fraction of images that are correct in all of a seed's outcomes, given their stages'
-        keys.
-        """
+        """Returns the fraction of images that are correct in all of a seed's stages, given their keys."""
         values: dict[int, float | Missing] = dict.fromkeys(not_run, Missing(status="not run"))
         warnings: dict[int, tuple[Caveat, ...]] = {}
         for seed, keys in _once(seeds).items():

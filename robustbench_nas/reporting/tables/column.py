@@ -48,10 +48,7 @@ def statistic_column(
     unit: str = "%",
     scale: float = 100,
 ) -> Column[Row_contra]:
-    """Makes a column for a mean over seeds.
-
-    A spreadsheet gets the mean, the standard deviation and the count apart.
-    """
+    """Makes a column of means over seeds. A spreadsheet gets the mean, deviation and count apart."""
 
     def values(row: Row_contra) -> list[Value]:
         if (found := statistic(row)) is None:

@@ -34,10 +34,7 @@ def attack_title(column: str, table: TableResult) -> str:
 
 
 def _attack_field(column: str, table: TableResult) -> str:
-    """Names an attack's field.
-
-    In a spreadsheet, a user's attack must not take the name of one of our own columns.
-    """
+    """Names an attack's field in a spreadsheet, so that it does not take the name of one of ours."""
     title = attack_title(column, table)
     return f"{title} (attack)" if title in _OUR_FIELDS else title
 

@@ -102,10 +102,7 @@ def leaderboard_table(report: RunResults) -> TextTable:
 
 
 def leaderboard_top(report: RunResults, most_rows: int, most_rankings: int) -> TextTable:
-    """Returns the top of the longest rankings.
-
-    Warnings and gaps are named in brief, those of every row included.
-    """
+    """Shows the top of the longest rankings, and names the warnings and gaps of all rows in brief."""
     longest = sorted(report.leaderboard, key=lambda ranking: -len(ranking.rows))[:most_rankings]
     lines_of: dict[Setting, int] = {}
     for ranking in reversed(longest):  # A short ranking leaves its spare lines to the longer ones.

@@ -7,10 +7,7 @@ from robustbench_nas.reporting.results.tables import MeasuredRow
 
 
 def loss_gaps(rows: Sequence[MeasuredRow], name: Callable[[MeasuredRow], str]) -> str | None:
-    """Describes each row's gap to the lowest loss.
-
-    Each seed holds out other images, so rows are compared seed by seed.
-    """
+    """Compares the rows' losses seed by seed, since each seed holds out other images."""
     losses = [(row, row.held_out_loss) for row in rows if row.held_out_loss and row.held_out_loss.seeds > 1]
     if not losses:
         return None

@@ -26,10 +26,7 @@ def compare(
     noise: float,
     progress: Callable[[float], None] = lambda _: None,
 ) -> Comparison:
-    """Compares strategies on problems.
-
-    Random search always takes part. Without a budget, each problem gets that of the paper's ABandit.
-    """
+    """Compares the strategies and random search. The default budget is that of the paper's ABandit."""
     components = {label(text): resolve("strategies", text) for text in (*strategies, CONTROL)}
     budgets = [budget or abandit_trials(problem.choices, repeats=3) for problem in problems]
     # Whatever a strategy refuses is refused before any work.

@@ -33,10 +33,7 @@ def checkpoints(budget: int) -> list[int]:
 def run_search(
     strategy: Component, problem: Problem, stops: Sequence[int], noise: float, seed: int
 ) -> Search:
-    """Runs one search.
-
-    Under one seed every strategy meets the same instance and the same noise, so results are paired.
-    """
+    """Runs a search. One seed gives every strategy the same instance and noise, so results are paired."""
     instance = problem.draw(seed)
     errors = np.random.default_rng(derive_seed(seed, "noise"))
     search = start_strategy(strategy, problem.choices, stops[-1], seed)

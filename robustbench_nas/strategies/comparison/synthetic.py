@@ -32,9 +32,7 @@ def _rising(seed: int) -> Instance:
 
 
 def _shared_weights(seed: int) -> Instance:
-    """Makes a problem in which an op counts only as far as it has been trained, so a mediocre favourite can
-    look best.
-    """
+    """Makes an op count only as far as it has been trained, so a mediocre favourite can look the best."""
     worth = 0.5 / _EDGES + _effects(seed, "shared-weights")
     trained = np.zeros_like(worth)
 
