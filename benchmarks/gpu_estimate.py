@@ -22,7 +22,7 @@ RECIPES = ("fast", "wong2020", "rice2020", "wang2023")
 
 def is_within_its_range(recipe: str, gpu: str, device: str, images: int) -> bool:
     # The first epoch also tunes cuDNN, and the pace is the median.
-    settings = ["train.epochs=3", f"train.epoch_images={images}", "train.held_out=0", "train.extra_share=0"]
+    settings = {"train": {"epochs": 3, "epoch_images": images, "held_out": 0, "extra_share": 0}}
     with tempfile.TemporaryDirectory() as folder:
         run = plan_alone("train", {"recipe": recipe}, settings, 0, Path(folder), Execution(device, workers=1))
         (line,) = bill_of(run.plan, run.pending, {}, find_gpu(gpu), None)

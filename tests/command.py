@@ -21,6 +21,7 @@ ranking_attack = "pgd:steps=2"
 network.channels = 4
 
 [search]
+space = "edges"
 ops = ["skip", "dil3"]
 cells = 1
 nodes = 2

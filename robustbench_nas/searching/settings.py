@@ -39,9 +39,8 @@ class SearchSettings(LoopSettings):
     """Ops to add to `ops`, such as one of your own beside the paper's nine."""
     space: str = "edges"
     """The networks to choose among: `"residual"`, `"darts"`, the paper's cells (`"edges"`, `"all-edges"` or
-    `"nodes"`), or a plugin. The default is `"residual"`. It becomes `"edges"` if the grid has one of the
-    paper's strategies, such as `abandit`, the scorer `shared-weights`, a key about cells, such as
-    `search.ops` or any in `[network]`, or `defaults = "fixed"`."""
+    `"nodes"`), or a plugin. By default, the paper's three bandits search `"edges"`, as does any strategy
+    with `defaults = "fixed"`. The others search `"residual"`."""
     scorer: str | None = None
     """How a trial's network is judged; `rbnas list scorers` shows the names. By default `"shared-weights"` in
     the paper's cells, and `"training"` in any other space."""

@@ -55,6 +55,7 @@ defenses = ["fgsm-rs"]
 network.channels = 2
 
 [search]
+space = "edges"
 ops = {json.dumps(list(available("ops")))}
 channels = 2
 cells = 2

@@ -14,6 +14,7 @@ def test_the_folder_gives_its_leaderboard_and_its_model_and_is_reused(tmp_path, 
         json.loads(text)["leaderboard"][0]["rows"][0]
         for text in (Path("leaderboard.json").read_text(), rbnas("leaderboard", "run", "--json").out)
     )
+    del before["rank"], before["tied_with_above"]
     withdrawn = now.pop("certified")
     assert before.pop("certified")["mean"] > 0 and withdrawn["mean"] is None
     assert "withdrawn-proof" in [warning["code"] for warning in now.pop("warnings")]

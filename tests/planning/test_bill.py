@@ -74,5 +74,5 @@ def test_the_estimate_counts_the_processes_that_have_a_core(tmp_path, monkeypatc
     monkeypatch.setattr("robustbench_nas.execution.options._cpu_slots", lambda _: cores)
     monkeypatch.setattr(runs, "estimate_seconds", lambda _, keys, *__: dict.fromkeys(keys, 600))
     keys = {"models": "lenet", "dataset": "digits", "eps": 0.1, "processes": 4}
-    run = runs.plan_alone("train", keys, (), 0, tmp_path, Execution("cpu", None, workers))
+    run = runs.plan_alone("train", keys, {}, 0, tmp_path, Execution("cpu", None, workers))
     assert run.estimate(Console(quiet=True)) == seconds

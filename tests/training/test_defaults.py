@@ -17,6 +17,7 @@ from robustbench_nas.data.images import TensorImages
 from robustbench_nas.data.traits import DataTraits, data_traits
 from robustbench_nas.execution.options import Execution
 from robustbench_nas.grids.grid import load_grid
+from robustbench_nas.grids.reading import read_overrides
 from robustbench_nas.models.traits import NetworkTraits, network_traits
 from robustbench_nas.planning.plan import make_plan
 from robustbench_nas.training.batches import BatchSource
@@ -31,7 +32,7 @@ CONVOLUTIONAL = network_traits(small_network())
 
 def planned(kind, folder, *settings, **keys):
     keys = {"dataset": "digits", "eps": 0.1} | keys
-    plan = plan_alone(kind, keys, settings, 0, folder, Execution(device="cpu")).plan
+    plan = plan_alone(kind, keys, read_overrides(settings), 0, folder, Execution(device="cpu")).plan
     return plan.specs[plan.stages[-1].key]
 
 
@@ -184,20 +185,12 @@ def test_unequal_classes_are_drawn_equally_often():
         ({}, [], ("surrogate", "residual", "training")),
         ({"strategies": "random"}, [], ("random", "residual", "training")),
         ({"strategies": "abandit"}, [], ("abandit", "edges", "shared-weights")),
-        ({}, ["search.nodes=2"], ("surrogate", "edges", "shared-weights")),
         ({}, ["defaults=fixed"], ("abandit", "edges", "shared-weights")),
     ],
 )
 def test_a_search_takes_what_the_audits_favour_unless_it_names_the_papers(tmp_path, keys, settings, expected):
     spec = planned("search", tmp_path, *settings, **keys)
     assert (spec.strategy.name, spec.settings.space, spec.settings.scorer_name) == expected
-
-
-def test_the_rows_of_one_grid_search_one_default_space(tmp_path):
-    rows = 'rows.a.strategies = ["abandit"]\nrows.b.strategies = ["random"]'
-    (tmp_path / "grid.toml").write_text(f'dataset = "digits"\neps = 0.1\n[tables.t]\n{rows}')
-    blocks = load_grid(str(tmp_path / "grid.toml")).tables[0].blocks.values()
-    assert [block.search.space for block in blocks] == ["edges", "edges"]
 
 
 @pytest.mark.parametrize(

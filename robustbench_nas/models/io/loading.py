@@ -36,6 +36,7 @@ from robustbench_nas.models.outputs import refuse_rival_scores, score_tables
 from robustbench_nas.models.probing import count_classes, misfit, normalises
 from robustbench_nas.models.zoo import robustbench
 from robustbench_nas.plugins import components
+from robustbench_nas.plugins.objects import is_object
 from robustbench_nas.plugins.registry import find
 
 _CHECKPOINT_SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".bin", ".tar")
@@ -129,7 +130,9 @@ class _Request:
             loaded = fill(model, self.weights, info.channels)
         elif not is_from_library:
             self._refuse_random_weights(model, build_network(architecture, info, seed=1, check=False))
-        self.warnings += [*loaded.warnings, *untrained_warnings(model, self.text)]
+        self.warnings += loaded.warnings
+        if not is_object(self.text):  # A module gets the same warnings as it does in memory.
+            self.warnings += untrained_warnings(model, self.text)
         if (
             self._gives_normalisation
             and isinstance(model, Normalized)
