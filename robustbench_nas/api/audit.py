@@ -9,7 +9,7 @@ from typing import Any, get_args
 import torch
 
 from robustbench_nas.api.arguments import Arguments
-from robustbench_nas.api.runs import Run, prepare_folder, settle_alone
+from robustbench_nas.api.runs import Run, prepare_folder, resolve_alone
 from robustbench_nas.core.caveats import Code
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.paths import PathLike, user_path
@@ -17,8 +17,7 @@ from robustbench_nas.core.records import Record
 from robustbench_nas.core.results import SharedScores, TrialResult
 from robustbench_nas.data.datasets import open_dataset
 from robustbench_nas.execution.options import Execution
-from robustbench_nas.grids.grid import Grid
-from robustbench_nas.grids.reading import Layer
+from robustbench_nas.grids.reading import Layer, overrides_from
 from robustbench_nas.planning.audit import AuditPlan, AuditPlanner
 from robustbench_nas.plugins.options import PluginRef
 from robustbench_nas.plugins.registry import Kind, available, singular
@@ -40,7 +39,7 @@ from robustbench_nas.store.samples import (
 class Sampling:
     space: str | None
     scorers: Sequence[str]
-    """Without any, it audits the one that a search of the space would use."""
+    """The scorers to audit. Without any, it audits the one that a search of the space would use."""
     networks: int | None
     seeds: int | None
     held_out: int | None
@@ -68,7 +67,7 @@ class AuditRun:
         return self.run.folder.root / "audit"
 
     def report(self, objective: Truth, command: str) -> Audit:
-        """Every stage must be done."""
+        """Writes the audit's findings, and returns them. Every stage must be done."""
         sample = self.stored or self._sample()
         scores = {name: self._scores(*scoring) for name, scoring in self.planned.scorings.items()}
         findings = audit(sample, scores, objective, command)
@@ -157,7 +156,8 @@ def audit_search(
     """
     arguments = Arguments(lone_split="train")
     given = {"dataset": dataset, "eps": eps, "norm": norm, "recipe": recipe, "defenses": defense}
-    keys, settings = arguments.layer(given, "The arguments"), arguments.settings(set)
+    keys = arguments.layer(given, "The arguments")
+    overrides = overrides_from(arguments.changes(set).items())
     named = arguments.layer({"space": space, "scorer": scorers}, "The arguments")
     if objective not in get_args(Truth):
         raise InputError(f"The objective is loss, robust or clean, not {objective!r:.40}.")
@@ -173,7 +173,7 @@ def audit_search(
     )
     execution = arguments.execution(device, data_dir, workers, slurm)
     with arguments.calling(progress, stored=True) as console:
-        audit = plan_audit(keys, settings, sampling, user_path(out), execution)
+        audit = plan_audit(keys, overrides, sampling, user_path(out), execution)
         audit.run.estimate(console)
         if failed := audit.run.start("rb.audit_search(...)", console).failed:
             raise RuntimeError(" ".join(failure.message for failure in failed.values()))
@@ -181,7 +181,7 @@ def audit_search(
 
 
 def plan_audit(
-    keys: Layer, settings: Sequence[str], sampling: Sampling, out: Path, execution: Execution
+    keys: Layer, overrides: Layer, sampling: Sampling, out: Path, execution: Execution
 ) -> AuditRun:
     space, seed, stored = (
         sampling.space,
@@ -189,46 +189,32 @@ def plan_audit(
         read_sample(sampling.stored) if sampling.stored else None,
     )
     if stored:
-        trains = any(setting.strip().startswith(("train.", "network.")) for setting in settings)
-        if (
-            trains
-            or keys.get("recipe")
-            or keys.get("defenses")
-            or sampling.networks
-            or sampling.seeds
-            or sampling.held_out
-        ):
+        trains = any(overrides.get(key) for key in ("train", "network"))
+        describes = keys.get("recipe") or keys.get("defenses")
+        if trains or describes or sampling.networks or sampling.seeds or sampling.held_out:
             raise InputError("The networks of --sample are trained already. Leave out what describes that.")
         space = space or _installed("spaces", stored.space)
         keys = keys | {name: keys.get(name) or value for name, value in stored.threat}
         keys["dataset"] = keys.get("dataset") or _installed("datasets", stored.dataset)
     keys = keys | {"strategies": "random", "search": {"space": space} if space else None}
-    grid = settle_alone("audit", keys, settings, seed)
+    grid = resolve_alone("audit", keys, overrides, seed)
     execution = replace(execution, threads=grid.threads(()))
     (block,) = grid.tables[0].blocks.values()
     folder = prepare_folder(out, grid, execution)
-
-    def planned(grid: Grid) -> AuditPlan:
-        (block,) = grid.tables[0].blocks.values()
-        planner = AuditPlanner(block, grid.folder, execution.data_dir, seed)
-        if stored:
-            genotypes = planner.reuse(stored)
-        else:
-            genotypes = planner.train_a_sample(
-                sampling.networks or 30, sampling.seeds or 2, sampling.held_out
-            )
-        for scorer in dict.fromkeys([*(sampling.scorers or [block.search.scorer_name]), *BASELINES]):
-            planner.score(scorer, genotypes)
-        planner.refuse_idle_keys()
-        return planner.audit
-
-    own = planned(grid)
-    run = Run(folder, grid, own.plan, execution, lambda: planned(grid.with_fixed_defaults()).plan)
-    return AuditRun(run, own, block.search.space, stored)
+    planner = AuditPlanner(block, grid.folder, folder, execution.data_dir, seed)
+    if stored:
+        genotypes = planner.reuse(stored)
+    else:
+        genotypes = planner.train_a_sample(sampling.networks or 30, sampling.seeds or 2, sampling.held_out)
+    for scorer in dict.fromkeys([*(sampling.scorers or [block.search.scorer_name]), *BASELINES]):
+        planner.score(scorer, genotypes)
+    planner.refuse_idle_keys()
+    run = Run(folder, grid, planner.audit.plan, execution)
+    return AuditRun(run, planner.audit, block.search.space, stored)
 
 
 def _installed(kind: Kind, stored: str) -> str:
-    """A sample may come from anyone, so it cannot name a file to run."""
+    """Refuses a plugin that is not installed, since a sample may come from anyone and must run no file."""
     if PluginRef.parse(stored).name not in available(kind):
         raise InputError(
             f"The sample's {singular(kind)} is {stored!r}, which is not installed. "

@@ -1,11 +1,10 @@
 """A planned run: what it will cost, and starting it. Commands and Python calls share it."""
 
 import math
-import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,7 +16,6 @@ from robustbench_nas.core.errors import BrokenProofError, InputError
 from robustbench_nas.core.manifest import Manifest
 from robustbench_nas.core.records import Record
 from robustbench_nas.core.text import counted, printable
-from robustbench_nas.data.datasets import forget_datasets
 from robustbench_nas.execution.display import clock_time
 from robustbench_nas.execution.options import (
     DEFAULT_SLURM_JOBS,
@@ -28,22 +26,25 @@ from robustbench_nas.execution.options import (
 )
 from robustbench_nas.execution.scheduler import Summary, run_stages
 from robustbench_nas.grids.effects import LoneStage
-from robustbench_nas.grids.grid import FIXED_DEFAULTS, Grid, load_grid, settle_grid
-from robustbench_nas.grids.reading import Layer, flattened, read_overrides
+from robustbench_nas.grids.grid import Grid, load_grid, resolve_grid
+from robustbench_nas.grids.reading import Document, Layer, flattened, read_overrides
 from robustbench_nas.planning.estimate import estimate_seconds
 from robustbench_nas.planning.inputs import Inputs
 from robustbench_nas.planning.plan import make_plan
-from robustbench_nas.planning.reasons import reasons_to_run_again, stored_with_fixed_defaults
+from robustbench_nas.planning.reasons import reasons_to_run_again
 from robustbench_nas.planning.shares import with_shares
 from robustbench_nas.planning.stage_graph import Plan
-from robustbench_nas.planning.storing import store_manifest, store_shares
+from robustbench_nas.planning.storing import store_manifest, store_shards
 from robustbench_nas.reporting.report import Report, load_report, write_report
 from robustbench_nas.runtime.devices import hardware_name, pick_device
 from robustbench_nas.searching.settings import DEFAULT_STRATEGY
-from robustbench_nas.stages.inputs import a_training_of, forget_images
+from robustbench_nas.stages.inputs import a_training_of
 from robustbench_nas.stages.searching import forget_searches
 from robustbench_nas.store.live import counting_on
 from robustbench_nas.store.run_folder import RunFolder
+
+# Commands reach the grids through this module.
+__all__ = ["Run", "load_grid", "plan_alone", "plan_grid", "prepare_folder", "read_overrides", "resolve_alone"]
 
 _NEEDED = {"models": "a model", "dataset": "a dataset", "eps": "eps"}
 _MOST_NOTES = 12
@@ -51,7 +52,7 @@ _MOST_NOTES = 12
 
 class Timing(NamedTuple):
     seconds: dict[str, float]
-    """NaN stands for a stage that could not be timed."""
+    """The seconds of each stage, or NaN for one that could not be timed."""
     hardware: str
 
 
@@ -61,8 +62,6 @@ class Run:
     grid: Grid
     plan: Plan
     execution: Execution
-    with_fixed_defaults: Callable[[], Plan]
-    """Plans the same work with `defaults = "fixed"`, of which the folder may hold results."""
     _costs: dict[str, float] = field(default_factory=dict)
     _manifest: Manifest | None = None
     """The manifest is kept, because another command may replace the stored one meanwhile."""
@@ -111,10 +110,9 @@ class Run:
         name = f"{grid.name}, profile {grid.profile}" if grid.profile else grid.name
         counts = ", ".join(f"{count:,} {kind}" for kind, count in kinds.items())
         size = f"{name}: {len(stages):,} stages ({counts}); {len(self.pending):,} to run."
-        upgrade = stored_with_fixed_defaults(self.folder, self.plan, self.with_fixed_defaults)
         reasons = reasons_to_run_again(self.folder, self.plan, set(self.pending))
         notes = self._notes()
-        lines = [size, *([] if briefly and len(notes) > 1 else notes), *self.plan.advice, *reasons, *upgrade]
+        lines = [size, *([] if briefly and len(notes) > 1 else notes), *self.plan.advice, *reasons]
         if grid.is_for_cpu:
             lines.insert(
                 0, f"There is no GPU, so this run takes the profile {grid.profile}. --profile names another."
@@ -130,7 +128,7 @@ class Run:
                 self.folder, self.plan, self.grid, command, self.execution.data_dir
             )
             self._warn_of_reused(console)
-            store_shares(self.folder, spread)
+            store_shards(self.folder, spread)
             costs = {stage.key: costs.get(stage.key, 1.0) for stage in spread.stages}
             summary = run_stages(
                 self.folder,
@@ -185,7 +183,7 @@ class Run:
         return bool(self.execution.slurm) or self._workers > 1 or is_wide
 
     def _width(self, key: str) -> int:
-        """How many of the stage's processes can compute at once."""
+        """Returns how many of the stage's processes can compute at once."""
         asked, execution = self.plan.processes.get(key, 1), self.execution
         if asked == 1 or execution.slurm or execution.leads_a_team:
             return asked
@@ -208,7 +206,7 @@ class Run:
         return lines
 
     def refuse_missing_extra_images(self) -> None:
-        """Planning lets this pass, so that a recipe can be estimated before its images are fetched."""
+        """Refuses what planning lets pass so that a recipe can be estimated before its images are here."""
         for stage in self.plan.stages:
             training = a_training_of(self.plan.specs[stage.key])
             if training and training.settings.extra_share and not training.extra_images:
@@ -232,57 +230,34 @@ class Run:
         return max(ends.values())
 
 
-def open_grid(
-    name: str,
-    profile: str | None,
-    settings: Sequence[str],
-    seeds: int | list[int] | None,
-    execution: Execution,
-) -> Grid:
-    return load_grid(name, profile, settings, seeds, execution.will_use_gpu)
-
-
 def plan_grid(grid: Grid, only: Sequence[str], out: Path | None, execution: Execution) -> Run:
     execution = replace(execution, threads=grid.threads(only))
     folder = prepare_folder(
         out or Path("runs", "-".join(filter(None, [grid.name, grid.profile]))), grid, execution
     )
-    plan = partial(
-        make_plan, only=only, data_dir=execution.data_dir, inputs=Inputs(execution.data_dir), run=folder
-    )
-    return Run(folder, grid, plan(grid), execution, lambda: plan(grid.with_fixed_defaults()))
+    return Run(folder, grid, make_plan(grid, only, execution.data_dir, run=folder), execution)
 
 
 def plan_alone(
-    kind: LoneStage, keys: Layer, settings: Sequence[str], seed: int, out: Path, execution: Execution
+    kind: LoneStage, keys: Layer, overrides: Layer, seed: int, out: Path, execution: Execution
 ) -> Run:
-    """Plans one search or training, as a stage of the grid that `keys` and `settings` describe."""
-    grid = settle_alone(kind, keys, settings, seed)
+    """Plans one search or training, as a stage of the grid that `keys` and `overrides` describe."""
+    grid = resolve_alone(kind, keys, overrides, seed)
     folder = prepare_folder(out, grid, execution)
     inputs = Inputs(execution.data_dir, is_tested=False)
-
-    def plan(grid: Grid) -> Plan:
-        whole = make_plan(grid, (), execution.data_dir, inputs=inputs, run=folder)
-        rows = [row for table in whole.tables for row in table.rows]
-        if len(rows) > 1:
-            raise InputError(f"These settings describe {len(rows)} models. For more than one, write a grid.")
-        (wanted,) = rows[0].runs
-        return whole.leading_to(wanted.search or wanted.model)
-
-    return Run(
-        folder,
-        grid,
-        plan(grid),
-        execution,
-        lambda: plan(settle_alone(kind, keys, [*settings, FIXED_DEFAULTS], seed)),
-    )
+    whole = make_plan(grid, (), execution.data_dir, inputs=inputs, run=folder)
+    rows = [row for table in whole.tables for row in table.rows]
+    if len(rows) > 1:
+        raise InputError(f"These settings describe {len(rows)} models. For more than one, write a grid.")
+    (wanted,) = rows[0].runs
+    return Run(folder, grid, whole.leading_to(wanted.search or wanted.model), execution)
 
 
-def settle_alone(kind: LoneStage, keys: Layer, settings: Sequence[str], seed: int) -> Grid:
+def resolve_alone(kind: LoneStage, keys: Layer, overrides: Layer, seed: int) -> Grid:
     keys = {key: value for key, value in keys.items() if value is not None}
-    # A training has one use for weights, which is to start from them.
-    settings = [re.sub(r"^\s*weights\s*=", "train.start_from=", setting) for setting in settings]
-    changed = flattened(read_overrides(settings))
+    changed = flattened(overrides)
+    if kind == "train" and "weights" in changed:
+        raise InputError("To start a training from weights, set train.start_from in place of weights.")
     if twice := sorted(changed.keys() & {"seeds", *flattened(keys)}):
         raise InputError(f"{twice[0]} has an argument of its own, which a setting cannot replace. Use that.")
     given = {*keys, *changed, *(["models"] if kind != "train" else [])}
@@ -290,7 +265,7 @@ def settle_alone(kind: LoneStage, keys: Layer, settings: Sequence[str], seed: in
         keys = {"strategies": "abandit" if changed.get("defaults") == "fixed" else DEFAULT_STRATEGY} | keys
     if "recipe" not in given and (missing := [_NEEDED[key] for key in _NEEDED if key not in given]):
         raise InputError(f"Give {' and '.join(missing)}{'' if kind == 'search' else ', or a recipe'}.")
-    return settle_grid(keys, Path(f"rbnas {kind}"), None, settings, [seed], lone=kind)
+    return resolve_grid(Document(keys, Path(f"rbnas {kind}")), None, overrides, [seed], lone=kind)
 
 
 def prepare_folder(out: Path, grid: Grid, execution: Execution) -> RunFolder:
@@ -298,7 +273,5 @@ def prepare_folder(out: Path, grid: Grid, execution: Execution) -> RunFolder:
         raise InputError(f"--out {out} cannot be a folder, because a file is in the way.")
     check_execution(execution)
     # A notebook's process outlives changes to its files.
-    forget_datasets()
-    forget_images()
     forget_searches()
     return RunFolder(out, grid=grid.name)

@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from rich.console import Console
@@ -16,15 +16,16 @@ from robustbench_nas.api.runs import Run, plan_grid
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.manifest import Row
 from robustbench_nas.core.paths import PathLike, user_path
-from robustbench_nas.core.request import Request
+from robustbench_nas.core.request import ModelsUnderTest, Request
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.data.images import Images
-from robustbench_nas.evaluation.evaluator import Judged, Receiver
+from robustbench_nas.evaluation.evaluator import Receiver, StepResult
 from robustbench_nas.evaluation.measurements.protocol import Finding
 from robustbench_nas.evaluation.pools import Columns
 from robustbench_nas.evaluation.result import AttackRun, Evaluation, summarise
 from robustbench_nas.execution.options import Execution
-from robustbench_nas.grids.grid import settle_grid
+from robustbench_nas.grids.grid import resolve_grid
+from robustbench_nas.grids.reading import Document
 from robustbench_nas.reporting.report import Report
 from robustbench_nas.stages.inputs import open_data
 from robustbench_nas.store.arrays import read_arrays
@@ -32,29 +33,11 @@ from robustbench_nas.store.arrays import read_arrays
 _GRID = "rbnas evaluate"
 
 
-class Checkpoint(NamedTuple):
-    model: Any
-    weights: str | None
-    label: str
-
-
-@dataclass(frozen=True)
-class Subjects:
-    """The models and the data, as names or objects."""
-
-    checkpoints: Sequence[Checkpoint]
-    dataset: Any
-    limit: int | None = None
-    mean: Sequence[float] | None = None
-    std: Sequence[float] | None = None
-    stand_in: Any = None
-
-
 @dataclass(frozen=True)
 class StoredEvaluation:
     run: Run
     report: Report
-    """Of its own rows, without any that earlier commands left in the folder."""
+    """The report of this evaluation's own rows, without any that earlier commands left in the folder."""
     failures: list[str]
 
     @property
@@ -66,20 +49,22 @@ class StoredEvaluation:
         return open_data(self.run.plan.specs[self.rows[0].runs[0].clean].data, self.run.execution.data_dir)[1]
 
     def evaluation(self, rows: Sequence[Row]) -> Evaluation:
-        """The rows are one model's, under one threat model or several."""
+        """Reads the stored results of `rows`, which are one model's, under one threat model or several."""
         runs, findings = [], dict[tuple[str, ThreatModel], Finding]()
         for row in rows:
             (stages,) = row.runs
             for column, key in stages.attacks.items():
                 name = stages.targeted.get(column, column)
-                runs.append(AttackRun(name, row.threat, column in stages.targeted, Judged(*self._read(key))))
+                runs.append(
+                    AttackRun(name, row.threat, column in stages.targeted, StepResult(*self._read(key)))
+                )
             findings |= {
                 (name, row.threat): Finding(*self._read(key)) for name, key in stages.measurements.items()
             }
-        return summarise(self.images.labels, Judged(*self._read(rows[0].runs[0].clean)), runs, findings)
+        return summarise(self.images.labels, StepResult(*self._read(rows[0].runs[0].clean)), runs, findings)
 
     def give_images(self, receive: Receiver) -> None:
-        """Those that the attacks broke, the untargeted ones first."""
+        """Hands `receive` the images that the attacks broke, the untargeted attacks' first."""
         runs = [row.runs[0] for row in self.rows]
         attacks = [(column in run.targeted, key) for run in runs for column, key in run.attacks.items()]
         for _, key in sorted(attacks, key=lambda attack: attack[0]):
@@ -97,14 +82,18 @@ class StoredEvaluation:
 
 @contextmanager
 def stored_evaluation(
-    subjects: Subjects,
+    under_test: ModelsUnderTest,
     request: Request,
     execution: Execution,
     out: PathLike | None,
     command: str,
     console: Console | None = None,
+    arguments: Arguments | None = None,
 ) -> Iterator[StoredEvaluation]:
-    """Without `out`, its folder lasts until the block ends."""
+    """Runs the evaluation as a grid. Without `out`, its folder lasts until the block ends.
+
+    `arguments` are those that named the objects in `request`, if it has any.
+    """
     rows = {
         f"{number}": {
             "models": [one.model],
@@ -112,22 +101,24 @@ def stored_evaluation(
             "label": one.label,
             **threat.model_dump(),
         }
-        for number, (threat, one) in enumerate(product(request.threats, subjects.checkpoints), start=1)
+        for number, (threat, one) in enumerate(product(request.threats, under_test.checkpoints), start=1)
     }
     keys = request.grid_keys() | {
-        "dataset": subjects.dataset,
-        "test_images": subjects.limit,
-        "mean": subjects.mean,
-        "std": subjects.std,
-        "stand_in": subjects.stand_in,
+        "dataset": under_test.dataset,
+        "test_images": under_test.limit,
+        "mean": under_test.mean,
+        "std": under_test.std,
+        "stand_in": under_test.stand_in,
         "pretrained": True,
         "ranking_attack": "",
         "per_class": True,
         "threads": execution.threads,
         "tables": {"evaluation": {"title": "Accuracy under each attack", "show_cost": False, "rows": rows}},
     }
-    arguments = Arguments(lone_split="test")
-    grid = settle_grid(arguments.layer(keys, "The arguments"), Path(_GRID), None, (), [int(request.seed)])
+    arguments = arguments or Arguments(lone_split="test")
+    grid = resolve_grid(
+        Document(arguments.layer(keys, "The arguments"), Path(_GRID)), None, {}, [int(request.seed)]
+    )
     with ExitStack() as stack:
         quiet = stack.enter_context(arguments.calling(progress=False, stored=out is not None))
         folder = user_path(out or stack.enter_context(tempfile.TemporaryDirectory(prefix="rbnas-")))

@@ -35,7 +35,9 @@ def audit_search(
     ] = None,
     held_out: Annotated[
         int | None,
-        typer.Option(min=2, help="Training images that judge them.", show_default="a fifth, at most 2,000"),
+        typer.Option(
+            min=2, help="Training images that evaluate them.", show_default="a fifth, at most 2,000"
+        ),
     ] = None,
     sample: Annotated[
         Path | None, typer.Option(help="An earlier audit's sample.json, in place of new trainings.")
@@ -54,7 +56,7 @@ def audit_search(
     from robustbench_nas.reporting.formats.console import print_table
 
     sampling = Sampling(space, scorer or (), networks, seeds, held_out, sample, seed)
-    audit = plan_audit(asdict(training), launch.settings or (), sampling, out, cluster.execution(machine))
+    audit = plan_audit(asdict(training), launch.overrides(), sampling, out, cluster.execution(machine))
     if not launch.start(audit.run):
         raise typer.Exit(1)
     findings = audit.report(objective.value, command_line())

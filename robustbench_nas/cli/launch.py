@@ -4,7 +4,7 @@ import shlex
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -37,8 +37,13 @@ class Launch:
     ] = None
     yes: Annotated[bool, typer.Option("--yes", help="Start a plan of many hours without asking.")] = False
 
+    def overrides(self) -> dict[str, Any]:
+        from robustbench_nas.api.runs import read_overrides
+
+        return read_overrides(self.settings or ())
+
     def start(self, run: "Run", other_profiles: Mapping[str, Callable[[], "Run"]] | None = None) -> bool:
-        """Whether every stage ended well."""
+        """Shows the plan and runs it. Returns whether every stage ended well."""
         if self.dry_run or self.every_stage or self.estimate_for:
             from robustbench_nas.api.bills import print_bill
 

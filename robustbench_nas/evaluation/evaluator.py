@@ -20,7 +20,7 @@ from robustbench_nas.core.verdict import GRADIENT_FREE_GAIN
 from robustbench_nas.evaluation.counting import PassCounter
 from robustbench_nas.evaluation.pools import Columns, Part, Progress, Saver, by_pool
 from robustbench_nas.evaluation.session import Session
-from robustbench_nas.evaluation.subject import GradientWatch, Subject, nan_caveats, noise_of
+from robustbench_nas.evaluation.subject import Subject, nan_caveats, noise_of
 from robustbench_nas.evaluation.trial import Trial
 from robustbench_nas.plugins.components import create
 from robustbench_nas.plugins.objects import label
@@ -29,7 +29,7 @@ _FAMILIES = [family for family in get_args(AttackFamily) if family not in ("clea
 _COUNTS = ("forward", "backward", "passes_to_break")
 
 Receiver = Callable[[Tensor, Tensor, Tensor], None]
-"""Takes a pool's rows, its attacked images, and whether each is broken. All are on the CPU."""
+"""A receiver takes a pool's rows, its attacked images, and whether each is broken. All are on the CPU."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,28 +46,24 @@ class Extras:
     progress: Progress = lambda _: None
     saver: Saver | None = None
     stopwatch: Stopwatch = field(default_factory=Stopwatch)
-    watch: GradientWatch | None = None
-    spared: Tensor | None = None
-    """For each image, whether it needs no attack."""
 
 
-class Judged(NamedTuple):
+class StepResult(NamedTuple):
     outcome: Outcome
     per_image: Columns
-    """`correct` and `predicted`, and any counts of passes."""
+    """The columns `correct` and `predicted`, and any counts of passes."""
 
 
-def attack_in(session: Session, attack: Component, extras: Extras) -> Judged:
-    """Which images the model classifies correctly both clean and attacked."""
-    return judged(session, attack, extras, attack_pools(session, attack, extras))
+def attack_in(session: Session, attack: Component, extras: Extras) -> StepResult:
+    """Returns which images the model classifies correctly both clean and attacked."""
+    return outcome_of(session, attack, extras, attack_pools(session, attack, extras))
 
 
 def attack_pools(session: Session, attack: Component, extras: Extras, rows: range | None = None) -> Columns:
-    """What becomes of each image. `rows` must begin and end with whole pools."""
+    """Attacks the images, and returns what became of each. `rows` must begin and end with whole pools."""
     plugin = create("attacks", attack)
     setting_caveats(plugin, session.threat)
     target, _ = (extras.source or session).target_for(plugin)
-    target.gradient_watch = extras.watch
     # Counts must not depend on the device, nor favour the built-in attacks, which alone stop early.
     takes_every_step = extras.needs_strong_images or extras.counts_passes or extras.source is not None
     target.drops_fooled = not takes_every_step and session.subject.may_drop_fooled(session.device)
@@ -76,7 +72,7 @@ def attack_pools(session: Session, attack: Component, extras: Extras, rows: rang
     return by_pool(session, work.on, extras.progress, extras.saver, rows)
 
 
-def judged(session: Session, attack: Component, extras: Extras, found: Columns) -> Judged:
+def outcome_of(session: Session, attack: Component, extras: Extras, found: Columns) -> StepResult:
     plugin, total, is_own = create("attacks", attack), len(session.images), extras.source is None
     caveats = setting_caveats(plugin, session.threat) + (session.target_for(plugin)[1] if is_own else [])
     caveats += nan_caveats(int(found["nan"].sum()), "attacked")
@@ -91,11 +87,11 @@ def judged(session: Session, attack: Component, extras: Extras, found: Columns) 
         success=_success(found, extras.targets),
     )
     kept = ("correct", "predicted", *_COUNTS * extras.counts_passes)
-    return Judged(outcome, {name: found[name] for name in kept})
+    return StepResult(outcome, {name: found[name] for name in kept})
 
 
 def setting_caveats(attack: Attack, threat: ThreatModel) -> list[Caveat]:
-    """An attack's warnings about its own settings. One that cannot serve `threat` raises InputError."""
+    """Returns an attack's warnings about its own settings. One unfit for `threat` raises InputError."""
     if (family := getattr(attack, "family", "other")) not in _FAMILIES:
         raise PluginError(f"An attack's family is one of {', '.join(_FAMILIES)}, not {family!r}.")
     return list(attack.caveats(threat)) if hasattr(attack, "caveats") else []
@@ -119,8 +115,6 @@ class _Work:
         correct, nan, predicted, chance = (column.clone() for column in part.clean)
         targets = None if extras.targets is None else extras.targets[part.rows].to(x.device)
         tried = correct.clone() if targets is None else correct & (targets != y)
-        if extras.spared is not None:
-            tried &= ~extras.spared[part.rows].to(x.device)
         nan, x_adv, found = torch.zeros_like(nan), x.clone(), Findings(x)
         self.attacked.counter = counter = PassCounter(x, y, session.threat) if extras.counts_passes else None
         if tried.any():
@@ -136,7 +130,7 @@ class _Work:
                 self.attacked.model = seen.target_for(self.trial.attack)[0].model
                 return self.on(part, batch_size)
             x_adv[tried] = found.x_adv
-            verdicts = session.subject.judge(found.x_adv, pool.y, batch_size)
+            verdicts = session.subject.verdicts(found.x_adv, pool.y, batch_size)
             correct[tried], nan[tried], predicted[tried], chance[tried] = verdicts
         broken = tried & ~correct
         if extras.receive:

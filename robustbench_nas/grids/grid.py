@@ -1,9 +1,9 @@
-"""A grid with its profile and overrides applied: tables made of fully settled blocks."""
+"""A grid with its profile and overrides applied: tables made of fully resolved blocks."""
 
+import json
 import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from functools import partial
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -18,24 +18,22 @@ from robustbench_nas.grids.changes import check_parts_exist, replaced_keys, unus
 from robustbench_nas.grids.effects import IdleKey, KeyEffects, LoneStage
 from robustbench_nas.grids.quoting import quoted_rows
 from robustbench_nas.grids.reading import (
+    Document,
     Layer,
     extended,
-    find_grid,
     flattened,
     merged,
-    parse_grid,
-    read_grid_text,
+    read_grid,
     read_overrides,
 )
 from robustbench_nas.grids.recipes import with_recipe
 from robustbench_nas.grids.schema import Block, GridHead, TableHead
+from robustbench_nas.grids.spaces import with_default_spaces
 from robustbench_nas.grids.sweep import substituted
 from robustbench_nas.plugins.objects import without_numbers
-from robustbench_nas.searching.settings import DEFAULT_SPACE
 
 Model = TypeVar("Model", bound=BaseModel)
 MAX_SWEPT_ROWS = 2000
-FIXED_DEFAULTS = "defaults=fixed"
 _ONLY_TABLE = "table"
 _CHOOSE_ROWS = ("strategies", "models", "weights", "pretrained")
 _REPORT_FILES = ("index", "leaderboard", "results")
@@ -46,7 +44,7 @@ class GridTable:
     name: str
     head: TableHead
     blocks: dict[str, Block]
-    """By the place in the file that errors should name."""
+    """The blocks, by the place in the file that errors should name."""
     points: dict[str, SweepPoint]
     """Where each block of a sweep stands in it."""
     replaced: frozenset[str]
@@ -67,14 +65,13 @@ class Grid:
     text: str | None
     tables: tuple[GridTable, ...]
     warnings: tuple[str, ...]
-    """Of what the file says to no effect."""
+    """The warnings about what the file says to no effect."""
     is_for_cpu: bool
     """Whether it has its profile for want of a GPU."""
-    with_fixed_defaults: Callable[[], "Grid"] = field(compare=False, repr=False)
 
     @property
     def smaller_profiles(self) -> tuple[str, ...]:
-        """Those that the file lists after this one."""
+        """The profiles that the file lists after this one."""
         return self.profiles[self.profiles.index(self.profile) + 1 if self.profile else 0 :]
 
     def only(self, names: Sequence[str]) -> tuple[GridTable, ...]:
@@ -85,7 +82,7 @@ class Grid:
         return tuple(table for table in self.tables if not names or table.name in names)
 
     def threads(self, names: Sequence[str]) -> int:
-        """The most that any stage of these tables uses."""
+        """Returns the most that any stage of these tables uses."""
         return max(block.threads for block in _blocks(self.only(names)))
 
 
@@ -96,22 +93,22 @@ def load_grid(
     seeds: int | list[int] | None = None,
     has_gpu: Callable[[], bool] = lambda: True,
 ) -> Grid:
-    path = find_grid(name)
-    text = read_grid_text(path)
-    return settle_grid(parse_grid(text, path), path, profile, settings, seeds, text, has_gpu=has_gpu)
+    """Loads a grid as the command line gives it. Each of `settings` is a KEY=VALUE."""
+    return resolve_grid(read_grid(name), profile, read_overrides(settings), seeds, has_gpu=has_gpu)
 
 
-def settle_grid(
-    own: Layer,
-    path: Path,
+def resolve_grid(
+    source: Document,
     profile: str | None,
-    settings: Sequence[str],
+    overrides: Layer,
     seeds: int | list[int] | None,
-    text: str | None = None,
+    *,
     lone: LoneStage | None = None,
     has_gpu: Callable[[], bool] = lambda: True,
 ) -> Grid:
-    document, overrides = extended(own, path), read_overrides(settings)
+    """Makes the checked blocks that planning takes, for grid files and Python calls alike."""
+    own, path, text = source
+    document, changed = extended(own, path), _changes_note(overrides)
     profiles = document.get("profiles", {})
     named = _validated(GridHead, document | overrides, path.name)
     # A file's own default is its author's choice, and wins over a profile for the CPU that it inherits.
@@ -120,7 +117,7 @@ def settle_grid(
     profile = profile or (named.cpu_profile if is_for_cpu else named.default_profile)
     if profile is not None and profile not in profiles:
         raise InputError(f"{path.name} has no profile {profile!r}. {suggest(profile, profiles)}")
-    overrides |= {} if seeds is None else {"seeds": seeds}
+    overrides = overrides | ({} if seeds is None else {"seeds": seeds})
     own_profile = own.get("profiles", {}).get(profile, {})
     layers, written = [document, profiles.get(profile, {}), overrides], [own, own_profile, overrides]
     check_parts_exist(layers[1], document, f"{path.name}, profile {profile}")
@@ -131,7 +128,10 @@ def settle_grid(
     tables = tuple(
         _table(name, layers, written, whole, path, effects) for name in whole.get("tables") or [_ONLY_TABLE]
     )
-    tables = _with_default_space(tables)
+    blocks = with_default_spaces({place: block for table in tables for place, block in table.blocks.items()})
+    tables = tuple(
+        replace(table, blocks={place: blocks[place] for place in table.blocks}) for table in tables
+    )
     if len({table.name.lower() for table in tables}) < len(tables):
         raise InputError(
             f"{path.name}: tables' names become file names, so they must differ in more than case."
@@ -145,49 +145,33 @@ def settle_grid(
     if is_users and own_profile and "reduced" in layers[1] and "reduced" not in own_profile:
         # The inherited sentence may no longer hold.
         notes += [f"Changed from that profile: {', '.join(flattened(own_profile))}."]
-    notes += [without_numbers(f"Changed from the grid: {', '.join(settings)}.") if settings else None]
     return Grid(
         name=path.stem,
         folder=path.parent.resolve(),
         profile=profile,
         profiles=tuple(profiles),
         seeds=head.seeds,
-        reduced=" ".join(filter(None, notes)) or None,
+        reduced=" ".join(filter(None, [*notes, changed])) or None,
         digest=digest(repr([*layers[:2], overrides | {"seeds": whole.get("seeds", 1)}])),
         text=text,
         tables=tables,
         is_for_cpu=is_for_cpu,
-        with_fixed_defaults=partial(
-            settle_grid, own, path, profile, [*settings, FIXED_DEFAULTS], seeds, text, lone
-        ),
         warnings=(*_warnings(merged(*written), whole, tables, profile), *_one_for_each_reason(idle))
         if is_users
         else (),
     )
 
 
-def _with_default_space(tables: tuple[GridTable, ...]) -> tuple[GridTable, ...]:
-    """It is one for the whole grid, so that rows which name none can be compared."""
-
-    def is_open(block: Block) -> bool:
-        return bool(block.strategies) and "space" not in block.search.model_fields_set
-
-    if any(is_open(block) and block.speaks_of_the_papers_search for block in _blocks(tables)):
-        return tables
-
-    def settled(block: Block) -> Block:
-        if not (block.chooses and is_open(block)):
-            return block
-        return block.model_copy(update={"search": block.search.model_copy(update={"space": DEFAULT_SPACE})})
-
-    return tuple(
-        replace(table, blocks={place: settled(block) for place, block in table.blocks.items()})
-        for table in tables
-    )
+def _changes_note(overrides: Layer) -> str | None:
+    changes = [
+        f"{key}={value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)}"
+        for key, value in flattened(overrides).items()
+    ]
+    return without_numbers(f"Changed from the grid: {', '.join(changes)}.") if changes else None
 
 
 def _refuse_idle(idle: Sequence[IdleKey], written: Sequence[Layer], path: Path) -> None:
-    """A key in the file may be there for rows that another profile, or `--set`, gives or takes away."""
+    """Refuses idle keys, but not a file's if another profile, or `--set`, gives or takes away rows."""
     own, _, overrides = written
     changes = flattened({"profiles": own.get("profiles", {}), "set": overrides})
     rows_vary = any(key.rpartition(".")[2] in _CHOOSE_ROWS for key in changes)
@@ -274,7 +258,7 @@ def _block_values(layers: Sequence[Layer], setup: str | None, table_name: str, r
 
 
 def _parts(layer: Layer, setup: str | None, table_name: str, row: str | None) -> list[Layer]:
-    """What one layer says about one block, from the most general to the most particular."""
+    """Returns what one layer says about one block, from the most general to the most particular."""
     table = layer.get("tables", {}).get(table_name, {})
     return [layer, layer.get("setups", {}).get(setup, {}), table, table.get("rows", {}).get(row, {})]
 

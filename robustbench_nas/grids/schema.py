@@ -11,7 +11,7 @@ from robustbench_nas.core.manifest import Layout, TableName, Target
 from robustbench_nas.core.values import Count, Frozen, Number
 from robustbench_nas.plugins.objects import label
 from robustbench_nas.plugins.options import PluginRef, unquoted
-from robustbench_nas.searching.settings import CELL_KEYS, PAPERS_STRATEGIES, SHARED_WEIGHTS, SearchSettings
+from robustbench_nas.searching.settings import SearchSettings
 from robustbench_nas.training.settings import TrainSettings
 
 BLACK_BOX = " (black-box)"
@@ -70,7 +70,7 @@ class Candidates(Frozen):
 
     @property
     def count(self) -> int:
-        """Of their combinations. It is 0 if nothing is to be tried."""
+        """The number of combinations, which is 0 if nothing is to be tried."""
         lists = [values for _, part in self for values in part.values()]
         return math.prod(map(len, lists)) if lists else 0
 
@@ -189,7 +189,7 @@ class Block(Setup):
 
     @property
     def columns(self) -> list[AttackColumn]:
-        """The ranking attack comes last."""
+        """The attacks' columns, of which the ranking attack's comes last."""
         names = [*(name for name in self.attacks if name != self.ranking_attack), self.ranking_attack]
         return [AttackColumn.parse(name) for name in names if name]
 
@@ -197,21 +197,8 @@ class Block(Setup):
     def has_black_box(self) -> bool:
         return any(column.is_black_box for column in self.columns)
 
-    @property
-    def speaks_of_the_papers_search(self) -> bool:
-        """Whether it names one of the paper's strategies, its scorer, or a key of its cells."""
-        names = [
-            *(self.aliases.strategies.get(name, name) for name in self.strategies),
-            self.search.scorer or "",
-        ]
-        return bool(
-            {PluginRef.parse(name).name for name in names} & {*PAPERS_STRATEGIES, SHARED_WEIGHTS}
-            or self.search.model_fields_set.intersection(CELL_KEYS)
-            or self.network.model_fields_set
-        )
-
     def names_used(self) -> dict[str, set[str]]:
-        """By kind, the names that an alias could stand behind."""
+        """Returns, by kind, the names that an alias could stand behind."""
         attacks = {column.attack for column in self.columns}
         teachers = filter(None, (_teacher(self.aliases.attacks.get(name, name)) for name in attacks))
         return {
@@ -223,7 +210,7 @@ class Block(Setup):
 
 
 def _teacher(attack: str) -> str | None:
-    """The defense that a learned attack names."""
+    """Returns the defense that a learned attack names."""
     try:
         return unquoted(PluginRef.parse(attack).options.get("defense", ""))
     except InputError:
@@ -257,7 +244,7 @@ class TableHead(Frozen):
 
 
 def _seed_list(value: Any) -> Any:
-    """A count stands for the seeds from 0."""
+    """Lists the seeds. A count stands for the seeds from 0."""
     seeds = range(value) if type(value) is int and value <= MAX_SEEDS else value
     if not isinstance(seeds, range | list) or not 1 <= len(seeds) <= MAX_SEEDS:
         raise ValueError(f"give a count from 1 to {MAX_SEEDS:,}, or a list such as [3, 7]")

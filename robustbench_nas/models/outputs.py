@@ -53,11 +53,11 @@ def refuse_rival_scores(tables: list[tuple[str, Tensor]]) -> None:
             )
 
 
-def outputs_differ(first: Tensor, second: Tensor, share: float) -> bool:
-    """By over `share` of the two leading outputs, so that classes masked with -1e9 hide nothing."""
+def outputs_differ(first: Tensor, second: Tensor, fraction: float) -> bool:
+    """Compares by `fraction` of the two leading outputs, so that classes masked with -1e9 hide nothing."""
     leading = first.nan_to_num(-torch.inf, -torch.inf, -torch.inf).topk(min(2, first.shape[1])).values
     scale = leading.nan_to_num(neginf=0).abs().max()
-    return bool(((first - second).abs() > share * first.abs().clamp_min(scale)).any())
+    return bool(((first - second).abs() > fraction * first.abs().clamp_min(scale)).any())
 
 
 def as_table(part: Tensor, count: int) -> Tensor | None:

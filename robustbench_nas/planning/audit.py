@@ -7,7 +7,6 @@ from pathlib import Path
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.genotype import AnyGenotype, Genotype, GenotypeNetwork, SpaceGenotype
 from robustbench_nas.core.values import derive_seed
-from robustbench_nas.data.datasets import open_dataset
 from robustbench_nas.grids.effects import why_no_search_uses
 from robustbench_nas.grids.schema import Block
 from robustbench_nas.planning.choices import note_on, training_settings
@@ -22,6 +21,7 @@ from robustbench_nas.searching.settings import SHARED_WEIGHTS
 from robustbench_nas.stages.inputs import trust_plugins
 from robustbench_nas.stages.searching import network_trial, trial_spec
 from robustbench_nas.stages.specs import ScoresSpec, SearchSpec, TrialTraining
+from robustbench_nas.store.run_folder import RunFolder
 from robustbench_nas.store.samples import TrainedSample
 
 _CHECK_STEPS = 10
@@ -31,7 +31,7 @@ _DRAWS_FOR_EACH = 20
 
 @dataclass
 class AuditPlan:
-    plan: Plan = field(default_factory=Plan)
+    plan: Plan
     trainings: list[list[str]] = field(default_factory=list)
     """The stages of each network's seeds. A stored sample needs none."""
     scorings: dict[str, tuple[SearchSpec, list[str]]] = field(default_factory=dict)
@@ -39,19 +39,19 @@ class AuditPlan:
 
 
 class AuditPlanner:
-    def __init__(self, block: Block, folder: Path, data_dir: Path | None, seed: int) -> None:
+    def __init__(self, block: Block, folder: Path, run: RunFolder, data_dir: Path | None, seed: int) -> None:
         self._block, self._folder, self._seed = block, folder, seed
         self._resolved = resolved = resolve_block(block, folder)
         assert resolved.search is not None
-        self._info = open_dataset(resolved.dataset, data_dir).info
         self._inputs = inputs = Inputs(data_dir, is_tested=False)
+        self._info = inputs.dataset(resolved.dataset).info
         self._data, _ = inputs.training_images(resolved.dataset)
         self._traits = inputs.traits(resolved.dataset)
         self._images = self._traits.images
         self._searching, self._space = with_space(resolved.search, self._info)
         if block.search.max_parameters:
             raise InputError("An audit samples the whole space. Leave search.max_parameters out.")
-        self.audit = AuditPlan()
+        self.audit = AuditPlan(Plan(run=run))
 
     def train_a_sample(self, count: int, seeds: int, held_out: int | None) -> list[AnyGenotype]:
         block, search = self._block, self._search(self._block.search.scorer_name)
@@ -95,7 +95,7 @@ class AuditPlanner:
         return genotypes
 
     def refuse_idle_keys(self) -> None:
-        """Which keys of `[search]` count depends on the scorers, and an audit has several."""
+        """Refuses a key of `[search]` that none of the audit's scorers uses."""
         names = [search.settings.scorer_name for search, _ in self.audit.scorings.values()]
         space = self._searching.settings.space
         for key in sorted(self._block.search.model_fields_set):
@@ -137,7 +137,7 @@ class AuditPlanner:
         )[0]
 
     def _drawn(self, count: int) -> list[AnyGenotype]:
-        """A larger sample begins with the smaller one, whose trainings it thus reuses."""
+        """Draws networks. A larger sample begins with the smaller one, and so reuses its trainings."""
         drawn: dict[str, AnyGenotype] = {}
         for number in range(_DRAWS_FOR_EACH * count):
             genotype = self._space.drawn(derive_seed(self._seed, "audit's network", number))

@@ -10,7 +10,6 @@ from robustbench_nas.core.component import Component
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.manifest import Row, SeedRun, SweepPoint
 from robustbench_nas.core.values import derive_seed
-from robustbench_nas.data.datasets import open_dataset
 from robustbench_nas.data.image_sets import describe_test_images
 from robustbench_nas.defenses.protocol import is_adversarial
 from robustbench_nas.evaluation.attacker_files import LEARNED, outside_a_grid
@@ -60,7 +59,7 @@ class RowPlanner:
         """`swept` has these rows' block at each point of their sweep."""
         self.point = point
         self.plan, self.resolved, self.block, self.data = plan, resolved, resolved.block, data
-        self.dataset, candidates = open_dataset(resolved.dataset, data.data_dir), candidates_of(resolved)
+        self.dataset, candidates = data.dataset(resolved.dataset), candidates_of(resolved)
         compared = [settings for block in swept if candidates for settings in settings_tried(block)]
         planner = partial(TrainingPlanner, plan, inputs=data, info=self.dataset.info, compared=compared)
         self._trainings = TrainingPlanner(

@@ -29,7 +29,7 @@ class ResolvedSearch:
     settings: SearchSettings
     space: Component | None
     scorer: Component | None
-    """Both are None where they are the paper's, as in stored searches that knew no others."""
+    """The space and the scorer are None if they are the paper's, as stored searches knew no others."""
     defense: Component
     ops: tuple[Component, ...]
 
@@ -64,7 +64,7 @@ def resolve_search(block: Block, settings: SearchSettings, folder: Path) -> Reso
 
 
 def with_space(search: ResolvedSearch, info: DataInfo) -> tuple[ResolvedSearch, SearchSpace]:
-    """`search`, tied to the files that its space reads, and that space."""
+    """Returns `search`, tied to the files that its space reads, and that space."""
     if search.space:
         search = replace(search, space=space_with_its_files(search.space, info))
     space = open_space(search.space, search.settings, info)
@@ -83,7 +83,7 @@ def search_spec(
     threat: ThreatModel,
     seed: int,
 ) -> tuple[SearchSpec, Keys]:
-    """The spec, and the keys that were chosen for it. `kind` is the class of the space's genotypes."""
+    """Returns the spec, and the keys chosen for it. `kind` is the class of the space's genotypes."""
     scorer = open_scorer(search.scorer)
     chosen = scorer.chosen_keys(search.settings, traits) if block.chooses else {}
     settings, chosen = completed(search.settings, chosen, traits)
@@ -113,12 +113,12 @@ def search_spec(
 
 
 def ops_left_out(spec: SearchSpec) -> list[str]:
-    """Installing an op changes no search, and its owner may not expect that."""
+    """Names the installed ops that a search lacks, since their owner may expect it to have them."""
     used = {op.name for op in spec.ops}
     installed = [name for name, (plugin, *_) in available("ops").items() if plugin.provider != BUILT_IN]
     if not (names := [name for name in installed if name not in used]):
         return []
-    where = "" if spec.ops else ", which searches the paper's cells"
+    where = "" if spec.ops else " and search.space=edges, for the paper's cells"
     return [
         f"Installed, but not in this search: {', '.join(names)}. To add one, set "
         f"search.more_ops={names[0]}{where}."

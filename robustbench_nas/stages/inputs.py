@@ -1,7 +1,6 @@
 """Opening the data and models that a spec names, and checking that they are what was planned."""
 
 import hashlib
-from functools import cache
 from pathlib import Path
 
 import torch
@@ -40,27 +39,21 @@ from robustbench_nas.store.run_folder import RunFolder
 
 
 def open_data(data: DataRef, data_dir: Path | None) -> tuple[DataInfo, Images]:
-    return _open_data(data.model_dump_json(), data_dir)
-
-
-@cache
-def _open_data(data_json: str, data_dir: Path | None) -> tuple[DataInfo, Images]:
-    data = DataRef.model_validate_json(data_json)
     dataset = open_dataset(data.dataset, data_dir)
-    images = load_split(dataset, data.split, data.limit)
-    if data.without_test_images:
-        images = images.subset(rows_not_in(load_split(dataset, "test", None), images))
-    if images.fingerprint() != data.fingerprint:
-        raise InputError(f"The data {dataset.info.name!r} changed after the run was planned. Run it again.")
-    return dataset.info, images
-
-
-def forget_images() -> None:
-    _open_data.cache_clear()
+    if data.fingerprint not in dataset.by_fingerprint:
+        images = load_split(dataset, data.split, data.limit)
+        if data.without_test_images:
+            images = images.subset(rows_not_in(load_split(dataset, "test", None), images))
+        if images.fingerprint() != data.fingerprint:
+            raise InputError(
+                f"The data {dataset.info.name!r} changed after the run was planned. Run it again."
+            )
+        dataset.by_fingerprint[data.fingerprint] = images
+    return dataset.info, dataset.by_fingerprint[data.fingerprint]
 
 
 def open_given(given: GivenModel, dataset: Dataset) -> tuple[nn.Module, str]:
-    """A user's model, and a fingerprint of its weights, its normalisation and its architecture."""
+    """Returns a user's model, and a fingerprint of its weights, its normalisation and its architecture."""
     weights = Path(given.weights) if given.weights else None
     model = open_model(
         given.name, dataset=dataset, weights=weights, mean=given.mean, std=given.std, size=given.size
@@ -73,21 +66,21 @@ def open_given(given: GivenModel, dataset: Dataset) -> tuple[nn.Module, str]:
 
 
 def _packed_weights(model: nn.Module) -> list[Tensor]:
-    """Quantised layers keep their weights in neither parameters nor buffers."""
+    """Returns the weights of quantised layers, which keep them in neither parameters nor buffers."""
     tensors = [leaf for leaf in leaves_of(model.state_dict()) if isinstance(leaf, Tensor)]
     is_quantised = any(tensor.is_quantized for tensor in tensors)
     return [tensor.dequantize() for tensor in tensors] if is_quantised else []
 
 
 def read_spec(run: RunFolder, key: str) -> Spec:
-    """The stage's spec. From here on, genotypes and model files may name the user's plugins that it has."""
+    """Reads a stage's spec. From here on, genotypes and model files may name the user's plugins in it."""
     spec = SPEC.validate_json(run.stage(key).spec_file.read_bytes())
     trust_all(run, spec)
     return spec
 
 
 def trust_all(run: RunFolder, spec: Spec) -> None:
-    """The plugins of `spec`, and of the search that it rests on."""
+    """Trusts the plugins of `spec`, and of the search that it rests on."""
     trust_plugins(spec)
     if (training := a_training_of(spec)) and isinstance(training.network, SearchedNetwork):
         read_spec(run, training.network.search)
@@ -124,7 +117,7 @@ def architecture_of(run: RunFolder, network: SearchedNetwork | GenotypeNetwork |
 
 
 def finished_model(run: RunFolder, key: str, data_dir: Path | None) -> nn.Module:
-    """The model of the train or load stage `key`."""
+    """Returns the model of the train or load stage `key`."""
     spec = read_spec(run, key)
     if isinstance(spec, LoadSpec):
         model, fingerprint = open_given(spec.path, open_dataset(spec.data.dataset, data_dir))

@@ -47,7 +47,7 @@ def checkpoint_state(saved: dict[str, Any], file: Path) -> dict[str, Any]:
     return state if saved["format"] == CHECKPOINT_FORMAT else from_version_1.checkpoint_state(state)
 
 
-todays_spec, todays_block = from_version_1.spec, from_version_1.block
+todays_spec, todays_grid = from_version_1.spec, from_version_1.grid
 
 
 def refuse_newer(file: Path, model: type[BaseModel]) -> None:

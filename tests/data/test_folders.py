@@ -21,7 +21,7 @@ def write(root, *names, shape=(6, 9, 3)):
 
 
 def opened(root, options=""):
-    return open_dataset(resolve_dataset(f"{root}{options}"), None)
+    return open_dataset(resolve_dataset(f"{root}{options}"), None, afresh=True)
 
 
 def everything(images):
@@ -150,6 +150,13 @@ def test_photographs_are_turned_upright(tmp_path, tag, name):
     assert torch.equal(everything(turned)[0], upright)
     assert torch.equal(everything(left)[0], stored)
     assert (turned.fingerprint() == left.fingerprint()) == (tag == 1)
+
+
+def test_an_ordinary_folder_keeps_its_released_fingerprint(tmp_path):
+    for name in "ab":
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "1.ppm").write_bytes(b"P5 2 2 255 " + 4 * name.encode())
+    assert opened(tmp_path).load("test").fingerprint() == "d19b2abbc5f365d0"
 
 
 def test_transparency_needs_a_decision(tmp_path):

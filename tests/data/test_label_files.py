@@ -2,7 +2,6 @@ import pytest
 from PIL import Image
 
 from robustbench_nas.core.errors import InputError
-from robustbench_nas.data.datasets import forget_datasets
 from tests.data.test_folders import codes, opened
 
 
@@ -57,7 +56,6 @@ def test_a_row_labels_only_an_image_of_the_split_that_it_names(tmp_path, options
     def table(**splits):
         rows = (f"{start}{n}.png,{label}\n" for start, own in splits.items() for n, label in enumerate(own))
         (tmp_path / "labels.csv").write_text("".join(rows))
-        forget_datasets()
         return opened(tmp_path, options)
 
     shaded(tmp_path / "train"), shaded(tmp_path / "test")
@@ -230,6 +228,5 @@ def test_a_list_that_does_not_fit_the_folder(tmp_path):
     }
     for text, message in faults.items():
         file.write_text(text)
-        forget_datasets()
         with pytest.raises(InputError, match=message):
             opened(file)

@@ -40,7 +40,7 @@ _SUFFIXES = (
 _KAGGLE = ("ILSVRC", "Data", "CLS-LOC")
 _MOST_TEXT_FILES = 20
 NO_TABLE = "folders"
-"""As `label_file`, it says that the subfolders are the classes, whatever tables lie there."""
+"""As the value of `label_file`, this says that the subfolders are the classes, whatever tables lie there."""
 
 Classes = dict[str, list[Path]]
 
@@ -85,7 +85,7 @@ class Layout:
         return ImageNames(images, folder, [self.root, *([self.label_file.parent] if self.label_file else [])])
 
     def _find_splits(self) -> dict[str, Classes]:
-        """An unlabelled test/, like ImageNet's, gives way to val/."""
+        """Finds the folder of each split. An unlabelled test/, like ImageNet's, gives way to val/."""
         inner = (self.root.joinpath(*_KAGGLE[start:]) for start in range(len(_KAGGLE)))
         top = next(filter(Path.is_dir, inner), self.root)
         subfolders = {folder.name.lower(): folder for folder in _subfolders(top)}
@@ -116,7 +116,7 @@ class Layout:
         return {"test": classes}
 
     def _classes(self, folder: Path, split: str) -> Classes:
-        """Empty folders count as classes, so that a sample keeps the full set's labels."""
+        """Lists each class's files. Empty folders count, so that a sample keeps the full set's labels."""
         classes = {subfolder.name: image_files(subfolder) for subfolder in _subfolders(folder)}
         filled = sum(map(bool, classes.values()))
         images = image_files(folder) if self.label_file or filled < 2 else []
@@ -149,7 +149,7 @@ class Layout:
         return _grouped(table.label_of)
 
     def _selected(self, classes: Classes, listed: LabelFile) -> Classes:
-        """Every class stays, so that the listed images keep their labels."""
+        """Keeps only the listed images. Every class stays, so that the listed images keep their labels."""
         self._is_file_used = True
         self._warn_of_absent(listed)
         kept = {name: [file for file in files if file in listed.label_of] for name, files in classes.items()}
@@ -186,7 +186,7 @@ class Layout:
         return tables[0] if tables else None
 
     def _text_files(self, folder: Path) -> list[Path]:
-        """A split's table may lie beside its folder, under the split's name or for all splits."""
+        """Lists possible tables. One may lie beside a split's folder, named for it or for all splits."""
         if not self.finds_tables:
             return []
         files, split, real = _text_files(folder), folder.name.lower(), folder.resolve()
@@ -211,7 +211,7 @@ def _grouped(label_of: Mapping[Path, str]) -> Classes:
 
 
 def _doubt(file: Path, names: ImageNames, class_of: Mapping[Path, str], label_of: Mapping[str, int]) -> str:
-    """The end of a sentence, unless each column that could hold labels has the folders' names or numbers."""
+    """Says why the file may disagree with the folders, as the end of a sentence, or nothing."""
     try:
         if (text := TextFile(file, names)).is_list:
             return ""

@@ -38,7 +38,7 @@ class Distances(Measurement):
         session = session.under(threat.with_eps(float(usual)))
         target, caveats = session.target_for(self)
         found = by_pool(session, partial(_in_pool, session, target), job.progress, job.saver)["distance"]
-        caveats += inspect_in(session, screen_first=True).warnings
+        caveats += inspect_in(session).warnings
         if unbroken := int(found.isinf().sum()):
             message = f"No perturbation of any size was found for {unbroken} of the {len(found)} images."
             caveats.append(Code.NO_DISTANCE(message))
@@ -58,7 +58,7 @@ def _in_pool(session: Session, target: Subject, part: Part, batch_size: int) -> 
         if not waiting.any():
             break
         tried = (x + stretch * (points - x)).clamp(0, 1)[waiting]
-        correct = session.subject.judge(tried, y[waiting], batch_size).correct
+        correct = session.subject.verdicts(tried, y[waiting], batch_size).correct
         sizes[waiting] = (session.threat.size(tried - x[waiting]) + rounding).masked_fill(correct, torch.inf)
         waiting = waiting & sizes.isinf()
     return {"distance": found.index_copy(0, rows, sizes.cpu())}

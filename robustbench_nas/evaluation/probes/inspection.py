@@ -1,5 +1,6 @@
 """Clean accuracy, and cheap probes for the properties of a model that mislead attacks."""
 
+from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
 
@@ -20,9 +21,9 @@ from robustbench_nas.evaluation.session import Session
 from robustbench_nas.evaluation.subject import VOTING_PASSES, Subject, Traits, nan_caveats, noise_of
 
 _PROBED_IMAGES, _PROBED_STEPS = 32, 5
-_FEWEST_SCREENED, _SCREENED_SHARE = 2, 1 / 16
-_MISLED_SHARE = 0.2  # Gradients that are pure noise give 0.5.
-_UNBOUNDED_SHARE = 0.25
+_FEWEST_SCREENED, _SCREENED_FRACTION = 2, 1 / 16
+_MISLED_FRACTION = 0.2  # Gradients that are pure noise give 0.5.
+_UNBOUNDED_FRACTION = 0.25
 _SATURATED_LEAD = 100  # In float32, exp(-104) is zero.
 _STANDARD_ERRORS, _CIFAR_IMAGES, _ROUNDING = 4, 10_000, 0.002
 _ANY_IMAGE = ThreatModel(norm="linf", eps=1.0)
@@ -42,7 +43,7 @@ _STATEFUL = Code.STATEFUL_MODEL(
 )
 _BATCH_DEPENDENT = Code.BATCH_DEPENDENT(
     "An image's output depends on the other images in its batch, as with batch norm that keeps no "
-    "running statistics. Every figure depends on how the images were batched.",
+    "running statistics. Every result depends on how the images were batched.",
 )
 
 
@@ -50,7 +51,7 @@ class _Signs(NamedTuple):
     """What the probes find for each image."""
 
     lead: Tensor
-    """By how much the true class is ahead."""
+    """The lead of the true class over the others."""
     zero: Tensor
     nan: Tensor
     misled: Tensor
@@ -58,11 +59,8 @@ class _Signs(NamedTuple):
     """Whether it survives an attack that has no bound."""
 
 
-def inspect_in(session: Session, screen_first: bool = False) -> Outcome:
-    """Which clean images the model classifies correctly, with the probes' warnings.
-
-    With `screen_first`, the probes take a few images, and the rest only if those give cause for doubt.
-    """
+def inspect_in(session: Session) -> Outcome:
+    """Finds which clean images the model classifies correctly, and adds the probes' warnings."""
     clean, traits = session.clean, session.subject.traits
     loaded = [
         caveat for module in session.model.modules() for caveat in getattr(module, "rbnas_warnings", ())
@@ -81,7 +79,7 @@ def inspect_in(session: Session, screen_first: bool = False) -> Outcome:
             *_published_caveats(session),
             *nan_caveats(int(clean.nan.sum()), "clean"),
             *(caveat for caveat, found in flagged.items() if found),
-            *_probe(session, screen_first),
+            *_probe(session),
         ]
     return Outcome(
         attack="clean",
@@ -100,7 +98,7 @@ def _published_caveats(session: Session) -> list[Caveat]:
     if entry is None:
         return []
     found, published = float(session.clean.correct.double().mean()), entry.clean / 100
-    # The images are drawn from the very set of the published figure, so with all of them no chance is left.
+    # The images are drawn from the very set of the published result, so with all of them no chance is left.
     variance = published * (1 - published) * max(0, 1 / len(session.images) - 1 / _CIFAR_IMAGES)
     if abs(found - published) <= _STANDARD_ERRORS * variance**0.5 + max(_ROUNDING, 1 / len(session.images)):
         return []
@@ -122,29 +120,45 @@ def _output_caveats(places: tuple[str, ...]) -> list[Caveat]:
     return [Code.SEVERAL_OUTPUTS(message)]
 
 
-def _probe(session: Session, screen_first: bool) -> list[Caveat]:
-    """The warnings that a few correctly classified images give."""
+def _probe(session: Session) -> list[Caveat]:
+    """Probes the first correctly classified images.
+
+    On a CPU that could take longer than a short attack. So if their gradients are sound, the probes start
+    with a few images, and go on to the rest only if those give cause for doubt.
+    """
     rows = session.clean.correct.nonzero()[:_PROBED_IMAGES, 0]
     if not len(rows):
         return []
-    few = rows[: max(_FEWEST_SCREENED, int(_SCREENED_SHARE * len(session.images)))]
-    if screen_first and len(few) < len(rows):
-        signs = session.batch.fit(partial(_signs, session, few, 1))
-        if signs.unbroken.all():  # More images would not say more.
-            return _caveats(session.subject.traits, signs)
+    fit, traits = session.batch.fit, session.subject.traits
+    few = rows[: max(_FEWEST_SCREENED, int(_SCREENED_FRACTION * len(session.images)))]
+    may_screen = session.device.type == "cpu" and len(few) < len(rows)
+    if may_screen and not fit(partial(_has_faulty_gradients, session, rows[len(few) :])):
+        signs = fit(partial(_signs, session, few, 1))
+        is_faulty = (signs.zero | signs.nan).any()
+        if signs.unbroken.all() and not is_faulty:  # More images would not say more.
+            return _caveats(traits, signs)
         if not (torch.stack(signs[1:]).any() or signs.lead.max() > _SATURATED_LEAD):
             return []
-    return _caveats(session.subject.traits, session.batch.fit(partial(_signs, session, rows, _PROBED_STEPS)))
+    return _caveats(traits, fit(partial(_signs, session, rows, _PROBED_STEPS)))
+
+
+def _batches(
+    session: Session, rows: Tensor, size: int
+) -> Iterator[tuple[Tensor, Tensor, ThreatModel, ImageGenerator]]:
+    for part in rows.split(size):
+        x, y = session.images.batch(part, session.device), session.images.labels[part].to(session.device)
+        yield x, y, session.threat, ImageGenerator(derive_seed(session.seed, "probes"), part.to(x.device))
+
+
+def _has_faulty_gradients(session: Session, rows: Tensor, batch_size: int) -> bool:
+    faults = (gradient_faults(session.subject, *batch) for batch in _batches(session, rows, batch_size))
+    return any((zero | nan).any() for zero, nan in faults)
 
 
 def _signs(session: Session, rows: Tensor, steps: int, batch_size: int) -> _Signs:
-    subject, device = Subject(session.subject.model, session.subject.traits), session.device
-    subject.drops_fooled = subject.may_drop_fooled(device)
-    batches = []
-    for part in rows.split(batch_size):
-        x, y = session.images.batch(part, device), session.images.labels[part].to(device)
-        generator = ImageGenerator(derive_seed(session.seed, "probes"), part.to(device))
-        batches.append(_measure(subject, x, y, session.threat, generator, steps))
+    subject = Subject(session.subject.model, session.subject.traits)
+    subject.drops_fooled = subject.may_drop_fooled(session.device)
+    batches = [_measure(subject, *batch, steps) for batch in _batches(session, rows, batch_size)]
     return _Signs(*(torch.cat(column) for column in zip(*batches, strict=True)))
 
 
@@ -170,7 +184,7 @@ def _caveats(traits: Traits, signs: _Signs) -> list[Caveat]:
             f"The model's gradient is NaN or infinite at {among(nan)}. {overstated}",
         ),
         Code.MISLEADING_GRADIENTS: (
-            misled.sum() > max(1, _MISLED_SHARE * len(lead)) and not traits.is_random,
+            misled.sum() > max(1, _MISLED_FRACTION * len(lead)) and not traits.is_random,
             f"At {among(misled)}, going against the gradient does more harm than following it. {overstated}",
         ),
         Code.SATURATED_LOGITS: (
@@ -179,7 +193,7 @@ def _caveats(traits: Traits, signs: _Signs) -> list[Caveat]:
             "rounds to zero. Attacks that use it overstate robustness; go by cascade or cw.",
         ),
         Code.ROBUST_AT_HUGE_EPS: (
-            unbroken.sum() > max(1, _UNBOUNDED_SHARE * len(lead)),
+            unbroken.sum() > max(1, _UNBOUNDED_FRACTION * len(lead)),
             f"{among(unbroken)} stay correct under PGD even when it may replace the whole image. "
             "The model's gradients mislead attacks, or it ignores its input.",
         ),
@@ -198,4 +212,4 @@ def _measure(
     with torch.no_grad():
         lead, misled = -loss(x), loss(threat.project(2 * x - uphill, x)) > loss(uphill)
     anywhere = MarginPGD(steps=10)(subject, x, y, _ANY_IMAGE, generator)
-    return _Signs(lead, zero, nan, misled, subject.judge(anywhere, y, len(x)).correct)
+    return _Signs(lead, zero, nan, misled, subject.verdicts(anywhere, y, len(x)).correct)

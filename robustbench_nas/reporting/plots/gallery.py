@@ -67,13 +67,13 @@ def _doubts(warnings: Iterable[Caveat], lacks_seeds: bool) -> list[str]:
 
 def _intervals(report: RunResults) -> Iterator[_Draft]:
     rankings = [
-        ranking for ranking in report.leaderboard if sum(bool(entry.rank) for entry in ranking.rows) > 1
+        ranking for ranking in report.leaderboard if sum(bool(entry.rank_range) for entry in ranking.rows) > 1
     ]
     for number, ranking in enumerate(rankings[:MOST_RANKINGS], start=1):
         rows = [
             (f"{network} + {entry.defense}", entry)
             for entry, network in zip(ranking.rows, ranking.networks(), strict=True)
-            if entry.rank
+            if entry.rank_range
         ]
         where, rows = (
             heading(ranking.setting) + f"; the best {3 * MOST_ROWS} rows" * (len(rows) > 3 * MOST_ROWS),
@@ -184,7 +184,7 @@ def _trainings(report: RunResults, run: RunFolder) -> Iterator[_Draft]:
 
 
 def _curve(name: str, stage: StageFolder) -> tuple[str, ModelResult]:
-    """The curves of a training that failed may show why."""
+    """Reads a training's curves, even if it failed, since they may show why."""
     if record := stage.record():
         return name, _model(record)
     return f"{name} (failed)", ModelResult(

@@ -17,21 +17,20 @@ from robustbench_nas.reporting.results.statistic import Missing, Statistic, dist
 
 
 class LeaderboardRow(Frozen):
-    rank: int | None = None
-    """Tied rows share it. None if the row is unreliable, has no attack, or no seed has faced them all."""
-    tied_with_above: bool = False
-    """Ties are not transitive, so this can hold for the first row of a rank too."""
     rank_range: tuple[int, int] | None = None
-    """The best and the worst rank that the evidence allows. This is the rank that people are shown."""
+    """The best and the worst rank that the evidence allows.
+
+    It is None if the row is unreliable, has no attack, or has no seed that faced all its attacks.
+    """
     network: str
     defense: str
     clean: Statistic
     worst_case: Statistic
-    certified: Statistic | None = Field(None, exclude_if=lambda figure: figure is None)
-    """The share of images that are proved robust, if that was asked for."""
+    certified: Statistic | None = Field(None, exclude_if=lambda result: result is None)
+    """The fraction of images that are proved robust, if that was asked for."""
     interval: tuple[float, float] | None
     robustbench: Placing | None = Field(None, exclude_if=lambda place: place is None)
-    """Where it would stand on RobustBench, if that has a leaderboard for this setting."""
+    """The row's place on RobustBench, if that has a leaderboard for this setting."""
     attacks: tuple[str, ...]
     tables: tuple[str, ...]
     models: tuple[str, ...]
@@ -51,7 +50,7 @@ class Ranking(Frozen):
     rows: tuple[LeaderboardRow, ...]
 
     def networks(self) -> list[str]:
-        """What to call each row's network. Rows with the same names are told apart by their tables."""
+        """Names each row's network. Rows with the same names are told apart by their tables."""
         namesakes = Counter(entry.name for entry in self.rows)
         return [
             f"{entry.network} ({', '.join(entry.tables)})" if namesakes[entry.name] > 1 else entry.network
@@ -74,7 +73,7 @@ def rank_models(manifest: Manifest, groups: ModelGroups, results: StageResults) 
 
 
 def _listed_once(rows: Sequence[Row]) -> list[Row]:
-    """Rows that share a model become one. After a merge, each may have seeds that the others lack."""
+    """Joins the rows that share a model. After a merge, each may have seeds that the others lack."""
     joined: list[Row] = []
     places: dict[str, int] = {}
     for row in rows:
@@ -88,7 +87,7 @@ def _listed_once(rows: Sequence[Row]) -> list[Row]:
 
 
 def _told_apart(rows: Sequence[Row]) -> list[Row]:
-    """A table's rows. Those whose model changes along a sweep get their place in it in their names."""
+    """Adds its place in the sweep to the name of each row whose model changes along one."""
     models: dict[tuple[str, str, str], set[str]] = {}
     for row in rows:
         models.setdefault((row.network, row.defense, row.dataset), set()).add(row.runs[0].model)
@@ -147,14 +146,7 @@ def _unranked_row(
 
 
 def _rank(entries: list[tuple[LeaderboardRow, Sample]]) -> Iterator[LeaderboardRow]:
-    """Best first. A row shares the `rank` above if it is tied with that rank's first and last rows."""
+    """Sorts the rows best first, and gives each its range of ranks."""
     entries = sorted(entries, key=lambda pair: (-pair[1].mean, -(pair[0].clean.mean or 0)))
-    ranges = rank_ranges([sample for _, sample in entries])
-    first = 0
-    for position, (entry, sample) in enumerate(entries):
-        tied = position > 0 and not sample.differs_from(entries[position - 1][1])
-        if not tied or sample.differs_from(entries[first][1]):
-            first = position
-        yield entry.model_copy(
-            update={"rank": first + 1, "tied_with_above": tied, "rank_range": ranges[position]}
-        )
+    for (entry, _), ranks in zip(entries, rank_ranges([sample for _, sample in entries]), strict=True):
+        yield entry.model_copy(update={"rank_range": ranks})

@@ -34,10 +34,7 @@ def _interval(row: LeaderboardRow, writer: RowWriter) -> Cell:
 
 _COLUMNS: list[Column[LeaderboardRow]] = [
     Column(
-        Header("Rank", numeric=False),
-        _rank,
-        ("rank", "tied_with_above", "best_rank", "worst_rank"),
-        lambda row: (row.rank, row.tied_with_above, *(row.rank_range or ())),
+        Header("Rank", numeric=False), _rank, ("best_rank", "worst_rank"), lambda row: row.rank_range or ()
     ),
     Column(
         Header("Network", numeric=False),
@@ -105,17 +102,17 @@ def leaderboard_table(report: RunResults) -> TextTable:
 
 
 def leaderboard_top(report: RunResults, most_rows: int, most_rankings: int) -> TextTable:
-    """The top of the longest rankings. Warnings and gaps are named in brief, those of every row included."""
+    """Shows the top of the longest rankings, and names the warnings and gaps of all rows in brief."""
     longest = sorted(report.leaderboard, key=lambda ranking: -len(ranking.rows))[:most_rankings]
-    shares: dict[Setting, int] = {}
+    lines_of: dict[Setting, int] = {}
     for ranking in reversed(longest):  # A short ranking leaves its spare lines to the longer ones.
-        even = (most_rows - sum(shares.values())) // (len(longest) - len(shares))
-        shares[ranking.setting] = min(len(ranking.rows), even)
+        even = (most_rows - sum(lines_of.values())) // (len(longest) - len(lines_of))
+        lines_of[ranking.setting] = min(len(ranking.rows), even)
     legend, sections = Legend(), []
-    for ranking in (ranking for ranking in report.leaderboard if ranking.setting in shares):
-        section, share = _section(ranking, legend, columns_of(report)), shares[ranking.setting]
-        cut = f"; the top {share} of {len(ranking.rows):,} rows" * (len(ranking.rows) > share)
-        sections.append(Section(section.heading + cut, section.rows[:share]))
+    for ranking in (ranking for ranking in report.leaderboard if ranking.setting in lines_of):
+        section, lines = _section(ranking, legend, columns_of(report)), lines_of[ranking.setting]
+        cut = f"; the top {lines} of {len(ranking.rows):,} rows" * (len(ranking.rows) > lines)
+        sections.append(Section(section.heading + cut, section.rows[:lines]))
     notes = ["Accuracy in percent; the worst case is per image, and an upper bound.", *_rank_notes(sections)]
     notes += dict.fromkeys(_placing_notes(longest))
     alerts = list(_brief_alerts(report.leaderboard, legend))
@@ -135,7 +132,9 @@ def _brief_alerts(rankings: tuple[Ranking, ...], legend: Legend) -> Iterator[str
     if gaps:
         listed = (f"{counted(count, 'row')} {status}" for status, count in gaps.items())
         yield f"Seeds or attacks are missing: {', '.join(listed)}."
-    if any(len({frozenset(row.attacks) for row in ranking.rows if row.rank}) > 1 for ranking in rankings):
+    if any(
+        len({frozenset(row.attacks) for row in ranking.rows if row.rank_range}) > 1 for ranking in rankings
+    ):
         yield "Not every row faced the same attacks."
 
 
@@ -165,7 +164,7 @@ def _method_notes(rankings: tuple[Ranking, ...]) -> Iterator[str]:
 
 
 def _attacks_faced(ranking: Ranking) -> str:
-    ranked = [entry for entry in ranking.rows if entry.rank]
+    ranked = [entry for entry in ranking.rows if entry.rank_range]
     faced = Counter(attack for entry in ranked for attack in entry.attacks)
     by_all = ", ".join(attack for attack, rows in faced.items() if rows == len(ranked))
     by_some = ", ".join(attack for attack, rows in faced.items() if rows < len(ranked))

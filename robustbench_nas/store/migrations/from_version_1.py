@@ -27,12 +27,14 @@ def spec(stored: Any) -> Any:
     return stored
 
 
-def block(keys: dict[str, Any]) -> dict[str, Any]:
-    """The keys that a grid file gives some rows, with today's spellings."""
-    keys = keys | {name: _schedule(keys[name]) for name in ("train", "search") if name in keys}
-    if "robust_weight" in (search := keys.get("search", {})) and "objective" not in search.get("scorer", ""):
-        weight = search.pop("robust_weight")
-        search["scorer"] = f"shared-weights:objective={weight}" if weight else "shared-weights"
+def grid(keys: Any) -> Any:
+    """Gives a grid file's keys today's spellings, in every table, row, setup and profile."""
+    if not isinstance(keys, dict):
+        return keys
+    keys = _schedule({key: grid(value) for key, value in keys.items()})
+    if isinstance(keys.get("robust_weight"), int | float) and "objective" not in str(keys.get("scorer")):
+        weight = keys.pop("robust_weight")
+        keys["scorer"] = f"shared-weights:objective={weight}" if weight else "shared-weights"
     return keys
 
 
