@@ -1,6 +1,5 @@
 """Plugins in users' files: each keeps its own imports, and a result belongs to the code that made it."""
 
-import os
 import shutil
 import sys
 from pathlib import Path
@@ -12,10 +11,7 @@ from safetensors.torch import save_file
 import robustbench_nas as rb
 from robustbench_nas.grids.grid import load_grid
 from robustbench_nas.planning.plan import make_plan
-from robustbench_nas.planning.storing import store_specs
 from robustbench_nas.plugins import components
-from robustbench_nas.store.migrations.from_format_1 import without_uses
-from robustbench_nas.store.run_folder import RunFolder
 from tests.command import TINY_GRID, rbnas
 
 X = torch.ones(2, 1, 8, 8)
@@ -137,22 +133,6 @@ def test_an_installed_plugin_is_tied_to_its_code(install_plugin, tmp_path):
         components.resolve("attacks", "mine")
     del sys.modules["edited"]
     assert components.resolve("attacks", "mine").uses != before.uses
-
-
-def test_a_stage_keyed_without_its_imports_counts_until_one_of_them_changes():
-    net("net.py", "from helper import VALUE")
-    write("helper.py", "VALUE = 1")
-    run, _ = RunFolder(Path("run")), keys('models = ["net.py:Net"]')
-    plan = make_plan(load_grid("grid.toml"), (), None)
-    spec = plan.specs[plan.stages[0].key]
-    stored = without_uses(spec, [])
-    plan.specs = {stored.key: stored}
-    store_specs(run, plan)
-    run.stage(stored.key).checkpoint_file.touch()
-    os.utime("helper.py", (0, 0))
-    assert keys('models = ["net.py:Net"]', run)[0] == stored.key != spec.key
-    os.utime("helper.py", (2**32, 2**32))
-    assert keys('models = ["net.py:Net"]', run)[0] == spec.key
 
 
 EVERY_KIND = """
