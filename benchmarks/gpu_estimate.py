@@ -13,8 +13,8 @@ from rich.console import Console
 
 from robustbench_nas.api.runs import plan_alone
 from robustbench_nas.execution.options import Execution
-from robustbench_nas.planning.bill import bill_of
-from robustbench_nas.planning.gpus import GPUS, find_gpu
+from robustbench_nas.planning.cost.bill import bill_of
+from robustbench_nas.planning.cost.gpus import GPUS, find_gpu
 from robustbench_nas.runtime.devices import hardware_name, pick_device
 
 RECIPES = ("fast", "wong2020", "rice2020", "wang2023")

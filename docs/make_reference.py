@@ -16,8 +16,8 @@ from pydantic import BaseModel
 import robustbench_nas as rb
 from robustbench_nas import methods
 from robustbench_nas.cli.main import app
-from robustbench_nas.core.caveats import Code
 from robustbench_nas.core.genotype import NetworkSize
+from robustbench_nas.core.warning_codes import Code
 from robustbench_nas.grids.schema import Block, FileKeys, GridHead, LayerKeys, Setup, TableHead, TableKeys
 from robustbench_nas.searching.settings import SearchSettings
 from robustbench_nas.training.settings import LoopSettings, TrainSettings

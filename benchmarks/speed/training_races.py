@@ -23,10 +23,10 @@ from robustbench_nas.plugins.components import resolve
 from robustbench_nas.searching.scorers.supernet import Supernet
 from robustbench_nas.searching.settings import SearchSettings
 from robustbench_nas.searching.spaces.cells import CellSpace
-from robustbench_nas.training.examples import Examples
-from robustbench_nas.training.held_out import HeldOutCheck
+from robustbench_nas.training.loop.examples import Examples
 from robustbench_nas.training.settings import LoopSettings, TrainSettings
 from robustbench_nas.training.trainer import Trainer
+from robustbench_nas.training.validation.held_out import HeldOutCheck
 
 CIFAR_THREAT, CIFAR_STEP = ThreatModel.parse(0.031), 0.0078
 # So long that the schedule leaves the learning rate where the baseline has it.

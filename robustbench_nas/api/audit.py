@@ -10,11 +10,11 @@ import torch
 
 from robustbench_nas.api.arguments import Arguments
 from robustbench_nas.api.runs import Run, prepare_folder, resolve_alone
-from robustbench_nas.core.caveats import Code
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.paths import PathLike, user_path
 from robustbench_nas.core.records import Record
 from robustbench_nas.core.results import SharedScores, TrialResult
+from robustbench_nas.core.warning_codes import Code
 from robustbench_nas.data.datasets import open_dataset
 from robustbench_nas.execution.options import Execution
 from robustbench_nas.grids.reading import Layer, overrides_from

@@ -9,8 +9,8 @@ from robustbench_nas.api.runs import Run
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.text import counted, printable
 from robustbench_nas.execution.display import clock_time
-from robustbench_nas.planning.bill import Line, bill_of
-from robustbench_nas.planning.gpus import find_gpu
+from robustbench_nas.planning.cost.bill import Line, bill_of
+from robustbench_nas.planning.cost.gpus import find_gpu
 from robustbench_nas.reporting.formats.console import print_table
 from robustbench_nas.reporting.tables.legend import BLANK
 from robustbench_nas.reporting.tables.text_table import Cell, Header, Section, TextTable

@@ -13,12 +13,12 @@ from torch.utils.data import DataLoader, Dataset
 
 from robustbench_nas.api.arguments import Arguments
 from robustbench_nas.attacks.protocol import Attack
-from robustbench_nas.core.caveats import Code
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.manifest import CERTIFY
 from robustbench_nas.core.paths import PathLike
 from robustbench_nas.core.request import Checkpoint, ModelsUnderTest, Request
 from robustbench_nas.core.threat import ThreatModel
+from robustbench_nas.core.warning_codes import Code
 from robustbench_nas.data.checking import checked_images, images_from
 from robustbench_nas.data.images import Images, TensorImages
 from robustbench_nas.data.in_memory import Tensors
@@ -164,8 +164,8 @@ def distances(
     given = _checked(model, images, labels, mean, std, device, stand_in)
     with opened(given.model, given.images, request.threats[0], given.conditions(request)) as session:
         measured, found = Distances().run(session, job_of(session))
-    for caveat in measured.warnings:
-        warnings.warn(f"{caveat.code}: {caveat.message}", stacklevel=2)
+    for warning in measured.warnings:
+        warnings.warn(f"{warning.code}: {warning.message}", stacklevel=2)
     return found["distance"]
 
 
@@ -195,10 +195,10 @@ def certify(
     given = _checked(model, images, labels, mean, std, device, None)
     with opened(given.model, given.images, request.threats[0], given.conditions(request)) as session:
         measured, found = Certify().run(session, job_of(session))
-    for caveat in measured.warnings:
-        if caveat.code == Code.NO_BOUNDS:
-            raise InputError(caveat.message)
-        warnings.warn(f"{caveat.code}: {caveat.message}", stacklevel=2)
+    for warning in measured.warnings:
+        if warning.code == Code.NO_BOUNDS:
+            raise InputError(warning.message)
+        warnings.warn(f"{warning.code}: {warning.message}", stacklevel=2)
     return found["proved"]
 
 

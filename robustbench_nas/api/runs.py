@@ -11,11 +11,11 @@ from typing import NamedTuple
 from rich.console import Console
 
 from robustbench_nas.api.timing import timed_apart
-from robustbench_nas.core.caveats import Code
 from robustbench_nas.core.errors import BrokenProofError, InputError
 from robustbench_nas.core.manifest import Manifest
 from robustbench_nas.core.records import Record
 from robustbench_nas.core.text import counted, printable
+from robustbench_nas.core.warning_codes import Code
 from robustbench_nas.execution.display import clock_time
 from robustbench_nas.execution.options import (
     DEFAULT_SLURM_JOBS,
@@ -28,11 +28,11 @@ from robustbench_nas.execution.scheduler import Summary, run_stages
 from robustbench_nas.grids.effects import LoneStage
 from robustbench_nas.grids.grid import Grid, load_grid, resolve_grid
 from robustbench_nas.grids.reading import Document, Layer, flattened, read_overrides
-from robustbench_nas.planning.estimate import estimate_seconds
-from robustbench_nas.planning.inputs import Inputs
+from robustbench_nas.planning.cost.estimate import estimate_seconds
+from robustbench_nas.planning.cost.shards import with_shards
 from robustbench_nas.planning.plan import make_plan
 from robustbench_nas.planning.reasons import reasons_to_run_again
-from robustbench_nas.planning.shares import with_shares
+from robustbench_nas.planning.resolving.inputs import Inputs
 from robustbench_nas.planning.stage_graph import Plan
 from robustbench_nas.planning.storing import store_manifest, store_shards
 from robustbench_nas.reporting.report import Report, load_report, write_report
@@ -179,18 +179,18 @@ class Run:
     @property
     def _has_workers(self) -> bool:
         """Whether other processes compute the stages."""
-        is_wide = bool(self.plan.processes) and not self.execution.leads_a_team
+        is_wide = bool(self.plan.processes) and not self.execution.is_rank_zero
         return bool(self.execution.slurm) or self._workers > 1 or is_wide
 
     def _width(self, key: str) -> int:
         """Returns how many of the stage's processes can compute at once."""
         asked, execution = self.plan.processes.get(key, 1), self.execution
-        if asked == 1 or execution.slurm or execution.leads_a_team:
+        if asked == 1 or execution.slurm or execution.is_rank_zero:
             return asked
         return min(asked, len(worker_devices(replace(execution, workers=None))))
 
     def _spread(self) -> tuple[Plan, dict[str, float]]:
-        return with_shares(self.plan, self._costs, self._workers, self.execution.data_dir)
+        return with_shards(self.plan, self._costs, self._workers, self.execution.data_dir)
 
     def _notes(self) -> list[str]:
         labels: dict[str, list[str]] = {}

@@ -11,7 +11,7 @@ from typing import Any
 
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.execution.children import start_module
-from robustbench_nas.planning.estimate import estimate_seconds
+from robustbench_nas.planning.cost.estimate import estimate_seconds
 from robustbench_nas.planning.stage_graph import Plan
 from robustbench_nas.runtime.devices import hardware_name, pick_device, why_unfit
 from robustbench_nas.stages.specs import SPEC

@@ -17,7 +17,7 @@ from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.core.values import Count
 
 _NEW_MOVE = 0.75  # the rest of each move repeats the last one
-_RISING_SHARE = 0.75  # an image whose loss rose in fewer of a phase's steps halves its step
+_RISING_FRACTION = 0.75  # an image whose loss rose in fewer of a phase's steps halves its step
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,7 +91,7 @@ def auto_ascend(loss: Loss, x: Tensor, threat: ThreatModel, generator: ImageGene
             rises += value > before
             best.offer(point, value)
             best_gradient.offer(gradient, value)
-        halved = (rises <= _RISING_SHARE * length) | (~halved & (best.scores <= best_before))
+        halved = (rises <= _RISING_FRACTION * length) | (~halved & (best.scores <= best_before))
         step = torch.where(halved, step / 2, step)
         point = torch.where(per_image(halved, x), best.points, point)
         gradient = torch.where(per_image(halved, x), best_gradient.points, gradient)

@@ -10,14 +10,14 @@ from robustbench_nas.attacks.ascent import ascend
 from robustbench_nas.attacks.best_iterate import BestIterate, drops_fooled, until_fooled
 from robustbench_nas.attacks.losses import log_odds, margin
 from robustbench_nas.attacks.randomness import ImageGenerator
-from robustbench_nas.core.caveats import Code
 from robustbench_nas.core.norms import per_image
-from robustbench_nas.core.results import AttackFamily, Caveat
+from robustbench_nas.core.results import AttackFamily, ResultWarning
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.core.values import Count, NonNegative, Positive
+from robustbench_nas.core.warning_codes import Code
 
 
-def reach_caveats(steps: int, step: float | None, threat: ThreatModel) -> list[Caveat]:
+def reach_warnings(steps: int, step: float | None, threat: ThreatModel) -> list[ResultWarning]:
     if step is None or steps * step >= threat.eps * (1 - 1e-9):
         return []
     message = (
@@ -53,8 +53,8 @@ class _Iterative:
     def passes(self) -> float:
         return self.steps
 
-    def caveats(self, threat: ThreatModel) -> list[Caveat]:
-        return reach_caveats(self.steps, self.step, threat)
+    def warnings_about(self, threat: ThreatModel) -> list[ResultWarning]:
+        return reach_warnings(self.steps, self.step, threat)
 
     def _criterion(self, logits: Tensor, y: Tensor) -> Tensor:
         return log_odds(logits, y)

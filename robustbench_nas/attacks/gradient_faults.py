@@ -8,8 +8,8 @@ from robustbench_nas.attacks.losses import margin
 from robustbench_nas.attacks.randomness import ImageGenerator
 from robustbench_nas.core.threat import ThreatModel
 
-FAULTY_SHARE = 0.1
-"""Beyond this share of images, the fault is the model's, and not chance."""
+FAULTY_FRACTION = 0.1
+"""Beyond this fraction of images, the fault is the model's, and not chance."""
 
 
 def gradient_faults(

@@ -53,7 +53,7 @@ class Square:
 
 
 def area_at(query: float) -> float:
-    """The share of the image that a square covers, on the paper's schedule."""
+    """The fraction of the image that a square covers, on the paper's schedule."""
     return _FIRST_AREA / 2 ** bisect_left(_HALVINGS, query)
 
 

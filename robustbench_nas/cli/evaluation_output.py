@@ -35,7 +35,7 @@ def summary_of(evaluated: Evaluated, seed: int) -> dict[str, Any]:
         "class_names": images.class_names or None,
         "balanced_accuracy": result.balanced_accuracy,
         "robustbench": place.model_dump() if (place := evaluated.placing) else None,
-        "warnings": [caveat.model_dump() for caveat in result.warnings],
+        "warnings": [warning.model_dump() for warning in result.warnings],
         "unreliable": result.unreliable,
         "robust": robust,
         "certified": None if result.certified is None else result.certified.tolist(),

@@ -68,7 +68,7 @@ def train(
 
     with leading() as processes:
         keys = asdict(training) | {"models": model, "processes": processes if processes > 1 else None}
-        execution = replace(machine.execution(), leads_a_team=processes > 1)
+        execution = replace(machine.execution(), is_rank_zero=processes > 1)
         print(_finished("train", keys, seed, out, launch, execution).model_file)
 
 

@@ -5,13 +5,13 @@ from statistics import fmean
 
 import numpy as np
 
-from robustbench_nas.core.results import Caveat, Measured
+from robustbench_nas.core.results import Measured, ResultWarning
 from robustbench_nas.core.text import counted
 
 _FOR_VALIDATION = ("gaussian_blur", "saturate", "spatter", "speckle_noise")
 
 
-def of_distances(distances: np.ndarray, norm: str, warnings: Sequence[Caveat]) -> Measured:
+def of_distances(distances: np.ndarray, norm: str, warnings: Sequence[ResultWarning]) -> Measured:
     sets = {"Median distance": distances, "Median of correct images": distances[distances > 0]}
     medians = {title: float(np.median(values)) for title, values in sets.items() if len(values)}
     return Measured(
@@ -28,7 +28,7 @@ def of_distances(distances: np.ndarray, norm: str, warnings: Sequence[Caveat]) -
 
 
 def of_corruptions(
-    accuracy: Mapping[str, Sequence[float]], images: int, warnings: Sequence[Caveat]
+    accuracy: Mapping[str, Sequence[float]], images: int, warnings: Sequence[ResultWarning]
 ) -> Measured:
     """`accuracy` has each kind's, from the mildest severity up."""
     averaged = [kind for kind in accuracy if kind not in _FOR_VALIDATION] or list(accuracy)
@@ -40,11 +40,12 @@ def of_corruptions(
         title="Accuracy under common corruptions",
         scope=f"{counted(images, 'image')} at each severity",
         figures={
-            name: {str(level): share for level, share in enumerate(shares, 1)} | {"Mean": fmean(shares)}
-            for name, shares in lines.items()
+            name: {str(level): fraction for level, fraction in enumerate(fractions, 1)}
+            | {"Mean": fmean(fractions)}
+            for name, fractions in lines.items()
         },
         unit="percent",
-        subject="Corruption",
+        tested="Corruption",
         notes=(
             "Accuracy in percent, at each severity. No attack is involved.",
             "The benchmark's mean is over 15 kinds. Those marked (extra) are for validation alone.",

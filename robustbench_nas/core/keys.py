@@ -51,7 +51,7 @@ LEFT_OUT_FIELDS: dict[str, dict[str, Any]] = {
     "TrialTraining": {"scorer": None},
     "TrialSpec": {"version": 1},
     "ScoresSpec": {"version": 1},
-    "TrainSpec": {"version": 1, "space": None, "start_from": None, "extra_images": None, "intake": None}
+    "TrainSpec": {"version": 1, "space": None, "start_from": None, "extra_images": None, "fine_tuning": None}
     | {"keeps_defense": False},
     "EpochSpec": {"version": 1},
     "LoadSpec": {"version": 1},
@@ -62,7 +62,7 @@ LEFT_OUT_FIELDS: dict[str, dict[str, Any]] = {
 
 _RETIRED_FIELDS: dict[str, dict[str, Any]] = {
     "SearchSettings": {"robust_weight": 0.0},
-    "Intake": {"frozen": []},
+    "FineTuning": {"frozen": []},
 }
 """Fields that are gone stay in the keys, so that removing one keeps stored results too."""
 

@@ -33,8 +33,8 @@ class PlannedStage(Frozen):
 class StagesNeededError(Exception):
     """A stage cannot go on until these others are done. It has stored their specs."""
 
-    def __init__(self, stages: list[PlannedStage], share: float) -> None:
-        self.stages, self.share = stages, share
+    def __init__(self, stages: list[PlannedStage], fraction: float) -> None:
+        self.stages, self.fraction = stages, fraction
 
 
 class SeedRun(Frozen):

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 PIXEL_TOLERANCE = 1e-6  # This is a few float32 roundings of a value in [0, 1].
 _TINY = 1e-30
-_SPARSE_SHARE = 0.01
+_SPARSE_FRACTION = 0.01
 _BISECTIONS = 22
 _FAR = 1e3
 
@@ -115,7 +115,7 @@ class L1Norm(Norm):
     def steepest(self, gradient: Tensor) -> Tensor:
         """It spreads over the steepest 1% of pixels, since the steepest alone would stop at 0 or 1."""
         sizes = gradient.flatten(1).abs()
-        least = sizes.topk(max(1, int(_SPARSE_SHARE * sizes.shape[1]))).values[:, -1]
+        least = sizes.topk(max(1, int(_SPARSE_FRACTION * sizes.shape[1]))).values[:, -1]
         sparse = gradient * (gradient.abs() >= per_image(least, gradient))
         return sparse / per_image(self.size(sparse).clamp_min(_TINY), sparse)
 

@@ -8,7 +8,7 @@ from typing import Literal
 from pydantic import Field
 
 from robustbench_nas.core.digests import file_digest
-from robustbench_nas.core.results import Caveat, Result
+from robustbench_nas.core.results import Result, ResultWarning
 from robustbench_nas.core.values import Frozen, digest
 
 
@@ -23,7 +23,7 @@ class SelfCheck(Frozen):
     """A GPU computed what the CPU does for one network. A check that fails leaves no record."""
 
     gaps: dict[str, float] = Field(default_factory=dict)
-    """How far the logits and gradients were from the CPU's, as a share of their size. It is empty for a
+    """How far the logits and gradients were from the CPU's, as a fraction of their size. It is empty for a
     network that is random, rounds to 16 bits or cannot be copied, which is only compared call by call."""
     avoided: tuple[str, ...] = ()
     """The calls that were wrong in the channels-last layout, and so ran in the default one."""
@@ -68,10 +68,10 @@ class Record(Frozen):
     self_checks: tuple[SelfCheck, ...] = ()
     """There are none on the CPU."""
 
-    def warning(self, code: str) -> Caveat | None:
+    def warning(self, code: str) -> ResultWarning | None:
         return next((warning for warning in self.result.warnings if warning.code == code), None)
 
-    def with_warning(self, warning: Caveat) -> "Record":
+    def with_warning(self, warning: ResultWarning) -> "Record":
         result = self.result.model_copy(update={"warnings": (*self.result.warnings, warning)})
         return self.model_copy(update={"result": result})
 

@@ -9,7 +9,7 @@ from robustbench_nas.core.genotype import AnyGenotype
 from robustbench_nas.core.values import Frozen
 
 
-class Caveat(Frozen):
+class ResultWarning(Frozen):
     """A reason to doubt a number. Users know it as a warning."""
 
     code: str
@@ -28,11 +28,11 @@ class Outcome(Frozen):
     images: int
     correct: str = Field(pattern="^[0-9a-f]+$")
     """A hexadecimal number whose bit i is set if image i is correct, both clean and attacked."""
-    warnings: tuple[Caveat, ...] = ()
+    warnings: tuple[ResultWarning, ...] = ()
     noise: float = 0.0
     """The standard deviation of the accuracy, if a random model judged the same images again."""
     success: float | None = None
-    """The share of its images that a targeted attack took to their targets."""
+    """The fraction of its images that a targeted attack took to their targets."""
     is_bracketed: bool = Field(False, exclude=True)
     """Whether a proof has shown that no attack could do much better than those on this model did."""
 
@@ -75,7 +75,7 @@ class SearchResult(Frozen):
     trials: tuple[Trial, ...]
     distinct_networks: int
     effects: tuple[Effect, ...] = Field((), exclude_if=lambda effects: not effects)
-    warnings: tuple[Caveat, ...] = ()
+    warnings: tuple[ResultWarning, ...] = ()
 
 
 class Measures(Frozen):
@@ -94,7 +94,7 @@ class TrialResult(Frozen):
     measures: Measures | None = None
     score: float | None = None
     """That of a scorer that trains nothing."""
-    warnings: tuple[Caveat, ...] = ()
+    warnings: tuple[ResultWarning, ...] = ()
 
 
 class SharedScores(Frozen):
@@ -102,7 +102,7 @@ class SharedScores(Frozen):
 
     kind: Literal["scores"] = "scores"
     rewards: tuple[float, ...]
-    warnings: tuple[Caveat, ...] = ()
+    warnings: tuple[ResultWarning, ...] = ()
 
 
 class Epoch(Frozen):
@@ -150,11 +150,11 @@ class ModelResult(Frozen):
     """Why the kept weights are useless, if they are. A grid shows such a model, and a lone training fails."""
     validation: Validation | None = Field(None, exclude_if=lambda found: found is None)
     selection: Contest | None = Field(None, exclude_if=lambda found: found is None)
-    warnings: tuple[Caveat, ...] = ()
+    warnings: tuple[ResultWarning, ...] = ()
 
 
 Unit = Literal["percent", "count", "distance", "number"]
-"""A share is stored as a fraction, and shown in percent."""
+"""A fraction is stored as a fraction, and shown in percent."""
 
 
 class Measured(Frozen):
@@ -167,22 +167,22 @@ class Measured(Frozen):
     figures: dict[str, dict[str, float]]
     """By line and column. A measurement that gives one line for a model calls it ""."""
     unit: Unit = "number"
-    subject: str = "Model"
+    tested: str = "Model"
     """What its lines are."""
     notes: tuple[str, ...] = ()
-    warnings: tuple[Caveat, ...] = ()
+    warnings: tuple[ResultWarning, ...] = ()
     proved: str | None = Field(None, pattern="^[0-9a-f]+$", exclude_if=lambda mask: mask is None)
     """A hexadecimal number whose bit i is set if image i is proved robust."""
 
 
-class ShareResult(Frozen):
-    """What a share of an evaluation found is in its file of per-image results."""
+class ShardResult(Frozen):
+    """What a shard of an evaluation found is in its file of per-image results."""
 
     kind: Literal["share"] = "share"
-    warnings: tuple[Caveat, ...] = ()
+    warnings: tuple[ResultWarning, ...] = ()
 
 
 Result = Annotated[
-    ShareResult | SearchResult | TrialResult | SharedScores | ModelResult | Outcome | Measured,
+    ShardResult | SearchResult | TrialResult | SharedScores | ModelResult | Outcome | Measured,
     Field(discriminator="kind"),
 ]

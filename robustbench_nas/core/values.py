@@ -1,8 +1,8 @@
 """The base of every stored value, and number types that accept fractions."""
 
+import fractions
 import hashlib
 import json
-from fractions import Fraction
 from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
@@ -19,7 +19,9 @@ def parse_number(value: Any) -> float:
     try:
         if isinstance(value, bool):
             raise TypeError
-        return float(Fraction(value.replace(" ", "")) if isinstance(value, str) and "/" in value else value)
+        return float(
+            fractions.Fraction(value.replace(" ", "")) if isinstance(value, str) and "/" in value else value
+        )
     except (TypeError, ValueError, ZeroDivisionError, OverflowError):
         raise ValueError(f"{value!r} is not a number; write it like 0.3 or 8/255") from None
 
@@ -33,7 +35,7 @@ def _not_a_truth_value(value: Any) -> Any:
 Number = Annotated[float, BeforeValidator(parse_number), Field(allow_inf_nan=False)]
 Positive = Annotated[Number, Field(gt=0)]
 NonNegative = Annotated[Number, Field(ge=0)]
-Share = Annotated[Number, Field(ge=0, le=1)]
+Fraction = Annotated[Number, Field(ge=0, le=1)]
 Whole = Annotated[int, Field(ge=0), BeforeValidator(_not_a_truth_value)]
 Count = Annotated[int, Field(ge=1), BeforeValidator(_not_a_truth_value)]
 

@@ -6,11 +6,11 @@ from functools import reduce
 from math import erfc, sqrt
 from operator import and_
 
-from robustbench_nas.core.caveats import Code
-from robustbench_nas.core.results import AttackFamily, Caveat, Outcome
+from robustbench_nas.core.results import AttackFamily, Outcome, ResultWarning
+from robustbench_nas.core.warning_codes import Code
 
 GRADIENT_FREE_GAIN = 0.002
-"""The share of images that only a gradient-free attack may break before that is a warning."""
+"""The fraction of images that only a gradient-free attack may break before that is a warning."""
 _SIGNIFICANCE = 0.01
 
 
@@ -66,19 +66,19 @@ def worst_case_accuracy(outcomes: Sequence[Outcome]) -> float:
     return worst_case(outcomes).bit_count() / outcomes[0].images
 
 
-def compare_outcomes(outcomes: Sequence[Outcome]) -> list[Caveat]:
+def compare_outcomes(outcomes: Sequence[Outcome]) -> list[ResultWarning]:
     """The warnings that only a comparison of one model's outcomes shows; not the outcomes' own."""
     # An attack that cannot reach the edge of the ball is weak by design, and no yardstick.
     yardsticks = [
         outcome
         for outcome in outcomes
         if outcome.family == "iterative"
-        and all(caveat.code != Code.SHORT_REACH for caveat in outcome.warnings)
+        and all(warning.code != Code.SHORT_REACH for warning in outcome.warnings)
     ]
     if not yardsticks or any(outcome.is_bracketed for outcome in outcomes):
         return []
     survivors = worst_case(yardsticks)
-    caveats = []
+    warnings = []
     for upset in _UPSETS:
         family = [outcome for outcome in outcomes if outcome.family == upset.family]
         best = min(family, key=lambda outcome: outcome.accuracy, default=None)
@@ -87,8 +87,8 @@ def compare_outcomes(outcomes: Sequence[Outcome]) -> list[Caveat]:
                 f"{best.attack} leaves {best.accuracy:.1%} correct, where the iterative gradient attacks "
                 f"together leave {survivors.bit_count() / best.images:.1%}. {upset.meaning}"
             )
-            caveats.append(upset.code(message))
-    return caveats
+            warnings.append(upset.code(message))
+    return warnings
 
 
 def unreliable(outcomes: Sequence[Outcome]) -> list[str]:
@@ -107,7 +107,7 @@ def unreliable(outcomes: Sequence[Outcome]) -> list[str]:
     return sorted(codes & fatal)
 
 
-def broken_proof(outcomes: Sequence[Outcome], proved: int) -> Caveat | None:
+def broken_proof(outcomes: Sequence[Outcome], proved: int) -> ResultWarning | None:
     if not (broken := proved & ~worst_case(outcomes)):
         return None
     return Code.BROKEN_PROOF(
@@ -118,8 +118,8 @@ def broken_proof(outcomes: Sequence[Outcome], proved: int) -> Caveat | None:
 
 def beside_proof(outcomes: Sequence[Outcome], proved: int) -> list[Outcome]:
     """If the proof leaves little between itself and the attacks, masked gradients cannot hide much."""
-    open_share = (worst_case(outcomes) & ~proved).bit_count() / outcomes[0].images
-    if open_share > _NARROW or broken_proof(outcomes, proved):
+    open_shard = (worst_case(outcomes) & ~proved).bit_count() / outcomes[0].images
+    if open_shard > _NARROW or broken_proof(outcomes, proved):
         return list(outcomes)
     kept = [tuple(one for one in outcome.warnings if one.code not in _MASKING) for outcome in outcomes]
     return [

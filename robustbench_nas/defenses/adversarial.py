@@ -10,7 +10,7 @@ from robustbench_nas.attacks.ascent import ascend, loss_and_gradient, stepped
 from robustbench_nas.attacks.losses import cross_entropy
 from robustbench_nas.attacks.randomness import ImageGenerator
 from robustbench_nas.core.threat import ThreatModel
-from robustbench_nas.core.values import Count, Positive, Share
+from robustbench_nas.core.values import Count, Fraction, Positive
 from robustbench_nas.defenses.protocol import AttackMode, TwoPartLoss, attacked_in
 from robustbench_nas.defenses.starts import STARTS, Start, unclipped, uniform_start
 
@@ -63,7 +63,7 @@ class FGSMRandomStart(TwoPartLoss):
 
     Clipped, half of MNIST's black pixels start at 0, from where the step ends on the edge of the ball.
     """
-    gce: Share = 0.0
+    gce: Fraction = 0.0
     """The q of the generalised cross-entropy, (1 - p^q) / q (Zhang and Sabuncu 2018); 0 is the plain one.
 
     It gives less weight to the images that a network cannot defend, and so more to those that it can.

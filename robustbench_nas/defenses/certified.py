@@ -8,12 +8,12 @@ from robustbench_nas.attacks.randomness import ImageGenerator
 from robustbench_nas.bounds.rule import Box
 from robustbench_nas.bounds.tracing import trace_for_training
 from robustbench_nas.core.threat import ThreatModel
-from robustbench_nas.core.values import Count, Share
+from robustbench_nas.core.values import Count, Fraction
 from robustbench_nas.defenses.adversarial import pgd_examples
 from robustbench_nas.defenses.protocol import attacked_in
 
 _FIRST_WIDTH, _GROWTH = 0.15, 15
-"""The mean radius in the loss is at most this share of the mean margin. It grows so much in a training."""
+"""The mean radius in the loss is at most this fraction of the mean margin. It grows so much in a training."""
 
 
 def margins_of(model: nn.Module, x: Tensor, y: Tensor, threat: ThreatModel) -> Box:
@@ -35,7 +35,7 @@ class IBP(nn.Module):
     sizes: Tensor
     """The last step's mean margin and mean radius. This step's would tie an image's loss to its batch."""
 
-    def __init__(self, *, gce: Share = 0.0, l1: Share = 0.0) -> None:
+    def __init__(self, *, gce: Fraction = 0.0, l1: Fraction = 0.0) -> None:
         super().__init__()
         self.gce, self.l1, self._done = gce, l1, 1.0
         self.register_buffer("sizes", torch.zeros(2))
@@ -48,11 +48,11 @@ class IBP(nn.Module):
     ) -> Tensor:
         middle, radius, _ = margins_of(model, x, y, threat)
         # A new network's intervals are vast. Taken whole, they would silence it before it has learned.
-        share = (
+        fraction = (
             _FIRST_WIDTH * _GROWTH**self._done * self.sizes[0] / self.sizes[1].clamp_min(1e-12)
         ).clamp_max(1)
         self.sizes.copy_(torch.stack([middle.abs().mean(), radius.mean()]).detach())
-        losses = cross_entropy(middle + share * radius, y, reduction="none")
+        losses = cross_entropy(middle + fraction * radius, y, reduction="none")
         loss = (-(-self.gce * losses).expm1() / self.gce if self.gce else losses).mean()
         if self.l1:
             loss = loss + self.l1 * sum(each.abs().sum() for each in model.parameters() if each.dim() > 1)
@@ -60,9 +60,9 @@ class IBP(nn.Module):
 
 
 class MTLIBP(IBP):
-    """A mix of the interval loss, whose share is `alpha`, and the adversarial one (De Palma et al. 2024)."""
+    """A mix of the interval loss, weighted by `alpha`, and the adversarial one (De Palma et al. 2024)."""
 
-    def __init__(self, *, alpha: Share = 0.5, steps: Count = 1) -> None:
+    def __init__(self, *, alpha: Fraction = 0.5, steps: Count = 1) -> None:
         super().__init__()
         self.alpha, self.steps = alpha, steps
 

@@ -7,10 +7,10 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from robustbench_nas.core.values import Share
+from robustbench_nas.core.values import Fraction
 from robustbench_nas.defenses.adversarial import PGDTraining
 
-Part = Annotated[Share, Field(gt=0)]
+Part = Annotated[Fraction, Field(gt=0)]
 
 
 class MatrixEstimation(nn.Module):

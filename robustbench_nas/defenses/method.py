@@ -26,7 +26,7 @@ class Method(nn.Module):
     image_shape: tuple[int, ...]
     """An image's channels, height and width."""
     progress: float
-    """The share of the training that is over."""
+    """The fraction of the training that is over."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -26,7 +26,7 @@ class Defense(Protocol):
     A defense that is an `nn.Module` moves to the model's device, and its state is checkpointed.
     One that sets `adversarial = False` has its best epoch chosen by clean accuracy.
     One with `wrap(model)` has the module that it returns trained, saved and judged in the model's place.
-    One with `set_progress(done)` is told before each step what share of the training is over.
+    One with `set_progress(done)` is told before each step what fraction of the training is over.
 
     >>> def on_noise(model, x, y, threat, generator):
     ...     from torch.nn.functional import cross_entropy

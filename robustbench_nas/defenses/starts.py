@@ -13,7 +13,7 @@ from robustbench_nas.core.threat import ThreatModel
 Start = Literal["authors", "uniform", "mixed", "grey", "patches"]
 """That of the defense's authors, or one of `STARTS`."""
 
-_GREY_SHARE = 0.7
+_GREY_FRACTION = 0.7
 _PATCH_SIDES = (2, 4)
 
 
@@ -40,7 +40,7 @@ def grey_start(x: Tensor, threat: ThreatModel, generator: ImageGenerator) -> Ten
     There, every pixel that can cross a threshold between black and white has a gradient.
     """
     grey = _toward_grey(x, threat, generator)
-    return torch.where(generator.uniform(1, 1, 1) < _GREY_SHARE, grey, mixed_start(x, threat, generator))
+    return torch.where(generator.uniform(1, 1, 1) < _GREY_FRACTION, grey, mixed_start(x, threat, generator))
 
 
 def patches_start(x: Tensor, threat: ThreatModel, generator: ImageGenerator) -> Tensor:

@@ -9,18 +9,18 @@ from torch import Tensor
 
 from robustbench_nas.attacks.protocol import Attack, Findings, Pool
 from robustbench_nas.attacks.randomness import ImageGenerator
-from robustbench_nas.core.caveats import Code
 from robustbench_nas.core.component import Component
 from robustbench_nas.core.errors import PluginError
-from robustbench_nas.core.results import AttackFamily, Caveat, Outcome
+from robustbench_nas.core.results import AttackFamily, Outcome, ResultWarning
 from robustbench_nas.core.stopwatch import Stopwatch
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.core.values import derive_seed
 from robustbench_nas.core.verdict import GRADIENT_FREE_GAIN
+from robustbench_nas.core.warning_codes import Code
 from robustbench_nas.evaluation.counting import PassCounter
+from robustbench_nas.evaluation.model_under_test import ModelUnderTest, nan_warnings, noise_of
 from robustbench_nas.evaluation.pools import Columns, Part, Progress, Saver, by_pool
 from robustbench_nas.evaluation.session import Session
-from robustbench_nas.evaluation.subject import Subject, nan_caveats, noise_of
 from robustbench_nas.evaluation.trial import Trial
 from robustbench_nas.plugins.components import create
 from robustbench_nas.plugins.objects import label
@@ -62,11 +62,11 @@ def attack_in(session: Session, attack: Component, extras: Extras) -> StepResult
 def attack_pools(session: Session, attack: Component, extras: Extras, rows: range | None = None) -> Columns:
     """Attacks the images, and returns what became of each. `rows` must begin and end with whole pools."""
     plugin = create("attacks", attack)
-    setting_caveats(plugin, session.threat)
+    setting_warnings(plugin, session.threat)
     target, _ = (extras.source or session).target_for(plugin)
     # Counts must not depend on the device, nor favour the built-in attacks, which alone stop early.
     takes_every_step = extras.needs_strong_images or extras.counts_passes or extras.source is not None
-    target.drops_fooled = not takes_every_step and session.subject.may_drop_fooled(session.device)
+    target.drops_fooled = not takes_every_step and session.tested.may_drop_fooled(session.device)
     seed = derive_seed(session.seed, "attack", attack.name)
     work = _Work(Trial(label(attack.name), plugin), target, session, seed, extras)
     return by_pool(session, work.on, extras.progress, extras.saver, rows)
@@ -74,15 +74,15 @@ def attack_pools(session: Session, attack: Component, extras: Extras, rows: rang
 
 def outcome_of(session: Session, attack: Component, extras: Extras, found: Columns) -> StepResult:
     plugin, total, is_own = create("attacks", attack), len(session.images), extras.source is None
-    caveats = setting_caveats(plugin, session.threat) + (session.target_for(plugin)[1] if is_own else [])
-    caveats += nan_caveats(int(found["nan"].sum()), "attacked")
+    warnings = setting_warnings(plugin, session.threat) + (session.target_for(plugin)[1] if is_own else [])
+    warnings += nan_warnings(int(found["nan"].sum()), "attacked")
     family: AttackFamily = getattr(plugin, "family", "other") if is_own else "transfer"
     outcome = Outcome(
         attack=describe(attack),
         family=family if extras.targets is None else "other",
         images=total,
         correct=Outcome.pack(found["correct"].tolist()),
-        warnings=(*caveats, *_masking_caveats(found, total) * is_own),
+        warnings=(*warnings, *_masking_warnings(found, total) * is_own),
         noise=noise_of(session.clean.chance * found["chance"]),
         success=_success(found, extras.targets),
     )
@@ -90,11 +90,11 @@ def outcome_of(session: Session, attack: Component, extras: Extras, found: Colum
     return StepResult(outcome, {name: found[name] for name in kept})
 
 
-def setting_caveats(attack: Attack, threat: ThreatModel) -> list[Caveat]:
+def setting_warnings(attack: Attack, threat: ThreatModel) -> list[ResultWarning]:
     """Returns an attack's warnings about its own settings. One unfit for `threat` raises InputError."""
     if (family := getattr(attack, "family", "other")) not in _FAMILIES:
         raise PluginError(f"An attack's family is one of {', '.join(_FAMILIES)}, not {family!r}.")
-    return list(attack.caveats(threat)) if hasattr(attack, "caveats") else []
+    return list(attack.warnings_about(threat)) if hasattr(attack, "warnings_about") else []
 
 
 def describe(attack: Component) -> str:
@@ -105,7 +105,7 @@ def describe(attack: Component) -> str:
 @dataclass(frozen=True)
 class _Work:
     trial: Trial
-    attacked: Subject
+    attacked: ModelUnderTest
     session: Session
     seed: int
     extras: Extras
@@ -130,7 +130,7 @@ class _Work:
                 self.attacked.model = seen.target_for(self.trial.attack)[0].model
                 return self.on(part, batch_size)
             x_adv[tried] = found.x_adv
-            verdicts = session.subject.verdicts(found.x_adv, pool.y, batch_size)
+            verdicts = session.tested.verdicts(found.x_adv, pool.y, batch_size)
             correct[tried], nan[tried], predicted[tried], chance[tried] = verdicts
         broken = tried & ~correct
         if extras.receive:
@@ -154,7 +154,7 @@ def _success(found: Columns, targets: Tensor | None) -> float | None:
     return int(hits.sum()) / int(found["tried"].sum())
 
 
-def _masking_caveats(found: Columns, images: int) -> list[Caveat]:
+def _masking_warnings(found: Columns, images: int) -> list[ResultWarning]:
     if found["gradients_useless"].any():
         message = (
             "The model's gradients are useless to an attacker, so the gradient-free attack decided. "

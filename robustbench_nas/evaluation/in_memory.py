@@ -18,7 +18,7 @@ from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.data.images import Images
 from robustbench_nas.data.reading.described import describe
 from robustbench_nas.evaluation.attacker_files import outside_a_grid
-from robustbench_nas.evaluation.evaluator import Extras, Receiver, StepResult, attack_in, setting_caveats
+from robustbench_nas.evaluation.evaluator import Extras, Receiver, StepResult, attack_in, setting_warnings
 from robustbench_nas.evaluation.measurements.protocol import Finding, Job, by_table_name, open_measurement
 from robustbench_nas.evaluation.probes.inspection import inspect_in
 from robustbench_nas.evaluation.result import AttackRun, Evaluation, summarise
@@ -37,7 +37,7 @@ class InMemory:
             label(name): outside_a_grid(resolve("attacks", name), model_file) for name in request.attacks
         }
         for attack, threat in product(self._attacks.values(), request.threats):
-            setting_caveats(create("attacks", attack), threat)
+            setting_warnings(create("attacks", attack), threat)
         self._measurements = by_table_name(resolve("measurements", text) for text in request.measurements)
 
     def run(

@@ -7,14 +7,14 @@ import torch
 from torch import Tensor, nn
 
 from robustbench_nas.attacks.best_iterate import BestIterate
-from robustbench_nas.attacks.gradient import reach_caveats
+from robustbench_nas.attacks.gradient import reach_warnings
 from robustbench_nas.attacks.learned.attacker import LearnedAttacker, attacker_of
 from robustbench_nas.attacks.losses import log_odds
 from robustbench_nas.attacks.randomness import ImageGenerator
 from robustbench_nas.core.component import Component
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.paths import user_path
-from robustbench_nas.core.results import AttackFamily, Caveat
+from robustbench_nas.core.results import AttackFamily, ResultWarning
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.core.values import Count, Positive
 from robustbench_nas.models.io.files import read_attacker, read_header
@@ -40,8 +40,8 @@ class LearnedAttack:
         self.steps, self.step, self.passes = steps, step, steps + 1
         self._attacker = _saved_attacker(user_path(file)) if file else None
 
-    def caveats(self, threat: ThreatModel) -> list[Caveat]:
-        return reach_caveats(self.steps, self.step, threat)
+    def warnings_about(self, threat: ThreatModel) -> list[ResultWarning]:
+        return reach_warnings(self.steps, self.step, threat)
 
     @torch.no_grad()
     def __call__(

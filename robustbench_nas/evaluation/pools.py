@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from robustbench_nas.evaluation.batching import pooled
+from robustbench_nas.evaluation.model_under_test import Verdicts
 from robustbench_nas.evaluation.session import Session
-from robustbench_nas.evaluation.subject import Verdicts
 
 Columns = dict[str, Tensor]
 """Columns are results by their names. Most have a value for each image."""

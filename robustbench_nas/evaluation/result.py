@@ -10,7 +10,7 @@ from torch import Tensor
 
 from robustbench_nas.core.errors import BrokenProofError
 from robustbench_nas.core.manifest import CERTIFY
-from robustbench_nas.core.results import Caveat, Measured, Outcome
+from robustbench_nas.core.results import Measured, Outcome, ResultWarning
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.core.uncertainty import Sample
 from robustbench_nas.core.verdict import (
@@ -45,7 +45,7 @@ class Evaluation:
     """The fraction of images that are correct clean and under every attack."""
     attack_accuracy: dict[str, float]
     """The accuracy under each attack alone, by the name that it was given."""
-    warnings: list[Caveat]
+    warnings: list[ResultWarning]
     """The reasons to doubt the results, each with a stable `code` and a `message`."""
     robust: Tensor = field(repr=False)
     """For each image, whether it is correct clean and under every attack."""
@@ -128,12 +128,12 @@ def summarise(
     everything, warnings = [clean.outcome, *attacked.values()], list(clean.outcome.warnings)
     parts: dict[str, Outcome | Measured] = attacked | {name: one.measured for name, one in measured.items()}
     warnings += (
-        Caveat(code=caveat.code, message=f"{name}: {caveat.message}")
+        ResultWarning(code=warning.code, message=f"{name}: {warning.message}")
         for name, part in parts.items()
-        for caveat in part.warnings
-        if caveat not in clean.outcome.warnings
+        for warning in part.warnings
+        if warning not in clean.outcome.warnings
     )
-    warnings += (caveat for outcomes in untargeted.values() for caveat in compare_outcomes(outcomes))
+    warnings += (warning for outcomes in untargeted.values() for warning in compare_outcomes(outcomes))
     totals, right = labels.bincount(), labels[robust].bincount(minlength=int(labels.max()) + 1)
     per_class = {label: int(right[label]) / total for label, total in enumerate(totals.tolist()) if total}
     return Evaluation(

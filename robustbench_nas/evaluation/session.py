@@ -11,15 +11,15 @@ from torch import Tensor, nn
 
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.request import Request
-from robustbench_nas.core.results import Caveat
+from robustbench_nas.core.results import ResultWarning
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.core.values import derive_seed
 from robustbench_nas.data.images import Images
 from robustbench_nas.evaluation.batching import BatchSize, image_shape, pooled
+from robustbench_nas.evaluation.bpda.choosing import choose_surrogates, standing_in
+from robustbench_nas.evaluation.bpda.stand_in import Surrogates, UsersStandIn, seen_through
 from robustbench_nas.evaluation.fast_copy import agree, fast_copy
-from robustbench_nas.evaluation.see_through.choosing import choose_remedies, standing_in
-from robustbench_nas.evaluation.see_through.stand_in import Remedies, UsersStandIn, seen_through
-from robustbench_nas.evaluation.subject import Subject, Traits, Verdicts, examined, sample_of
+from robustbench_nas.evaluation.model_under_test import ModelUnderTest, Traits, Verdicts, examined, sample_of
 from robustbench_nas.runtime.precision import full_precision
 from robustbench_nas.runtime.seeding import seeded_globals
 
@@ -64,7 +64,7 @@ class Conditions:
 class Session:
     model: nn.Module
     """The user's model as it was given."""
-    subject: Subject
+    tested: ModelUnderTest
     """The same model, which gives every verdict."""
     images: Images
     threat: ThreatModel
@@ -72,7 +72,7 @@ class Session:
     device: torch.device
     batch: BatchSize
     see_through: bool
-    stand_in: Subject | None
+    stand_in: ModelUnderTest | None
 
     @contextmanager
     def seeded(self, first_row: int = 0) -> Iterator[None]:
@@ -82,7 +82,7 @@ class Session:
 
     @property
     def classes(self) -> int:
-        return self.subject.traits.classes
+        return self.tested.traits.classes
 
     def under(self, threat: ThreatModel) -> "Session":
         """Returns the same model and clean verdicts, under another threat model."""
@@ -98,27 +98,28 @@ class Session:
     def verdicts(self, images: Images) -> Verdicts:
         with self.seeded():
             pools = [
-                self.batch.fit(partial(self.subject.verdicts, x, y))
-                for _, x, y in pooled(images, self.device)
+                self.batch.fit(partial(self.tested.verdicts, x, y)) for _, x, y in pooled(images, self.device)
             ]
         return Verdicts(*(torch.cat(column).cpu() for column in zip(*pools, strict=True)))
 
-    def target_for(self, attack: object) -> tuple[Subject, list[Caveat]]:
+    def target_for(self, attack: object) -> tuple[ModelUnderTest, list[ResultWarning]]:
         """Returns what `attack` gets as its model, and the warnings that go with that."""
-        subject = self.subject
+        tested = self.tested
         if getattr(attack, "needs_the_original", False):
-            passes = 1 if getattr(attack, "averages_itself", False) else subject.traits.averaged_passes
-            return Subject(subject.model, replace(subject.traits, averaged_passes=passes)), []
+            passes = 1 if getattr(attack, "averages_itself", False) else tested.traits.averaged_passes
+            return ModelUnderTest(tested.model, replace(tested.traits, averaged_passes=passes)), []
         if self.stand_in:
             traits = Traits(
-                is_random=subject.is_random or self.stand_in.is_random,
-                averaged_passes=subject.traits.averaged_passes,
+                is_random=tested.is_random or self.stand_in.is_random,
+                averaged_passes=tested.traits.averaged_passes,
             )
-            joined = UsersStandIn(*(_single_pass(part) for part in (subject, self.stand_in)))
-            return Subject(joined, traits), [seen_through("the gradients of the stand-in that was given")]
+            joined = UsersStandIn(*(_single_pass(part) for part in (tested, self.stand_in)))
+            return ModelUnderTest(joined, traits), [
+                seen_through("the gradients of the stand-in that was given")
+            ]
         is_long = getattr(attack, "passes", 0) * len(self.images) >= _WORTH_A_COPY
-        model = self._fast_model if is_long else subject.model
-        return self._seen_through(model), [self._remedies.caveat()] if self._remedies else []
+        model = self._fast_model if is_long else tested.model
+        return self._seen_through(model), [self._surrogates.warning()] if self._surrogates else []
 
     @torch.no_grad()
     def drops_its_copy(self, x_adv: Tensor) -> bool:
@@ -126,27 +127,27 @@ class Session:
 
         A model may take another path for attacked images, on which its fast copy is another function.
         """
-        twin, model = vars(self).get("_fast_model", self.subject.model), self.subject.model
+        twin, model = vars(self).get("_fast_model", self.tested.model), self.tested.model
         x = x_adv[:: -(-len(x_adv) // min(_RECHECKED_IMAGES, self.batch.size))]
         if twin is model or agree(twin(x), model(x), 1e-3):
             return False
         self._fast_model = model
         return True
 
-    def _seen_through(self, model: nn.Module) -> Subject:
-        return standing_in(Subject(model, self.subject.traits), self._remedies)
+    def _seen_through(self, model: nn.Module) -> ModelUnderTest:
+        return standing_in(ModelUnderTest(model, self.tested.traits), self._surrogates)
 
     @cached_property
-    def _remedies(self) -> Remedies:
+    def _surrogates(self) -> Surrogates:
         if not self.see_through or self.threat.eps == 0:
-            return Remedies()
+            return Surrogates()
         x = sample_of(self.images, self.device)
         with self.seeded():
-            return self.batch.fit(lambda size: choose_remedies(self.subject, x[:size], self.threat))
+            return self.batch.fit(lambda size: choose_surrogates(self.tested, x[:size], self.threat))
 
     @cached_property
     def _fast_model(self) -> nn.Module:
-        model, traits = self.subject.model, self.subject.traits
+        model, traits = self.tested.model, self.tested.traits
         if traits.is_random or traits.depends_on_batch or traits.has_state:
             return model
         x = sample_of(self.images, self.device)[:_COMPARED_IMAGES]
@@ -154,8 +155,8 @@ class Session:
         return model if twin is None else twin
 
 
-def _single_pass(subject: Subject) -> Subject:
-    return Subject(subject.model, replace(subject.traits, is_random=False))
+def _single_pass(tested: ModelUnderTest) -> ModelUnderTest:
+    return ModelUnderTest(tested.model, replace(tested.traits, is_random=False))
 
 
 @contextmanager
@@ -174,6 +175,8 @@ def opened(
         found = stack.enter_context(examine(model))
         if device.type != "cpu" and conditions.batch_size is None:
             batch.suit(found.model, sample_of(images, device)[: min(batch.size, _MEASURED_IMAGES)])
-        subject = Subject(found.model, replace(found.traits, averaged_passes=conditions.averaged_passes))
+        tested = ModelUnderTest(
+            found.model, replace(found.traits, averaged_passes=conditions.averaged_passes)
+        )
         given = None if stand_in is None else stack.enter_context(examine(stand_in))
-        yield Session(model, subject, images, threat, seed, device, batch, conditions.see_through, given)
+        yield Session(model, tested, images, threat, seed, device, batch, conditions.see_through, given)

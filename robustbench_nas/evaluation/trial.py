@@ -7,7 +7,7 @@ from torch import Tensor
 
 from robustbench_nas.attacks.protocol import Attack, Findings, Pool, PoolAttack
 from robustbench_nas.core.errors import PluginError
-from robustbench_nas.evaluation.subject import Subject
+from robustbench_nas.evaluation.model_under_test import ModelUnderTest
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Trial:
     def run_toward(self, pool: Pool, targets: Tensor) -> Findings:
         """For each target in turn, the attack meets a model of two classes: the target, and all the rest."""
         model, x_adv, classes = pool.model, pool.x.clone(), targets.unique().tolist()
-        assert isinstance(model, Subject)
+        assert isinstance(model, ModelUnderTest)
         for index, target in enumerate(classes):
             pool.progress(index / len(classes))
             rows = (targets == target).nonzero()[:, 0]

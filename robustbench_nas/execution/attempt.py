@@ -127,7 +127,7 @@ def _compute_and_store(stage: StageFolder, compute: Callable[[], Record], device
             logger.info("Finished")
         stage.write_record(record)
     except StagesNeededError as needed:
-        return Report(event="waiting", share=needed.share, needs=tuple(needed.stages))
+        return Report(event="waiting", fraction=needed.fraction, needs=tuple(needed.stages))
     except STAGE_ERRORS as error:
         if report := blames_the_device(device, error):
             return report

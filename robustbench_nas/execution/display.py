@@ -105,7 +105,7 @@ class Display:
         self._line(f"{self._labels[key]}: {message}" if key else message, "yellow")
 
     def update(self, running: Sequence[str], elsewhere: int, starting: int) -> None:
-        bars = [(self._labels[key], self._forecast.share(key)) for key in running[:MAX_BARS]]
+        bars = [(self._labels[key], self._forecast.fraction(key)) for key in running[:MAX_BARS]]
         counts = {
             "more running": len(running) - len(bars),
             "running in another command": elsewhere,
@@ -116,8 +116,8 @@ class Display:
         if isinstance(self._live, _NotebookLive):
             self._live.refresh()
         elif not self._live and (bars or notes) and self._has_been_quiet():
-            shares = [f"{label}: {share:.0%}" for label, share in bars]
-            self._line("; ".join(shares + notes) + self._state.time_left)
+            fractions = [f"{label}: {fraction:.0%}" for label, fraction in bars]
+            self._line("; ".join(fractions + notes) + self._state.time_left)
 
     def _has_been_quiet(self) -> bool:
         return time.monotonic() - self._last_line > QUIET_SECONDS
@@ -138,8 +138,8 @@ class Display:
         total, elapsed = len(self._labels), clock_time(time.monotonic() - self._began)
         heading = Text(f"{self._settled} of {total} stages in {elapsed}{time_left}", "bold")
         table.add_row(heading, ProgressBar(total, self._settled))
-        for label, share in bars:
-            table.add_row(Text(f"  {label}"), ProgressBar(1.0, share), Text(f"{share:4.0%}"))
+        for label, fraction in bars:
+            table.add_row(Text(f"  {label}"), ProgressBar(1.0, fraction), Text(f"{fraction:4.0%}"))
         for note in notes:
             table.add_row(Text(f"  {note}", "dim"))
         return table
@@ -160,18 +160,18 @@ def progress_bars(console: Console) -> Iterator[Callable[[str, float], None]]:
     # An attack's first progress comes after some of its work, so its time counts from the end of the last.
     began = last_call = last_line = time.monotonic()
 
-    def update(attack: str, share: float) -> None:
+    def update(attack: str, fraction: float) -> None:
         nonlocal began, last_call, last_line
         now = time.monotonic()
         if attack not in tasks:
             tasks[attack], began = bars.add_task(printable(attack), total=1), last_call
             if bars.disable:
                 console.print(f"Running {printable(attack)}", soft_wrap=True)
-        if bars.disable and 0 < share < 1 and now - last_line > QUIET_SECONDS:
-            last_line, left = now, clock_time((now - began) * (1 - share) / share)
-            console.print(f"Running {printable(attack)}: {share:.0%}, about {left} left", soft_wrap=True)
+        if bars.disable and 0 < fraction < 1 and now - last_line > QUIET_SECONDS:
+            last_line, left = now, clock_time((now - began) * (1 - fraction) / fraction)
+            console.print(f"Running {printable(attack)}: {fraction:.0%}, about {left} left", soft_wrap=True)
         last_call = now
-        bars.update(tasks[attack], completed=share)
+        bars.update(tasks[attack], completed=fraction)
 
     with bars:
         yield update

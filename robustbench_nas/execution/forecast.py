@@ -12,7 +12,7 @@ class Forecast:
         self, costs: Mapping[str, float], workers: int, clock: Callable[[], float] = time.monotonic
     ) -> None:
         self._costs, self._workers, self._clock = dict(costs), workers, clock
-        self._shares: dict[str, float] = {}
+        self._fractions: dict[str, float] = {}
         self._timed_from: dict[str, float | None] = {}
         self._cost_left: defaultdict[str, float] = defaultdict(float)
         self._cost_timed: defaultdict[str, float] = defaultdict(float)
@@ -28,11 +28,11 @@ class Forecast:
         # The first progress of a resumed stage includes work that was done before.
         self._timed_from[key] = None if resumed else self._clock()
 
-    def advance(self, key: str, share: float) -> None:
-        gain = max(0.0, min(share, 1.0) - self.share(key))
-        self._shares[key] = self.share(key) + gain
+    def advance(self, key: str, fraction: float) -> None:
+        gain = max(0.0, min(fraction, 1.0) - self.fraction(key))
+        self._fractions[key] = self.fraction(key) + gain
         self._cost_left[_kind(key)] -= gain * self._costs[key]
-        if key in self._timed_from and share > 0:
+        if key in self._timed_from and fraction > 0:
             since, now = self._timed_from[key], self._clock()
             if since is not None:
                 self._seconds[_kind(key)] += now - since
@@ -47,8 +47,8 @@ class Forecast:
         self.pause(key)
         self.advance(key, 1.0)
 
-    def share(self, key: str) -> float:
-        return self._shares.get(key, 0.0)
+    def fraction(self, key: str) -> float:
+        return self._fractions.get(key, 0.0)
 
     def seconds_left(self) -> float | None:
         """The time that the run still needs, or None until some work has been timed."""
@@ -57,7 +57,7 @@ class Forecast:
         work = sum(cost * self._pace(kind) for kind, cost in self._cost_left.items())
         # No number of workers shortens a stage that is under way.
         running = [
-            (1 - self.share(key)) * self._costs[key] * self._pace(_kind(key)) for key in self._timed_from
+            (1 - self.fraction(key)) * self._costs[key] * self._pace(_kind(key)) for key in self._timed_from
         ]
         return max(0.0, work / self._workers, *running)
 

@@ -30,7 +30,7 @@ class Report(Frozen):
     event: Literal[
         "ready", "progress", "computed", "reused", "claimed", "failed", "waiting", "left", "lost", "retired"
     ]
-    share: float = 0.0
+    fraction: float = 0.0
     failure: Failure | None = None
     needs: tuple[PlannedStage, ...] = ()
     warning: str | None = None

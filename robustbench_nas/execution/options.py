@@ -61,7 +61,7 @@ class Execution:
     threads: int = 1
     """How many threads one stage uses."""
     slurm: SlurmOptions | None = None
-    leads_a_team: bool = False
+    is_rank_zero: bool = False
     """Whether other processes stand ready to help this one with its trainings, as under torchrun."""
 
     def will_use_gpu(self) -> bool:

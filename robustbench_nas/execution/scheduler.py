@@ -61,7 +61,7 @@ def run_stages(
     summary = Summary(reused=len(stages) - len(pending))
     if not pending:
         return summary
-    widths = {} if execution.leads_a_team else dict(processes or {})
+    widths = {} if execution.is_rank_zero else dict(processes or {})
     workers = _choose_workers(run, execution, compute, set(widths.values()))
     pools = {one: WorkerPool(one, lends=not execution.slurm) for one in workers.values()}
     forecast = Forecast({stage.key: costs[stage.key] for stage in pending}, workers[1].size)
@@ -99,7 +99,7 @@ def _choose_workers(
             for tasks in {1, *widths}
         }
     own = worker_devices(execution)
-    devices = Devices(own, own if execution.leads_a_team else devices_named(execution.device))
+    devices = Devices(own, own if execution.is_rank_zero else devices_named(execution.device))
     # A team ends its leader if a helper dies, and that must not be the user's own process.
     kind = ProcessWorkers if len(own) > 1 or widths else InlineWorker
     return dict.fromkeys({1, *widths}, kind(assignment, devices))
@@ -110,7 +110,7 @@ class _Start:
     """How a stage stood when it was handed to a worker."""
 
     time: float
-    share: float
+    fraction: float
     checkpoint: int | None
 
 
@@ -154,7 +154,7 @@ class _Scheduler:
                 saved = _checkpoint_time(self.run.stage(key))
                 with suppress(OSError):  # If the worker is lost, an earlier failure must not seem the cause.
                     self.run.stage(key).failure_file.unlink()
-                self.starts[key] = _Start(time.monotonic(), self.forecast.share(key), saved)
+                self.starts[key] = _Start(time.monotonic(), self.forecast.fraction(key), saved)
                 self.forecast.start(key, resumed=saved is not None)
                 pool.assign(key, width)
                 continue
@@ -197,7 +197,7 @@ class _Scheduler:
         elif report.warning:
             self.display.warn(report.warning, key)
         elif report.event == "progress":
-            self.forecast.advance(key, report.share)
+            self.forecast.advance(key, report.fraction)
             self._show()
         else:
             self._conclude(key, report, self.starts.pop(key))
@@ -206,7 +206,7 @@ class _Scheduler:
         if report.event == "computed":
             self.forecast.advance(key, 1.0)
         elif report.event == "waiting":
-            self.forecast.advance(key, report.share)
+            self.forecast.advance(key, report.fraction)
         self.forecast.pause(key)
         match report:
             case Report(event="waiting"):
@@ -243,7 +243,9 @@ class _Scheduler:
     def _retry(self, key: str, start: _Start, how: str) -> None:
         stage = self.run.stage(key)
         # A long training outlasts many time limits. One that saves the same epoch for ever gets no further.
-        got_further = _checkpoint_time(stage) != start.checkpoint and self.forecast.share(key) > start.share
+        got_further = (
+            _checkpoint_time(stage) != start.checkpoint and self.forecast.fraction(key) > start.fraction
+        )
         self.losses[key] = 0 if got_further else self.losses[key] + 1
         if self.losses[key] < MAX_LOSSES or stage.record():
             self.display.warn(f"{how} Trying again.", key)
@@ -271,7 +273,7 @@ class _Scheduler:
         skipped = self.queue.fail(key)
         self.summary.failed[key] = failure
         self.summary.skipped += skipped
-        # No plan names a trial or a share, so reports learn of its failure from the stage that needs it.
+        # No plan names a trial or a shard, so reports learn of its failure from the stage that needs it.
         for waiting in skipped if key.startswith("share-") else self.has_waited.intersection(skipped):
             self._store_failure(waiting, failure)
         for dropped in (key, *skipped):

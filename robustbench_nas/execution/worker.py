@@ -48,11 +48,11 @@ def serve(assignment: Assignment, orders: Iterable[str], send: Send, *, progress
 def _progress_sender(send: Send, interval: float) -> Callable[[float], None]:
     last = -math.inf
 
-    def progress(share: float) -> None:
+    def progress(fraction: float) -> None:
         nonlocal last
         if time.monotonic() - last >= interval:
             last = time.monotonic()
-            send(Report(event="progress", share=share))
+            send(Report(event="progress", fraction=fraction))
 
     return progress
 

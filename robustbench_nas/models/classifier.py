@@ -234,5 +234,5 @@ def _exported_batch_sizes(modules: list[nn.Module]) -> list[int]:
 
 
 def is_models_own(error: Exception) -> bool:
-    """False for errors that no other way of calling the model could cure, or that explain themselves."""
+    """False for errors that no other way of calling the model could hint, or that explain themselves."""
     return not (isinstance(error, InputError | PluginError | DeviceError) or is_out_of_memory(error))

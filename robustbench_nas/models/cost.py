@@ -31,8 +31,8 @@ def widest(load: Callable[[int], float], most: int) -> int:
     """The largest width up to `most` whose `load`, its cost over the cap, is at most 1; or else 0."""
     fits, too_wide, width = 0, most + 1, min(16, most)
     while too_wide - fits > 1:
-        share = load(width)
-        fits, too_wide = (width, too_wide) if share <= 1 else (fits, width)
+        fraction = load(width)
+        fits, too_wide = (width, too_wide) if fraction <= 1 else (fits, width)
         # Costs grow about with the square of the width, so this guess soon lands beside the answer.
-        width = min(max(round(width / share**0.5), fits + 1), too_wide - 1)
+        width = min(max(round(width / fraction**0.5), fits + 1), too_wide - 1)
     return fits

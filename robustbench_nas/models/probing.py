@@ -29,7 +29,7 @@ def misfit(model: nn.Module, info: DataInfo, exact: bool = True) -> str | None:
         return str(error)
     if classes == info.classes or (not exact and classes == info.classes + 1):
         return None
-    return f"it has {classes} classes, not {info.classes}{class_count_cure(classes, info) if exact else ''}"
+    return f"it has {classes} classes, not {info.classes}{class_count_hint(classes, info) if exact else ''}"
 
 
 def count_classes(model: nn.Module, info: DataInfo) -> int | None:
@@ -60,7 +60,7 @@ def _exact_classes(model: nn.Module, info: DataInfo) -> int:
     return max(2, scores.shape[1])
 
 
-def class_count_cure(model_classes: int, info: DataInfo) -> str:
+def class_count_hint(model_classes: int, info: DataInfo) -> str:
     if model_classes <= info.classes:
         return ""
     return f" (if your folder or .npz only lacks the last classes, add :classes={model_classes} to its path)"

@@ -19,8 +19,8 @@ class NetworkTraits:
     """How many convolutions there are."""
     matrices: int = 0
     """How many other weights have several dimensions."""
-    kernel_share: float = 0.0
-    """The share of the parameters that is in convolutions."""
+    kernel_fraction: float = 0.0
+    """The fraction of the parameters that is in convolutions."""
     has_norms: bool = False
     has_sync_batch_norm: bool = False
     has_plain_kernels: bool = True
@@ -42,7 +42,7 @@ def network_traits(network: nn.Module, *, is_trained: bool = False) -> NetworkTr
         parameters=parameters,
         kernels=len(kernels),
         matrices=len(others),
-        kernel_share=sum(kernel.numel() for kernel in kernels) / parameters,
+        kernel_fraction=sum(kernel.numel() for kernel in kernels) / parameters,
         has_norms=any(_is_norm(layer) for layer in network.modules()),
         has_sync_batch_norm=any(isinstance(layer, nn.SyncBatchNorm) for layer in network.modules()),
         has_plain_kernels=all(weight.dim() != 4 for weight in others)

@@ -9,11 +9,11 @@ from robustbench_nas.core.genotype import AnyGenotype, Genotype, GenotypeNetwork
 from robustbench_nas.core.values import derive_seed
 from robustbench_nas.grids.effects import why_no_search_uses
 from robustbench_nas.grids.schema import Block
-from robustbench_nas.planning.choices import note_on, training_settings
-from robustbench_nas.planning.inputs import Inputs
-from robustbench_nas.planning.intake import Network
-from robustbench_nas.planning.names import resolve_block
-from robustbench_nas.planning.searches import resolve_search, search_spec, with_space
+from robustbench_nas.planning.resolving.inputs import Inputs
+from robustbench_nas.planning.resolving.names import resolve_block
+from robustbench_nas.planning.rows.choices import note_on, training_settings
+from robustbench_nas.planning.rows.networks import Network
+from robustbench_nas.planning.rows.searches import resolve_search, search_spec, with_space
 from robustbench_nas.planning.stage_graph import Plan
 from robustbench_nas.plugins.objects import label
 from robustbench_nas.searching.scorers.trained import open_scorer

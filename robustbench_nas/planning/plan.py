@@ -10,10 +10,10 @@ from robustbench_nas.core.shipped import published_tables
 from robustbench_nas.grids.grid import Grid, GridTable
 from robustbench_nas.grids.schema import Block
 from robustbench_nas.grids.sweep import check_sweep_changes
-from robustbench_nas.planning.held_out_loss import check_losses_compare
-from robustbench_nas.planning.inputs import Inputs
-from robustbench_nas.planning.names import ResolvedBlock, resolve_block, with_checkpoints_told_apart
-from robustbench_nas.planning.rows import RowPlanner
+from robustbench_nas.planning.resolving.inputs import Inputs
+from robustbench_nas.planning.resolving.names import ResolvedBlock, resolve_block, with_checkpoints_told_apart
+from robustbench_nas.planning.rows.held_out_loss import check_losses_compare
+from robustbench_nas.planning.rows.planner import RowPlanner
 from robustbench_nas.planning.stage_graph import Plan
 from robustbench_nas.plugins.objects import label
 from robustbench_nas.store.run_folder import RunFolder

@@ -70,7 +70,7 @@ def _changes(before: Any, after: Any, name: str) -> Iterator[str]:
     elif isinstance(after, int | float) and isinstance(before, int | float):
         yield f"{name} changed from {before} to {after}"
     else:
-        yield "rbnas takes the network in another way" if name == "intake" else f"{name} changed"
+        yield "rbnas takes the network in another way" if name == "fine_tuning" else f"{name} changed"
 
 
 def _plugin_changes(before: Component, after: Component) -> Iterator[str]:

@@ -10,7 +10,7 @@ from robustbench_nas.core.text import printable
 from robustbench_nas.grids.grid import Grid
 from robustbench_nas.planning.plan import make_plan
 from robustbench_nas.planning.stage_graph import Plan
-from robustbench_nas.stages.specs import ShareSpec
+from robustbench_nas.stages.specs import ShardSpec
 from robustbench_nas.store.atomic import write_atomically
 from robustbench_nas.store.joining import PlanJoiner
 from robustbench_nas.store.live import live_stages
@@ -32,7 +32,7 @@ def store_shards(run: RunFolder, plan: Plan) -> None:
     """Stores the shards. No manifest names them, so their evaluation's list saves them from cleaning."""
     shards: dict[str, list[str]] = {}
     for key, spec in plan.specs.items():
-        if isinstance(spec, ShareSpec):
+        if isinstance(spec, ShardSpec):
             write_atomically(run.stage(key).spec_file, spec.model_dump_json())
             shards.setdefault(spec.evaluation.key, []).append(key)
     for evaluation, keys in shards.items():

@@ -31,7 +31,7 @@ class WrongCall:
 
 
 def relative_gap(found: Tensor, expected: Tensor, floor: float = 0.0) -> float:
-    """The size of the difference as a share of the expected size, wherever the expected value is finite.
+    """The size of the difference as a fraction of the expected size, wherever the expected value is finite.
 
     `floor` is added to the expected size of each value, for results that are nothing but rounding.
     """

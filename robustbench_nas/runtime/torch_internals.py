@@ -57,9 +57,9 @@ def with_layout_versions(state: Mapping[str, Any], source: Mapping[str, Any]) ->
     return noted
 
 
-def lerp_all(tensors: list[Tensor], ends: list[Tensor], share: float) -> None:
+def lerp_all(tensors: list[Tensor], ends: list[Tensor], fraction: float) -> None:
     """`Tensor.lerp_` for each pair, in one call."""
-    torch._foreach_lerp_(tensors, ends, share)
+    torch._foreach_lerp_(tensors, ends, fraction)
 
 
 def add_all(tensors: list[Tensor], others: list[Tensor], factor: float = 1) -> None:

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
-from robustbench_nas.core.caveats import Code
 from robustbench_nas.core.errors import DivergedError, PluginError
 from robustbench_nas.core.genotype import AnyGenotype
-from robustbench_nas.core.results import Caveat, SearchResult, Trial
+from robustbench_nas.core.results import ResultWarning, SearchResult, Trial
+from robustbench_nas.core.warning_codes import Code
 from robustbench_nas.searching.spaces.base import SearchSpace
 from robustbench_nas.strategies.driver import CheckedStrategy, replay
 from robustbench_nas.strategies.protocol import Choice
@@ -19,14 +19,14 @@ _MOST_AT_ONCE = 256
 _GROWTH_BETWEEN_LOOKS = 1.5
 
 
-class Unjudged(NamedTuple):
+class Unscored(NamedTuple):
     """The networks that a search is waiting for, all at one rung."""
 
     genotypes: list[AnyGenotype]
     rung: int
 
 
-class Judge(ABC):
+class TrialScorer(ABC):
     """It gives a search its networks and their rewards."""
 
     pays_nothing_for_divergence = True
@@ -50,7 +50,7 @@ class Judge(ABC):
     def why_nothing(self) -> str:
         return "If they diverged, try a lower search.lr."
 
-    def doubts(self, rewards: Sequence[float], networks: int) -> tuple[Caveat, ...]:
+    def doubts(self, rewards: Sequence[float], networks: int) -> tuple[ResultWarning, ...]:
         if networks > 1 and len(set(rewards)) == 1:
             message = "Every trial got the same reward, so the network found is no better than a random one."
             return (Code.SEARCH_EQUAL_REWARDS(message),)
@@ -63,7 +63,7 @@ class Judge(ABC):
 @dataclass
 class Search:
     start: Callable[[], CheckedStrategy]
-    judge: Judge
+    scorer: TrialScorer
     finalists: Sequence[int] = ()
     """How many networks go on to each later rung."""
     trials: list[Trial] = field(default_factory=list)
@@ -81,27 +81,27 @@ class Search:
         """How many networks it judges, at most."""
         return self._strategy.trials + sum(self.finalists)
 
-    def run(self) -> tuple[SearchResult, list[AnyGenotype]] | Unjudged:
-        """The result, with the networks from the best down. After `Unjudged`, a further call goes on."""
+    def run(self) -> tuple[SearchResult, list[AnyGenotype]] | Unscored:
+        """The result, with the networks from the best down. After `Unscored`, a further call goes on."""
         strategy, trials = self._strategy, self.trials
         while len(trials) < strategy.trials:
             choice = self._asked = self._asked or strategy.ask()
-            if (reward := self.judge.reward(self.judge.network(choice), 0)) is None:
-                return self._waiting([self.judge.network(next_up) for next_up in self._next_up(choice)], 0)
+            if (reward := self.scorer.reward(self.scorer.network(choice), 0)) is None:
+                return self._waiting([self.scorer.network(next_up) for next_up in self._next_up(choice)], 0)
             strategy.tell(choice, reward)
             trials.append(Trial(choice=choice, reward=reward))
             self._asked = None
-            self.judge.after_trial(trials)
-        if self.judge.pays_nothing_for_divergence and not any(trial.reward for trial in trials):
-            raise DivergedError(f"No trial earned any reward. {self.judge.why_nothing()}")
+            self.scorer.after_trial(trials)
+        if self.scorer.pays_nothing_for_divergence and not any(trial.reward for trial in trials):
+            raise DivergedError(f"No trial earned any reward. {self.scorer.why_nothing()}")
         tried = [
-            self.judge.network(trial.choice) for trial in sorted(trials, key=lambda trial: -trial.reward)
+            self.scorer.network(trial.choice) for trial in sorted(trials, key=lambda trial: -trial.reward)
         ]
-        ranked = _distinct([self.judge.recommended(strategy), *tried])
+        ranked = _distinct([self.scorer.recommended(strategy), *tried])
         networks, all_rewards = len(_distinct(tried)), [trial.reward for trial in trials]
         for rung, count in enumerate(self.finalists, start=1):
             kept = ranked[:count]
-            rewards = [self.judge.reward(genotype, rung) for genotype in kept]
+            rewards = [self.scorer.reward(genotype, rung) for genotype in kept]
             if None in rewards:
                 return self._waiting(kept, rung)
             all_rewards += (reward or 0 for reward in rewards)
@@ -110,12 +110,12 @@ class Search:
             genotype=ranked[0],
             trials=tuple(trials),
             distinct_networks=networks,
-            warnings=self.judge.doubts(all_rewards, networks),
+            warnings=self.scorer.doubts(all_rewards, networks),
         )
         return result, ranked
 
-    def _waiting(self, genotypes: Sequence[AnyGenotype], rung: int) -> Unjudged:
-        return Unjudged([one for one in _distinct(genotypes) if self.judge.reward(one, rung) is None], rung)
+    def _waiting(self, genotypes: Sequence[AnyGenotype], rung: int) -> Unscored:
+        return Unscored([one for one in _distinct(genotypes) if self.scorer.reward(one, rung) is None], rung)
 
     def _next_up(self, choice: Choice) -> list[Choice]:
         """Looking ahead replays the whole search, so it gets rarer for as long as it finds nothing."""
@@ -141,7 +141,7 @@ class Search:
             for copy, reward in zip(copies, (0.0, 1.0, draw.random()), strict=True):
                 copy.tell(certain[-1], reward)
         # A search that chose anew at each replay would ask for trials for ever.
-        if certain[:1] != [choice] or self.judge.network(choice) != self.judge.network(choice):
+        if certain[:1] != [choice] or self.scorer.network(choice) != self.scorer.network(choice):
             raise PluginError(
                 f"The search with {copies[0].name!r} cannot be replayed: the same seed and rewards gave "
                 "another network. Its strategy and its space must draw only from their seeds."

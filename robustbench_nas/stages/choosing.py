@@ -10,13 +10,13 @@ from robustbench_nas.data.splits import class_sizes
 from robustbench_nas.evaluation.evaluator import Extras, attack_in
 from robustbench_nas.evaluation.session import Conditions, opened
 from robustbench_nas.plugins.reads import note
+from robustbench_nas.stages.evaluating import Context
 from robustbench_nas.stages.inputs import read_spec, restored_model
-from robustbench_nas.stages.judging import Context
 from robustbench_nas.stages.specs import CandidateSpec, ChosenSpec
 from robustbench_nas.stages.training import train_stage, training_seed
 from robustbench_nas.stages.training_files import open_examples
 from robustbench_nas.store.atomic import write_atomically
-from robustbench_nas.training.final import split_for
+from robustbench_nas.training.loop.final import split_for
 
 
 def candidate_stage(spec: CandidateSpec, context: Context) -> tuple[ModelResult, float | None, float]:

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from robustbench_nas.core.records import Environment, Record
-from robustbench_nas.core.results import ModelResult, Result, ShareResult
+from robustbench_nas.core.results import ModelResult, Result, ShardResult
 from robustbench_nas.core.version import VERSION
 from robustbench_nas.models.borrowing import plain_checkpoints
 from robustbench_nas.models.cost import count_parameters
@@ -16,8 +16,8 @@ from robustbench_nas.runtime.devices import hardware_name, pick_device
 from robustbench_nas.runtime.self_check import collected_self_checks
 from robustbench_nas.stages.choosing import candidate_stage, chosen_stage
 from robustbench_nas.stages.epochs import take_epoch
+from robustbench_nas.stages.evaluating import Context, evaluate_stage, measure_stage, shard_stage
 from robustbench_nas.stages.inputs import finished_model, open_data, read_spec
-from robustbench_nas.stages.judging import Context, evaluate_stage, measure_stage, share_stage
 from robustbench_nas.stages.searching import search_stage
 from robustbench_nas.stages.shared_scores import shared_scores_stage
 from robustbench_nas.stages.specs import (
@@ -29,14 +29,14 @@ from robustbench_nas.stages.specs import (
     MeasureSpec,
     ScoresSpec,
     SearchSpec,
-    ShareSpec,
+    ShardSpec,
     TrainSpec,
     TrialSpec,
 )
 from robustbench_nas.stages.training import train_stage
 from robustbench_nas.stages.trials import trial_stage
 from robustbench_nas.store.run_folder import RunFolder
-from robustbench_nas.training.checkpoints import Checkpoints
+from robustbench_nas.training.loop.checkpoints import Checkpoints
 
 
 def compute_stage(
@@ -75,8 +75,8 @@ def compute_stage(
                 result = ModelResult(parameters=count_parameters(finished_model(run, key, data_dir)))
             case EvaluateSpec():
                 result, pace, seconds = evaluate_stage(spec, context)
-            case ShareSpec():
-                result, pace = ShareResult(), share_stage(spec, context)
+            case ShardSpec():
+                result, pace = ShardResult(), shard_stage(spec, context)
             case MeasureSpec():
                 result = measure_stage(spec, context)
     if product:

@@ -9,7 +9,7 @@ from robustbench_nas.stages.specs import EpochSpec
 from robustbench_nas.store.atomic import write_atomically
 from robustbench_nas.store.run_folder import RunFolder
 from robustbench_nas.store.stage_folder import StageFolder
-from robustbench_nas.training.diagnosis import for_another_epoch
+from robustbench_nas.training.validation.diagnosis import for_another_epoch
 
 
 def epoch_file(training: StageFolder, result: ModelResult, epoch: Literal["best", "last"]) -> Path:

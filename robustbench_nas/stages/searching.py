@@ -4,20 +4,20 @@ from functools import partial
 from pathlib import Path
 from typing import cast
 
-from robustbench_nas.core.caveats import Code
 from robustbench_nas.core.component import Component
 from robustbench_nas.core.genotype import AnyGenotype, DartsGenotype, GenotypeNetwork
 from robustbench_nas.core.manifest import PlannedStage, StagesNeededError
 from robustbench_nas.core.records import Reads
-from robustbench_nas.core.results import Caveat, SearchResult, Trial, TrialResult
+from robustbench_nas.core.results import ResultWarning, SearchResult, Trial, TrialResult
 from robustbench_nas.core.values import derive_seed
+from robustbench_nas.core.warning_codes import Code
 from robustbench_nas.plugins.reads import note
-from robustbench_nas.searching.loop import Judge, Search, Unjudged
+from robustbench_nas.searching.loop import Search, TrialScorer, Unscored
 from robustbench_nas.searching.scorers.trained import open_scorer
 from robustbench_nas.searching.spaces.base import SearchSpace
 from robustbench_nas.searching.spaces.opening import open_space
+from robustbench_nas.stages.evaluating import Context
 from robustbench_nas.stages.inputs import open_data
-from robustbench_nas.stages.judging import Context
 from robustbench_nas.stages.shared_scores import shared_trials
 from robustbench_nas.stages.specs import SearchSpec, TrialSpec, TrialTraining
 from robustbench_nas.store.atomic import write_atomically
@@ -50,15 +50,15 @@ def search_stage(spec: SearchSpec, context: Context) -> tuple[SearchResult, floa
         search = _waiting.pop(context.folder.path, None) or Search(
             start, _StagedTrials(spec, space, seed, context), scorer.rung_sizes(start().trials)[1:]
         )
-        outcome, staged = search.run(), cast(_StagedTrials, search.judge)
-        needed = staged.ask_for(outcome if isinstance(outcome, Unjudged) else Unjudged([], 0))
-        if isinstance(outcome, Unjudged):
+        outcome, staged = search.run(), cast(_StagedTrials, search.scorer)
+        needed = staged.ask_for(outcome if isinstance(outcome, Unscored) else Unscored([], 0))
+        if isinstance(outcome, Unscored):
             _waiting[context.folder.path] = search
             raise StagesNeededError(needed, len(staged.seconds) / search.planned)
         for reads in staged.reads:
             note(reads)
         seconds, ops = sum(staged.seconds.values()), ()
-    assert not isinstance(outcome, Unjudged)
+    assert not isinstance(outcome, Unscored)
     result, ranked = outcome
     found = spec.cap.first_within(ranked, info) if spec.cap else ranked[0]
     effects = estimate_effects(space.names, result.trials)
@@ -107,7 +107,7 @@ def network_trial(
     )
 
 
-class _StagedTrials(Judge):
+class _StagedTrials(TrialScorer):
     def __init__(self, spec: SearchSpec, space: SearchSpace, seed: int, context: Context) -> None:
         super().__init__(space, seed)
         self._spec, self._context, self._scorer = spec, context, open_scorer(spec.scorer)
@@ -115,7 +115,7 @@ class _StagedTrials(Judge):
         self.seconds: dict[str, float] = {}
         """What each trial that the search has used cost, whichever search ran it."""
         self.reads: list[Reads] = []
-        self._no_bounds: Caveat | None = None
+        self._no_bounds: ResultWarning | None = None
 
     def why_nothing(self) -> str:
         return (
@@ -134,8 +134,8 @@ class _StagedTrials(Judge):
         self._no_bounds = self._no_bounds or record.warning(Code.NO_BOUNDS)
         return self._scorer.reward(record.result) * (cap.discount(genotype, self._info) if cap else 1)
 
-    def ask_for(self, unjudged: Unjudged) -> list[PlannedStage]:
-        trials = [self._trial(genotype, unjudged.rung) for genotype in unjudged.genotypes]
+    def ask_for(self, unscored: Unscored) -> list[PlannedStage]:
+        trials = [self._trial(genotype, unscored.rung) for genotype in unscored.genotypes]
         # No plan names them, so this list is what keeps them from being cleaned away.
         self._context.folder.write_trial_keys([*self.seconds, *(trial.key for trial in trials)])
         for trial in trials:

@@ -11,7 +11,7 @@ from robustbench_nas.core.results import SharedScores, Trial
 from robustbench_nas.core.values import derive_seed
 from robustbench_nas.searching.scorers.shared_weights import SharedTraining
 from robustbench_nas.searching.spaces.cells import CellSpace
-from robustbench_nas.stages.judging import Context
+from robustbench_nas.stages.evaluating import Context
 from robustbench_nas.stages.specs import ScoresSpec, SearchSpec
 from robustbench_nas.stages.training_files import open_examples
 from robustbench_nas.strategies.driver import start_strategy

@@ -109,7 +109,7 @@ class ScoresSpec(_Stage):
     genotypes: tuple[Genotype, ...]
 
 
-class Intake(Frozen):
+class FineTuning(Frozen):
     """What a training does to take a network as it is. A plain, new one needs none of it."""
 
     mean: tuple[float, ...] | None = None
@@ -136,7 +136,7 @@ class TrainSpec(_Stage):
     seed: int
     start_from: UsedFile | None = None
     extra_images: UsedFile | None = None
-    intake: Intake | None = None
+    fine_tuning: FineTuning | None = None
     keeps_defense: bool = False
     """Whether a training that goes back must leave its attack as it is, as in a grid."""
 
@@ -232,7 +232,7 @@ class EvaluateSpec(_Attacking):
         return tuple(dict.fromkeys(filter(None, (self.model, self.source, self.attacker, self.stand_in))))
 
 
-class ShareSpec(_Stage):
+class ShardSpec(_Stage):
     """Some pools of a large evaluation, which another worker attacks meanwhile."""
 
     kind: Literal["share"] = "share"
@@ -267,7 +267,7 @@ Spec = (
     | EpochSpec
     | LoadSpec
     | EvaluateSpec
-    | ShareSpec
+    | ShardSpec
     | MeasureSpec
 )
 SPEC: TypeAdapter[Spec] = TypeAdapter(

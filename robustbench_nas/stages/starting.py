@@ -13,7 +13,7 @@ from robustbench_nas.models.io.checkpoints import split_key
 from robustbench_nas.models.io.files import read_header
 from robustbench_nas.models.io.weights import Loaded, load_weights
 from robustbench_nas.models.normalize import Normalized
-from robustbench_nas.stages.specs import Intake
+from robustbench_nas.stages.specs import FineTuning
 from robustbench_nas.stages.training_files import check_weights_unchanged
 
 
@@ -23,16 +23,16 @@ class Start(NamedTuple):
 
 
 def starting_model(
-    architecture: Architecture, info: DataInfo, weights: UsedFile | None, intake: Intake, seed: int
+    architecture: Architecture, info: DataInfo, weights: UsedFile | None, fine_tuning: FineTuning, seed: int
 ) -> Start:
     """No defense has wrapped it yet."""
-    model, loaded = build_model(architecture, info, seed=seed, new_head=intake.new_head), Loaded()
+    model, loaded = build_model(architecture, info, seed=seed, new_head=fine_tuning.new_head), Loaded()
     if weights:
         check_weights_unchanged(weights)
         path = Path(str(weights.path))
         header = read_header(split_key(path)[0])
         saved: nn.Module = defended(model.train(), header.defense if header else None)
         loaded = load_weights(saved, path, info.channels, new_classes=info.classes)
-    if intake.mean and intake.std:
-        model.normalise_by(intake.mean, intake.std)
+    if fine_tuning.mean and fine_tuning.std:
+        model.normalise_by(fine_tuning.mean, fine_tuning.std)
     return Start(model, loaded)

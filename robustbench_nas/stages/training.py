@@ -36,18 +36,18 @@ from robustbench_nas.runtime.process_group import ProcessGroup, current_group
 from robustbench_nas.runtime.seeding import seeded_globals
 from robustbench_nas.runtime.self_check import collected_self_checks
 from robustbench_nas.stages.epochs import epoch_file
+from robustbench_nas.stages.evaluating import Context
 from robustbench_nas.stages.inputs import architecture_of, read_spec, trust_all
-from robustbench_nas.stages.judging import Context
-from robustbench_nas.stages.specs import Intake, SearchedNetwork, SearchSpec, TrainSpec
+from robustbench_nas.stages.specs import FineTuning, SearchedNetwork, SearchSpec, TrainSpec
 from robustbench_nas.stages.starting import starting_model
 from robustbench_nas.stages.training_files import open_examples, open_extra_images
 from robustbench_nas.store.run_folder import RunFolder
 from robustbench_nas.store.stage_folder import StageFolder
-from robustbench_nas.training.checkpoints import Checkpoints
-from robustbench_nas.training.examples import Examples
-from robustbench_nas.training.final import Trained, train
+from robustbench_nas.training.loop.checkpoints import Checkpoints
+from robustbench_nas.training.loop.examples import Examples
+from robustbench_nas.training.loop.final import Trained, train
 from robustbench_nas.training.settings import TrainSettings
-from robustbench_nas.training.view import View, find_view, for_defense
+from robustbench_nas.training.step.view import View, find_view, for_defense
 
 _WORTH_A_DRY_RUN = 10  # A training of no more steps than this comes to its ending as soon.
 Found = TypeVar("Found")
@@ -186,9 +186,9 @@ class _Work:
         group: ProcessGroup,
         last_check: bool = True,
     ) -> Trained:
-        spec, intake = self.spec, self.spec.intake or Intake()
+        spec, fine_tuning = self.spec, self.spec.fine_tuning or FineTuning()
         weights_seed = derive_seed(spec.seed, "weights")
-        start = starting_model(self._architecture, self._info, spec.start_from, intake, weights_seed)
+        start = starting_model(self._architecture, self._info, spec.start_from, fine_tuning, weights_seed)
         model, wrapper = with_wrapper(start.model, spec.defense, seed=spec.seed)
         model.to(context.device)
         trained = train(
@@ -207,7 +207,7 @@ class _Work:
             classes=self._info.classes,
             extra_images=self._extra_images,
             view=_view(model, examples, self._info.classes, spec, context),
-            keeps_scales=intake.keeps_scales,
+            keeps_scales=fine_tuning.keeps_scales,
             wrapper=wrapper,
             group=group,
         )
@@ -226,7 +226,7 @@ class _Work:
 
     def _save(self, model: nn.Module, trained: Trained, images: Images, folder: StageFolder) -> None:
         spec, result, weights = self.spec, trained.result, trained.weights
-        new_head = (spec.intake or Intake()).new_head
+        new_head = (spec.fine_tuning or FineTuning()).new_head
         # The kept epoch is saved last, so that the model ends with its weights.
         for number in sorted(weights, key=lambda number: number == result.kept_epoch):
             model.train().load_state_dict(weights[number]["model"])

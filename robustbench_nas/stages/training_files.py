@@ -14,8 +14,8 @@ from robustbench_nas.data.reading.extra_images import ExtraImages
 from robustbench_nas.models.io.checkpoints import split_key
 from robustbench_nas.stages.inputs import open_data
 from robustbench_nas.stages.specs import DataRef
-from robustbench_nas.training.curves import check_tensorboard
-from robustbench_nas.training.examples import Examples
+from robustbench_nas.training.loop.curves import check_tensorboard
+from robustbench_nas.training.loop.examples import Examples
 from robustbench_nas.training.settings import TrainSettings
 
 

@@ -5,11 +5,11 @@ from torch import nn
 
 from robustbench_nas.attacks.randomness import ImageGenerator
 from robustbench_nas.bounds.rule import NoBoundsError
-from robustbench_nas.core.caveats import Code
 from robustbench_nas.core.component import Component
 from robustbench_nas.core.errors import DivergedError
 from robustbench_nas.core.results import TrialResult
 from robustbench_nas.core.values import derive_seed
+from robustbench_nas.core.warning_codes import Code
 from robustbench_nas.data.images import Images
 from robustbench_nas.models.building import build_model
 from robustbench_nas.models.defended import with_wrapper
@@ -17,14 +17,14 @@ from robustbench_nas.plugins.components import create
 from robustbench_nas.runtime.seeding import seeded_globals
 from robustbench_nas.runtime.self_check import proven
 from robustbench_nas.searching.scorers.protocol import checked_score
-from robustbench_nas.stages.judging import Context
+from robustbench_nas.stages.evaluating import Context
 from robustbench_nas.stages.specs import TrialSpec, TrialTraining
 from robustbench_nas.stages.training_files import open_examples
-from robustbench_nas.training.batches import first_images
-from robustbench_nas.training.examples import Examples
-from robustbench_nas.training.final import train
-from robustbench_nas.training.held_out import HeldOutCheck
-from robustbench_nas.training.view import find_view
+from robustbench_nas.training.loop.batches import first_images
+from robustbench_nas.training.loop.examples import Examples
+from robustbench_nas.training.loop.final import train
+from robustbench_nas.training.step.view import find_view
+from robustbench_nas.training.validation.held_out import HeldOutCheck
 
 
 def trial_stage(spec: TrialSpec, context: Context) -> tuple[TrialResult, float | None]:

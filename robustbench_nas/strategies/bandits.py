@@ -13,11 +13,11 @@ import numpy as np
 from pydantic import Field
 from scipy.special import softmax
 
-from robustbench_nas.core.values import Count, Positive, Share, derive_seed
+from robustbench_nas.core.values import Count, Fraction, Positive, derive_seed
 from robustbench_nas.strategies.protocol import Choice
 from robustbench_nas.strategies.schedule import abandit_trials, balanced_round
 
-Smoothing = Annotated[Share, Field(gt=0)]
+Smoothing = Annotated[Fraction, Field(gt=0)]
 RewardScale = Annotated[Positive, Field(le=1e6)]
 Sampling = Literal["standardised", "softmax", "argmax"]
 

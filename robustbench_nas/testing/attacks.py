@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from robustbench_nas.attacks.protocol import Attack
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.threat import ThreatModel
-from robustbench_nas.evaluation.evaluator import setting_caveats
+from robustbench_nas.evaluation.evaluator import setting_warnings
 from robustbench_nas.runtime.seeding import seeded_globals
 from robustbench_nas.testing.faults import Cases, Factory, generator_for, require, small_problem, weights_of
 
@@ -25,7 +25,7 @@ def cases(factory: Factory) -> Cases:
 
 def _serves(attack: Attack, threat: ThreatModel) -> bool:
     try:
-        setting_caveats(attack, threat)
+        setting_warnings(attack, threat)
     except InputError:
         return False
     return True

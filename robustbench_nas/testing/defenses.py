@@ -21,7 +21,7 @@ from robustbench_nas.testing.faults import (
     small_problem,
     weights_of,
 )
-from robustbench_nas.training.defense_state import defense_state_dict, load_defense_state
+from robustbench_nas.training.step.defense_state import defense_state_dict, load_defense_state
 
 _IMAGES, _CLASSES = 6, 3
 

@@ -6,20 +6,20 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, Field, model_validator
 
 from robustbench_nas.core.keys import NOT_KEYED
-from robustbench_nas.core.values import Count, Frozen, NonNegative, Positive, Share, Whole
+from robustbench_nas.core.values import Count, Fraction, Frozen, NonNegative, Positive, Whole
 
 
-def _not_an_epoch(share: float) -> float:
-    if share >= 1:
+def _not_an_epoch(fraction: float) -> float:
+    if fraction >= 1:
         raise ValueError(
-            f'this is a share of the training, below 1; write epoch {share:g} as "{share:g}/EPOCHS"'
+            f'this is a fraction of the training, below 1; write epoch {fraction:g} as "{fraction:g}/EPOCHS"'
         )
-    return share
+    return fraction
 
 
 Moment = Annotated[NonNegative, AfterValidator(_not_an_epoch)]
-"""A point in a training, as a share of its steps, so that it moves when `epochs` changes."""
-Fraction = Annotated[Share, Field(lt=1)]
+"""A point in a training, as a fraction of its steps, so that it moves when `epochs` changes."""
+BelowOne = Annotated[Fraction, Field(lt=1)]
 OptimizerName = Literal["sgd", "adam", "muon"]
 ScheduleName = Literal["cosine", "linear", "step"]
 
@@ -36,12 +36,12 @@ class LoopSettings(Frozen):
     lr: Positive = 0.025
     """The highest learning rate."""
     warmup: Moment = 0.0
-    """The share of the training over which the learning rate rises linearly from 0."""
+    """The fraction of the training over which the learning rate rises linearly from 0."""
     milestones: tuple[Moment, ...] = (0.5, 0.75)
-    """The shares of the training at which the schedule `"step"` lowers the learning rate."""
-    step_factor: Share = 0.1
+    """The fractions of the training at which the schedule `"step"` lowers the learning rate."""
+    step_factor: Fraction = 0.1
     """What the schedule `"step"` multiplies the learning rate by at each of `milestones`."""
-    momentum: Fraction = 0.9
+    momentum: BelowOne = 0.9
     """The optimiser's momentum; for Adam, the first beta."""
     nesterov: bool = False
     """Whether SGD's momentum is Nesterov's."""
@@ -52,7 +52,7 @@ class LoopSettings(Frozen):
     """The optimiser's weight decay. The kernels that Muon trains get none."""
     decay_batch_norm: bool = True
     """Whether weight decay also applies to batch norm's scales and shifts."""
-    batch_norm_momentum: Annotated[Share, Field(gt=0)] | None = None
+    batch_norm_momentum: Annotated[Fraction, Field(gt=0)] | None = None
     """The momentum of every batch norm's running statistics. By default, each layer keeps its own."""
     clip: NonNegative = 5.0
     """The largest gradient norm; 0 turns clipping off."""
@@ -66,8 +66,8 @@ class LoopSettings(Frozen):
     balance: bool = False
     """Whether every class is drawn equally often, though an image at most 50 times as often as another.
     An epoch then draws as many images as the split has. Held-out results are means over the classes."""
-    eps_warmup: Share = 0.0
-    """The share of training over which eps rises from zero."""
+    eps_warmup: Fraction = 0.0
+    """The fraction of training over which eps rises from zero."""
     eps_scale: Annotated[Positive, Field(le=4)] = 1.0
     """The training attack's eps, as a multiple of the eps at which the model is checked and evaluated. rbnas
     usually chooses 1.15."""
@@ -80,34 +80,34 @@ class LoopSettings(Frozen):
     cutout: Whole = 0
     """The side of a square that is blanked in each image."""
     mixup: NonNegative = 0.0
-    """The alpha of mixup: before the attack, each image is blended with a Beta(alpha, alpha) share of
+    """The alpha of mixup: before the attack, each image is blended with a Beta(alpha, alpha) fraction of
     another. 0 turns mixup off."""
     cutmix: NonNegative = 0.0
     """The alpha of CutMix, which pastes a box from another image; 0 turns CutMix off. With `mixup` too, half
     of the images use each."""
-    label_smoothing: Fraction = 0.0
+    label_smoothing: BelowOne = 0.0
     """How much the labels in the loss are smoothed. The training attack gets unsmoothed labels."""
-    awp: Share = 0.0
-    """How far adversarial weight perturbation (AWP) moves each layer, as a share of the layer's norm."""
+    awp: Fraction = 0.0
+    """How far adversarial weight perturbation (AWP) moves each layer, as a fraction of the layer's norm."""
     awp_from: Moment | None = None
-    """The share of the training at which AWP starts. If set, AWP reuses each step's adversarial examples, and
-    runs no second attack."""
+    """The fraction of the training at which AWP starts. If set, AWP reuses each step's adversarial examples,
+    and runs no second attack."""
     precision: Literal["fp32", "bf16", "auto"] = "fp32"
     """The number format: `"fp32"`, `"bf16"`, or `"auto"` for bf16 on devices that compute in bf16."""
     fused: bool = False
     """Whether to use the fused Adam on CUDA."""
 
     def learning_rate(self, done: float) -> float:
-        """The rate once the share `done` of all steps has passed."""
+        """The rate once the fraction `done` of all steps has passed."""
         if done < self.warmup:
             return self.lr * done / self.warmup
         if self.schedule == "cosine":
-            share = (1 + math.cos(math.pi * (done - self.warmup) / (1 - self.warmup))) / 2
+            fraction = (1 + math.cos(math.pi * (done - self.warmup) / (1 - self.warmup))) / 2
         elif self.schedule == "linear":
-            share = (1 - done) / (1 - self.warmup)
+            fraction = (1 - done) / (1 - self.warmup)
         else:
-            share = self.step_factor ** sum(done >= milestone for milestone in self.milestones)
-        return self.lr * share
+            fraction = self.step_factor ** sum(done >= milestone for milestone in self.milestones)
+        return self.lr * fraction
 
     def eps_fraction(self, done: float) -> float:
         return min(1.0, done / self.eps_warmup) if self.eps_warmup else 1.0
@@ -141,7 +141,7 @@ class TrainSettings(LoopSettings):
     keep: Literal["best", "last", "auto"] = "best"
     """Which epoch's weights are the result: the `"best"` on held-out images, or the `"last"`. `"auto"` is the
     last, unless the best leads by two standard errors."""
-    average: Fraction = 0.0
+    average: BelowOne = 0.0
     """The decay, at each step, of a moving average of the weights; 0 turns averaging off. The averaged
     weights are the ones checked and kept."""
     average_warmup: bool = False
@@ -154,8 +154,8 @@ class TrainSettings(LoopSettings):
     """A file of weights to fine-tune."""
     extra_images: Annotated[str | None, Field(min_length=1), NOT_KEYED] = None
     """An `.npz` of further training images."""
-    extra_share: Fraction = 0.0
-    """The share of each batch that comes from `extra_images`."""
+    extra_share: BelowOne = 0.0
+    """The fraction of each batch that comes from `extra_images`."""
     tensorboard: Annotated[bool, NOT_KEYED] = False
     """Whether the training curves are also written for TensorBoard."""
     batch_parts: Annotated[Count, Field(le=4096)] = 1
@@ -182,7 +182,7 @@ class TrainSettings(LoopSettings):
         if self.threshold_stem and self.start_from:
             raise ValueError("threshold_stem would overwrite the first layer of start_from; set it to false")
         if self.extra_images and not self.extra_share:
-            raise ValueError("extra_images needs extra_share, their share of each batch, such as 0.7")
+            raise ValueError("extra_images needs extra_share, their fraction of each batch, such as 0.7")
         return self
 
     def held_out_images(self, available: int) -> int:

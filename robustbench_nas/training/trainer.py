@@ -22,21 +22,21 @@ from robustbench_nas.runtime.precision import uses_bf16
 from robustbench_nas.runtime.process_group import ProcessGroup
 from robustbench_nas.runtime.seeding import seeded_globals
 from robustbench_nas.runtime.torch_internals import is_batch_norm, leaves_of, map_tensors
-from robustbench_nas.training.batches import BatchSource, first_images
-from robustbench_nas.training.defense_state import (
+from robustbench_nas.training.loop.batches import BatchSource, first_images
+from robustbench_nas.training.loop.examples import Examples
+from robustbench_nas.training.settings import LoopSettings, TrainSettings
+from robustbench_nas.training.step.defense_state import (
     defense_state_dict,
     load_defense_state,
     parameters_to_train,
     state_of,
 )
-from robustbench_nas.training.examples import Examples
-from robustbench_nas.training.held_out import HeldOutCheck
-from robustbench_nas.training.objective import Objective, check_defense
-from robustbench_nas.training.optimizers import load_moments, make_optimizer
-from robustbench_nas.training.settings import LoopSettings, TrainSettings
-from robustbench_nas.training.step import Step
-from robustbench_nas.training.synchronised import Synchronised
-from robustbench_nas.training.view import View
+from robustbench_nas.training.step.function import Step
+from robustbench_nas.training.step.objective import Objective, check_defense
+from robustbench_nas.training.step.optimizers import load_moments, make_optimizer
+from robustbench_nas.training.step.synchronised import Synchronised
+from robustbench_nas.training.step.view import View
+from robustbench_nas.training.validation.held_out import HeldOutCheck
 
 
 class Adjustment(NamedTuple):

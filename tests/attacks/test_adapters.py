@@ -67,7 +67,7 @@ def test_weak_attacks_of_torchattacks_say_so(attack, code):
     assert [warning.code for warning in result.warnings] == [code]
 
 
-def test_a_missing_torchattacks_names_the_cure(monkeypatch):
+def test_a_missing_torchattacks_names_the_hint(monkeypatch):
     monkeypatch.setitem(sys.modules, torchattacks.__name__, None)
     with pytest.raises(rb.InputError, match="pip install"):
         rb.evaluate(*linear_problem(2), eps=0.1, attacks=["torchattacks:PGD"])

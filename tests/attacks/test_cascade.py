@@ -12,7 +12,7 @@ from robustbench_nas.attacks.cascade.averaging import Averaging
 from robustbench_nas.attacks.cascade.boundary import walk_boundary
 from robustbench_nas.attacks.protocol import Pool
 from robustbench_nas.core.threat import ThreatModel
-from robustbench_nas.evaluation.subject import Subject, Traits
+from robustbench_nas.evaluation.model_under_test import ModelUnderTest, Traits
 from tests.attacks.linear import best_margins, generator_for, linear_problem
 
 LINF, L2 = ThreatModel.parse(0.03), ThreatModel.parse(0.15, "l2")
@@ -75,8 +75,8 @@ def test_the_batch_size_bounds_each_pass_and_changes_no_verdict():
     model, x, y = linear_problem(5, count=40)
     counting = Counting(model)
     small, large = (
-        Cascade(effort=0.1).attack_pool(Pool(subject, x, y, LINF, generator_for(x), size)).x_adv
-        for subject, size in ((counting, 7), (model, 1000))
+        Cascade(effort=0.1).attack_pool(Pool(tested, x, y, LINF, generator_for(x), size)).x_adv
+        for tested, size in ((counting, 7), (model, 1000))
     )
     assert max(counting.sizes) == 7
     assert torch.equal(model(small).argmax(1) == y, model(large).argmax(1) == y)
@@ -176,11 +176,11 @@ def test_it_averages_more_passes_where_the_gradient_is_noisier():
         """The first pixel sets the noise on the others."""
         return model(x * (1 + (0.1 + 2 * x[:, :1, :1, :1].detach()) * torch.randn_like(x)))
 
-    subject = Subject(noisy, Traits(is_random=True))
+    tested = ModelUnderTest(noisy, Traits(is_random=True))
     passes = torch.zeros(40)
-    pool = Pool(subject, x, y, ThreatModel.parse(0.1), generator_for(x), 40)
+    pool = Pool(tested, x, y, ThreatModel.parse(0.1), generator_for(x), 40)
     for chosen, stepping in Averaging(pool).groups(torch.arange(40), is_rough=False):
         with stepping():
-            passes[chosen] = subject.passes
+            passes[chosen] = tested.passes
     assert passes[::2].max() == 2
     assert passes[1::2].min() >= 8

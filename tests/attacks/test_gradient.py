@@ -115,7 +115,7 @@ def test_ascent_gives_weights_no_gradient_and_works_without_grad_mode():
     [(BIM(steps=10, step=0.01), ["short-reach"]), (MIFGSM(steps=10, step=0.03), []), (PGD(steps=2), [])],
 )
 def test_steps_that_cannot_reach_eps_give_a_warning(attack, codes):
-    assert [caveat.code for caveat in attack.caveats(ThreatModel.parse(0.3))] == codes
+    assert [warning.code for warning in attack.warnings_about(ThreatModel.parse(0.3))] == codes
 
 
 @pytest.mark.slow

@@ -104,7 +104,7 @@ def test_saved_images_are_allowed_misclassified_and_readable_as_a_dataset(evalua
 
 
 @pytest.mark.parametrize(
-    ("arguments", "cure"),
+    ("arguments", "hint"),
     [
         (("--eps", "8"), "8/255"),
         (("--attack", "pdg"), "Unknown attack"),
@@ -115,10 +115,10 @@ def test_saved_images_are_allowed_misclassified_and_readable_as_a_dataset(evalua
         (("--save-images", "net.py"), "writable folder"),
     ],
 )
-def test_bad_input_exits_with_2_before_any_attack(evaluate, arguments, cure):
+def test_bad_input_exits_with_2_before_any_attack(evaluate, arguments, hint):
     code, out, err = evaluate(*arguments)
     assert (code, out) == (2, "")
-    assert cure in err
+    assert hint in err
     assert "Running" not in err
 
 

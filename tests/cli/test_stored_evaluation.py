@@ -15,7 +15,7 @@ from PIL import Image
 
 import robustbench_nas as rb
 from robustbench_nas.evaluation import batching, trial
-from robustbench_nas.training.checkpoints import Checkpoints
+from robustbench_nas.training.loop.checkpoints import Checkpoints
 from tests.attacks.linear import linear_problem, true_distances
 from tests.command import rbnas
 

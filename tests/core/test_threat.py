@@ -68,9 +68,9 @@ def test_eps_stays_exact():
 
 
 @pytest.mark.parametrize(
-    ("eps", "cure"),
+    ("eps", "hint"),
     [(8, "8/255"), ("0,3", "like 0.3"), ("1/0", "not a number"), (-1, "at least 0"), ("nan", "finite")],
 )
-def test_bad_eps_names_the_cure(eps, cure):
-    with pytest.raises(InputError, match=cure):
+def test_bad_eps_names_the_hint(eps, hint):
+    with pytest.raises(InputError, match=hint):
         ThreatModel.parse(eps)

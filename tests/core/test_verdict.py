@@ -2,18 +2,18 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from robustbench_nas.core.results import Caveat, Outcome
+from robustbench_nas.core.results import Outcome, ResultWarning
 from robustbench_nas.core.verdict import compare_outcomes, worst_case
 
 
 def outcome(family, broken, *codes, images=1000):
     correct = Outcome.pack([index not in broken for index in range(images)])
-    warnings = tuple(Caveat(code=code, message="") for code in codes)
+    warnings = tuple(ResultWarning(code=code, message="") for code in codes)
     return Outcome(attack=family, family=family, images=images, correct=correct, warnings=warnings)
 
 
 def codes(*outcomes):
-    return [caveat.code for caveat in compare_outcomes(outcomes)]
+    return [warning.code for warning in compare_outcomes(outcomes)]
 
 
 PGD = outcome("iterative", range(100))

@@ -73,7 +73,7 @@ def test_missing_classes_can_be_declared(saved):
         (":clases=2", {"x": X, "y": Y}, "Did you mean 'classes'"),
     ],
 )
-def test_bad_archives_get_their_cure(saved, options, arrays, message):
+def test_bad_archives_get_their_hint(saved, options, arrays, message):
     with pytest.raises(InputError, match=message):
         saved(options, **arrays)
 
@@ -152,7 +152,7 @@ def test_a_safetensors_file(tmp_path):
 
 
 def test_labels_from_one(saved):
-    assert "first_label=1" in (dataset := saved(x=X, y=Y + 1)).reading.cure(3, dataset.info)
+    assert "first_label=1" in (dataset := saved(x=X, y=Y + 1)).reading.hint(3, dataset.info)
     assert_holds(saved(":classes=3:first_label=1", x=X, y=Y + 1), "test", X, Y)
 
 
@@ -160,8 +160,8 @@ def test_labels_from_one(saved):
 def test_twelve_bits_in_sixteen(saved, options, white, codes):
     dataset = saved(options, x=X.astype(np.uint16) * 16, y=Y)
     torch.testing.assert_close(dataset.load("test").pixels, torch.from_numpy(X) * 16.0 / white)
-    assert [caveat.code for caveat in dataset.reading.warnings] == codes
+    assert [warning.code for warning in dataset.reading.warnings] == codes
 
 
 def test_images_that_were_scaled_twice_get_a_warning(saved):
-    assert [caveat.code for caveat in saved(x=X / 255 / 255, y=Y).reading.warnings] == ["dark-images"]
+    assert [warning.code for warning in saved(x=X / 255 / 255, y=Y).reading.warnings] == ["dark-images"]

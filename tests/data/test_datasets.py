@@ -63,7 +63,7 @@ def test_a_plugin_without_info_is_named(monkeypatch, tmp_path):
         (3, "string"),
     ],
 )
-def test_a_wrong_name_gets_its_cure(text, message):
+def test_a_wrong_name_gets_its_hint(text, message):
     with pytest.raises(InputError, match=message):
         resolve_dataset(text)
 

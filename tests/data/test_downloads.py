@@ -82,7 +82,7 @@ def test_it_downloads_once_from_the_first_mirror_that_works(mirrors, tmp_path, d
 
 
 @pytest.mark.parametrize(("kind", "reason"), [("gone", "404"), ("html", "checksum"), ("cut", "checksum")])
-def test_a_failed_download_leaves_nothing_and_names_the_cure(mirrors, tmp_path, kind, reason):
+def test_a_failed_download_leaves_nothing_and_names_the_hint(mirrors, tmp_path, kind, reason):
     mirrors(kind)
     with pytest.raises(InputError, match=f"{reason}.*--data-dir.*save it as .*raw/{IMAGES}"):
         MNIST(tmp_path).load("test")

@@ -114,7 +114,7 @@ def test_a_small_folder_is_decoded_once_and_a_large_one_streams(tmp_path, monkey
         (["train/cat/1.png", "train/dog/1.png", "test/Cat/1.png"], "'Cat' has no folder"),
     ],
 )
-def test_a_wrong_layout_gets_its_cure(tmp_path, names, message):
+def test_a_wrong_layout_gets_its_hint(tmp_path, names, message):
     write(tmp_path, *names)
     with pytest.raises(InputError, match=message):
         opened(tmp_path)
@@ -129,7 +129,7 @@ def test_a_damaged_image_is_named(tmp_path, keep):
 
 
 def codes(dataset):
-    return [caveat.code for caveat in dataset.reading.warnings]
+    return [warning.code for warning in dataset.reading.warnings]
 
 
 def save_twice(root, image, name="1.png", **options):

@@ -71,7 +71,7 @@ def test_writing_to_a_batch_changes_nothing():
         (X, ["cat"] * 4, "tensor or array"),
     ],
 )
-def test_bad_input_gets_its_cure(images, labels, message):
+def test_bad_input_gets_its_hint(images, labels, message):
     with pytest.raises(InputError, match=message):
         checked_images(images, labels)
 

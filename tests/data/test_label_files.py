@@ -89,7 +89,7 @@ def test_tiny_imagenets_layout(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("text", "message", "cure"),
+    ("text", "message", "hint"),
     [
         ("0.png,1,2\n1.png,1,0\n2.png,0,1", "label_column=COLUMN.*2, 3", ":label_column=3"),
         ("f,fine_label,coarse_label\n0,2,1\n1,0,1\n2,1,0", "fine_label, coarse", ":label_column=fine_label"),
@@ -105,12 +105,12 @@ def test_tiny_imagenets_layout(tmp_path):
         ("2\n0\n1\n", "does not pair images with labels", None),
     ],
 )
-def test_a_table_that_leaves_doubt_is_refused(tmp_path, text, message, cure):
+def test_a_table_that_leaves_doubt_is_refused(tmp_path, text, message, hint):
     shaded(tmp_path / "images")
     (tmp_path / "labels.csv").write_text(text)
     with pytest.raises(InputError, match=message):
         opened(tmp_path)
-    assert not cure or labels(opened(tmp_path, cure)) == [2, 0, 1]
+    assert not hint or labels(opened(tmp_path, hint)) == [2, 0, 1]
 
 
 def test_two_tables_that_disagree(tmp_path):

@@ -6,7 +6,7 @@ from robustbench_nas.data import overlap
 from robustbench_nas.data.datasets import resolve_dataset
 from robustbench_nas.data.images import TensorImages
 from robustbench_nas.data.reading.decoding import Decoder
-from robustbench_nas.planning.inputs import Inputs
+from robustbench_nas.planning.resolving.inputs import Inputs
 from robustbench_nas.stages.inputs import open_data
 from tests.data.test_folders import opened, write
 

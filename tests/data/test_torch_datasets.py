@@ -62,7 +62,7 @@ def test_grey_pictures_have_one_channel_unless_they_follow_colour():
         ([(X[0], np.eye(3)[0])], "one-hot"),
     ],
 )
-def test_bad_data_gets_its_cure(value, message):
+def test_bad_data_gets_its_hint(value, message):
     with pytest.raises(InputError, match=message):
         images_from(value)
 

@@ -14,9 +14,9 @@ from torch.overrides import _get_current_function_mode_stack as active_modes
 
 from robustbench_nas.core.records import Environment, Record
 from robustbench_nas.core.results import ModelResult
-from robustbench_nas.evaluation.see_through.gaps import Reconnected
+from robustbench_nas.evaluation.bpda.gaps import Reconnected
 from robustbench_nas.ops.building import build_op
-from robustbench_nas.planning import speed
+from robustbench_nas.planning.cost import speed
 from robustbench_nas.runtime.contiguous import avoid_known_faults
 from robustbench_nas.runtime.self_check import proven
 from robustbench_nas.store.stage_folder import StageFolder

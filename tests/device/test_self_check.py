@@ -175,7 +175,7 @@ def test_the_model_and_the_generators_are_left_as_they_were(build):
     assert all(parameter.grad is None for parameter in model.parameters())
 
 
-def test_a_plain_tensor_attribute_is_named_and_the_cure_works():
+def test_a_plain_tensor_attribute_is_named_and_the_hint_works():
     class Shift(nn.Module):
         def forward(self, x):
             return x - self.mean

@@ -245,7 +245,7 @@ def test_rounding_error_in_pixels_is_accepted():
         (lambda model, x, y: {"see_through": False, "stand_in": model}, "leave see-through on"),
     ],
 )
-def test_bad_input_is_refused_with_its_cure(change, message):
+def test_bad_input_is_refused_with_its_hint(change, message):
     model, x, y = linear_problem(2)
     with pytest.raises(rb.InputError, match=message):
         rb.evaluate(**{"model": model, "images": x, "labels": y, "eps": 0.1} | change(model, x, y))
@@ -306,9 +306,9 @@ def test_transfer_makes_images_on_the_source_and_judges_them_on_the_model():
     masked = Masked(source, reversed_gradient)
     transfer = run(masked, x, y, source=source)
     assert (transfer.family, transfer.mask) == ("transfer", robust_mask(source, x, y))
-    assert [caveat.code for caveat in compare_outcomes([run(masked, x, y, see_through=False), transfer])] == [
-        "transfer-wins"
-    ]
+    assert [
+        warning.code for warning in compare_outcomes([run(masked, x, y, see_through=False), transfer])
+    ] == ["transfer-wins"]
 
 
 def test_the_receiver_gets_exactly_the_broken_images():

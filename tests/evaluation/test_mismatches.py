@@ -1,4 +1,4 @@
-"""Each usual mistake is named, and its cure works."""
+"""Each usual mistake is named, and its hint works."""
 
 import ast
 import re
@@ -9,7 +9,7 @@ from torch import nn
 
 import robustbench_nas as rb
 from benchmarks.disguises import Disguised
-from robustbench_nas.core.results import Caveat
+from robustbench_nas.core.results import ResultWarning
 from tests.attacks.linear import linear_problem
 
 
@@ -80,5 +80,5 @@ def test_a_model_that_is_merely_weak_gives_no_warning(problem):
 def test_the_loaders_warnings_are_reported(problem):
     model, x, y = problem
     loaded = nn.Sequential(model)
-    loaded.rbnas_warnings = [Caveat(code="two-sets", message="One was judged.")]
+    loaded.rbnas_warnings = [ResultWarning(code="two-sets", message="One was judged.")]
     assert judged(loaded, x, y, mean=0, std=1)[1] == {"two-sets": "One was judged."}

@@ -8,7 +8,7 @@ from torch.nn import functional as F
 import robustbench_nas as rb
 from benchmarks.disguises import DISGUISES, FINE, Disguised, one_hot, through_files
 from robustbench_nas.core.threat import ThreatModel
-from robustbench_nas.evaluation.see_through.tail import agreeing
+from robustbench_nas.evaluation.bpda.tail import agreeing
 from tests.attacks.linear import best_margins, linear_problem
 
 EPS = 10 / 255

@@ -183,7 +183,7 @@ def test_on_a_gpu_the_first_batch_suits_the_free_memory(monkeypatch):
 @pytest.mark.slow
 def test_a_large_evaluation_is_spread_over_the_workers_and_gives_the_same_images(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("robustbench_nas.planning.shares.SHORTEST_SECONDS", 0)
+    monkeypatch.setattr("robustbench_nas.planning.cost.shards.SHORTEST_SECONDS", 0)
     model, images, labels = linear_problem(3, count=2500)
     np.savez("test.npz", x=images.numpy(), y=labels.numpy())
     torch.jit.trace(model, images).save("model.ts")

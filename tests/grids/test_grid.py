@@ -157,7 +157,7 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path):
     ],
     ids=lambda value: str(value)[-20:],
 )
-def test_a_wrong_file_is_named_with_the_key_and_the_cure(tmp_path, content, message):
+def test_a_wrong_file_is_named_with_the_key_and_the_hint(tmp_path, content, message):
     with pytest.raises(InputError, match=f"mine.toml.*{message}"):
         grid_from(tmp_path, content)
 

@@ -149,7 +149,7 @@ def test_a_genotype_file_is_built_at_the_given_size(tmp_path):
         ("net.py", "net.py:make_model"),
     ],
 )
-def test_a_wrong_name_gets_its_cure(name, message):
+def test_a_wrong_name_gets_its_hint(name, message):
     with pytest.raises(rb.InputError, match=message):
         rb.create_model(name, dataset="digits")
 

@@ -163,11 +163,11 @@ def test_a_file_that_would_not_be_the_model_is_not_written(tmp_path, capfd, kind
 
 
 @pytest.mark.parametrize(
-    ("name", "shape", "cure"),
+    ("name", "shape", "hint"),
     [("model.pt2", None, "shape="), ("model.pt", SHAPE, ".pt2 or .onnx"), ("model.pt2", (1, 2, 2), "1x2x2")],
 )
-def test_a_wrong_name_or_shape_is_refused(tmp_path, name, shape, cure):
-    with pytest.raises(rb.InputError, match=cure):
+def test_a_wrong_name_or_shape_is_refused(tmp_path, name, shape, hint):
+    with pytest.raises(rb.InputError, match=hint):
         rb.export_model(Written(Written.scores), tmp_path / name, shape=shape)
 
 

@@ -73,7 +73,7 @@ def saved(classes=10, form=lambda state: state):
 
 
 def codes(model):
-    return [caveat.code for caveat in model.rbnas_warnings]
+    return [warning.code for warning in model.rbnas_warnings]
 
 
 def pair(mean_key, std_key, scale=1):

@@ -25,6 +25,6 @@ def test_it_equals_torchvision(container):
         ([], 1, "must be a number"),
     ],
 )
-def test_bad_values_get_their_cure(mean, std, message):
+def test_bad_values_get_their_hint(mean, std, message):
     with pytest.raises(InputError, match=message):
         Normalized(nn.Identity(), mean, std)

@@ -129,11 +129,11 @@ def test_weights_that_miss_the_published_accuracy_are_unreliable_and_get_no_plac
     words += ["--json", "--data-dir", data_dir]
     found = json.loads(rbnas("evaluate", "robustbench:ding2020mma", *words).out)
     assert "published-accuracy" in found["unreliable"] and found["robustbench"] is None
-    for name, more, cure in [
+    for name, more, hint in [
         ("Ding2020MMA", ["--norm", "l2"], "Ding2020MMA,norm=l2"),
         ("Wong2020Fast", [], "not those of Wong2020Fast"),
         ("Wong2020Fas", [], "Did you mean 'Wong2020Fast'"),
         ("Peng2023Robust", [], "lacks the network"),
         ("Ding2020MMA", ["--mean", "0.5"], "own normalisation"),
     ]:
-        assert cure in rbnas("evaluate", f"robustbench:{name}", *words, *more).err
+        assert hint in rbnas("evaluate", f"robustbench:{name}", *words, *more).err

@@ -112,7 +112,7 @@ def test_candidates_serve_searched_networks_both_epochs_and_black_box_copies(tmp
 
 
 @pytest.mark.parametrize(
-    ("keys", "cure"),
+    ("keys", "hint"),
     [
         ({"candidates": {"train": {"lrr": [1]}}}, "Did you mean 'lr'"),
         ({"candidates": {"train": {"lr": [0.1, -1]}}}, "candidate lr=-1.*greater than 0"),
@@ -125,8 +125,8 @@ def test_candidates_serve_searched_networks_both_epochs_and_black_box_copies(tmp
         ({"train": {"lr": 0.1}}, "takes its place"),
     ],
 )
-def test_candidates_that_cannot_work_are_refused(tmp_path, keys, cure):
-    with pytest.raises(InputError, match=cure):
+def test_candidates_that_cannot_work_are_refused(tmp_path, keys, hint):
+    with pytest.raises(InputError, match=hint):
         bench(tmp_path, **keys)
 
 

@@ -6,8 +6,8 @@ from torch import nn
 
 from robustbench_nas.data.built_in.downloads import MNIST
 from robustbench_nas.grids.grid import load_grid
-from robustbench_nas.planning import speed
-from robustbench_nas.planning.estimate import estimate_seconds
+from robustbench_nas.planning.cost import speed
+from robustbench_nas.planning.cost.estimate import estimate_seconds
 from robustbench_nas.planning.plan import make_plan
 
 

@@ -8,7 +8,7 @@ from rich.console import Console
 from robustbench_nas.core.genotype import Cell, Edge, Genotype
 from robustbench_nas.core.manifest import Manifest, PlannedStage, Row, SeedRun, Table
 from robustbench_nas.core.records import Environment, Failure, Record
-from robustbench_nas.core.results import Caveat, ModelResult, Outcome, SearchResult
+from robustbench_nas.core.results import ModelResult, Outcome, ResultWarning, SearchResult
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.core.values import digest
 from robustbench_nas.reporting.report import load_report, write_report
@@ -135,7 +135,7 @@ def paper_like(root, seeds):
     """The built-in grid's four tables, with arbitrary outcomes."""
     run = FakeRun(root, images=360)
     stream = random.Random(0)
-    short = [Caveat(code="short-reach", message="10 steps of 0.01 can't reach ε 0.3.")]
+    short = [ResultWarning(code="short-reach", message="10 steps of 0.01 can't reach ε 0.3.")]
 
     def seed(columns, level):
         return {

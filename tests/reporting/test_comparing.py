@@ -103,7 +103,7 @@ def test_a_users_published_rows_are_kept_in_the_run_and_none_of_their_figures_is
 
 
 @pytest.mark.parametrize(
-    ("text", "cure"),
+    ("text", "hint"),
     [
         (QUOTED.replace("90", "0.9").replace("61.5", "0.6").replace("55.25", "0.5"), "in percent"),
         (QUOTED.replace('network = "Theirs"', ""), "at row 1 network: Field required"),
@@ -113,10 +113,10 @@ def test_a_users_published_rows_are_kept_in_the_run_and_none_of_their_figures_is
         (QUOTED.replace("8/255", "8"), "Did you mean 8/255"),
     ],
 )
-def test_a_faulty_file_of_published_rows_is_refused_with_its_cause(tmp_path, text, cure):
+def test_a_faulty_file_of_published_rows_is_refused_with_its_cause(tmp_path, text, hint):
     (tmp_path / "theirs.toml").write_text(text)
     (tmp_path / "grid.toml").write_text(f'tables.t.published = "theirs.toml"\n{TINY_GRID}')
-    with pytest.raises(rb.InputError, match=cure):
+    with pytest.raises(rb.InputError, match=hint):
         load_grid(str(tmp_path / "grid.toml"))
 
 

@@ -10,7 +10,7 @@ from markdown_it import MarkdownIt
 from rich.cells import cell_len
 
 from robustbench_nas.core.records import Failure
-from robustbench_nas.core.results import Caveat, ModelResult
+from robustbench_nas.core.results import ModelResult, ResultWarning
 from tests.reporting.runs import FakeRun, paper_like, span
 
 NAMES = [
@@ -43,7 +43,7 @@ class Page(HTMLParser):
 @pytest.fixture
 def awkward(run):
     everything = " ".join(NAMES) + ' "\x1b[2J\r\n\nend'
-    warned = ModelResult(parameters=1, warnings=[Caveat(code=everything, message=everything)])
+    warned = ModelResult(parameters=1, warnings=[ResultWarning(code=everything, message=everything)])
     rows = [run.row(name, {NAMES[index]: span(50)}, defense=name) for index, name in enumerate(NAMES)]
     rows.append(run.row(everything, {"model": warned, "A": Failure(cause="error", message=everything)}))
     run.table(*rows, title=everything)

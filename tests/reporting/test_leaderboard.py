@@ -1,7 +1,7 @@
 import re
 
 from robustbench_nas.core.records import Failure
-from robustbench_nas.core.results import Caveat, Epoch, ModelResult
+from robustbench_nas.core.results import Epoch, ModelResult, ResultWarning
 from tests.reporting.runs import span
 
 DIVERGED = Failure(cause="diverged", message="the loss is NaN")
@@ -75,12 +75,12 @@ def test_only_seeds_that_faced_every_attack_count(run):
 
 
 def test_warnings_from_every_stage_reach_the_entry(run):
-    def caveat(code):
-        return [Caveat(code=code, message=f"about {code}")]
+    def warning(code):
+        return [ResultWarning(code=code, message=f"about {code}")]
 
     seed = {
-        "model": ModelResult(parameters=1, warnings=caveat("collapse")),
-        "PGD": run.outcome(span(90), "iterative", caveat("nan")),
+        "model": ModelResult(parameters=1, warnings=warning("collapse")),
+        "PGD": run.outcome(span(90), "iterative", warning("nan")),
     }
     run.table(run.row("net", seed), name="first")
     run.table(run.row("net", {"FGSM": run.outcome(span(40), "one-step")}), name="second")

@@ -2,7 +2,7 @@ import re
 from xml.etree import ElementTree
 
 from robustbench_nas.core.manifest import SweepPoint
-from robustbench_nas.core.results import Caveat, Epoch, ModelResult, SearchResult, Trial
+from robustbench_nas.core.results import Epoch, ModelResult, ResultWarning, SearchResult, Trial
 from robustbench_nas.reporting.plots.accuracy import sweep_curves
 from robustbench_nas.reporting.plots.progress import options_in_play
 from tests.reporting.runs import GENOTYPE, span
@@ -47,7 +47,7 @@ def swept(row, value):
 
 
 def test_curves_mark_doubtful_points_and_never_join_two_rows(run):
-    short = run.outcome(span(80), warnings=[Caveat(code="short-reach", message="Too short.")])
+    short = run.outcome(span(80), warnings=[ResultWarning(code="short-reach", message="Too short.")])
     rows = [
         swept(run.row(f"net{index}", {"A": result}), 1 + index // 2).model_copy(update={"network": "net"})
         for index, result in enumerate([short, span(10), span(70), span(5)])

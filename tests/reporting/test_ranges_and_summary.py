@@ -8,7 +8,7 @@ from rich.console import Console
 from robustbench_nas.core import uncertainty
 from robustbench_nas.core.manifest import SweepPoint
 from robustbench_nas.core.records import Failure
-from robustbench_nas.core.results import Caveat, ModelResult
+from robustbench_nas.core.results import ModelResult, ResultWarning
 from robustbench_nas.core.uncertainty import Sample, rank_ranges
 from robustbench_nas.reporting.formats.latex import as_latex
 from robustbench_nas.reporting.tables.layouts import text_table
@@ -77,7 +77,7 @@ def test_a_long_latex_table_has_one_label_and_its_caption_stays_text(run):
 
 def test_the_summary_fits_a_screen_and_hides_no_doubt_about_the_rows_it_leaves_out(tmp_path):
     run = paper_like(tmp_path, seeds=1)
-    warned = ModelResult(parameters=1, warnings=[Caveat(code="collapse", message="A long story.")])
+    warned = ModelResult(parameters=1, warnings=[ResultWarning(code="collapse", message="A long story.")])
     last = run.row("last", {"model": warned, "A": Failure(cause="diverged", message="NaN")}, eps=0.9)
     run.table(*(run.row("net", {"A": span(9)}, eps=step / 100) for step in range(1, 9)), last, name="more")
     report, console = run.report(reduced="One epoch."), Console(file=io.StringIO(), width=100)

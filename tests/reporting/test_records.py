@@ -5,14 +5,14 @@ import pandas as pd
 import pytest
 
 from robustbench_nas.core.records import Environment, Failure
-from robustbench_nas.core.results import Caveat, ModelResult
+from robustbench_nas.core.results import ModelResult, ResultWarning
 from tests.reporting.runs import paper_like, span
 from tests.reporting.test_robustbench import autoattack, exported
 
 
 @pytest.fixture
 def two_seeds(run):
-    warned = ModelResult(parameters=1, warnings=[Caveat(code="collapse", message="It collapsed.")])
+    warned = ModelResult(parameters=1, warnings=[ResultWarning(code="collapse", message="It collapsed.")])
     first = {"clean": span(90), "A": span(60), "B": span(10, 80)}
     second = {"model": warned, "clean": span(80), "A": span(30), "B": span(20)}
     run.table(run.row("net", first, second, seeds=[7, 3]))

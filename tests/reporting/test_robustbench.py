@@ -30,10 +30,10 @@ def test_only_the_white_box_original_fills_the_autoattack_field(run):
 def test_a_seed_is_one_model_and_an_unfinished_one_is_refused(run):
     run.table(run.row("net", {"A": autoattack(span(10))}, {"A": autoattack(span(30))}, {"A": None}))
     assert json.loads(exported(run, "--row", "Net+PGD", "--seed", 1).out)["reported"] == "30.00"
-    for flags, cure in [
+    for flags, hint in [
         (["--row=other"], "1  net + pgd"),
         (["--row=1", "--seed=2"], "again"),
         (["--row=1", "--seed=3"], "0 to 2"),
     ]:
         result = exported(run, *flags)
-        assert (result.code, cure in result.err) == (2, True)
+        assert (result.code, hint in result.err) == (2, True)

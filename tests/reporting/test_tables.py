@@ -8,7 +8,7 @@ import pytest
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.published import load_published
 from robustbench_nas.core.records import Environment, Failure
-from robustbench_nas.core.results import Caveat, ModelResult, SearchResult
+from robustbench_nas.core.results import ModelResult, ResultWarning, SearchResult
 from robustbench_nas.core.shipped import built_in_grids, published_tables
 from robustbench_nas.grids.grid import load_grid
 from tests.reporting.runs import GENOTYPE, FakeRun, span
@@ -120,7 +120,7 @@ def test_the_cross_names_rows_with_fewer_attacks_and_never_calls_clean_accuracy_
 
 def test_thirty_rows_that_share_a_warning_get_one_note(run):
     def seed(index):
-        warning = Caveat(code="near-chance", message=f"Rewards stayed at {index}.")
+        warning = ResultWarning(code="near-chance", message=f"Rewards stayed at {index}.")
         return {"search": SearchResult(genotype=GENOTYPE, trials=(), distinct_networks=1, warnings=[warning])}
 
     run.table(

@@ -2,14 +2,14 @@
 
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.data.datasets import resolve_dataset
-from robustbench_nas.planning.inputs import Inputs
+from robustbench_nas.planning.resolving.inputs import Inputs
 from robustbench_nas.plugins.components import resolve
-from robustbench_nas.stages.judging import Context
+from robustbench_nas.stages.evaluating import Context
 from robustbench_nas.stages.searching import search_stage
 from robustbench_nas.stages.specs import SearchSpec
 from robustbench_nas.store.run_folder import RunFolder
 from robustbench_nas.store.stage_folder import StageFolder
-from robustbench_nas.training.checkpoints import Checkpoints
+from robustbench_nas.training.loop.checkpoints import Checkpoints
 
 
 def shared_search(folder, strategy, settings, device, seed=0, progress=lambda _: None, cap=None, interval=0):

@@ -12,8 +12,8 @@ from robustbench_nas.searching.scorers.supernet import Supernet
 from robustbench_nas.searching.settings import SearchSettings
 from robustbench_nas.searching.size_cap import SizeCap
 from robustbench_nas.searching.spaces.cells import CellSpace
-from robustbench_nas.training.checkpoints import Checkpoints
-from robustbench_nas.training.examples import Examples
+from robustbench_nas.training.loop.checkpoints import Checkpoints
+from robustbench_nas.training.loop.examples import Examples
 from robustbench_nas.training.trainer import Trainer
 from tests.search.shared import shared_search
 

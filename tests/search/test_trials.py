@@ -17,7 +17,7 @@ import robustbench_nas as rb
 from robustbench_nas.core.errors import PluginError
 from robustbench_nas.core.uncertainty import Sample
 from robustbench_nas.plugins.components import resolve
-from robustbench_nas.searching.loop import Judge, Search, Unjudged
+from robustbench_nas.searching.loop import Search, TrialScorer, Unscored
 from robustbench_nas.searching.scorers.protocol import squashed
 from robustbench_nas.searching.settings import SearchSettings
 from robustbench_nas.searching.spaces.opening import open_space
@@ -25,7 +25,7 @@ from robustbench_nas.store.claims import claim
 from robustbench_nas.store.run_folder import RunFolder
 from robustbench_nas.store.status import read_status
 from robustbench_nas.strategies.driver import CheckedStrategy, start_strategy
-from robustbench_nas.training.held_out import Answers, HeldOutCheck
+from robustbench_nas.training.validation.held_out import Answers, HeldOutCheck
 from tests.command import rbnas
 from tests.training.helpers import DIGITS
 
@@ -33,7 +33,7 @@ PLUGINS = Path(__file__).with_name("plugins.py")
 DARTS = open_space(resolve("spaces", "darts:nodes=2"), SearchSettings(), DIGITS.info)
 
 
-class Judged(Judge):
+class Judged(TrialScorer):
     def __init__(self, seed, rewards):
         super().__init__(DARTS, seed)
         self.rewards = rewards
@@ -51,7 +51,7 @@ def rounds_of(strategy, trials, finalists=()):
     judged, rounds = {}, []
     start = partial(start_strategy, resolve("strategies", strategy), DARTS.choices, trials, 0)
     search = Search(start, Judged(0, lambda *trial: judged.get(trial)), finalists)
-    while isinstance(outcome := search.run(), Unjudged):
+    while isinstance(outcome := search.run(), Unscored):
         rounds.append(outcome)
         judged |= {(one, outcome.rung): merit(one, outcome.rung) for one in outcome.genotypes}
     return outcome[0], rounds

@@ -10,7 +10,7 @@ from robustbench_nas.data.datasets import open_dataset, resolve_dataset
 from robustbench_nas.grids.schema import Block
 from robustbench_nas.models.building import build_model
 from robustbench_nas.models.zoo.published import SIX_CELLS
-from robustbench_nas.planning.names import resolve_block
+from robustbench_nas.planning.resolving.names import resolve_block
 from robustbench_nas.stages.inputs import open_given
 from robustbench_nas.stages.specs import GivenModel
 from robustbench_nas.store.stage_folder import StageFolder

@@ -17,7 +17,7 @@ from robustbench_nas.stages.specs import DataRef, EpochSpec, TrainSpec
 from robustbench_nas.stages.training_files import training_files
 from robustbench_nas.store.atomic import write_atomically
 from robustbench_nas.store.run_folder import RunFolder
-from robustbench_nas.training.final import FinalTraining
+from robustbench_nas.training.loop.final import FinalTraining
 from robustbench_nas.training.settings import TrainSettings
 from tests.training.helpers import DIGITS, IMAGES, QUICK, THREAT
 

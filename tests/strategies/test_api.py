@@ -88,6 +88,6 @@ def test_the_best_option_tried_is_recommended(name, budget):
         ({"reward": lambda _: np.ones(2)}, "one number"),
     ],
 )
-def test_bad_input_names_the_cure(arguments, message):
+def test_bad_input_names_the_hint(arguments, message):
     with pytest.raises(rb.InputError, match=message):
         rb.optimize(**{"strategy": "abandit", "choices": [3, 3], "reward": share_of_ones} | arguments)

@@ -98,6 +98,6 @@ def test_json_stands_alone_and_a_seeds_result_does_not_depend_on_the_others():
         (["--budget", "5000"], "at most 1000 trials"),
     ],
 )
-def test_bad_arguments_name_the_cure(arguments, message):
+def test_bad_arguments_name_the_hint(arguments, message):
     with pytest.raises(InputError, match=message):
         invoke(*arguments)

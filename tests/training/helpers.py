@@ -7,9 +7,9 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.data.datasets import open_dataset, resolve_dataset
 from robustbench_nas.plugins.components import resolve
-from robustbench_nas.training.checkpoints import Checkpoints
-from robustbench_nas.training.examples import Examples
-from robustbench_nas.training.final import train
+from robustbench_nas.training.loop.checkpoints import Checkpoints
+from robustbench_nas.training.loop.examples import Examples
+from robustbench_nas.training.loop.final import train
 from robustbench_nas.training.settings import TrainSettings
 from robustbench_nas.training.trainer import Trainer
 

@@ -20,9 +20,9 @@ from robustbench_nas.grids.grid import load_grid
 from robustbench_nas.grids.reading import read_overrides
 from robustbench_nas.models.traits import NetworkTraits, network_traits
 from robustbench_nas.planning.plan import make_plan
-from robustbench_nas.training.batches import BatchSource
-from robustbench_nas.training.defaults import for_training
-from robustbench_nas.training.examples import Examples
+from robustbench_nas.training.choosing.defaults import for_training
+from robustbench_nas.training.loop.batches import BatchSource
+from robustbench_nas.training.loop.examples import Examples
 from robustbench_nas.training.settings import TrainSettings
 from tests.command import rbnas
 from tests.training.helpers import CPU, IMAGES, THREAT, small_network

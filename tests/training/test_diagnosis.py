@@ -8,8 +8,8 @@ from torch import nn
 
 from robustbench_nas.data.images import TensorImages
 from robustbench_nas.defenses import trades
-from robustbench_nas.training.diagnosis import for_another_epoch
-from robustbench_nas.training.held_out import HeldOutCheck
+from robustbench_nas.training.validation.diagnosis import for_another_epoch
+from robustbench_nas.training.validation.held_out import HeldOutCheck
 from tests.training.helpers import codes, stop, trained
 
 LABELS = torch.arange(80) % 2

@@ -7,8 +7,8 @@ import torch
 import robustbench_nas as rb
 from robustbench_nas import InputError
 from robustbench_nas.data.reading.extra_images import ExtraImages
-from robustbench_nas.training.batches import BatchSource
-from robustbench_nas.training.examples import Examples
+from robustbench_nas.training.loop.batches import BatchSource
+from robustbench_nas.training.loop.examples import Examples
 from robustbench_nas.training.settings import TrainSettings
 from tests.training.helpers import CPU, DIGITS, IMAGES
 

@@ -11,8 +11,8 @@ import robustbench_nas as rb
 from robustbench_nas.data.built_in.digits import Digits
 from robustbench_nas.defenses.adversarial import FGSMRandomStart
 from robustbench_nas.models.zoo.fastnet import fastnet, side_by_side
-from robustbench_nas.training.muon import Muon, orthogonalised
 from robustbench_nas.training.recipes.fast import fast
+from robustbench_nas.training.step.muon import Muon, orthogonalised
 
 
 @pytest.mark.parametrize("shape", [(3, 32, 32), (1, 28, 28), (1, 8, 12), (2, 4, 4)])

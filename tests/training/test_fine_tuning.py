@@ -10,7 +10,7 @@ from torch.nn import functional as F
 import robustbench_nas as rb
 from robustbench_nas.grids.schema import Block
 from robustbench_nas.models.traits import bears_marks_of_training
-from robustbench_nas.planning.names import resolve_block
+from robustbench_nas.planning.resolving.names import resolve_block
 from tests.training.helpers import IMAGES
 
 X, Y = 1 - 0.5 * IMAGES.batch(torch.arange(600), "cpu"), IMAGES.labels[:600]

@@ -14,10 +14,10 @@ from torch.nn import functional as F
 import robustbench_nas as rb
 from robustbench_nas.data.datasets import resolve_dataset
 from robustbench_nas.data.reading.extra_images import ExtraImages
-from robustbench_nas.planning.inputs import Inputs
+from robustbench_nas.planning.resolving.inputs import Inputs
 from robustbench_nas.plugins.objects import named
 from robustbench_nas.stages.inputs import open_data
-from robustbench_nas.training.defense_state import parameters_to_train
+from robustbench_nas.training.step.defense_state import parameters_to_train
 from tests.training.helpers import DIGITS, IMAGES, trainer_of
 
 X, Y = IMAGES.batch(torch.arange(400), "cpu"), IMAGES.labels[:400]

@@ -52,7 +52,7 @@ def test_a_schedule_is_torchs(settings, torchs):
 
 
 @pytest.mark.parametrize(
-    ("settings", "cure"),
+    ("settings", "hint"),
     [
         ({"milestones": [100, 150]}, '"100/EPOCHS"'),
         ({"awp_from": 10}, '"10/EPOCHS"'),
@@ -61,8 +61,8 @@ def test_a_schedule_is_torchs(settings, torchs):
         ({"extra_images": "more.npz"}, "extra_share"),
     ],
 )
-def test_a_setting_that_cannot_be_meant_is_refused_with_its_cure(settings, cure):
-    with pytest.raises(ValidationError, match=cure):
+def test_a_setting_that_cannot_be_meant_is_refused_with_its_hint(settings, hint):
+    with pytest.raises(ValidationError, match=hint):
         TrainSettings(**settings)
 
 

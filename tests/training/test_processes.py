@@ -26,7 +26,7 @@ from robustbench_nas.plugins.registry import available
 from robustbench_nas.runtime.process_group import current_group, joined, open_rendezvous
 from robustbench_nas.store.run_folder import RunFolder
 from robustbench_nas.testing import check_defense
-from robustbench_nas.training.synchronised import Synchronised
+from robustbench_nas.training.step.synchronised import Synchronised
 from tests.execution.fakes import wait_until
 from tests.training.helpers import IMAGES, THREAT, small_network, stop, trained, trainer_of
 

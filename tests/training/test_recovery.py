@@ -7,12 +7,12 @@ from torch import nn
 
 import robustbench_nas as rb
 from robustbench_nas.core.results import Epoch
-from robustbench_nas.training import final, recovery
-from robustbench_nas.training.diagnosis import overfitting
-from robustbench_nas.training.held_out import Answers, HeldOutCheck
-from robustbench_nas.training.history import History
-from robustbench_nas.training.review import Review, Reviewer, Robustness
+from robustbench_nas.training.loop import final, recovery
+from robustbench_nas.training.loop.history import History
 from robustbench_nas.training.trainer import Trainer
+from robustbench_nas.training.validation.diagnosis import overfitting
+from robustbench_nas.training.validation.held_out import Answers, HeldOutCheck
+from robustbench_nas.training.validation.review import Review, Reviewer, Robustness
 from tests.command import rbnas
 from tests.training.helpers import IMAGES, codes, trained
 

@@ -7,9 +7,9 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from robustbench_nas.runtime.process_group import ProcessGroup
-from robustbench_nas.training.batches import Batch
-from robustbench_nas.training.optimizers import SGD
-from robustbench_nas.training.shards import shard_of
+from robustbench_nas.training.loop.batches import Batch
+from robustbench_nas.training.step.optimizers import SGD
+from robustbench_nas.training.step.shards import shard_of
 from tests.training.helpers import IMAGES, small_network, trainer_of
 
 

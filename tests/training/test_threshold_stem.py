@@ -7,8 +7,8 @@ from torch import nn
 
 import robustbench_nas as rb
 from robustbench_nas.core.errors import InputError
+from robustbench_nas.training.choosing.threshold_stem import threshold_stem
 from robustbench_nas.training.settings import TrainSettings
-from robustbench_nas.training.threshold_stem import threshold_stem
 from tests.training.helpers import small_network, stop, trained
 
 

@@ -10,10 +10,10 @@ from robustbench_nas.core.errors import DivergedError
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.data.images import TensorImages
 from robustbench_nas.plugins.objects import named
-from robustbench_nas.training.batches import even_batches
-from robustbench_nas.training.held_out import HeldOutCheck
+from robustbench_nas.training.loop.batches import even_batches
 from robustbench_nas.training.settings import LoopSettings
-from robustbench_nas.training.weight_perturbation import worsened
+from robustbench_nas.training.step.weight_perturbation import worsened
+from robustbench_nas.training.validation.held_out import HeldOutCheck
 from tests.training.helpers import after_each_step, small_network, stop, trained, trainer_of
 
 

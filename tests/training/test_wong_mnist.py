@@ -10,7 +10,7 @@ import robustbench_nas as rb
 from robustbench_nas.attacks.randomness import ImageGenerator
 from robustbench_nas.grids.recipes import recipe_keys
 from robustbench_nas.plugins.components import resolve
-from robustbench_nas.training.examples import Examples
+from robustbench_nas.training.loop.examples import Examples
 from robustbench_nas.training.settings import TrainSettings
 from robustbench_nas.training.trainer import Trainer
 from tests.training.helpers import CPU, IMAGES

@@ -13,13 +13,13 @@ from robustbench_nas.attacks.adapters.common import (
     fall_back_to_margins,
     without_nan,
 )
-from robustbench_nas.attacks.gradient import reach_caveats
+from robustbench_nas.attacks.gradient import reach_warnings
 from robustbench_nas.attacks.randomness import ImageGenerator
-from robustbench_nas.core.caveats import Code
 from robustbench_nas.core.errors import InputError, PluginError, suggest
-from robustbench_nas.core.results import AttackFamily, Caveat
+from robustbench_nas.core.results import AttackFamily, ResultWarning
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.core.values import derive_seed
+from robustbench_nas.core.warning_codes import Code
 
 _BUDGETS = ("eps", "max_epsilon")
 _SET_BY_RBNAS = {"model", "norm", "seed", *_BUDGETS}
@@ -81,7 +81,7 @@ class Torchattacks:
     def _steps(self) -> int:
         return self._options.get("steps", self._defaults.get("steps", 1))
 
-    def caveats(self, threat: ThreatModel) -> list[Caveat]:
+    def warnings_about(self, threat: ThreatModel) -> list[ResultWarning]:
         if self._budget is None:
             message = (
                 f"torchattacks' {self._name} knows no eps. Its images were projected into the ball, which "
@@ -95,7 +95,7 @@ class Torchattacks:
             raise InputError(
                 f"torchattacks:{self._name} works in {own_norm} alone, but the norm is {threat.norm}."
             )
-        return reach_caveats(self._steps, self._options.get("alpha"), threat)
+        return reach_warnings(self._steps, self._options.get("alpha"), threat)
 
     def __call__(
         self, model: nn.Module, x: Tensor, y: Tensor, threat: ThreatModel, generator: ImageGenerator

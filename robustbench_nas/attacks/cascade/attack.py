@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from robustbench_nas.attacks.best_iterate import is_random
 from robustbench_nas.attacks.cascade.margins import PoolMargins
-from robustbench_nas.attacks.gradient_faults import FAULTY_SHARE
+from robustbench_nas.attacks.gradient_faults import FAULTY_FRACTION
 from robustbench_nas.attacks.protocol import Findings, Pool
 from robustbench_nas.attacks.randomness import ImageGenerator
 from robustbench_nas.attacks.square import small_areas
@@ -25,12 +25,12 @@ _CLIMBS = ((20, 0.5), (100, 0.1))  # steps, and the pairs per surviving image th
 _RESTARTS = (30, 0.1)
 _APPROACHES = (50, 0.25)
 _REFINE_QUERIES = 250
-_REFINE_SHARE = 0.25
+_REFINE_FRACTION = 0.25
 _WIDENING = 8  # each image that Square breaks earns this many others a place in its next rounds
 _SQUARE_QUERIES = 5000
 _CONTROLS = 16
 _TRIAL_QUERIES = 28
-_NOTABLE_GAIN = 0.02  # as a share of what gradients gained on the image
+_NOTABLE_GAIN = 0.02  # as a fraction of what gradients gained on the image
 _RETRY_STEPS, _RETRIED_CLASSES = 60, 2
 _REACH = 1.5  # times the largest gain seen
 _ROUNDS, _ROUNDS_IF_RANDOM = 10, 2
@@ -62,7 +62,7 @@ class Cascade:
         self._survey(margins)
         pool.progress(0.4)
         blind = margins.without_gradient()
-        faulty = len(blind) > max(1, FAULTY_SHARE * len(pool.x))
+        faulty = len(blind) > max(1, FAULTY_FRACTION * len(pool.x))
         self._use_gradients(margins)
         pool.progress(0.6)
         if is_random(pool.model) and not faulty:
@@ -90,7 +90,7 @@ class Cascade:
                 break
 
     def _use_gradients(self, margins: PoolMargins) -> None:
-        def sweep(move: Callable[[Tensor, int], None], steps: int, share: float) -> bool:
+        def sweep(move: Callable[[Tensor, int], None], steps: int, fraction: float) -> bool:
             pairs = margins.closest_pairs()
             return _sweep(
                 margins,
@@ -98,7 +98,7 @@ class Cascade:
                 margins.rows_of(pairs),
                 score=lambda group: margins.pair_scores[group],
                 move=lambda group: move(group, self._scaled(steps)),
-                hope=int(share * _left(margins)),
+                hope=int(fraction * _left(margins)),
             )
 
         if margins.pool.threat.norm == "l2":
@@ -117,7 +117,7 @@ class Cascade:
 
     def _refine(self, margins: PoolMargins, broken_by_square: int, idle: int) -> bool:
         rows = margins.closest_images()
-        hope = int(_REFINE_SHARE * len(rows) / 2**idle)
+        hope = int(_REFINE_FRACTION * len(rows) / 2**idle)
         return _sweep(
             margins,
             rows,

@@ -13,7 +13,7 @@ from robustbench_nas.attacks.losses import log_odds
 from robustbench_nas.attacks.protocol import Pool
 
 _MEASURED_PASSES = 4
-_NOISE_LEFT = 0.1  # The variance of an averaged gradient, as a share of the true gradient's square.
+_NOISE_LEFT = 0.1  # The variance of an averaged gradient, as a fraction of the true gradient's square.
 _FEWEST, _MOST = 2, 32
 _ROUGH_SAVING = 4
 

@@ -18,7 +18,7 @@ _POLISH_STEPS, _POLISH_RATE = 30, 0.5
 _RESTARTS, _RESTART_STEPS = 6, 30
 _QUERIES, _SQUARE_ROUNDS = 140, 16
 _CONTROLS = 24
-_GAIN = 0.0015  # A distance that falls by a smaller share has stood still.
+_GAIN = 0.0015  # A distance that falls by a smaller fraction has stood still.
 _COMMON = 0.12
 
 

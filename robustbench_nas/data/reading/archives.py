@@ -16,7 +16,7 @@ from torch import Tensor
 
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.paths import user_path
-from robustbench_nas.core.results import Caveat
+from robustbench_nas.core.results import ResultWarning
 from robustbench_nas.core.values import Count, Whole
 from robustbench_nas.data.checking import as_tensor, channels_first, checked_images, images_from
 from robustbench_nas.data.images import Images, TensorImages
@@ -71,7 +71,7 @@ class Npz:
         self._path = path
         pairs = _pairs_at(path, user_path(label_file, path.parent) if label_file else None)
         self._splits: dict[str, Images] = {}
-        warnings: list[Caveat] = []
+        warnings: list[ResultWarning] = []
         try:
             if bits is None and (deep := [x for x, _ in pairs.values() if _is_deep(x) and x.size]):
                 bits, warnings = guess_bits(max(int(pixels.max()) for pixels in deep))

@@ -7,9 +7,9 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Literal
 
-from robustbench_nas.core.caveats import Code
 from robustbench_nas.core.errors import InputError, suggest
-from robustbench_nas.core.results import Caveat
+from robustbench_nas.core.results import ResultWarning
+from robustbench_nas.core.warning_codes import Code
 from robustbench_nas.data.reading.described import MOST_CLASSES
 from robustbench_nas.data.reading.label_files import WORDNET_ID, read_lines
 
@@ -34,7 +34,7 @@ class ClassLabels:
     label_of: dict[str, int]
     """The label of each name, without the names that the rule has no class for."""
     classes: int
-    warnings: list[Caveat] = field(default_factory=list)
+    warnings: list[ResultWarning] = field(default_factory=list)
     unknown_order: str = ""
     """If the classes could be meant in another order, this says so and names the choice."""
 

@@ -10,7 +10,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
 from robustbench_nas.core.errors import InputError
-from robustbench_nas.core.results import Caveat
+from robustbench_nas.core.results import ResultWarning
 from robustbench_nas.data.reading.pixels import (
     Background,
     guess_bits,
@@ -113,7 +113,7 @@ def choose_decoder(
     bits: int | None,
     background: Background | None,
     interpolation: Interpolation,
-) -> tuple[Decoder, list[Caveat]]:
+) -> tuple[Decoder, list[ResultWarning]]:
     """Whatever the user has left open is resolved from an even sample of `files`."""
     decoder = Decoder(3, 0, 0, None, upright, background=background, interpolation=interpolation)
     sizes, modes, brightest = set(), set(), []

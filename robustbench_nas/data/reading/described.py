@@ -4,10 +4,10 @@ from dataclasses import dataclass, field
 
 import torch
 
-from robustbench_nas.core.caveats import Code
 from robustbench_nas.core.data_info import DataInfo
 from robustbench_nas.core.errors import InputError
-from robustbench_nas.core.results import Caveat
+from robustbench_nas.core.results import ResultWarning
+from robustbench_nas.core.warning_codes import Code
 from robustbench_nas.data.images import Images
 
 _SAMPLE = 128
@@ -20,7 +20,7 @@ _DARK = 1 / 15
 class Reading:
     """How a user's files were understood. It matters for a model that was trained elsewhere."""
 
-    warnings: list[Caveat] = field(default_factory=list)
+    warnings: list[ResultWarning] = field(default_factory=list)
     hints: dict[int, str] = field(default_factory=dict)
     """The advice that makes the data fit a model, by that model's number of classes."""
     takes_classes: bool = False
@@ -34,7 +34,7 @@ class Reading:
     unknown_order: str = ""
     """Why a model that has no names for its classes cannot be evaluated on it, if that is so."""
 
-    def cure(self, model_classes: int, info: DataInfo) -> str:
+    def hint(self, model_classes: int, info: DataInfo) -> str:
         if model_classes in self.hints or model_classes <= info.classes or not self.takes_classes:
             return self.hints.get(model_classes, "")
         hint = f"If the data only lacks the last classes, add :classes={model_classes} to its path."
@@ -71,7 +71,7 @@ def describe(name: str, images: Images, *, classes_found: int, classes: int | No
     )
 
 
-def darkness(images: Images) -> list[Caveat]:
+def darkness(images: Images) -> list[ResultWarning]:
     """Warns of images so dark that they were probably scaled twice, or have fewer bits than their files."""
     # The first image is seldom so dark, and then no more of them are decoded.
     if images.batch(torch.arange(1), "cpu").max() >= _DARK or (highest := _sample(images).max()) >= _DARK:

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from robustbench_nas.core.caveats import Code
 from robustbench_nas.core.errors import InputError
-from robustbench_nas.core.results import Caveat
+from robustbench_nas.core.results import ResultWarning
+from robustbench_nas.core.warning_codes import Code
 from robustbench_nas.data.reading import label_files
 from robustbench_nas.data.reading.class_names import whole_number
 from robustbench_nas.data.reading.image_names import ALL_SPLIT_NAMES, SPLIT_NAMES, ImageNames
@@ -54,7 +54,7 @@ class Layout:
     finds_tables: bool = True
     splits: dict[str, Classes] = field(init=False)
     has_label_file: bool = field(init=False, default=False)
-    warnings: list[Caveat] = field(init=False, default_factory=list)
+    warnings: list[ResultWarning] = field(init=False, default_factory=list)
     unread: str = field(init=False, default="")
     """Why a text file beside the images was not taken for their labels."""
     _is_file_used: bool = field(init=False, default=False)

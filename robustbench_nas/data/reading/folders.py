@@ -8,7 +8,7 @@ from pydantic import Field
 
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.paths import user_path
-from robustbench_nas.core.values import Count, Share, Whole
+from robustbench_nas.core.values import Count, Fraction, Whole
 from robustbench_nas.data.files import FileImages
 from robustbench_nas.data.images import Images
 from robustbench_nas.data.reading.class_names import (
@@ -31,7 +31,7 @@ from robustbench_nas.data.reading.pixels import BackgroundOption, BitsOption
 from robustbench_nas.data.splits import hold_out, interleaved
 
 Side = Annotated[Count, Field(le=4096)]
-TestFraction = Annotated[Share, Field(gt=0, lt=1)]
+TestFraction = Annotated[Fraction, Field(gt=0, lt=1)]
 
 
 class ImageFolder:
@@ -42,7 +42,7 @@ class ImageFolder:
         path: Path,
         *,
         size: Side | None = None,
-        crop: Annotated[Share, Field(ge=0.1)] | None = None,
+        crop: Annotated[Fraction, Field(ge=0.1)] | None = None,
         channels: Literal[1, 3] | None = None,
         labels: Labelling = "auto",
         classes: Count | None = None,

@@ -5,10 +5,10 @@ from typing import Annotated, Literal
 import numpy as np
 from pydantic import Field
 
-from robustbench_nas.core.caveats import Code
 from robustbench_nas.core.errors import InputError
-from robustbench_nas.core.results import Caveat
+from robustbench_nas.core.results import ResultWarning
 from robustbench_nas.core.values import Count
+from robustbench_nas.core.warning_codes import Code
 
 Background = Literal["white", "black", "ignore"]
 BackgroundOption = Background | None
@@ -18,7 +18,7 @@ _FULL_DEPTH = 16
 _USUAL_DEPTHS = (8, 10, 12)
 
 
-def guess_bits(highest: int) -> tuple[int, list[Caveat]]:
+def guess_bits(highest: int) -> tuple[int, list[ResultWarning]]:
     """Finds how many of the 16 bits are in use. Cameras and scanners often fill only the lower ones."""
     if highest >= 2 ** (_FULL_DEPTH - 2):
         return _FULL_DEPTH, []

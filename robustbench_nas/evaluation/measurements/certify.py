@@ -11,14 +11,14 @@ from robustbench_nas.bounds.graph import Graph
 from robustbench_nas.bounds.proving import Prover
 from robustbench_nas.bounds.rule import NoBoundsError, failing_as_no_bounds
 from robustbench_nas.bounds.tracing import TRACED_IMAGES, trace
-from robustbench_nas.core.caveats import Code
 from robustbench_nas.core.errors import BrokenProofError
 from robustbench_nas.core.results import Measured, Outcome
 from robustbench_nas.core.text import counted
+from robustbench_nas.core.warning_codes import Code
 from robustbench_nas.evaluation.measurements.protocol import Finding, Job, Measurement
+from robustbench_nas.evaluation.model_under_test import sample_of
 from robustbench_nas.evaluation.pools import Columns, Part, by_pool
 from robustbench_nas.evaluation.session import Session
-from robustbench_nas.evaluation.subject import sample_of
 from robustbench_nas.models.classifier import Classifier
 from robustbench_nas.models.outputs import outputs_differ
 from robustbench_nas.models.repeatable import changed_by_a_call
@@ -36,7 +36,7 @@ class Certify(Measurement):
 
     def run(self, session: Session, job: Job) -> Finding:
         scope = f"{session.threat}, {counted(len(session.images), 'test image')}"
-        model = session.subject.model
+        model = session.tested.model
         assert isinstance(model, Classifier)
         try:
             graph = _graph(session, model)
@@ -68,7 +68,7 @@ def _graph(session: Session, model: Classifier) -> Graph:
     if model.converted:
         raise NoBoundsError(f"{model.converted}, and proofs are for float32. Give `model.float()`")
     images = model.fixed_batch or min(TRACED_IMAGES, session.batch.size)
-    x, traits = sample_of(session.images, session.device), session.subject.traits
+    x, traits = sample_of(session.images, session.device), session.tested.traits
     with model.as_given():
         if changed := changed_by_a_call(model, x[:images]):
             raise NoBoundsError(f"it is random or has a state, since each call changes {changed}")
@@ -103,10 +103,10 @@ def _in_pool(session: Session, graph: Graph, part: Part, batch_size: int) -> Col
 
 def _survives(session: Session, graph: Graph, x: Tensor, y: Tensor, generator: ImageGenerator) -> Tensor:
     """Returns whether the model itself is right at a corner of each ball, and after a short attack."""
-    subject, threat = session.subject, session.threat
+    tested, threat = session.tested, session.threat
     corner = threat.project(x + threat.eps * threat.steepest(generator.normal(*x.shape[1:])), x)
     with torch.enable_grad():
-        attacked = MarginPGD(steps=_ATTACK_STEPS)(subject, x, y, threat, generator)
+        attacked = MarginPGD(steps=_ATTACK_STEPS)(tested, x, y, threat, generator)
     answers = torch.stack([_check_the_graph(session, graph, point) for point in (corner, attacked)])
     return ((answers.argmax(2) == y) & ~answers.isnan().any(2)).all(0)
 
@@ -114,7 +114,7 @@ def _survives(session: Session, graph: Graph, x: Tensor, y: Tensor, generator: I
 @torch.no_grad()
 def _check_the_graph(session: Session, graph: Graph, x: Tensor) -> Tensor:
     """Returns the model's output, which must be the graph's. A graph shows only the recorded runs."""
-    expected, found = session.subject.model(x), graph.values(x)[-1]
+    expected, found = session.tested.model(x), graph.values(x)[-1]
     forms = found, found.softmax(1), found.log_softmax(1)
     if all(outputs_differ(expected, form, _ROUNDING) for form in forms):
         raise NoBoundsError("it takes other steps for some images, or batches, than those that were recorded")

@@ -9,8 +9,8 @@ from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.core.values import digest
 from robustbench_nas.data.reading.corruptions import SEVERITIES, Corruptions
 from robustbench_nas.evaluation.measurements.protocol import Finding, Job, Measurement
+from robustbench_nas.evaluation.model_under_test import nan_warnings
 from robustbench_nas.evaluation.session import Session
-from robustbench_nas.evaluation.subject import nan_caveats
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,5 +41,5 @@ class CommonCorruptions(Measurement):
             if job.saver and job.saver.due():
                 job.saver.save(state)
             job.progress(len(state["accuracy"]) / len(found.kinds))
-        warnings = nan_caveats(state["nans"], "corrupted")
+        warnings = nan_warnings(state["nans"], "corrupted")
         return Finding(figures.of_corruptions(state["accuracy"], state["images"], warnings), {})

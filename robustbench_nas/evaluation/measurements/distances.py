@@ -8,16 +8,16 @@ from robustbench_nas.attacks.nearest.search import PASSES, nearest_points
 from robustbench_nas.attacks.protocol import Pool
 from robustbench_nas.attacks.randomness import ImageGenerator
 from robustbench_nas.core import figures
-from robustbench_nas.core.caveats import Code
 from robustbench_nas.core.norms import NORMS
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.core.values import derive_seed
+from robustbench_nas.core.warning_codes import Code
 from robustbench_nas.evaluation.batching import image_shape
 from robustbench_nas.evaluation.measurements.protocol import Finding, Job, Measurement
+from robustbench_nas.evaluation.model_under_test import ModelUnderTest
 from robustbench_nas.evaluation.pools import Columns, Part, by_pool
 from robustbench_nas.evaluation.probes.inspection import inspect_in
 from robustbench_nas.evaluation.session import Session
-from robustbench_nas.evaluation.subject import Subject
 
 _USUAL_CHANGE = {"linf": 0.03, "l2": 0.02, "l1": 0.005}  # Of each pixel, on average.
 # A point on the very boundary may fall back by rounding, or by a random model's luck.
@@ -36,16 +36,16 @@ class Distances(Measurement):
         threat = session.threat
         usual = threat.size(torch.full((1, *image_shape(session.images)), _USUAL_CHANGE[threat.norm]))
         session = session.under(threat.with_eps(float(usual)))
-        target, caveats = session.target_for(self)
+        target, warnings = session.target_for(self)
         found = by_pool(session, partial(_in_pool, session, target), job.progress, job.saver)["distance"]
-        caveats += inspect_in(session).warnings
+        warnings += inspect_in(session).warnings
         if unbroken := int(found.isinf().sum()):
             message = f"No perturbation of any size was found for {unbroken} of the {len(found)} images."
-            caveats.append(Code.NO_DISTANCE(message))
-        return Finding(figures.of_distances(found.numpy(), threat.norm, caveats), {"distance": found})
+            warnings.append(Code.NO_DISTANCE(message))
+        return Finding(figures.of_distances(found.numpy(), threat.norm, warnings), {"distance": found})
 
 
-def _in_pool(session: Session, target: Subject, part: Part, batch_size: int) -> Columns:
+def _in_pool(session: Session, target: ModelUnderTest, part: Part, batch_size: int) -> Columns:
     rows = part.clean.correct.cpu().nonzero()[:, 0]
     found = torch.zeros(len(part.rows)).index_fill(0, rows, torch.inf)
     if not len(rows):
@@ -58,7 +58,7 @@ def _in_pool(session: Session, target: Subject, part: Part, batch_size: int) -> 
         if not waiting.any():
             break
         tried = (x + stretch * (points - x)).clamp(0, 1)[waiting]
-        correct = session.subject.verdicts(tried, y[waiting], batch_size).correct
+        correct = session.tested.verdicts(tried, y[waiting], batch_size).correct
         sizes[waiting] = (session.threat.size(tried - x[waiting]) + rounding).masked_fill(correct, torch.inf)
         waiting = waiting & sizes.isinf()
     return {"distance": found.index_copy(0, rows, sizes.cpu())}

@@ -9,16 +9,22 @@ from torch import Tensor
 
 from robustbench_nas.attacks.ascent import ascend
 from robustbench_nas.attacks.gradient import MarginPGD
-from robustbench_nas.attacks.gradient_faults import FAULTY_SHARE, gradient_faults
+from robustbench_nas.attacks.gradient_faults import FAULTY_FRACTION, gradient_faults
 from robustbench_nas.attacks.losses import margin
 from robustbench_nas.attacks.randomness import ImageGenerator
-from robustbench_nas.core.caveats import Code
-from robustbench_nas.core.results import Caveat, Outcome
+from robustbench_nas.core.results import Outcome, ResultWarning
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.core.values import derive_seed
-from robustbench_nas.evaluation.probes.mismatches import mismatch_caveats
+from robustbench_nas.core.warning_codes import Code
+from robustbench_nas.evaluation.model_under_test import (
+    VOTING_PASSES,
+    ModelUnderTest,
+    Traits,
+    nan_warnings,
+    noise_of,
+)
+from robustbench_nas.evaluation.probes.mismatches import mismatch_warnings
 from robustbench_nas.evaluation.session import Session
-from robustbench_nas.evaluation.subject import VOTING_PASSES, Subject, Traits, nan_caveats, noise_of
 
 _PROBED_IMAGES, _PROBED_STEPS = 32, 5
 _FEWEST_SCREENED, _SCREENED_FRACTION = 2, 1 / 16
@@ -61,9 +67,9 @@ class _Signs(NamedTuple):
 
 def inspect_in(session: Session) -> Outcome:
     """Finds which clean images the model classifies correctly, and adds the probes' warnings."""
-    clean, traits = session.clean, session.subject.traits
+    clean, traits = session.clean, session.tested.traits
     loaded = [
-        caveat for module in session.model.modules() for caveat in getattr(module, "rbnas_warnings", ())
+        warning for module in session.model.modules() for warning in getattr(module, "rbnas_warnings", ())
     ]
     flagged = {
         _RANDOM: traits.is_random,
@@ -72,13 +78,13 @@ def inspect_in(session: Session) -> Outcome:
         _STATEFUL: traits.remembers,
     }
     with session.seeded():
-        caveats = [
+        warnings = [
             *dict.fromkeys(loaded),
-            *_output_caveats(traits.possible_outputs),
-            *mismatch_caveats(session),
-            *_published_caveats(session),
-            *nan_caveats(int(clean.nan.sum()), "clean"),
-            *(caveat for caveat, found in flagged.items() if found),
+            *_output_warnings(traits.possible_outputs),
+            *mismatch_warnings(session),
+            *_published_warnings(session),
+            *nan_warnings(int(clean.nan.sum()), "clean"),
+            *(warning for warning, found in flagged.items() if found),
             *_probe(session),
         ]
     return Outcome(
@@ -86,12 +92,12 @@ def inspect_in(session: Session) -> Outcome:
         family="clean",
         images=len(session.images),
         correct=Outcome.pack(clean.correct.tolist()),
-        warnings=tuple(caveats),
+        warnings=tuple(warnings),
         noise=noise_of(clean.chance),
     )
 
 
-def _published_caveats(session: Session) -> list[Caveat]:
+def _published_warnings(session: Session) -> list[ResultWarning]:
     entry = next(
         filter(None, (vars(module).get("rbnas_published") for module in session.model.modules())), None
     )
@@ -110,7 +116,7 @@ def _published_caveats(session: Session) -> list[Caveat]:
     ]
 
 
-def _output_caveats(places: tuple[str, ...]) -> list[Caveat]:
+def _output_warnings(places: tuple[str, ...]) -> list[ResultWarning]:
     if len(places) < 2:
         return []
     message = (
@@ -120,7 +126,7 @@ def _output_caveats(places: tuple[str, ...]) -> list[Caveat]:
     return [Code.SEVERAL_OUTPUTS(message)]
 
 
-def _probe(session: Session) -> list[Caveat]:
+def _probe(session: Session) -> list[ResultWarning]:
     """Probes the first correctly classified images.
 
     On a CPU that could take longer than a short attack. So if their gradients are sound, the probes start
@@ -129,17 +135,17 @@ def _probe(session: Session) -> list[Caveat]:
     rows = session.clean.correct.nonzero()[:_PROBED_IMAGES, 0]
     if not len(rows):
         return []
-    fit, traits = session.batch.fit, session.subject.traits
+    fit, traits = session.batch.fit, session.tested.traits
     few = rows[: max(_FEWEST_SCREENED, int(_SCREENED_FRACTION * len(session.images)))]
     may_screen = session.device.type == "cpu" and len(few) < len(rows)
     if may_screen and not fit(partial(_has_faulty_gradients, session, rows[len(few) :])):
         signs = fit(partial(_signs, session, few, 1))
         is_faulty = (signs.zero | signs.nan).any()
         if signs.unbroken.all() and not is_faulty:  # More images would not say more.
-            return _caveats(traits, signs)
+            return _warnings(traits, signs)
         if not (torch.stack(signs[1:]).any() or signs.lead.max() > _SATURATED_LEAD):
             return []
-    return _caveats(traits, fit(partial(_signs, session, rows, _PROBED_STEPS)))
+    return _warnings(traits, fit(partial(_signs, session, rows, _PROBED_STEPS)))
 
 
 def _batches(
@@ -151,18 +157,18 @@ def _batches(
 
 
 def _has_faulty_gradients(session: Session, rows: Tensor, batch_size: int) -> bool:
-    faults = (gradient_faults(session.subject, *batch) for batch in _batches(session, rows, batch_size))
+    faults = (gradient_faults(session.tested, *batch) for batch in _batches(session, rows, batch_size))
     return any((zero | nan).any() for zero, nan in faults)
 
 
 def _signs(session: Session, rows: Tensor, steps: int, batch_size: int) -> _Signs:
-    subject = Subject(session.subject.model, session.subject.traits)
-    subject.drops_fooled = subject.may_drop_fooled(session.device)
-    batches = [_measure(subject, *batch, steps) for batch in _batches(session, rows, batch_size)]
+    tested = ModelUnderTest(session.tested.model, session.tested.traits)
+    tested.drops_fooled = tested.may_drop_fooled(session.device)
+    batches = [_measure(tested, *batch, steps) for batch in _batches(session, rows, batch_size)]
     return _Signs(*(torch.cat(column) for column in zip(*batches, strict=True)))
 
 
-def _caveats(traits: Traits, signs: _Signs) -> list[Caveat]:
+def _warnings(traits: Traits, signs: _Signs) -> list[ResultWarning]:
     lead, zero, nan, misled, unbroken = signs
 
     def among(flags: Tensor) -> str:
@@ -176,7 +182,7 @@ def _caveats(traits: Traits, signs: _Signs) -> list[Caveat]:
     )
     findings = {
         Code.ZERO_GRADIENTS: (
-            zero.sum() > FAULTY_SHARE * len(lead),
+            zero.sum() > FAULTY_FRACTION * len(lead),
             f"{no_gradient} {overstated}",
         ),
         Code.NAN_GRADIENTS: (
@@ -202,14 +208,14 @@ def _caveats(traits: Traits, signs: _Signs) -> list[Caveat]:
 
 
 def _measure(
-    subject: Subject, x: Tensor, y: Tensor, threat: ThreatModel, generator: ImageGenerator, steps: int
+    tested: ModelUnderTest, x: Tensor, y: Tensor, threat: ThreatModel, generator: ImageGenerator, steps: int
 ) -> _Signs:
     def loss(x_adv: Tensor) -> Tensor:
-        return margin(subject(x_adv), y)
+        return margin(tested(x_adv), y)
 
-    zero, nan = gradient_faults(subject, x, y, threat, generator)
+    zero, nan = gradient_faults(tested, x, y, threat, generator)
     uphill = ascend(loss, x, x, threat, steps=steps, step=threat.eps / steps)
     with torch.no_grad():
         lead, misled = -loss(x), loss(threat.project(2 * x - uphill, x)) > loss(uphill)
-    anywhere = MarginPGD(steps=10)(subject, x, y, _ANY_IMAGE, generator)
-    return _Signs(lead, zero, nan, misled, subject.verdicts(anywhere, y, len(x)).correct)
+    anywhere = MarginPGD(steps=10)(tested, x, y, _ANY_IMAGE, generator)
+    return _Signs(lead, zero, nan, misled, tested.verdicts(anywhere, y, len(x)).correct)

@@ -7,10 +7,10 @@ from math import sqrt
 import torch
 from torch import Tensor
 
-from robustbench_nas.core.caveats import Code
-from robustbench_nas.core.results import Caveat
-from robustbench_nas.evaluation.see_through.front import find_exits
-from robustbench_nas.evaluation.see_through.stand_in import batch_for
+from robustbench_nas.core.results import ResultWarning
+from robustbench_nas.core.warning_codes import Code
+from robustbench_nas.evaluation.bpda.front import find_exits
+from robustbench_nas.evaluation.bpda.stand_in import batch_for
 from robustbench_nas.evaluation.session import Session
 from robustbench_nas.models.normalize import Normalized
 
@@ -32,7 +32,7 @@ class _Suspect:
     hint: str
 
 
-def mismatch_caveats(session: Session) -> list[Caveat]:
+def mismatch_warnings(session: Session) -> list[ResultWarning]:
     labels, clean = session.images.labels, session.clean
     accuracy = float(clean.correct.float().mean())
     if doubled := _normalised_twice(session):
@@ -131,7 +131,7 @@ def _input_cause(session: Session, near_chance: bool) -> str:
 def _correct_with(session: Session, change: Callable[[Tensor], Tensor], rows: Tensor) -> Tensor:
     x, y = change(session.images.batch(rows, session.device)), session.images.labels[rows].to(session.device)
     try:
-        return session.batch.fit(lambda size: session.subject.verdicts(x, y, size)).correct.cpu()
+        return session.batch.fit(lambda size: session.tested.verdicts(x, y, size)).correct.cpu()
     except (AssertionError, ValueError):  # The model checks the range of its pixels.
         return torch.zeros(len(rows), dtype=torch.bool)
 
@@ -174,15 +174,15 @@ def _unnormalised(session: Session, x: Tensor) -> Tensor:
     return x * model.std + model.mean if isinstance(model, Normalized) else x
 
 
-def _normalised_twice(session: Session) -> Caveat | None:
+def _normalised_twice(session: Session) -> ResultWarning | None:
     """Says whether the network shifts and scales its input further, and is no worse with that alone."""
     model = session.model
     if not isinstance(model, Normalized):
         return None
     rows = torch.arange(min(len(session.images), _COMPARED))
-    x = batch_for(session.subject.model, session.images.batch(rows[:2], session.device))
+    x = batch_for(session.tested.model, session.images.batch(rows[:2], session.device))
     given = torch.eye(x.shape[1], device=x.device) / model.std.view(-1, 1)
-    bridges = [end.bridge for end in find_exits(session.subject.model, x, differentiable=False).values()]
+    bridges = [end.bridge for end in find_exits(session.tested.model, x, differentiable=False).values()]
     square = [
         bridge for bridge in bridges if bridge.weights.shape == given.shape and bridge.size == x.shape[2:]
     ]

@@ -36,8 +36,8 @@ class InlineWorker:
         self._key = key
 
     def listen(self, deliver: Deliver) -> None:
-        def progress(share: float) -> None:
-            deliver(0, Report(event="progress", share=share))
+        def progress(fraction: float) -> None:
+            deliver(0, Report(event="progress", fraction=fraction))
 
         if self._starting:
             self._starting = False

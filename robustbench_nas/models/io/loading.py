@@ -8,14 +8,14 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from robustbench_nas.core.caveats import Code
 from robustbench_nas.core.component import Component
 from robustbench_nas.core.data_info import DataInfo
 from robustbench_nas.core.digests import file_digest
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.genotype import NetworkSize
 from robustbench_nas.core.paths import user_path
-from robustbench_nas.core.results import Caveat
+from robustbench_nas.core.results import ResultWarning
+from robustbench_nas.core.warning_codes import Code
 from robustbench_nas.data.datasets import Dataset, reading_of
 from robustbench_nas.data.reading.class_names import matched
 from robustbench_nas.data.reading.described import Reading
@@ -95,7 +95,7 @@ class _Request:
     mean: PerChannel | None
     std: PerChannel | None
     size: NetworkSize
-    warnings: list[Caveat] = field(default_factory=list)
+    warnings: list[ResultWarning] = field(default_factory=list)
 
     def open(self, info: DataInfo) -> nn.Module:
         """It raises `Mismatch` unless the model has just the classes of `info`."""
@@ -229,12 +229,12 @@ def _by_class_names(request: _Request, info: DataInfo) -> nn.Module | None:
 
 
 def _with_more_classes(request: _Request, error: Mismatch, info: DataInfo, reading: Reading) -> nn.Module:
-    """The model, if its classes include the data's in a known way. Otherwise `error`, with its cure."""
+    """The model, if its classes include the data's in a known way. Otherwise `error`, with its hint."""
     classes = error.classes or 0
     indices = reading.imagenet_indices if classes == _IMAGENET_CLASSES else None
     may_reject = classes == info.classes + 1 and not reading.is_numbered_by_order
     if not (indices or may_reject):
-        raise InputError(f"{error} {reading.cure(classes, info)}".rstrip()) from None
+        raise InputError(f"{error} {reading.hint(classes, info)}".rstrip()) from None
     model = request.open(_with_classes(info, classes))
     if indices:
         log.warning("%s chooses among the %d classes of %s alone.", request.text, len(indices), info.name)
@@ -242,7 +242,7 @@ def _with_more_classes(request: _Request, error: Mismatch, info: DataInfo, readi
     message = (
         f"{request.text} has {classes} outputs, but {info.name} has {info.classes} classes. The last output "
         "was taken for a class that no image has, such as 'reject', so choosing it is a mistake. "
-        f"{reading.cure(classes, info)}"
+        f"{reading.hint(classes, info)}"
     )
     request.warnings.append(Code.EXTRA_OUTPUT(message.rstrip()))
     return model

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 import torch
 from torch import nn
 
-from robustbench_nas.core.caveats import Code
-from robustbench_nas.core.results import Caveat
+from robustbench_nas.core.results import ResultWarning
+from robustbench_nas.core.warning_codes import Code
 from robustbench_nas.models.borrowing import all_modules
 
 # With fewer weights, a trained layer could pass for a new one by chance.
@@ -27,7 +27,7 @@ def weight_that_differs(first: nn.Module, second: nn.Module) -> str | None:
     return None
 
 
-def untrained_warnings(model: nn.Module, text: str) -> list[Caveat]:
+def untrained_warnings(model: nn.Module, text: str) -> list[ResultWarning]:
     """By the marks that initialisers leave, which a fixed seed or a saved copy keeps."""
     modules = list(all_modules(model))
     layers = [module for module in modules if isinstance(module, nn.Linear | nn.Conv2d)]
@@ -49,9 +49,9 @@ def _is_as_torch_makes_it(layer: nn.Linear | nn.Conv2d) -> bool:
     weight = layer.weight.detach().float()
     if (count := weight.numel()) < _FEWEST_WEIGHTS:
         return False
-    shares = weight.abs() * math.sqrt(weight[0].numel())
-    fills_the_range = 1 - 10 / count < shares.max() <= 1 + 1e-6
-    return bool(fills_the_range and abs(shares.mean() - 0.5) < 4 / math.sqrt(12 * count))
+    fractions = weight.abs() * math.sqrt(weight[0].numel())
+    fills_the_range = 1 - 10 / count < fractions.max() <= 1 + 1e-6
+    return bool(fills_the_range and abs(fractions.mean() - 0.5) < 4 / math.sqrt(12 * count))
 
 
 def _has_only_constant_vectors(modules: Iterable[nn.Module]) -> bool:

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from torch import Tensor, nn
 
-from robustbench_nas.core.caveats import Code
 from robustbench_nas.core.errors import InputError, suggest
-from robustbench_nas.core.results import Caveat
+from robustbench_nas.core.results import ResultWarning
+from robustbench_nas.core.warning_codes import Code
 from robustbench_nas.models.io.checkpoints import (
     SAVE_THE_WEIGHTS,
     how_to_run_program,
@@ -49,7 +49,7 @@ class Loaded:
     noted_normalisation: StoredNormalisation | None = None
     """One that is noted elsewhere in the file, such as among the training's arguments."""
     has_new_head: bool = False
-    warnings: list[Caveat] = field(default_factory=list)
+    warnings: list[ResultWarning] = field(default_factory=list)
 
 
 def load_weights(model: nn.Module, path: Path, channels: int = 1, new_classes: int | None = None) -> Loaded:
@@ -57,8 +57,8 @@ def load_weights(model: nn.Module, path: Path, channels: int = 1, new_classes: i
     loaded = fill(model, path, channels, new_classes)
     if isinstance(model, Normalized) and (stored := loaded.normalisation):
         model.mean, model.std = stored.mean.to(model.mean), stored.std.to(model.mean)
-    for caveat in loaded.warnings:
-        log.warning("%s", caveat.message)
+    for warning in loaded.warnings:
+        log.warning("%s", warning.message)
     return loaded
 
 
@@ -103,7 +103,7 @@ def fill(model: nn.Module, weights: Path, channels: int = 1, new_classes: int | 
     return loaded
 
 
-def _choose(sets: list[Match], file: Path, key: str | None) -> tuple[Match, list[Caveat]]:
+def _choose(sets: list[Match], file: Path, key: str | None) -> tuple[Match, list[ResultWarning]]:
     if key is not None:
         names = [match.name for match in sets]
         exact = [match for match in sets if match.name == key]

@@ -10,8 +10,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from robustbench_nas.core.caveats import Code
 from robustbench_nas.core.data_info import DataInfo
+from robustbench_nas.core.warning_codes import Code
 from robustbench_nas.models.normalize import Normalized
 
 

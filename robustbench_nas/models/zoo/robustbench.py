@@ -125,7 +125,7 @@ def _fill(model: Normalized, weights: Path, entry: Entry) -> None:
 def _download(model: Normalized, entry: Entry, cached: Path) -> None:
     """Only a file that fits the network is kept. A drive that is over its quota answers with a page."""
     url = DOWNLOAD.format(entry.drive_id)
-    cure = f"Fetch {url} in a browser, and give that file as --weights."
+    hint = f"Fetch {url} in a browser, and give that file as --weights."
     cached.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=cached.parent) as folder:
         try:
@@ -133,10 +133,10 @@ def _download(model: Normalized, entry: Entry, cached: Path) -> None:
             _fill(model, file, entry)
         except (OSError, HTTPException) as error:
             raise InputError(
-                f"The weights of {entry.name} could not be downloaded ({error}). {cure}"
+                f"The weights of {entry.name} could not be downloaded ({error}). {hint}"
             ) from None
         except InputError:
             raise InputError(
-                f"The download of {entry.name} gave something else than its weights. {cure}"
+                f"The download of {entry.name} gave something else than its weights. {hint}"
             ) from None
         file.replace(cached)

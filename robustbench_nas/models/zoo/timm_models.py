@@ -32,8 +32,8 @@ def timm_model(
     try:
         network = timm.create_model(name, pretrained, in_chans=info.channels, num_classes=info.classes)
     except Exception as error:
-        cure = " Pretrained weights need the network, or a filled Hugging Face cache." if pretrained else ""
-        raise InputError(f"timm could not make {name!r}: {type(error).__name__}: {error}.{cure}") from None
+        hint = " Pretrained weights need the network, or a filled Hugging Face cache." if pretrained else ""
+        raise InputError(f"timm could not make {name!r}: {type(error).__name__}: {error}.{hint}") from None
     config = cast(dict[str, Any], network.pretrained_cfg)
     if size:
         _resize_inputs(network, size)

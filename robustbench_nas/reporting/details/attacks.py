@@ -30,7 +30,7 @@ def comparison_table(rows: list[EvaluatedRow]) -> DetailTable:
     return DetailTable(
         name="attacks",
         title="The attacks compared",
-        subject="Attack",
+        tested="Attack",
         columns=_COLUMNS,
         rows=found,
         notes=(

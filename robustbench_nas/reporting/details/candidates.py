@@ -15,7 +15,7 @@ def candidate_table(rows: list[EvaluatedRow]) -> DetailTable:
     return DetailTable(
         name="candidates",
         title="Candidates, on held-out training images",
-        subject="Candidate",
+        tested="Candidate",
         columns=tuple(Quantity(title=title) for title in _TITLES),
         rows=tuple(line for row, selection in chosen.values() for line in _lines(row, selection)),
         notes=(

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from robustbench_nas.core.caveats import Code
+from robustbench_nas.core.warning_codes import Code
 from robustbench_nas.reporting.details.evaluated import EvaluatedRow
 from robustbench_nas.reporting.details.table import Curve, DetailRow
 

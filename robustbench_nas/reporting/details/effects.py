@@ -27,7 +27,7 @@ def effect_table(manifest: Manifest, results: StageResults) -> DetailTable:
     return DetailTable(
         name="effects",
         title="Estimated effects on a search's reward",
-        subject="Option",
+        tested="Option",
         columns=tuple(Quantity(title=title, unit="number") for title in _TITLES),
         rows=tuple(
             DetailRow(

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from robustbench_nas.core.manifest import Manifest, Row, SeedRun
-from robustbench_nas.core.results import Caveat
+from robustbench_nas.core.results import ResultWarning
 from robustbench_nas.reporting.results.model_groups import ModelGroup, ModelGroups, Setting
 from robustbench_nas.reporting.results.stage_results import StageResults
 from robustbench_nas.reporting.results.statistic import Missing, Statistic, distinct
@@ -50,7 +50,7 @@ class EvaluatedRow:
         return all(len(self.outcomes(run)) > 1 for run in self.row.runs)
 
     @property
-    def warnings(self) -> tuple[Caveat, ...]:
+    def warnings(self) -> tuple[ResultWarning, ...]:
         return distinct(self.group.warnings(self.row) + self.worst_case.warnings)
 
     def arrays(self, key: str) -> Arrays | Missing:

@@ -28,7 +28,7 @@ def measurement_table(name: str, rows: list[EvaluatedRow]) -> DetailTable:
     return DetailTable(
         name=name,
         title=first.title,
-        subject=first.subject,
+        tested=first.tested,
         columns=tuple(Quantity(title=title, unit=first.unit) for title in titles),
         rows=tuple(lines),
         notes=first.notes,

@@ -2,7 +2,7 @@
 
 from pydantic import Field
 
-from robustbench_nas.core.results import Caveat, Unit
+from robustbench_nas.core.results import ResultWarning, Unit
 from robustbench_nas.core.values import Frozen
 from robustbench_nas.reporting.results.statistic import Statistic
 
@@ -28,7 +28,7 @@ class DetailRow(Frozen):
     name: str
     values: dict[str, Statistic]
     """The values, by the titles of their columns."""
-    warnings: tuple[Caveat, ...] = ()
+    warnings: tuple[ResultWarning, ...] = ()
     curve: Curve | None = None
     confusion: tuple[tuple[int, ...], ...] | None = None
     """How many attacked images of each class got each answer."""
@@ -40,7 +40,7 @@ class DetailRow(Frozen):
 class DetailTable(Frozen):
     name: str
     title: str
-    subject: str = "Model"
+    tested: str = "Model"
     """What its rows are."""
     columns: tuple[Quantity, ...]
     rows: tuple[DetailRow, ...]

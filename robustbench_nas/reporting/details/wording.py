@@ -23,7 +23,7 @@ def detail_text(table: DetailTable, run: RunInfo) -> TextTable:
     return TextTable(
         title=table.title,
         headers=[
-            Header(table.subject, numeric=False),
+            Header(table.tested, numeric=False),
             *(Header(column.title, block=column.title) for column in columns),
         ],
         sections=sections,

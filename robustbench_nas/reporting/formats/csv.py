@@ -5,7 +5,7 @@ import io
 from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
-from robustbench_nas.core.results import Caveat
+from robustbench_nas.core.results import ResultWarning
 from robustbench_nas.reporting.results.model_groups import Setting
 from robustbench_nas.reporting.results.run_results import RunInfo, RunResults
 from robustbench_nas.reporting.results.tables import TableResult
@@ -79,7 +79,7 @@ def about_run(run: RunInfo) -> Fields:
     return {"reduced": run.reduced, "command": run.command, "hardware": run.hardware}
 
 
-def joined_warnings(warnings: Sequence[Caveat]) -> str:
+def joined_warnings(warnings: Sequence[ResultWarning]) -> str:
     """Returns the first message of each code."""
     messages: dict[str, str] = {}
     for warning in warnings:

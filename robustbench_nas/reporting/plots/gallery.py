@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 
 from robustbench_nas.core.genotype import Genotype
 from robustbench_nas.core.records import Record
-from robustbench_nas.core.results import Caveat, ModelResult, SearchResult
+from robustbench_nas.core.results import ModelResult, ResultWarning, SearchResult
 from robustbench_nas.reporting.details.effects import searches_of
 from robustbench_nas.reporting.plots.accuracy import TradeOff, brackets, intervals, sweep_curves, trade_offs
 from robustbench_nas.reporting.plots.canvas import Plot, finished, styled
@@ -60,7 +60,7 @@ def draw_plots(report: RunResults, run: RunFolder) -> list[Plot]:
         ]
 
 
-def _doubts(warnings: Iterable[Caveat], lacks_seeds: bool) -> list[str]:
+def _doubts(warnings: Iterable[ResultWarning], lacks_seeds: bool) -> list[str]:
     reasons = [*dict.fromkeys(one.code for one in warnings), *(["unfinished seeds"] if lacks_seeds else [])]
     return [f"Hollow points are doubtful; see their table: {', '.join(reasons)}."] if reasons else []
 

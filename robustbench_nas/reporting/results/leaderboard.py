@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from pydantic import Field
 
 from robustbench_nas.core.manifest import Manifest, Row
-from robustbench_nas.core.results import Caveat
+from robustbench_nas.core.results import ResultWarning
 from robustbench_nas.core.robustbench import AUTOATTACK, Placing, placing
 from robustbench_nas.core.uncertainty import Sample, rank_ranges
 from robustbench_nas.core.values import Frozen
@@ -36,7 +36,7 @@ class LeaderboardRow(Frozen):
     models: tuple[str, ...]
     model_by_seed: dict[int, str]
     searches: tuple[str, ...]
-    warnings: tuple[Caveat, ...]
+    warnings: tuple[ResultWarning, ...]
     unreliable: tuple[str, ...]
     """The codes of any warnings for which its worst case says nothing of its robustness."""
 

@@ -3,13 +3,13 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from robustbench_nas.core.caveats import Code
 from robustbench_nas.core.manifest import CERTIFY, ImageSet, Manifest, Row
-from robustbench_nas.core.results import Caveat
+from robustbench_nas.core.results import ResultWarning
 from robustbench_nas.core.text import counted
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.core.values import Frozen
 from robustbench_nas.core.verdict import compare_outcomes, worst_case, worst_case_accuracy
+from robustbench_nas.core.warning_codes import Code
 from robustbench_nas.reporting.results.stage_results import StageResults
 from robustbench_nas.reporting.results.statistic import Missing, distinct
 
@@ -69,17 +69,17 @@ class ModelGroup:
             images=done[0].images if done else None,
         )
 
-    def model_warnings(self, key: str) -> tuple[Caveat, ...]:
+    def model_warnings(self, key: str) -> tuple[ResultWarning, ...]:
         return tuple(self._warnings[key])
 
-    def warnings(self, row: Row) -> tuple[Caveat, ...]:
+    def warnings(self, row: Row) -> tuple[ResultWarning, ...]:
         """Returns the warnings about the row's models, as opposed to those about one attack on them."""
         return distinct(warning for run in row.runs for warning in self._warnings[run.model])
 
 
-def _model_warnings(model: ModelStages, results: StageResults) -> list[Caveat]:
+def _model_warnings(model: ModelStages, results: StageResults) -> list[ResultWarning]:
     outcomes = results.outcomes(model.outcomes)
-    warnings: list[Caveat] = []
+    warnings: list[ResultWarning] = []
     for stage in map(results.summary, model.built_by):
         if not isinstance(stage, Missing):
             warnings += stage.warnings
@@ -98,7 +98,7 @@ def _model_warnings(model: ModelStages, results: StageResults) -> list[Caveat]:
     return warnings + compare_outcomes(outcomes)
 
 
-def _fooled_check(held_out: float, tested: float) -> list[Caveat]:
+def _fooled_check(held_out: float, tested: float) -> list[ResultWarning]:
     if held_out - tested <= _CHECK_GAP:
         return []
     message = (

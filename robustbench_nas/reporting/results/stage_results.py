@@ -6,11 +6,19 @@ from typing import TypeVar
 
 import numpy as np
 
-from robustbench_nas.core.caveats import Code
 from robustbench_nas.core.manifest import CERTIFY, Manifest, SeedRun
 from robustbench_nas.core.records import Environment, Record
-from robustbench_nas.core.results import Caveat, Contest, Effect, Measured, ModelResult, Outcome, SearchResult
+from robustbench_nas.core.results import (
+    Contest,
+    Effect,
+    Measured,
+    ModelResult,
+    Outcome,
+    ResultWarning,
+    SearchResult,
+)
 from robustbench_nas.core.verdict import beside_proof, broken_proof, worst_case, worst_case_accuracy
+from robustbench_nas.core.warning_codes import Code
 from robustbench_nas.reporting.results.statistic import Missing, Statistic, most_telling
 from robustbench_nas.store.arrays import read_arrays
 from robustbench_nas.store.run_folder import RunFolder
@@ -30,7 +38,7 @@ class StageSummary:
     held_out_loss: float | None
     selection: Contest | None
     effects: tuple[Effect, ...]
-    warnings: tuple[Caveat, ...]
+    warnings: tuple[ResultWarning, ...]
 
 
 class StageResults:
@@ -41,7 +49,7 @@ class StageResults:
         self._paces: dict[str, float | None] = {}
         self._missing: dict[str, Missing] = {}
         self._environments: dict[str, Environment] = {}
-        faults: dict[str, Caveat] = {}
+        faults: dict[str, ResultWarning] = {}
         for stage in manifest.stages:
             folder = run.stage(stage.key)
             if inherited := next(filter(None, map(faults.get, stage.parents)), None):
@@ -55,7 +63,7 @@ class StageResults:
                 )
             else:
                 self._missing[stage.key] = self._why_missing(*stage.parents)
-        self._broken_proofs: dict[str, Caveat] = {}
+        self._broken_proofs: dict[str, ResultWarning] = {}
         for seed in (seed for table in manifest.tables for row in table.rows for seed in row.runs):
             self._set_beside_its_proof(seed)
 
@@ -75,7 +83,7 @@ class StageResults:
 
     def certified(self, proofs: Mapping[int, str]) -> Statistic | None:
         """Returns the fraction of images that each seed's stage has proved, or None if none was planned."""
-        values, warnings = dict[int, float | Missing](), dict[int, tuple[Caveat, ...]]()
+        values, warnings = dict[int, float | Missing](), dict[int, tuple[ResultWarning, ...]]()
         for seed, key in _once(proofs).items():
             if (proof := self._details.get(key)) is None:
                 values[seed] = self._why_missing(key)
@@ -123,7 +131,7 @@ class StageResults:
     def missing(self, key: str) -> Missing | None:
         return None if key in self._paces else self._why_missing(key)
 
-    def warnings(self, key: str) -> tuple[Caveat, ...]:
+    def warnings(self, key: str) -> tuple[ResultWarning, ...]:
         found = self._outcomes.get(key) or self._details.get(key)
         return found.warnings if found else ()
 
@@ -192,7 +200,7 @@ class StageResults:
     def accuracy(self, seeds: Mapping[int, tuple[str, ...]], not_run: Iterable[int] = ()) -> Statistic:
         """Returns the fraction of images that are correct in all of a seed's stages, given their keys."""
         values: dict[int, float | Missing] = dict.fromkeys(not_run, Missing(status="not run"))
-        warnings: dict[int, tuple[Caveat, ...]] = {}
+        warnings: dict[int, tuple[ResultWarning, ...]] = {}
         for seed, keys in _once(seeds).items():
             outcomes, mask = self.outcomes(keys), self.survivors(keys)
             values[seed] = mask if isinstance(mask, Missing) else worst_case_accuracy(outcomes)
@@ -208,7 +216,7 @@ def _once(seeds: Mapping[int, _Stages]) -> dict[int, _Stages]:
     return {seed: stages for stages, seed in first.items()}
 
 
-def _with_fault(record: Record, faults: dict[str, Caveat]) -> Record:
+def _with_fault(record: Record, faults: dict[str, ResultWarning]) -> Record:
     """Passes a device's fault on to all that is made from a stage. `faults` has the stages touched so far."""
     if own := record.warning(Code.POOLING_FAULT):
         faults[record.key] = own

@@ -6,7 +6,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from robustbench_nas.core.results import Caveat
+from robustbench_nas.core.results import ResultWarning
 from robustbench_nas.core.uncertainty import spread
 from robustbench_nas.core.values import Frozen
 
@@ -35,14 +35,16 @@ class Statistic(Frozen):
     """How many seeds are in the mean."""
     missing: tuple[Missing, ...]
     """A reason for each seed that is not in the mean."""
-    warnings: tuple[Caveat, ...]
+    warnings: tuple[ResultWarning, ...]
     by_seed: dict[int, float]
     """The values that are in the mean."""
-    warnings_by_seed: dict[int, tuple[Caveat, ...]] = Field(exclude=True)
+    warnings_by_seed: dict[int, tuple[ResultWarning, ...]] = Field(exclude=True)
 
     @classmethod
     def over(
-        cls, seeds: Mapping[int, float | Missing], warnings: Mapping[int, tuple[Caveat, ...]] | None = None
+        cls,
+        seeds: Mapping[int, float | Missing],
+        warnings: Mapping[int, tuple[ResultWarning, ...]] | None = None,
     ) -> "Statistic":
         done = {seed: value for seed, value in seeds.items() if not isinstance(value, Missing)}
         values, warnings = list(done.values()), warnings or {}
@@ -75,5 +77,5 @@ class Statistic(Frozen):
         return most_telling(self.missing).status
 
 
-def distinct(warnings: Iterable[Caveat]) -> tuple[Caveat, ...]:
+def distinct(warnings: Iterable[ResultWarning]) -> tuple[ResultWarning, ...]:
     return tuple(dict.fromkeys(warnings))

@@ -5,7 +5,7 @@ from pydantic import Field
 from robustbench_nas.core.manifest import CERTIFY, Layout, Row, SweepPoint, Table
 from robustbench_nas.core.published import Published, load_published
 from robustbench_nas.core.records import Environment
-from robustbench_nas.core.results import Caveat, Contest
+from robustbench_nas.core.results import Contest, ResultWarning
 from robustbench_nas.core.values import Frozen
 from robustbench_nas.reporting.results.model_groups import ModelGroup, ModelGroups, Setting
 from robustbench_nas.reporting.results.stage_results import StageResults
@@ -45,8 +45,8 @@ class MeasuredRow(Frozen):
     search_method: str
     timing: Timing | None
     """The timing, which only the rows of a table of times have."""
-    warnings: tuple[Caveat, ...]
-    warnings_by_seed: dict[int, tuple[Caveat, ...]] = Field(exclude=True)
+    warnings: tuple[ResultWarning, ...]
+    warnings_by_seed: dict[int, tuple[ResultWarning, ...]] = Field(exclude=True)
     models: dict[int, str]
     """The stage key of each seed's model."""
     searches: dict[int, str | None] = Field({}, exclude=True)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from string import ascii_lowercase
 
 from robustbench_nas.core.manifest import SweepPoint
-from robustbench_nas.core.results import Caveat
+from robustbench_nas.core.results import ResultWarning
 from robustbench_nas.core.text import counted
 from robustbench_nas.reporting.results.model_groups import Setting
 from robustbench_nas.reporting.results.statistic import Statistic, distinct
@@ -55,7 +55,7 @@ class Legend:
     def _letter(self, code: str) -> str:
         return self._letters.setdefault(code, _letters(len(self._letters)))
 
-    def marks(self, row: str, warnings: Iterable[Caveat]) -> str:
+    def marks(self, row: str, warnings: Iterable[ResultWarning]) -> str:
         letters = set()
         for warning in distinct(warnings):
             letters.add(self._letter(warning.code))
@@ -102,7 +102,7 @@ class RowWriter:
     setting: Setting
     sweep: SweepPoint | None = None
 
-    def marks(self, warnings: Iterable[Caveat]) -> str:
+    def marks(self, warnings: Iterable[ResultWarning]) -> str:
         return self.legend.marks(self.name, warnings)
 
     def number(self, statistic: Statistic, scale: float, decimals: int, unit: str = "") -> str:

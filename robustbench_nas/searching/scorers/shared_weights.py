@@ -6,31 +6,31 @@ from statistics import median
 
 import torch
 
-from robustbench_nas.core.caveats import Code
 from robustbench_nas.core.component import Component
 from robustbench_nas.core.data_info import DataInfo
 from robustbench_nas.core.genotype import AnyGenotype, Genotype
-from robustbench_nas.core.results import Caveat
+from robustbench_nas.core.results import ResultWarning
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.core.values import derive_seed
+from robustbench_nas.core.warning_codes import Code
 from robustbench_nas.models.defended import with_wrapper
 from robustbench_nas.runtime.seeding import seeded_globals
 from robustbench_nas.runtime.self_check import proven
-from robustbench_nas.searching.loop import Judge
+from robustbench_nas.searching.loop import TrialScorer
 from robustbench_nas.searching.scorers.protocol import Objective, reward_of
 from robustbench_nas.searching.scorers.supernet import Supernet
 from robustbench_nas.searching.settings import SearchSettings
 from robustbench_nas.searching.spaces.cells import CellSpace
 from robustbench_nas.strategies.driver import CheckedStrategy
 from robustbench_nas.strategies.protocol import Choice
-from robustbench_nas.training.batches import first_images
-from robustbench_nas.training.examples import Examples
+from robustbench_nas.training.loop.batches import first_images
+from robustbench_nas.training.loop.examples import Examples
 from robustbench_nas.training.trainer import Trainer
 
 _ABOVE_A_GUESS = 1.02
 
 
-class SharedTraining(Judge):
+class SharedTraining(TrialScorer):
     space: CellSpace
     pays_nothing_for_divergence = False  # It raises, since every later trial would share those weights.
 
@@ -98,7 +98,7 @@ class SharedTraining(Judge):
         robust = self._check.accuracy(network, pgd_steps=steps) if weight > 0 else 0.0
         return min(1.0, (1 - weight) * clean + weight * robust)
 
-    def doubts(self, rewards: Sequence[float], networks: int = 0) -> tuple[Caveat, ...]:
+    def doubts(self, rewards: Sequence[float], networks: int = 0) -> tuple[ResultWarning, ...]:
         late = median(rewards[2 * len(rewards) // 3 :])
         is_loss = self._objective == "loss"
         if not (late < _ABOVE_A_GUESS / self.info.classes if is_loss else self._check.near_chance(late)):

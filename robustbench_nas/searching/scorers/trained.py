@@ -13,13 +13,13 @@ from robustbench_nas.core.component import Component
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.results import TrialResult
 from robustbench_nas.core.threat import ThreatModel
-from robustbench_nas.core.values import Count, Share
+from robustbench_nas.core.values import Count, Fraction
 from robustbench_nas.data.traits import DataTraits
 from robustbench_nas.defenses.certified import margins_of
 from robustbench_nas.plugins.components import create
 from robustbench_nas.searching.scorers.protocol import Objective, reward_of, squashed
 from robustbench_nas.searching.settings import SearchSettings
-from robustbench_nas.training.defaults import Keys, for_data, for_shared_weights
+from robustbench_nas.training.choosing.defaults import Keys, for_data, for_shared_weights
 from robustbench_nas.training.recipes.fast import fast
 from robustbench_nas.training.settings import LoopSettings, TrainSettings
 
@@ -65,7 +65,7 @@ class SharedWeights(Scoring):
     """The paper's: each trial trains its ops in one large network for an epoch, and is then checked."""
 
     trains = shares_weights = True
-    objective: Objective | Share | None = None
+    objective: Objective | Fraction | None = None
     """A number is the weight of robust accuracy, mixed with clean. None is the paper's clean accuracy."""
 
     def chosen_keys(self, written: SearchSettings, data: DataTraits) -> Keys:

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from robustbench_nas.core.caveats import Code
+from robustbench_nas.core.warning_codes import Code
 
 _POOLING_FAULT = Code.POOLING_FAULT(
     "A stored stage ran on CUDA with a torch before 2.14 and no self-check. There a padded average pool, as "

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from robustbench_nas.core import figures
-from robustbench_nas.core.results import Caveat
+from robustbench_nas.core.results import ResultWarning
 from robustbench_nas.store.arrays import read_arrays
 
 
@@ -22,7 +22,7 @@ def manifest(stored: dict[str, Any], file: Path) -> None:
 
 def record(stored: dict[str, Any], file: Path) -> None:
     result = stored["result"]
-    warnings = [Caveat(**warning) for warning in result.get("warnings", ())]
+    warnings = [ResultWarning(**warning) for warning in result.get("warnings", ())]
     if result["kind"] == "corruptions":
         stored["result"] = figures.of_corruptions(result["accuracy"], result["images"], warnings).model_dump()
     elif result["kind"] == "distances":

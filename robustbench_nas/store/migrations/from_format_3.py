@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from robustbench_nas.core.caveats import Code
+from robustbench_nas.core.warning_codes import Code
 
 
 def record(stored: dict[str, Any], file: Path) -> None:

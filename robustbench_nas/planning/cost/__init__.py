@@ -1,0 +1,1 @@
+"""What a plan will cost in arithmetic, memory and time."""

@@ -1,0 +1,1 @@
+"""From the names in a grid to plugins, datasets and networks."""

@@ -1,0 +1,1 @@
+"""The stages behind each row of a table."""

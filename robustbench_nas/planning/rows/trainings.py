@@ -1,0 +1,92 @@
+"""From a block's `[train]` keys, a network and a defense to the spec of a training."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+from robustbench_nas.core.component import Component
+from robustbench_nas.core.data_info import DataInfo
+from robustbench_nas.core.errors import InputError
+from robustbench_nas.core.genotype import GenotypeNetwork
+from robustbench_nas.models.building import Architecture
+from robustbench_nas.planning.resolving.inputs import Inputs
+from robustbench_nas.planning.resolving.names import ResolvedBlock, ops_of
+from robustbench_nas.planning.resolving.user_code import space_of
+from robustbench_nas.planning.rows.choices import note_on, training_settings
+from robustbench_nas.planning.rows.networks import Network
+from robustbench_nas.planning.stage_graph import Plan
+from robustbench_nas.searching.spaces.opening import open_space
+from robustbench_nas.stages.inputs import trust_plugins
+from robustbench_nas.stages.specs import DataRef, FineTuning, SearchedNetwork, SearchSpec, TrainSpec
+from robustbench_nas.stages.training_files import TrainingFiles, training_files
+from robustbench_nas.training.settings import TrainSettings
+
+
+class TrainingPlanner:
+    def __init__(
+        self,
+        plan: Plan,
+        resolved: ResolvedBlock,
+        inputs: Inputs,
+        info: DataInfo,
+        compared: Sequence[TrainSettings],
+    ) -> None:
+        """`compared` are the settings of all points of its sweep, and of all its candidates."""
+        self._plan, self._resolved, self._inputs, self._info = plan, resolved, inputs, info
+        self._compared = compared
+        self._typical: GenotypeNetwork | None = None
+
+    def spec(
+        self, network: SearchedNetwork | Architecture, defense: Component, data: DataRef, seed: int
+    ) -> tuple[TrainSpec, str]:
+        """The spec, and a note on what was chosen for it."""
+        block, threat, inputs = self._resolved.block, self._resolved.threat, self._inputs
+        if isinstance(network, SearchedNetwork):
+            named, is_masked = Network(self._stand_in_for(network), self._info), False
+        else:
+            # Beside `weights`, the mean and std are that model's, and this is its black-box source.
+            normalisation = () if block.is_given else (block.mean, block.std)
+            named = Network(network, self._info, self._files["start_from"], *normalisation)
+            is_masked = inputs.is_masked(named, data.dataset, defense, threat)
+        traits, fine_tuning, findings = inputs.examined(named, data.dataset)
+        if traits.has_sync_batch_norm and block.processes > 1:
+            raise InputError(
+                "The network's SyncBatchNorm layers would exchange statistics inside every attack. Use "
+                "plain batch norm. On CUDA, train.sync_batch_norm = true then synchronises the loss alone."
+            )
+        in_grid = inputs.is_tested
+        settings, chosen = training_settings(
+            block, inputs.traits(data.dataset), traits, threat, self._compared, in_grid=in_grid
+        )
+        keeps_scales = traits.is_trained and settings.optimizer == "muon"
+        fine_tuning = fine_tuning.model_copy(update={"keeps_scales": keeps_scales, "sees_through": is_masked})
+        if is_masked:
+            findings = (*findings, "the training sees through a mask on its logits or gradients")
+        spec = TrainSpec(
+            data=data,
+            threads=block.threads,
+            network=network,
+            ops=ops_of(network),
+            space=space_of(network),
+            defense=defense,
+            threat=threat,
+            settings=settings,
+            seed=seed,
+            fine_tuning=None if fine_tuning == FineTuning() else fine_tuning,
+            keeps_defense=in_grid and settings.recover,
+            **self._files,
+        )
+        return spec, note_on(threat, defense, chosen, findings)
+
+    @cached_property
+    def _files(self) -> TrainingFiles:
+        return training_files(self._resolved.block.train, self._info, self._resolved.folder)
+
+    def _stand_in_for(self, network: SearchedNetwork) -> GenotypeNetwork:
+        """Any network of the space is much like the one that the search has yet to find."""
+        if self._typical is None:
+            search = self._plan.specs[network.search]
+            assert isinstance(search, SearchSpec)
+            trust_plugins(search)
+            genotype = open_space(search.space, search.settings, self._info).drawn(0)
+            self._typical = GenotypeNetwork(genotype=genotype, size=network.size)
+        return self._typical

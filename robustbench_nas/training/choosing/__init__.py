@@ -1,0 +1,1 @@
+"""What rbnas chooses for a training when the user leaves it out."""

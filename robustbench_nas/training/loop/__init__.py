@@ -1,0 +1,1 @@
+"""What surrounds the steps of a training: batches, checkpoints, history and recovery."""

@@ -1,0 +1,1 @@
+"""One training step, and the parts that it is made of."""

@@ -1,0 +1,1 @@
+"""Checks of a network on held-out images while it trains."""
