@@ -48,6 +48,27 @@ CASES = {
 }
 
 
+class Counted(nn.Module):
+    """Counts the images that go forward or backward through a model, or through any copy of it."""
+
+    passes = 0
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, x: Tensor) -> Tensor:
+        self._count(x)
+        if x.requires_grad:
+            x = x.view_as(x)
+            x.register_hook(self._count)
+        return self.model(x)
+
+    @staticmethod
+    def _count(batch: Tensor) -> None:
+        Counted.passes += len(batch)
+
+
 def left_by_autoattack(model: nn.Module, x: Tensor, y: Tensor, threat: ThreatModel) -> int:
     """The original, called as RobustBench calls it, with none of our code in between."""
     model.eval().requires_grad_(False)
@@ -61,7 +82,10 @@ def left_by_autoattack(model: nn.Module, x: Tensor, y: Tensor, threat: ThreatMod
 def compare(name: str, case: Case, model: nn.Module, x: Tensor, y: Tensor, rerun: bool, seeds: int) -> bool:
     """Print one row, and return whether it meets its target."""
     threat, chosen = case.threat, range(1 if case.certified else seeds)
-    results = [rb.evaluate(model, x, y, eps=threat.eps, norm=threat.norm, seed=seed) for seed in chosen]
+    Counted.passes = 0
+    results = [
+        rb.evaluate(Counted(model), x, y, eps=threat.eps, norm=threat.norm, seed=seed) for seed in chosen
+    ]
     left = [int(result.robust.sum()) for result in results]
     if case.certified:
         against, met = f"certified {case.certified:.1%}", min(left) >= case.certified * len(x)
@@ -72,7 +96,8 @@ def compare(name: str, case: Case, model: nn.Module, x: Tensor, y: Tensor, rerun
         against, met = f"AutoAttack {theirs}", fmean(left) <= theirs + ALLOWED_EXCESS
     codes = [[warning.code for warning in result.warnings] for result in results]
     print(
-        f"{name}, {threat}, {len(x)} images: cascade {left}, mean {fmean(left):.1f}; {against}; "
+        f"{name}, {threat}, {len(x)} images: cascade {left}, mean {fmean(left):.1f}, "
+        f"{Counted.passes / len(x) / len(left):.0f} passes an image; {against}; "
         f"{'met' if met else 'MISSED'}; warnings {codes}",
         flush=True,
     )

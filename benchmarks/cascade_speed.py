@@ -16,7 +16,7 @@ from benchmarks.cascade_accuracy import CASES, left_by_autoattack
 from benchmarks.reference_models import reference_case
 from robustbench_nas.runtime.devices import hardware_name
 
-TARGETS = {"resnet20": 25, "fast": 10}
+TARGETS = {"resnet20": 80, "fast": 10}
 
 
 def timed(name: str, count_left: Callable[[], int]) -> tuple[float, float]:

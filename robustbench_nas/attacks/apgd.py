@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from robustbench_nas.attacks.ascent import Loss, loss_and_gradient, stepped
 from robustbench_nas.attacks.best_iterate import BestIterate, until_fooled
 from robustbench_nas.attacks.losses import log_odds, rivals, targeted_ratio
+from robustbench_nas.attacks.protocol import Precision
 from robustbench_nas.attacks.randomness import ImageGenerator
 from robustbench_nas.core.norms import per_image
 from robustbench_nas.core.results import AttackFamily
@@ -27,6 +28,7 @@ class APGD:
     family: ClassVar[AttackFamily] = "iterative"
     steps: Count = 100
     restarts: Count = 1
+    precision: Precision = "auto"
 
     @property
     def passes(self) -> float:
@@ -51,6 +53,7 @@ class TargetedAPGD:
     family: ClassVar[AttackFamily] = "iterative"
     steps: Count = 100
     targets: Count = 9
+    precision: Precision = "auto"
 
     @property
     def passes(self) -> float:

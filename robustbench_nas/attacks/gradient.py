@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from robustbench_nas.attacks.ascent import ascend
 from robustbench_nas.attacks.best_iterate import BestIterate, drops_fooled, until_fooled
 from robustbench_nas.attacks.losses import log_odds, margin
+from robustbench_nas.attacks.protocol import Precision
 from robustbench_nas.attacks.randomness import ImageGenerator
 from robustbench_nas.core.norms import per_image
 from robustbench_nas.core.results import AttackFamily, ResultWarning
@@ -44,6 +45,7 @@ class FGSM:
 class _Iterative:
     steps: Count = 10
     step: Positive | None = None
+    precision: Precision = "auto"
 
     @property
     def family(self) -> AttackFamily:

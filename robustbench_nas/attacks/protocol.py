@@ -7,17 +7,21 @@ An attack is a callable, and needs nothing else. The evaluator also reads these,
 - `passes`: for time estimates, the usual gradient passes per image; a forward pass alone counts 0.4.
 - `needs_the_original`: if true, it gets the model itself, and neither a stand-in nor a faster copy.
 - `averages_itself`: if true, it gets single passes of a random model, and not their mean.
+- `precision`: "bf16", or "auto" for bf16 where the hardware has it. The attack then runs on a draft of the
+  model first, and again in float32 on the images that come close to breaking.
 - `attack_pool`: see `PoolAttack`.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol, runtime_checkable
+from typing import Literal, Protocol, runtime_checkable
 
 from torch import Tensor, nn
 
 from robustbench_nas.attacks.randomness import ImageGenerator
 from robustbench_nas.core.threat import ThreatModel
+
+Precision = Literal["auto", "fp32", "bf16"]
 
 
 class Attack(Protocol):
@@ -47,6 +51,8 @@ class Pool:
     generator: ImageGenerator
     batch_size: int
     progress: Callable[[float], None] = lambda _: None
+    draft: nn.Module | None = None
+    """A cheaper model with nearly the same gradients. What it finds must be finished on `model`."""
 
 
 @dataclass(frozen=True)

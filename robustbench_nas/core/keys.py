@@ -69,6 +69,10 @@ _RETIRED_FIELDS: dict[str, dict[str, Any]] = {
 _READING = {"label_file": None, "first_label": 0, "bits": None, "background": None}
 LEFT_OUT_OPTIONS: dict[tuple[str, str], dict[str, Any]] = {
     ("attacks", "autoattack"): {"rand": False},
+    **{
+        ("attacks", name): {"precision": "auto"}
+        for name in ("bim", "mi-fgsm", "pgd", "cw", "apgd-ce", "apgd-t", "cascade")
+    },
     ("datasets", "npz"): _READING,
     ("datasets", "folder"): _READING
     | {"label_column": None, "class_names": None, "orientation": "auto", "interpolation": "bilinear"},

@@ -68,7 +68,10 @@ def attack_pools(session: Session, attack: Component, extras: Extras, rows: rang
     takes_every_step = extras.needs_strong_images or extras.counts_passes or extras.source is not None
     target.drops_fooled = not takes_every_step and session.tested.may_drop_fooled(session.device)
     seed = derive_seed(session.seed, "attack", attack.name)
-    work = _Work(Trial(label(attack.name), plugin), target, session, seed, extras)
+    draft = None if extras.counts_passes or extras.source else session.draft_for(plugin)
+    if draft:
+        draft.drops_fooled = target.drops_fooled
+    work = _Work(Trial(label(attack.name), plugin), target, draft, session, seed, extras)
     return by_pool(session, work.on, extras.progress, extras.saver, rows)
 
 
@@ -102,10 +105,11 @@ def describe(attack: Component) -> str:
     return f"{attack.name}:{options}" if options else attack.name
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Work:
     trial: Trial
     attacked: ModelUnderTest
+    draft: ModelUnderTest | None
     session: Session
     seed: int
     extras: Extras
@@ -120,14 +124,21 @@ class _Work:
         if tried.any():
             generator = ImageGenerator(self.seed, part.rows.to(x.device)[tried])
             pool = Pool(
-                self.attacked, x[tried], y[tried], session.threat, generator, batch_size, part.progress
+                self.attacked,
+                x[tried],
+                y[tried],
+                session.threat,
+                generator,
+                batch_size,
+                part.progress,
+                self.draft,
             )
             with extras.stopwatch.lap(len(pool.x)):
                 found = (
                     self.trial.run(pool) if targets is None else self.trial.run_toward(pool, targets[tried])
                 )
             if (seen := extras.source or session).drops_its_copy(found.x_adv):
-                self.attacked.model = seen.target_for(self.trial.attack)[0].model
+                self.attacked.model, self.draft = seen.target_for(self.trial.attack)[0].model, None
                 return self.on(part, batch_size)
             x_adv[tried] = found.x_adv
             verdicts = session.tested.verdicts(found.x_adv, pool.y, batch_size)

@@ -48,6 +48,11 @@ class Traits:
     possible_outputs: tuple[str, ...] = ()
     """The places in its output that could hold the logits, if none has a column for each class exactly."""
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether an answer depends on its image alone."""
+        return not (self.is_random or self.depends_on_batch or self.has_state)
+
 
 class Verdicts(NamedTuple):
     correct: Tensor

@@ -18,13 +18,14 @@ from robustbench_nas.data.images import Images
 from robustbench_nas.evaluation.batching import BatchSize, image_shape, pooled
 from robustbench_nas.evaluation.bpda.choosing import choose_surrogates, standing_in
 from robustbench_nas.evaluation.bpda.stand_in import Surrogates, UsersStandIn, seen_through
+from robustbench_nas.evaluation.draft import checked_draft
 from robustbench_nas.evaluation.fast_copy import agree, fast_copy
 from robustbench_nas.evaluation.model_under_test import ModelUnderTest, Traits, Verdicts, examined, sample_of
-from robustbench_nas.runtime.precision import full_precision
+from robustbench_nas.runtime.precision import full_precision, uses_bf16
 from robustbench_nas.runtime.seeding import seeded_globals
 
 _WORTH_A_COPY = 300  # Making and checking one costs about as much as a tenth of this many gradient passes.
-_COMPARED_IMAGES, _RECHECKED_IMAGES, _MEASURED_IMAGES = 2, 16, 8
+_COMPARED_IMAGES, _DRAFTED_IMAGES, _RECHECKED_IMAGES, _MEASURED_IMAGES = 2, 4, 16, 8
 MOST_AVERAGED_PASSES = 1000
 
 
@@ -117,9 +118,23 @@ class Session:
             return ModelUnderTest(joined, traits), [
                 seen_through("the gradients of the stand-in that was given")
             ]
-        is_long = getattr(attack, "passes", 0) * len(self.images) >= _WORTH_A_COPY
-        model = self._fast_model if is_long else tested.model
+        model = self._fast_model if self._is_long(attack) else tested.model
         return self._seen_through(model), [self._surrogates.warning()] if self._surrogates else []
+
+    def draft_for(self, attack: object) -> ModelUnderTest | None:
+        """Returns the model in bf16, if `attack` asks for that and its gradients are the model's own."""
+        precision, traits = getattr(attack, "precision", "fp32"), self.tested.traits
+        if not (uses_bf16(precision, self.device) and (precision == "bf16" or self._is_long(attack))):
+            return None
+        is_odd = traits.gives_probabilities or traits.gradient_error or not traits.is_plain
+        if is_odd or self.stand_in or self._surrogates:
+            return None
+        x = sample_of(self.images, self.device)[:_DRAFTED_IMAGES]
+        draft = self.batch.fit(lambda size: checked_draft(self._fast_model, x[:size], self.threat))
+        return None if draft is None else ModelUnderTest(draft, traits)
+
+    def _is_long(self, attack: object) -> bool:
+        return getattr(attack, "passes", 0) * len(self.images) >= _WORTH_A_COPY
 
     @torch.no_grad()
     def drops_its_copy(self, x_adv: Tensor) -> bool:
@@ -148,7 +163,7 @@ class Session:
     @cached_property
     def _fast_model(self) -> nn.Module:
         model, traits = self.tested.model, self.tested.traits
-        if traits.is_random or traits.depends_on_batch or traits.has_state:
+        if not traits.is_plain:
             return model
         x = sample_of(self.images, self.device)[:_COMPARED_IMAGES]
         twin = self.batch.fit(lambda size: fast_copy(model, x[:size], self._seen_through))

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from robustbench_nas.attacks.protocol import Attack, Findings, Pool, PoolAttack
 from robustbench_nas.core.errors import PluginError
+from robustbench_nas.evaluation.draft import drafted
 from robustbench_nas.evaluation.model_under_test import ModelUnderTest
 
 
@@ -35,6 +36,9 @@ class Trial:
     def _propose(self, pool: Pool) -> Findings:
         if isinstance(self.attack, PoolAttack):
             return self.attack.attack_pool(pool)
+        return Findings(drafted(self._by_batch, pool, pool.draft) if pool.draft else self._by_batch(pool))
+
+    def _by_batch(self, pool: Pool) -> Tensor:
         proposals = []
         for start in range(0, len(pool.x), pool.batch_size):
             pool.progress(start / len(pool.x))
@@ -43,7 +47,7 @@ class Trial:
             proposals.append(
                 self._shaped(self.attack(pool.model, x, pool.y[rows], pool.threat, generator), x)
             )
-        return Findings(torch.cat(proposals))
+        return torch.cat(proposals)
 
     def _shaped(self, x_adv: object, x: Tensor) -> Tensor:
         if not isinstance(x_adv, Tensor) or x_adv.shape != x.shape:

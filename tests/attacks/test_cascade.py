@@ -151,7 +151,7 @@ def test_a_gpu_gets_wide_calls_for_a_small_model_only():
         return sizing.gpu_sizing(nn.Linear(weights, 1, device="meta"), pixels)
 
     assert sized(200_000, 28 * 28).proposals(1000) == 4
-    assert sized(36_000_000, 32 * 32).group == sizing.cpu_sizing(nn.Identity(), 32 * 32).group
+    assert sized(36_000_000, 32 * 32).least_group <= sizing.cpu_sizing(nn.Identity(), 32 * 32).least_group
 
 
 def test_it_ends_when_gradients_have_broken_every_image():

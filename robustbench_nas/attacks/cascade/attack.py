@@ -3,38 +3,62 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Annotated, ClassVar
+from typing import Annotated, ClassVar, NamedTuple
 
 import torch
 from pydantic import Field
 from torch import Tensor, nn
 
 from robustbench_nas.attacks.best_iterate import is_random
-from robustbench_nas.attacks.cascade.margins import PoolMargins
+from robustbench_nas.attacks.cascade.margins import BOLD, Gait, PoolMargins
 from robustbench_nas.attacks.gradient_faults import FAULTY_FRACTION
-from robustbench_nas.attacks.protocol import Findings, Pool
+from robustbench_nas.attacks.protocol import Findings, Pool, Precision
 from robustbench_nas.attacks.randomness import ImageGenerator
 from robustbench_nas.attacks.square import small_areas
 from robustbench_nas.core.results import AttackFamily
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.core.values import Positive
 
+
+class _Round(NamedTuple):
+    steps: int
+    hope: float
+    """How many pairs it may try for each surviving image, beyond those that its successes earn."""
+
+
+@dataclass(frozen=True)
+class _Search:
+    """Ever longer climbs for ever fewer pairs, and then new starts for the closest."""
+
+    climbs: tuple[_Round, ...]
+    restarts: _Round
+    group: int
+    """How many pairs a round tries at least."""
+    gait: Gait
+
+
+_QUICK = _Search((_Round(25, 0.15), _Round(60, 0.05)), _Round(20, 0.05), 8, Gait(stride=0.5, momentum=0.5))
+_THOROUGH = _Search((_Round(20, 0.5), _Round(100, 0.1)), _Round(30, 0.1), 32, BOLD)
+_OPENING_STEPS = 2
+_SCREENING, _SHORT_CLIMB = _Round(3, 2), _Round(8, 0.6)
 _SURVEY_STEPS = 5
-_SURVEY_CLASSES = 24  # further blocks of this many follow while they break images
-_CLIMBS = ((20, 0.5), (100, 0.1))  # steps, and the pairs per surviving image that are tried on hope
-_RESTARTS = (30, 0.1)
-_APPROACHES = (50, 0.25)
+_BLOCK = 24  # Classes are tried in blocks of this many, for as long as a block breaks images.
+_APPROACHES = _Round(50, 0.25)
+_FEWEST_LATE, _LATE_FRACTION = 3, 0.02  # A model is rugged if long climbs break so many of its survivors.
 _REFINE_QUERIES = 250
 _REFINE_FRACTION = 0.25
 _WIDENING = 8  # each image that Square breaks earns this many others a place in its next rounds
 _SQUARE_QUERIES = 5000
-_CONTROLS = 16
+_CONTROLS, _TRIAL_CONTROLS = 16, 12
 _TRIAL_QUERIES = 28
-_NOTABLE_GAIN = 0.02  # as a fraction of what gradients gained on the image
+_NOTABLE_GAIN, _LARGE_GAIN = 0.02, 0.1  # These are fractions of what gradients gained on the image.
 _RETRY_STEPS, _RETRIED_CLASSES = 60, 2
 _REACH = 1.5  # times the largest gain seen
 _ROUNDS, _ROUNDS_IF_RANDOM = 10, 2
 _PATIENCE = 3
+
+_Move = Callable[[Tensor, int], None]
+"""It takes so many steps with some pairs."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,13 +66,14 @@ class Cascade:
     """Targeted gradient attacks and Square, on the images closest to breaking."""
 
     family: ClassVar[AttackFamily] = "suite"
-    version: ClassVar[int] = 2
+    version: ClassVar[int] = 3
     effort: Annotated[Positive, Field(le=100)] = 1.0
     """Scales the number of steps, queries and rounds."""
+    precision: Precision = "auto"
 
     @property
     def passes(self) -> float:
-        return 25 + 75 * self.effort
+        return 8 + 14 * self.effort
 
     def __call__(
         self, model: nn.Module, x: Tensor, y: Tensor, threat: ThreatModel, generator: ImageGenerator
@@ -59,61 +84,93 @@ class Cascade:
         if pool.threat.eps == 0:
             return Findings(pool.x)
         margins = PoolMargins(pool)
-        self._survey(margins)
+        # A random model's single gradients and Square's single passes are mostly luck.
+        is_rugged = is_random(pool.model) or self._search_quickly(margins)
         pool.progress(0.4)
         blind = margins.without_gradient()
-        faulty = len(blind) > max(1, FAULTY_FRACTION * len(pool.x))
-        self._use_gradients(margins)
+        gain = 0.0 if is_random(pool.model) else self._gain_of_square(margins)
+        if is_rugged or len(blind) or gain > _LARGE_GAIN:
+            self._by_blocks(margins, partial(self._survey, margins))
+            blind = blind[margins.unbroken[blind]]
+            self._climb(margins, _THOROUGH)
         pool.progress(0.6)
-        if is_random(pool.model) and not faulty:
-            # Square would accept lucky passes, and so undo what the gradients found.
-            return Findings(margins.points)
-        survivors = margins.closest_images()
-        if not len(survivors) or not (len(blind) or self._square_gains(margins)):
-            return Findings(margins.points)
-        useless = faulty or self._ranking_fails(margins)
-        rows = margins.closest_images() if useless else blind[margins.unbroken[blind]]
-        margins.search_afresh(rows, self._scaled(_SQUARE_QUERIES))
-        pool.progress(0.7)
-        self._repeat(margins, lambda idle: self._refine(margins, len(survivors) - _left(margins), idle))
-        gain = _beyond_gradients(margins, survivors[~margins.unbroken[survivors]])
-        return Findings(margins.points, gain, gradients_useless=faulty or (useless and gain > 1))
+        is_faulty = len(blind) > max(1, FAULTY_FRACTION * len(pool.x))
+        needs_square = is_faulty if is_random(pool.model) else len(blind) or gain > _NOTABLE_GAIN
+        return self._use_square(margins, blind, is_faulty) if needs_square else Findings(margins.points)
 
-    def _survey(self, margins: PoolMargins) -> None:
-        """A few steps toward each wrong class. The likeliest goes first: it settles a weak model."""
-        steps, classes = self._scaled(_SURVEY_STEPS), margins.targets.shape[1]
-        margins.climb(margins.pairs_at(range(1)), steps, is_rough=True)
-        for first in range(1, classes, _SURVEY_CLASSES):
+    def _search_quickly(self, margins: PoolMargins) -> bool:
+        """Does what suffices for a smooth model. Returns whether the long climbs showed it to be rugged."""
+        with margins.drafting():
+            margins.climb(margins.pairs_at(range(1)), self._scaled(_OPENING_STEPS, least=2), _QUICK.gait)
+            self._by_blocks(margins, partial(self._screen, margins))
+            self._round(margins, partial(margins.climb, gait=_QUICK.gait), _SHORT_CLIMB, _QUICK.group)
+        before = _left(margins)
+        self._climb(margins, _QUICK)
+        return before - _left(margins) >= max(_FEWEST_LATE, _LATE_FRACTION * before)
+
+    @staticmethod
+    def _by_blocks(margins: PoolMargins, attempt: Callable[[Tensor], None]) -> None:
+        for first in range(0, margins.targets.shape[1], _BLOCK):
             before = _left(margins)
-            margins.climb(margins.pairs_at(range(first, first + _SURVEY_CLASSES)), steps, is_rough=True)
+            attempt(margins.pairs_at(range(first, first + _BLOCK)))
             if _left(margins) == before:
                 break
 
-    def _use_gradients(self, margins: PoolMargins) -> None:
-        def sweep(move: Callable[[Tensor, int], None], steps: int, fraction: float) -> bool:
-            pairs = margins.closest_pairs()
-            return _sweep(
-                margins,
-                pairs,
-                margins.rows_of(pairs),
-                score=lambda group: margins.pair_scores[group],
-                move=lambda group: move(group, self._scaled(steps)),
-                hope=int(fraction * _left(margins)),
-            )
+    def _screen(self, margins: PoolMargins, pairs: Tensor) -> None:
+        """Ranks the pairs by one gradient each, and takes a few steps with the most promising."""
+        pairs = pairs[margins.predicted_scores(pairs).argsort(descending=True, stable=True)]
+        _sweep(
+            margins,
+            pairs,
+            margins.rows_of(pairs),
+            score=lambda group: margins.pair_scores[group],
+            move=lambda group: margins.climb(group, self._scaled(_SCREENING.steps), _QUICK.gait),
+            group=_QUICK.group,
+            owed=int(_SCREENING.hope * _left(margins)),
+        )
 
-        if margins.pool.threat.norm == "l2":
-            self._repeat(margins, lambda _: sweep(margins.approach, *_APPROACHES))
+    def _survey(self, margins: PoolMargins, pairs: Tensor) -> None:
+        """Takes a few steps with every pair. The likeliest classes go first, since they break the most."""
+        is_likeliest = pairs % margins.targets.shape[1] == 0
+        for part in (pairs[is_likeliest], pairs[~is_likeliest]):
+            unbroken = part[margins.unbroken[margins.rows_of(part)]]
+            margins.climb(unbroken, self._scaled(_SURVEY_STEPS), is_rough=True)
 
-        def climb(move: Callable[[Tensor, int], None]) -> None:
-            for budget in _CLIMBS:
-                sweep(move, *budget)
+    def _climb(self, margins: PoolMargins, search: _Search) -> None:
+        def climb(move: _Move) -> None:
+            for budget in search.climbs:
+                self._round(margins, move, budget, search.group)
             # A random model's noise would pass for progress, and keep the rounds going.
             rounds = _ROUNDS_IF_RANDOM if is_random(margins.pool.model) else _ROUNDS
-            self._repeat(margins, lambda _: sweep(move, *_RESTARTS), rounds)
+            self._repeat(margins, lambda _: self._round(margins, move, search.restarts, search.group), rounds)
 
-        climb(margins.climb)
+        if margins.pool.threat.norm == "l2":
+            self._repeat(margins, lambda _: self._round(margins, margins.approach, _APPROACHES, search.group))
+        climb(partial(margins.climb, gait=search.gait))
         if margins.pool.threat.norm == "l1":
-            climb(partial(margins.climb, spread=True))
+            climb(partial(margins.climb, gait=Gait(spreads=True)))
+
+    def _round(self, margins: PoolMargins, move: _Move, budget: _Round, group: int) -> bool:
+        pairs = margins.closest_pairs()
+        return _sweep(
+            margins,
+            pairs,
+            margins.rows_of(pairs),
+            score=lambda part: margins.pair_scores[part],
+            move=lambda part: move(part, self._scaled(budget.steps)),
+            group=group,
+            hope=int(budget.hope * _left(margins)),
+        )
+
+    def _use_square(self, margins: PoolMargins, blind: Tensor, is_faulty: bool) -> Findings:
+        survivors = margins.closest_images()
+        useless = is_faulty or self._ranking_fails(margins)
+        rows = margins.closest_images() if useless else blind[margins.unbroken[blind]]
+        margins.search_afresh(rows, self._scaled(_SQUARE_QUERIES))
+        margins.pool.progress(0.7)
+        self._repeat(margins, lambda idle: self._refine(margins, len(survivors) - _left(margins), idle))
+        gain = _beyond_gradients(margins, survivors[~margins.unbroken[survivors]])
+        return Findings(margins.points, gain, gradients_useless=is_faulty or (useless and gain > 1))
 
     def _refine(self, margins: PoolMargins, broken_by_square: int, idle: int) -> bool:
         rows = margins.closest_images()
@@ -124,22 +181,25 @@ class Cascade:
             rows,
             score=lambda group: margins.scores[group],
             move=lambda group: margins.refine(group, self._areas()),
+            group=_THOROUGH.group,
             hope=hope,
             owed=min(hope, _WIDENING * broken_by_square),
         )
 
-    def _square_gains(self, margins: PoolMargins) -> bool:
-        """Whether a few queries add anything to what gradients found. On a smooth model they do not."""
+    def _gain_of_square(self, margins: PoolMargins) -> float:
+        """Returns the most that a few queries add, as a fraction of what gradients gained on that image."""
         rows = margins.closest_images()
-        rows = torch.cat(_controls(rows)) if len(rows) > 2 * _CONTROLS else rows
+        if not len(rows):
+            return 0.0
+        rows = torch.cat(_controls(rows, _TRIAL_CONTROLS)) if len(rows) > 2 * _TRIAL_CONTROLS else rows
         before = margins.scores[rows]
         margins.refine(rows, small_areas(self._scaled(_TRIAL_QUERIES)))
-        gains, after_gradients = margins.scores[rows] - before, before - margins.clean_scores[rows]
-        return bool(((gains > _NOTABLE_GAIN * after_gradients) | ~margins.unbroken[rows]).any())
+        gains = (margins.scores[rows] - before) / (before - margins.clean_scores[rows])
+        return float(gains.nan_to_num(nan=0).masked_fill(~margins.unbroken[rows], torch.inf).max())
 
     def _ranking_fails(self, margins: PoolMargins) -> bool:
         """Whether Square breaks images far down the ranking about as often as those at its top."""
-        top, controls = _controls(margins.closest_images())
+        top, controls = _controls(margins.closest_images(), _CONTROLS)
         if len(top) < 2:
             return False
         margins.refine(torch.cat([top, controls]), self._areas())
@@ -166,9 +226,9 @@ class Cascade:
         return max(least, round(budget * self.effort))
 
 
-def _controls(ranked: Tensor) -> tuple[Tensor, Tensor]:
+def _controls(ranked: Tensor, most: int) -> tuple[Tensor, Tensor]:
     """The closest images, and as many from across the far half."""
-    count, far = min(_CONTROLS, len(ranked) // 2), ranked[len(ranked) // 2 :]
+    count, far = min(most, len(ranked) // 2), ranked[len(ranked) // 2 :]
     return ranked[:count], far[torch.linspace(0, len(far) - 1, count).long()]
 
 
@@ -179,7 +239,8 @@ def _sweep(
     *,
     score: Callable[[Tensor], Tensor],
     move: Callable[[Tensor], None],
-    hope: int,
+    group: int,
+    hope: int = 0,
     owed: int = 0,
 ) -> bool:
     """Apply `move` down `ranked`, whose images are `rows`. Returns whether any item is still within reach.
@@ -187,7 +248,7 @@ def _sweep(
     It tries the first `owed` items, and goes twice as far down as the last one that it broke. Beyond
     that it tries `hope` items in all, and only those within reach of the gains that it has seen.
     """
-    group = margins.sizing.group
+    group = max(group, margins.sizing.least_group)
     start, owed, reach, before = 0, max(owed, group), 0.0, score(ranked)
     while start < len(ranked):
         hoped = min(hope, int((before + reach > 0).sum()))

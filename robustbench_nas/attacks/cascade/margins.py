@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,6 +26,19 @@ _Path = Callable[[Loss, Loss, Tensor, Tensor], Tensor]
 """(a loss that records its points, the same loss for points outside the ball, x, start) -> the end point."""
 
 
+class Gait(NamedTuple):
+    """How a climb steps."""
+
+    stride: float = 1.0
+    """It scales every step but the first."""
+    momentum: float = 0.0
+    spreads: bool = False
+    """Whether a step in L1 moves every pixel."""
+
+
+BOLD = Gait()
+
+
 class PoolMargins:
     """A pair is an image and a wrong class, numbered `row * wrong classes + rank of the class`.
 
@@ -31,14 +46,10 @@ class PoolMargins:
     """
 
     def __init__(self, pool: Pool) -> None:
-        self.pool = pool
-        with torch.no_grad():
-            logits, again = (
-                torch.cat([pool.model(x) for x in pool.x.split(pool.batch_size)]) for _ in range(2)
-            )
+        self.pool, self._model = pool, pool.model
+        self._clean_logits = logits = self._logits(pool.x)
         # A random model is fooled only by a margin that chance cannot explain.
-        change = (margin(logits, pool.y) - margin(again, pool.y)).nan_to_num(0, 0, 0)
-        self._noise = _NOISE_DEVIATIONS * change.square().mean().sqrt()
+        self._noise = self._measured_noise() if is_random(pool.model) else 0.0
         self.targets = rivals(logits, pool.y)
         self.points = pool.x.clone()
         self.scores = self.clean_scores = harm(logits, pool.y) - self._noise
@@ -46,6 +57,24 @@ class PoolMargins:
         self.pair_scores = logits.new_full((self.targets.numel(),), -torch.inf)
         self.sizing = sizing_for(pool.model, pool.x)
         self._moves = 0
+
+    @contextmanager
+    def drafting(self) -> Iterator[None]:
+        """Follows the pool's draft meanwhile, if it has one, and then scores each point on the model."""
+        if self.pool.draft is None:
+            yield
+            return
+        self._model = self.pool.draft
+        self._noise = self._measured_noise()
+        yield
+        self.pair_scores += self._noise
+        self._model, self._noise = self.pool.model, 0.0
+        self.scores = harm(self._logits(self.points), self.pool.y)
+
+    def _measured_noise(self) -> float:
+        y = self.pool.y
+        change = margin(self._clean_logits, y) - margin(self._logits(self.pool.x), y)
+        return _NOISE_DEVIATIONS * float(change.nan_to_num(0, 0, 0).square().mean().sqrt())
 
     @property
     def unbroken(self) -> Tensor:
@@ -84,26 +113,37 @@ class PoolMargins:
         ]
         return rows[torch.cat([zero | nan for zero, nan in faults])] if faults else rows
 
-    def climb(self, pairs: Tensor, steps: int, spread: bool = False, is_rough: bool = False) -> None:
-        """Gradient steps toward each pair's class, from a new random start.
+    def predicted_scores(self, pairs: Tensor) -> Tensor:
+        """Returns the score that each pair would reach if the model were linear. It takes one gradient."""
+        return torch.cat([self.scores[:0], *map(self._predicted, self._batches(pairs))])
 
-        `spread` is a choice of steps in L1. A rough climb averages fewer passes of a random model.
+    def _predicted(self, pairs: Tensor) -> Tensor:
+        rows, target, threat = self.rows_of(pairs), self.targets.flatten()[pairs], self.pool.threat
+        x, y, point = self.pool.x[rows], self.pool.y[rows], self.points[rows]
+        lead, gradient = loss_and_gradient(lambda at: targeted_margin(self._model(at), y, target), point)
+        best = threat.project(stepped(x, gradient, threat.eps, threat), x)
+        return (lead + (gradient * (best - point)).flatten(1).sum(1)).nan_to_num(nan=-torch.inf)
+
+    def climb(self, pairs: Tensor, steps: int, gait: Gait = BOLD, is_rough: bool = False) -> None:
+        """Takes gradient steps toward each pair's class, from a new random start.
+
+        A rough climb averages fewer passes of a random model.
         """
         threat = self.pool.threat
 
         def step(index: int) -> float:
             # The first step crosses the ball, which in L-infinity solves a linear model.
-            return threat.eps * (1 + math.cos(math.pi * index / steps))
+            return threat.eps * (1 + math.cos(math.pi * index / steps)) * (gait.stride if index else 1)
 
         def path(watched: Loss, _: Loss, x: Tensor, start: Tensor) -> Tensor:
-            return ascend(watched, x, start, threat, steps=steps, step=step)
+            return ascend(watched, x, start, threat, steps=steps, step=step, momentum=gait.momentum)
 
         def sparse_path(watched: Loss, _: Loss, x: Tensor, point: Tensor) -> Tensor:
             for index in range(steps):
                 gradient = loss_and_gradient(watched, point)[1]
                 if index == 0:  # In L1 a linear model is solved by a step from the image itself.
                     point = stepped(x, gradient, threat.eps, threat)
-                elif spread:
+                elif gait.spreads:
                     point = threat.project(spread_step(point, gradient, step(index) / threat.eps), x)
                 else:
                     point = threat.project(stepped(point, gradient, step(index) / 2, threat), x)
@@ -127,7 +167,7 @@ class PoolMargins:
     def _follow_batch(
         self, pairs: Tensor, path: _Path, generator: ImageGenerator, stepping: Stepping
     ) -> None:
-        rows, model = self.rows_of(pairs), self.pool.model
+        rows, model = self.rows_of(pairs), self._model
         x, y, target = self.pool.x[rows], self.pool.y[rows], self.targets.flatten()[pairs]
         best, leads = BestIterate(x), []
 
@@ -153,9 +193,7 @@ class PoolMargins:
         proposals = self.sizing.proposals(len(rows))
         for part in self._batches(rows):
             x, y, start, own = pool.x[part], pool.y[part], self.points[part], generator.fork(rows=part)
-            found = square.search(
-                self._in_batches, x, y, start, pool.threat, own, areas[::proposals], proposals
-            )
+            found = square.search(self._logits, x, y, start, pool.threat, own, areas[::proposals], proposals)
             self._record(part, found)
 
     def search_afresh(self, rows: Tensor, queries: int) -> None:
@@ -172,8 +210,9 @@ class PoolMargins:
     def _record(self, rows: Tensor, found: BestIterate) -> None:
         self.scores = keep_highest(self.scores, self.points, rows, found.scores - self._noise, found.points)
 
-    def _in_batches(self, x: Tensor) -> Tensor:
-        return torch.cat([self.pool.model(part) for part in x.split(self.pool.batch_size)])
+    @torch.no_grad()
+    def _logits(self, x: Tensor) -> Tensor:
+        return torch.cat([self._model(part) for part in x.split(self.pool.batch_size)])
 
     def _batches(self, items: Tensor) -> Iterator[Tensor]:
         if len(items):

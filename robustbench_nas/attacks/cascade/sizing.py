@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
-_LEAST_GROUP = 32
+_USUAL_GROUP = 32
 _MOST_PROPOSALS = 4
 _CPU_FREE_PIXELS = 8192
 _GPU_FREE_PIXELS = 800_000
@@ -19,8 +19,8 @@ _GPU_FREE_WORK = 2.5e11  # In weights times pixels. This is about 20 CIFAR-10 im
 class Sizing:
     free_rows: int
     """A call with fewer images than this takes about as long as one with this many."""
-    group: int
-    """How many items a stage moves at a time, at least."""
+    least_group: int
+    """How many items a stage must move at a time to fill its calls."""
     least_proposals: int = 1
 
     def proposals(self, images: int) -> int:
@@ -34,12 +34,12 @@ def sizing_for(model: nn.Module, x: Tensor) -> Sizing:
 
 def cpu_sizing(model: nn.Module, pixels: int) -> Sizing:
     free_rows = _CPU_FREE_PIXELS // pixels
-    return Sizing(free_rows, max(_LEAST_GROUP, free_rows))
+    return Sizing(free_rows, free_rows)
 
 
 def gpu_sizing(model: nn.Module, pixels: int) -> Sizing:
     """A large model keeps a GPU busy with few images, so its stages stay as small as on a CPU."""
     weights = max(1, sum(weight.numel() for weight in model.parameters()))
     free_rows = int(min(_GPU_FREE_PIXELS, _GPU_FREE_WORK / weights) // pixels)
-    group = max(_LEAST_GROUP, free_rows // _MOST_PROPOSALS)
-    return Sizing(free_rows, group, least_proposals=max(1, free_rows // group))
+    group = free_rows // _MOST_PROPOSALS
+    return Sizing(free_rows, group, least_proposals=max(1, free_rows // max(group, _USUAL_GROUP)))
