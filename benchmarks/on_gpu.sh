@@ -1,8 +1,8 @@
 #!/usr/bin/env bash
-# All that needs a GPU, most important first: rbnas doctor, the CUDA tests and the cascade's counts,
+# All that needs a GPU, most important first: rbnas doctor, the CUDA tests, the CUDA graph, the cascade's counts,
 # the estimate of --estimate-for, one training on two GPUs over NCCL, the speed benchmarks, real results.
 #
-#   benchmarks/on_gpu.sh OUT [tests] [cascade] [estimate] [nccl] [speed] [results]
+#   benchmarks/on_gpu.sh OUT [tests] [graph] [cascade] [estimate] [nccl] [speed] [results]
 #
 # It needs no network if rbnas's dependencies are installed, or WHEELS names a folder of them, and
 # RBNAS_DATA_DIR holds MNIST, CIFAR-10 and checkpoints/. Results resume, so a time limit loses little.
@@ -20,10 +20,11 @@ fi
 # This stops the script if the GPU computes wrongly, or if there is none and the CUDA tests would skip.
 "$python" -m robustbench_nas doctor --device cuda 2>&1 | tee "$out/doctor.log"
 
-(($#)) || set -- tests cascade estimate nccl speed results
+(($#)) || set -- tests graph cascade estimate nccl speed results
 for part; do
   case $part in
     tests) "$python" -m pytest -m cuda ;;
+    graph) "$python" -m benchmarks.speed --device cuda --only graph ;;
     cascade) "$python" -m benchmarks.cascade_accuracy --device cuda --data-dir "${RBNAS_DATA_DIR:?}" ;;
     # A miss is a finding, and no reason to skip the rest.
     estimate) "$python" -m benchmarks.gpu_estimate || echo "The estimate is not confirmed on this GPU." ;;
@@ -33,6 +34,6 @@ for part; do
       else echo "Skipped: it needs two GPUs. The tests have used NCCL with one process."; fi ;;
     speed) "$python" -m benchmarks.speed --device cuda ${RBNAS_DATA_DIR:+--data-dir "$RBNAS_DATA_DIR"} ;;
     results) "$python" -m robustbench_nas bench --grid paper_tables --only table1 --device cuda --yes --out "$out/table1" ;;
-    *) echo "Unknown part $part. Choose from: tests, cascade, estimate, nccl, speed, results." >&2 && exit 2 ;;
+    *) echo "Unknown part $part. Choose from: tests, graph, cascade, estimate, nccl, speed, results." >&2 && exit 2 ;;
   esac 2>&1 | tee "$out/$part.log"
 done

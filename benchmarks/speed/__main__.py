@@ -13,7 +13,7 @@ from tabulate import tabulate
 from benchmarks.speed.attack_race import pgd_attack
 from benchmarks.speed.evaluation_races import on_abanditnas, on_resnet20, on_unbreakable_abanditnas
 from benchmarks.speed.timing import Side, Times, race, ratios
-from benchmarks.speed.training_races import learned_optimizer, pgd_training, search_trial
+from benchmarks.speed.training_races import learned_optimizer, mnist_pgd_training, pgd_training, search_trial
 from benchmarks.speed.workloads import Workload
 from robustbench_nas.plugins.components import resolve
 from robustbench_nas.runtime.devices import hardware_name, pick_device
@@ -37,6 +37,7 @@ class Benchmark:
 BENCHMARKS = {
     "search": Benchmark("A search trial (FGSM-RS, MNIST)", search_trial, (64, 2), (512, 54)),
     "train": Benchmark("PGD-7 training of ABanditNAS-6", pgd_training, (8, 1), (96, 5)),
+    "graph": Benchmark("PGD-40 training of ABanditNAS-6 on MNIST", mnist_pgd_training, (8, 1), (96, 60)),
     "attack": Benchmark("PGD-20 on ABanditNAS-6", pgd_attack, (8, 1), (250, 1)),
     "resnet20": Benchmark(
         "rb.evaluate with PGD-20 on a trained ResNet-20", on_resnet20, (200, 1), (500, 4), needs_data=True

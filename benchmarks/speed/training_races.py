@@ -105,13 +105,27 @@ def search_trial(work: Workload) -> list[Side]:
 def pgd_training(work: Workload) -> list[Side]:
     model, plain, images = abanditnas_6(work)
     defense = f"pgd:steps=7,step={CIFAR_STEP}"
-    training = _Training(
-        work, model, plain, images, _cifar_recipe(work), CIFAR_THREAT, defense, 7, CIFAR_STEP
+    return _epochs(
+        _Training(work, model, plain, images, _cifar_recipe(work), CIFAR_THREAT, defense, 7, CIFAR_STEP)
     )
+
+
+def _epochs(training: _Training) -> list[Side]:
     ours = [
         Side(name, partial(trainer.run_epoch, 0), *rest) for name, trainer, *rest in training.our_trainers()
     ]
     return [Side("plain PyTorch", training.plain_epoch()[1]), *ours]
+
+
+def mnist_pgd_training(work: Workload) -> list[Side]:
+    """On a GPU its kernels are so short that launching them sets the pace, unless a graph replays them."""
+    channels = work.channels(16)
+    model, images = model_and_images(f"abanditnas-6:channels={channels}", MNIST.info, work)
+    plain = PlainNetwork(SIX_CELLS, channels, MNIST.info, work.cheap_order).to(work.device)
+    copy_weights(model, plain)
+    work = replace(work, switches={"no CUDA graph": {"cuda_graphs": False}} if work.switches else {})
+    recipe, threat = TrainSettings(batch_size=work.batch_size), ThreatModel.parse(0.3)
+    return _epochs(_Training(work, model, plain, images, recipe, threat, "pgd:steps=40,step=0.01", 40, 0.01))
 
 
 def learned_optimizer(work: Workload) -> list[Side]:

@@ -70,7 +70,8 @@ class BestIterate:
                 return losses
             logits = model(x_adv.index_select(0, rows))
             self.offer(x_adv.detach(), self.scores.index_copy(0, rows, harm(logits.detach(), y[rows])))
-            return losses.index_copy(0, rows, criterion(logits, y[rows]))
+            is_over = bool((self.scores > _CLEARLY_FOOLED).all())
+            return losses if is_over else losses.index_copy(0, rows, criterion(logits, y[rows]))
 
         return loss
 

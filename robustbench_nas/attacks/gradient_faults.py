@@ -17,6 +17,10 @@ def gradient_faults(
 ) -> tuple[Tensor, Tensor]:
     """Whether the gradient is zero, and whether it is not finite, at each image or a random point near it."""
     points = (x, threat.sample(x, generator))
-    gradients = [loss_and_gradient(lambda x_adv: margin(model(x_adv), y), point)[1] for point in points]
-    both = torch.stack(gradients, 1).flatten(2)
-    return (both == 0).all(2).any(1), ~both.isfinite().all(2).all(1)
+    return faults_of([loss_and_gradient(lambda x_adv: margin(model(x_adv), y), point)[1] for point in points])
+
+
+def faults_of(gradients: list[Tensor]) -> tuple[Tensor, Tensor]:
+    """Says for each image whether any of its `gradients` is zero, and whether any is not finite."""
+    stacked = torch.stack(gradients, 1).flatten(2)
+    return (stacked == 0).all(2).any(1), ~stacked.isfinite().all(2).all(1)

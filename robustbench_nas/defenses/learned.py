@@ -28,7 +28,7 @@ class LearningDefense(TwoPartLoss, nn.Module, Generic[Attacker]):
     ) -> None:
         super().__init__()
         self.attacker, self.steps, self.step, self.mode = attacker, steps, step, mode
-        self.adam = torch.optim.Adam(attacker.parameters(), lr=lr, maximize=True, fused=True)
+        self.adam = torch.optim.Adam(attacker.parameters(), lr=lr, maximize=True, fused=True, capturable=True)
 
     def step_size(self, threat: ThreatModel) -> float:
         return self.step or threat.default_step(self.steps)

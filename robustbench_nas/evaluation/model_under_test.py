@@ -25,7 +25,7 @@ from robustbench_nas.runtime.self_check import proven
 
 AVERAGED_PASSES = 8
 VOTING_PASSES = 11
-_FEWEST_SAMPLED, _MOST_SAMPLED = 4, 16
+_FEWEST_SAMPLED, _MOST_SAMPLED = 2, 16
 _SAMPLED_FRACTION = 1 / 16
 _RANDOM_PASSES = 6
 _RANDOM_CHANGE = 1e-4  # Rounding on a GPU stays below this.
@@ -185,10 +185,10 @@ def examined(
         yield ModelUnderTest(classifier, batch.fit(lambda size: _traits(classifier, images, x, size)))
 
 
-def sample_of(images: Images, device: torch.device) -> Tensor:
+def sample_of(images: Images, device: torch.device, fewest: int = _FEWEST_SAMPLED) -> Tensor:
     """Returns the first few images. On a CPU they are few enough to keep the probes' cost small."""
     wanted = _SAMPLED_FRACTION * len(images) if device.type == "cpu" else _MOST_SAMPLED
-    count = min(max(_FEWEST_SAMPLED, int(wanted)), _MOST_SAMPLED, len(images))
+    count = min(max(fewest, int(wanted)), _MOST_SAMPLED, len(images))
     return images.batch(torch.arange(count), device)
 
 
@@ -221,7 +221,7 @@ def _traits(model: Classifier, images: Images, x: Tensor, batch_size: int) -> Tr
         gives_probabilities=bool(
             numbers.numel() and numbers.min() >= 0 and (numbers.sum(2) - 1).abs().max() < 1e-3
         ),
-        gradient_error=gradient_error(model, x[: min(batch_size, 2)]),
+        gradient_error=gradient_error(model, x[:1]),
         classes=first.shape[1],
         has_state=model.first_state is not None,
         remembers=model.remembers,

@@ -24,8 +24,8 @@ from robustbench_nas.evaluation.model_under_test import ModelUnderTest, Traits, 
 from robustbench_nas.runtime.precision import full_precision, uses_bf16
 from robustbench_nas.runtime.seeding import seeded_globals
 
-_WORTH_A_COPY = 300  # Making and checking one costs about as much as a tenth of this many gradient passes.
-_COMPARED_IMAGES, _DRAFTED_IMAGES, _RECHECKED_IMAGES, _MEASURED_IMAGES = 2, 4, 16, 8
+_WORTH_A_COPY = 100  # Making and checking one costs about as much as a fifth of this many gradient passes.
+_COMPARED_IMAGES, _TRIED_IMAGES, _RECHECKED_IMAGES, _MEASURED_IMAGES = 2, 4, 16, 8
 MOST_AVERAGED_PASSES = 1000
 
 
@@ -129,7 +129,7 @@ class Session:
         is_odd = traits.gives_probabilities or traits.gradient_error or not traits.is_plain
         if is_odd or self.stand_in or self._surrogates:
             return None
-        x = sample_of(self.images, self.device)[:_DRAFTED_IMAGES]
+        x = sample_of(self.images, self.device, _TRIED_IMAGES)[:_TRIED_IMAGES]
         draft = self.batch.fit(lambda size: checked_draft(self._fast_model, x[:size], self.threat))
         return None if draft is None else ModelUnderTest(draft, traits)
 
@@ -156,7 +156,7 @@ class Session:
     def _surrogates(self) -> Surrogates:
         if not self.see_through or self.threat.eps == 0:
             return Surrogates()
-        x = sample_of(self.images, self.device)
+        x = sample_of(self.images, self.device, _TRIED_IMAGES)
         with self.seeded():
             return self.batch.fit(lambda size: choose_surrogates(self.tested, x[:size], self.threat))
 

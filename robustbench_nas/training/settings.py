@@ -96,6 +96,8 @@ class LoopSettings(Frozen):
     """The number format: `"fp32"`, `"bf16"`, or `"auto"` for bf16 on devices that compute in bf16."""
     fused: bool = False
     """Whether to use the fused Adam on CUDA."""
+    cuda_graphs: Annotated[bool, NOT_KEYED] = True
+    """Whether steps are replayed as a CUDA graph, once that has given the same weights as the code."""
 
     def learning_rate(self, done: float) -> float:
         """The rate once the fraction `done` of all steps has passed."""

@@ -22,9 +22,10 @@ from robustbench_nas.runtime.precision import uses_bf16
 from robustbench_nas.runtime.process_group import ProcessGroup
 from robustbench_nas.runtime.seeding import seeded_globals
 from robustbench_nas.runtime.torch_internals import is_batch_norm, leaves_of, map_tensors
-from robustbench_nas.training.loop.batches import BatchSource, first_images
+from robustbench_nas.training.loop.batches import Batch, BatchSource, first_images
 from robustbench_nas.training.loop.examples import Examples
 from robustbench_nas.training.settings import LoopSettings, TrainSettings
+from robustbench_nas.training.step.cuda_graph import Replayed
 from robustbench_nas.training.step.defense_state import (
     defense_state_dict,
     load_defense_state,
@@ -34,9 +35,12 @@ from robustbench_nas.training.step.defense_state import (
 from robustbench_nas.training.step.function import Step
 from robustbench_nas.training.step.objective import Objective, check_defense
 from robustbench_nas.training.step.optimizers import load_moments, make_optimizer
+from robustbench_nas.training.step.shards import Shard
 from robustbench_nas.training.step.synchronised import Synchronised
 from robustbench_nas.training.step.view import View
 from robustbench_nas.training.validation.held_out import HeldOutCheck
+
+_WORTH_A_GRAPH = 12  # In an epoch of fewer steps, capturing and checking a graph costs more than it saves.
 
 
 class Adjustment(NamedTuple):
@@ -118,6 +122,9 @@ class Trainer:
         self.step = Step(model, objective, optimizer, threat, self.group)
         self.parts = self.group.size
         """Into how many micro-batches each batch is cut, among all processes."""
+        is_compiled = isinstance(settings, TrainSettings) and settings.compile
+        self._replays = settings.cuda_graphs and device.type == "cuda" and self.group.size == 1
+        self._replays &= self.batches.steps >= _WORTH_A_GRAPH and not is_compiled
         self.adjustment = Adjustment()
         self.after_step: Callable[[], None] = lambda: None
         self.logged: dict[str, float] = {}
@@ -189,6 +196,7 @@ class Trainer:
             seeds.to(self.device),
             strict=True,
         )
+        kind = None
         step.objective.model.train()
         step.objective.added_steps = self.adjustment.added_steps
         dropout_seed = derive_seed(self.seed, "dropout", epoch, self.group.rank)
@@ -197,7 +205,9 @@ class Trainer:
                 if hasattr(self.defense, "set_progress"):
                     self.defense.set_progress(done)
                 step.perturbs_weights = settings.awp > 0 and done >= (settings.awp_from or 0)
-                losses.append(step(batch, shard, eps, rate, seed))
+                if kind != (kind := (shard, step.perturbs_weights)):
+                    run = self._runner(shard)
+                losses.append(run(*batch, eps, rate, seed))
                 self.after_step()
         self._take_first_ranks_state()
         self.logged, loss = take_logged(self.defense), torch.stack(losses).mean().item()
@@ -205,6 +215,20 @@ class Trainer:
         if not (math.isfinite(loss) and sums.isfinite().all()):
             raise DivergedError(f"Training diverged in epoch {epoch + 1} (loss {loss:g}). Try a lower lr.")
         return loss
+
+    def _runner(self, shard: Shard) -> Callable[..., Tensor]:
+        """Returns the step for batches of one shape. It serves one epoch, since state may change between."""
+
+        def call(x: Tensor, y: Tensor, ids: Tensor, eps: Tensor, rate: Tensor, seed: Tensor) -> Tensor:
+            return self.step(Batch(x, y, ids), shard, eps, rate, seed)
+
+        if self._replays and (self._eps_is_a_number or hasattr(self.defense, "set_progress")):
+            self._stop_replaying("the defense may change in Python from step to step")
+        return Replayed(self.step, call, self._stop_replaying) if self._replays else call
+
+    def _stop_replaying(self, reason: str) -> None:
+        self._replays = False
+        print(f"The step is not replayed as a CUDA graph: {reason}.")
 
     def _take_first_ranks_state(self) -> None:
         """A model may draw or record more than a step exchanges. Checks and checkpoints need one state."""

@@ -31,7 +31,7 @@ def test_the_whole_search_is_141_trials_of_55000_images():
 @pytest.mark.slow
 def test_every_benchmark_agrees_with_its_baseline(capsys):
     assert main(SMALL) == 0
-    assert capsys.readouterr().out.count("within") == 6
+    assert capsys.readouterr().out.count("within") == 7
 
 
 @pytest.mark.slow

@@ -50,6 +50,8 @@ class Kernels(TorchDispatchMode):
                 raise TypeError("Cannot convert a MPS Tensor to float64 dtype.")
             if not output.is_meta:
                 settle(output, place)
+        if device.capturing:
+            device.capturing.record(kernel, args, kwargs, result, place)
         device.used.add(place)
         if not name.startswith(_ONLY_ALLOCATE):
             device.launches[name] += 1

@@ -22,6 +22,7 @@ import torch
 
 from tests.device.calls import Calls
 from tests.device.faults import mps_failures, padded_pooling
+from tests.device.graphs import graph_functions
 from tests.device.kernels import Kernels
 from tests.device.state import HOST, HostGenerator, SimulatedDevice, first_device, tensors_in
 
@@ -81,8 +82,7 @@ def _device_module(device):
         "recommended_max_memory": lambda: _MEMORY,
         "empty_cache": lambda: device.launches.update(["empty_cache"]),
         "is_bf16_supported": lambda including_emulation=True: True,
-        "is_current_stream_capturing": lambda: False,
-    }
+    } | graph_functions(device)
 
 
 def _rest_of_torch(device):

@@ -1,6 +1,7 @@
 """What a simulated device knows: which memory is its own, and what it has been asked to do."""
 
 import sys
+import warnings
 from collections import Counter
 from pathlib import Path
 from weakref import WeakValueDictionary
@@ -65,6 +66,7 @@ class SimulatedDevice:
         self.copies, self.waits, self.host_draws, self.launches = Counter(), Counter(), Counter(), Counter()
         self.current = 0
         self.used = set()
+        self.capturing, self.warns_of_waits = None, False
         self._own_generators = WeakValueDictionary()
         self.generators = [self.generator(index) for index in range(gpus)]
         # The kernels only ever see the CPU, so the Python call above them says where results belong.
@@ -95,6 +97,10 @@ class SimulatedDevice:
         return self._own_generators.get(generator._cdata, generator).device
 
     def count(self, counter):
+        if counter is not self.host_draws and self.capturing:
+            raise RuntimeError("CUDA error: operation not permitted when stream is capturing")
+        if counter is not self.host_draws and self.warns_of_waits:
+            warnings.warn("called a synchronizing CUDA operation", stacklevel=1)
         frame = sys._getframe(1)
         while frame.f_back and frame.f_code.co_filename.startswith(_NOT_CALLERS):
             frame = frame.f_back

@@ -89,7 +89,8 @@ class Cascade:
         pool.progress(0.4)
         blind = margins.without_gradient()
         gain = 0.0 if is_random(pool.model) else self._gain_of_square(margins)
-        if is_rugged or len(blind) or gain > _LARGE_GAIN:
+        # The L1 ball has so many corners that even a smooth model is rugged in it.
+        if is_rugged or len(blind) or gain > _LARGE_GAIN or pool.threat.norm == "l1":
             self._by_blocks(margins, partial(self._survey, margins))
             blind = blind[margins.unbroken[blind]]
             self._climb(margins, _THOROUGH)

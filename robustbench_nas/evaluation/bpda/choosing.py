@@ -54,7 +54,7 @@ def standing_in(tested: ModelUnderTest, surrogates: Surrogates) -> ModelUnderTes
 
 def choose_surrogates(tested: ModelUnderTest, x: Tensor, threat: ThreatModel) -> Surrogates:
     """Chooses how to get past masked gradients. Three passes of a few images show if none are masked."""
-    own = Surrogates(logits=find_logits(tested.model, batch_for(tested.model, x)))
+    own = Surrogates(logits=find_logits(tested.model, batch_for(tested.model, x[: max(2, len(x) // 2)])))
     error = tested.traits.gradient_error
     found = _Gradient(is_dead=True) if error else _gradient(tested, own, x)
     if not own and found.squash:

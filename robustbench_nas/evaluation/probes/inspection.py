@@ -7,9 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from robustbench_nas.attacks.ascent import ascend
+from robustbench_nas.attacks.ascent import ascend, loss_and_gradient, stepped
 from robustbench_nas.attacks.gradient import MarginPGD
-from robustbench_nas.attacks.gradient_faults import FAULTY_FRACTION, gradient_faults
+from robustbench_nas.attacks.gradient_faults import FAULTY_FRACTION, faults_of
 from robustbench_nas.attacks.losses import margin
 from robustbench_nas.attacks.randomness import ImageGenerator
 from robustbench_nas.core.results import Outcome, ResultWarning
@@ -27,7 +27,7 @@ from robustbench_nas.evaluation.probes.mismatches import mismatch_warnings
 from robustbench_nas.evaluation.session import Session
 
 _PROBED_IMAGES, _PROBED_STEPS = 32, 5
-_FEWEST_SCREENED, _SCREENED_FRACTION = 2, 1 / 16
+_SCREENED_FRACTION = 1 / 16
 _MISLED_FRACTION = 0.2  # Gradients that are pure noise give 0.5.
 _UNBOUNDED_FRACTION = 0.25
 _SATURATED_LEAD = 100  # In float32, exp(-104) is zero.
@@ -136,12 +136,12 @@ def _probe(session: Session) -> list[ResultWarning]:
     if not len(rows):
         return []
     fit, traits = session.batch.fit, session.tested.traits
-    few = rows[: max(_FEWEST_SCREENED, int(_SCREENED_FRACTION * len(session.images)))]
+    few = rows[: 1 + int(_SCREENED_FRACTION * len(session.images))]
     may_screen = session.device.type == "cpu" and len(few) < len(rows)
     if may_screen and not fit(partial(_has_faulty_gradients, session, rows[len(few) :])):
         signs = fit(partial(_signs, session, few, 1))
         is_faulty = (signs.zero | signs.nan).any()
-        if signs.unbroken.all() and not is_faulty:  # More images would not say more.
+        if len(few) > 1 and signs.unbroken.all() and not is_faulty:  # More images would not say more.
             return _warnings(traits, signs)
         if not (torch.stack(signs[1:]).any() or signs.lead.max() > _SATURATED_LEAD):
             return []
@@ -157,8 +157,15 @@ def _batches(
 
 
 def _has_faulty_gradients(session: Session, rows: Tensor, batch_size: int) -> bool:
-    faults = (gradient_faults(session.tested, *batch) for batch in _batches(session, rows, batch_size))
-    return any((zero | nan).any() for zero, nan in faults)
+    for x, y, _, _ in _batches(session, rows, batch_size):
+        gradient = loss_and_gradient(partial(_margin, session.tested, y), x)[1]
+        if torch.stack(faults_of([gradient])).any():
+            return True
+    return False
+
+
+def _margin(tested: ModelUnderTest, y: Tensor, x: Tensor) -> Tensor:
+    return margin(tested(x), y)
 
 
 def _signs(session: Session, rows: Tensor, steps: int, batch_size: int) -> _Signs:
@@ -210,12 +217,12 @@ def _warnings(traits: Traits, signs: _Signs) -> list[ResultWarning]:
 def _measure(
     tested: ModelUnderTest, x: Tensor, y: Tensor, threat: ThreatModel, generator: ImageGenerator, steps: int
 ) -> _Signs:
-    def loss(x_adv: Tensor) -> Tensor:
-        return margin(tested(x_adv), y)
-
-    zero, nan = gradient_faults(tested, x, y, threat, generator)
-    uphill = ascend(loss, x, x, threat, steps=steps, step=threat.eps / steps)
+    loss, step = partial(_margin, tested, y), threat.eps / steps
+    clean_margin, gradient = loss_and_gradient(loss, x)
+    zero, nan = faults_of([gradient, loss_and_gradient(loss, threat.sample(x, generator))[1]])
+    first = threat.project(stepped(x, gradient, step, threat), x)
+    uphill = ascend(loss, x, first, threat, steps=steps - 1, step=step)
     with torch.no_grad():
-        lead, misled = -loss(x), loss(threat.project(2 * x - uphill, x)) > loss(uphill)
+        misled = loss(threat.project(2 * x - uphill, x)) > loss(uphill)
     anywhere = MarginPGD(steps=10)(tested, x, y, _ANY_IMAGE, generator)
-    return _Signs(lead, zero, nan, misled, tested.verdicts(anywhere, y, len(x)).correct)
+    return _Signs(-clean_margin, zero, nan, misled, tested.verdicts(anywhere, y, len(x)).correct)

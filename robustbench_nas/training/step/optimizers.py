@@ -67,7 +67,7 @@ def make_optimizer(
     is_real = all(weight.is_floating_point() for group in groups for weight in group["params"])
     fused = is_real and (settings.fused or device.type != "cuda")
     # Either option keeps the count of steps on the device, and takes a tensor for the rate.
-    options: dict[str, Any] = {"fused": True} if fused else {"capturable": device.type == "cuda"}
+    options: dict[str, Any] = {"fused": fused or None, "capturable": device.type == "cuda"}
     options["weight_decay"] = settings.weight_decay
     if settings.optimizer == "adam":
         return Adam(groups, settings.lr, (settings.momentum, 0.999), **options)
