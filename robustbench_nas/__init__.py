@@ -10,6 +10,7 @@ from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.version import VERSION
 
 if TYPE_CHECKING:
+    from robustbench_nas.api.attack_objects import create_attack
     from robustbench_nas.api.audit import audit_search
     from robustbench_nas.api.comparison import compare_strategies
     from robustbench_nas.api.evaluation import certify, compare_attacks, distances, evaluate
@@ -52,6 +53,7 @@ __all__ = [
     "certify",
     "compare_attacks",
     "compare_strategies",
+    "create_attack",
     "create_model",
     "distances",
     "evaluate",
@@ -65,6 +67,7 @@ __all__ = [
 
 # These are imported on first use: torch takes seconds to load, and listing or reporting never needs it.
 _MODULES = {
+    "api.attack_objects": ["create_attack"],
     "api.audit": ["audit_search"],
     "api.comparison": ["compare_strategies"],
     "api.evaluation": ["certify", "compare_attacks", "distances", "evaluate"],

@@ -39,7 +39,7 @@ def checked_images(images: Any, labels: Any) -> TensorImages:
     pixels = as_tensor(images, "images")
     _check_shape(tuple(pixels.shape))
     classes = _checked_labels(as_tensor(labels, "labels"), len(pixels))
-    return TensorImages(_checked_range(pixels), classes)
+    return TensorImages(checked_range(pixels), classes)
 
 
 def as_tensor(values: Any, what: str) -> Tensor:
@@ -79,7 +79,7 @@ def _has_channels_last(shape: tuple[int, ...]) -> bool:
     return shape[3] in (1, 3) and shape[1] > 4
 
 
-def _checked_range(pixels: Tensor) -> Tensor:
+def checked_range(pixels: Tensor) -> Tensor:
     if pixels.dtype == torch.uint8:
         if pixels.max() == 1:
             raise InputError(
@@ -95,8 +95,9 @@ def _checked_range(pixels: Tensor) -> Tensor:
     if low < -_ROUNDING or high > 1 + _ROUNDING:
         raise InputError(
             f"Pixels must be in [0, 1], but these run from {low:.6g} to {high:.6g}. "
-            "If they are in 0-255, divide by 255. If they are normalised, pass the plain images and give "
-            "the normalisation as mean= and std= (--mean and --std), so that ε is measured in pixels."
+            "If they are in 0-255, divide by 255. If they are normalised, pass the plain images, so that ε "
+            "is measured in pixels. Normalise inside the model, or give an evaluation the normalisation as "
+            "mean= and std= (--mean and --std)."
         )
     return pixels.float() if low >= 0 and high <= 1 else pixels.float().clamp(0, 1)
 
@@ -179,7 +180,7 @@ def _gathered(batches: Iterator[tuple[Tensor, Tensor]], most_bytes: int) -> Imag
     for pixels, classes in _alike(batches):
         labels += _checked_labels(classes, len(pixels)).tolist()
         # Whether bytes hold only 0 and 1 shows in all of them together.
-        pixels = pixels.cpu() if pixels.dtype == torch.uint8 else _checked_range(pixels.cpu())
+        pixels = pixels.cpu() if pixels.dtype == torch.uint8 else checked_range(pixels.cpu())
         held.append(pixels.clone())  # A loader may use its buffer again.
         size, brightest = size + pixels.nbytes, max(brightest, float(pixels.max()))
         if size > most_bytes:
@@ -190,7 +191,7 @@ def _gathered(batches: Iterator[tuple[Tensor, Tensor]], most_bytes: int) -> Imag
         raise InputError("There are no images: the dataset or loader is empty.")
     if spool is None:
         return checked_images(torch.cat(held), torch.tensor(labels))
-    _checked_range(pixels.new_full((1,), brightest))
+    checked_range(pixels.new_full((1,), brightest))
     return SpooledImages(spool, torch.arange(len(labels)), torch.tensor(labels))
 
 

@@ -79,7 +79,10 @@ def is_adversarial(defense: Defense) -> bool:
 
 @contextmanager
 def attacked_in(mode: AttackMode, model: nn.Module) -> Iterator[None]:
-    model.train(mode != "eval")
+    """Puts `model` in `mode` meanwhile. In a model that is training, layers in eval mode stay frozen."""
+    modes = {layer: layer.training for layer in model.modules()}
+    if mode == "eval" or not model.training:
+        model.train(mode != "eval")
     layers = model.modules() if mode == "batch" else ()
     momenta = {norm: norm.momentum for norm in layers if is_batch_norm(norm)}
     for norm in momenta:
@@ -89,4 +92,6 @@ def attacked_in(mode: AttackMode, model: nn.Module) -> Iterator[None]:
     finally:
         for norm, momentum in momenta.items():
             norm.momentum = momentum
-        model.train()
+        for layer, was_training in modes.items():  # Parents come first, so each layer ends in its own mode.
+            if layer.training != was_training:
+                layer.train(was_training)

@@ -26,11 +26,17 @@ def uses_bf16(precision: str, device: torch.device) -> bool:
 
 
 @contextmanager
+def with_gradients() -> Iterator[None]:
+    """Turns autograd on. Tensors from inference mode must be copied before a graph can keep them."""
+    with torch.inference_mode(False), torch.enable_grad():
+        yield
+
+
+@contextmanager
 def full_precision(device: torch.device) -> Iterator[None]:
     """Plain float32 with autograd on, whatever the caller has set: no autocast, no TF32."""
     with ExitStack() as stack:
-        stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.enable_grad())
+        stack.enter_context(with_gradients())
         stack.enter_context(torch.autocast(device.type, enabled=False))
         stack.enter_context(_without_tf32())
         yield
