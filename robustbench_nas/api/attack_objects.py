@@ -83,6 +83,7 @@ class AttackObject:
         attack, rows = self._trial.attack, torch.arange(len(session.images), device=session.device)
         x, y = session.images.batch(rows, session.device), session.images.labels.to(session.device)
         target, generator = session.target_for(attack)[0], ImageGenerator(session.seed, rows)
+        target.is_hurried = True
         return self._trial.run(
             Pool(target, x, y, self.threat, generator, len(x), draft=session.draft_for(attack))
         ).x_adv

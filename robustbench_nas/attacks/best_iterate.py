@@ -30,6 +30,11 @@ def drops_fooled(model: nn.Module) -> bool:
     return getattr(model, "drops_fooled", False)
 
 
+def is_hurried(model: nn.Module) -> bool:
+    """Whether the attack runs in a user's loop, where a fooled image may do without its last step."""
+    return getattr(model, "is_hurried", False)
+
+
 class BestIterate:
     """For each image, the point of highest score so far."""
 

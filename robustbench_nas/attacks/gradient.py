@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from robustbench_nas.attacks.ascent import ascend
-from robustbench_nas.attacks.best_iterate import BestIterate, drops_fooled, until_fooled
+from robustbench_nas.attacks.best_iterate import BestIterate, drops_fooled, is_hurried, until_fooled
 from robustbench_nas.attacks.losses import log_odds, margin
 from robustbench_nas.attacks.protocol import Precision
 from robustbench_nas.attacks.randomness import ImageGenerator
@@ -16,6 +16,8 @@ from robustbench_nas.core.results import AttackFamily, ResultWarning
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.core.values import Count, NonNegative, Positive
 from robustbench_nas.core.warning_codes import Code
+
+_MANY_STEPS = 5
 
 
 def reach_warnings(steps: int, step: float | None, threat: ThreatModel) -> list[ResultWarning]:
@@ -76,8 +78,9 @@ class _Iterative:
         loss = (best.watch_unfooled if drops_fooled(model) else best.watch)(model, y, self._criterion)
         step = self.step or threat.default_step(self.steps)
         last = ascend(loss, x, start, threat, steps=self.steps, step=step, momentum=momentum)
-        # If only verdicts count, the evaluator's look at the last iterate is the only one needed.
-        if not (is_final and drops_fooled(model)):
+        # An unfooled image gets the last iterate anyway, so this look only strengthens the fooled ones.
+        is_enough = drops_fooled(model) or (is_hurried(model) and self.steps >= _MANY_STEPS)
+        if not (is_final and is_enough):
             with torch.no_grad():
                 loss(last)
         best.points = torch.where(per_image(best.scores > 0, x), best.points, last)

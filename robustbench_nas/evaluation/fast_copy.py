@@ -28,7 +28,7 @@ def fast_copy(model: nn.Module, x: Tensor, seen_as: Callable[[nn.Module], nn.Mod
     """
     kinds, denoises = set(map(type, model.modules())), any(map(can_fold, model.modules()))
     # Our own convolutions fold themselves, and are channels-last already.
-    has_plain_layers = ConvBN not in kinds and {nn.Conv2d, nn.BatchNorm2d} <= kinds
+    has_plain_layers = ConvBN not in kinds and nn.Conv2d in kinds and (x.is_cpu or nn.BatchNorm2d in kinds)
     if not (has_plain_layers or denoises):
         return None
     # Flat backgrounds make ties in max pools, which each layout may break in its own way.
@@ -37,12 +37,15 @@ def fast_copy(model: nn.Module, x: Tensor, seen_as: Callable[[nn.Module], nn.Mod
     with _Layers(model.named_modules() if has_plain_layers else ()) as layers:
         point = x.clone().requires_grad_()
         logits = seen(point)
-    if not (layers.pairs or denoises):
-        return None
+    nodes = [node.name() for node in graph_nodes(logits)]
+    if not (layers.pairs or denoises or any(name.startswith("MaxPool") for name in nodes)):
+        return None  # Channels-last gains little in convolutions alone.
     # On a GPU channels-last gains little in float32, and meets faults of pooling and batch norm. On a CPU
     # it meets one of strided convolutions, which can be avoided only in those that are layers.
-    convolutions = sum(node.name().startswith("Convolution") for node in graph_nodes(logits))
-    layouts = (True, False) if x.is_cpu and convolutions == layers.convolutions else (False,)
+    convolutions = sum(name.startswith("Convolution") for name in nodes)
+    layouts = [True] * (x.is_cpu and convolutions == layers.convolutions) + [False] * bool(
+        layers.pairs or denoises
+    )
     expected = logits.detach(), _gradient(logits, point)
     for channels_last in layouts:
         try:

@@ -75,7 +75,7 @@ class ModelUnderTest(nn.Module):
         self.is_random = traits.is_random
         self.passes = (traits.averaged_passes or AVERAGED_PASSES) if traits.is_random else 1
         self.may_choose_passes = traits.is_random and not traits.averaged_passes
-        self.drops_fooled = False
+        self.drops_fooled = self.is_hurried = False
         self.counter: PassCounter | None = None
         self._target: int | None = None
 

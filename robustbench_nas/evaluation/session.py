@@ -24,7 +24,7 @@ from robustbench_nas.evaluation.model_under_test import ModelUnderTest, Traits, 
 from robustbench_nas.runtime.precision import full_precision, uses_bf16
 from robustbench_nas.runtime.seeding import seeded_globals
 
-_WORTH_A_COPY = 100  # Making and checking one costs about as much as a fifth of this many gradient passes.
+_WORTH_A_COPY = 300  # Making and checking one costs about as much as a tenth of this many gradient passes.
 _COMPARED_IMAGES, _TRIED_IMAGES, _RECHECKED_IMAGES, _MEASURED_IMAGES = 2, 4, 16, 8
 MOST_AVERAGED_PASSES = 1000
 

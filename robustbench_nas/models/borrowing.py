@@ -123,12 +123,18 @@ def _roots(model: nn.Module) -> list[nn.Module]:
     roots, known = [model], set(model.modules())
     for root in roots:  # The list grows while the loop runs.
         for module in root.modules():
-            held = [value for name, value in vars(module).items() if name not in BOOKKEEPING]
-            for value in leaves_of(held):
+            own = (value for name, value in vars(module).items() if name not in BOOKKEEPING)
+            for value in leaves_of(held) if (held := [one for one in own if _may_hold_modules(one)]) else ():
                 if isinstance(value, nn.Module) and value not in known:
                     roots.append(value)
                     known.update(value.modules())
     return roots
+
+
+def _may_hold_modules(value: Any) -> bool:
+    """Most attributes are numbers or sizes, which it would take far longer to search."""
+    parts = value if type(value) is tuple else (value,)
+    return not all(part is None or isinstance(part, int | float | str) for part in parts)
 
 
 BOOKKEEPING = frozenset(vars(nn.Module()))
