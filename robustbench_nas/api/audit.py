@@ -201,7 +201,7 @@ def plan_audit(
     execution = replace(execution, threads=grid.threads(()))
     (block,) = grid.tables[0].blocks.values()
     folder = prepare_folder(out, grid, execution)
-    planner = AuditPlanner(block, grid.folder, folder, execution.data_dir, seed)
+    planner = AuditPlanner(block, grid.folder, folder, execution.data_dir, seed, grid.digest)
     if stored:
         genotypes = planner.reuse(stored)
     else:

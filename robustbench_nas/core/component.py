@@ -24,7 +24,7 @@ class Component(Frozen):
     path: str | None = None
     """Where a user's file, folder or object is. Stage keys leave it out."""
     uses: tuple[UsedFile, ...] = Field((), exclude_if=lambda uses: not uses, repr=False)
-    """The other files that its results depend on."""
+    """The other files that its results depend on, such as the code that it imports."""
 
     @property
     def is_users(self) -> bool:

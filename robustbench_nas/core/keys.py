@@ -87,7 +87,7 @@ LEFT_OUT_OPTIONS: dict[tuple[str, str], dict[str, Any]] = {
 def identity(value: Any) -> Any:
     """`value` as JSON, without what changes no result, such as the `path` at which a file lies."""
     if isinstance(value, BaseModel):
-        left_out = LEFT_OUT_FIELDS.get(type(value).__name__, {}) | {"changed_reads": ()}
+        left_out = LEFT_OUT_FIELDS.get(type(value).__name__, {}) | {"traces": ()}
         return _RETIRED_FIELDS.get(type(value).__name__, {}) | {
             name: identity(getattr(value, name))
             for name, field in type(value).model_fields.items()

@@ -1,15 +1,11 @@
 """What a stage leaves behind: a record of its result, or of its failure."""
 
-import os
-from collections.abc import Iterable
-from pathlib import Path
 from typing import Literal
 
 from pydantic import Field
 
-from robustbench_nas.core.digests import file_digest
 from robustbench_nas.core.results import Result, ResultWarning
-from robustbench_nas.core.values import Frozen, digest
+from robustbench_nas.core.values import Frozen
 
 
 class Environment(Frozen):
@@ -29,28 +25,6 @@ class SelfCheck(Frozen):
     """The calls that were wrong in the channels-last layout, and so ran in the default one."""
 
 
-class Reads(Frozen):
-    """The digests of the files and environment variables that the user's code read. An absent one has ""."""
-
-    files: dict[str, str] = Field(default_factory=dict)
-    variables: dict[str, str] = Field(default_factory=dict)
-
-    @classmethod
-    def now(cls, files: Iterable[str], variables: Iterable[str]) -> "Reads":
-        return cls(
-            files={file: file_digest(Path(file)) if Path(file).is_file() else "" for file in sorted(files)},
-            variables={
-                name: digest(os.environ[name]) if name in os.environ else "" for name in sorted(variables)
-            },
-        )
-
-    def changes(self) -> dict[str, str]:
-        """Today's digests of those that differ. A file's whole folder is gone if the run has moved."""
-        now = Reads.now((file for file in self.files if Path(file).parent.is_dir()), self.variables)
-        before = self.files | self.variables
-        return {name: found for name, found in (now.files | now.variables).items() if found != before[name]}
-
-
 class Record(Frozen):
     format: Literal[4] = 4
     key: str
@@ -64,7 +38,6 @@ class Record(Frozen):
     """The size in bytes of each file beside the record that later stages read."""
     made_from: dict[str, str] = Field(default_factory=dict)
     """The digest that each parent's model or genotype had. Other hardware trains other weights."""
-    reads: Reads = Reads()
     self_checks: tuple[SelfCheck, ...] = ()
     """There are none on the CPU."""
 

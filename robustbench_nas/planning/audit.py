@@ -13,7 +13,7 @@ from robustbench_nas.planning.resolving.inputs import Inputs
 from robustbench_nas.planning.resolving.names import resolve_block
 from robustbench_nas.planning.rows.choices import note_on, training_settings
 from robustbench_nas.planning.rows.networks import Network
-from robustbench_nas.planning.rows.searches import resolve_search, search_spec, with_space
+from robustbench_nas.planning.rows.searches import checked_space, resolve_search, search_spec
 from robustbench_nas.planning.stage_graph import Plan
 from robustbench_nas.plugins.objects import label
 from robustbench_nas.searching.scorers.trained import open_scorer
@@ -21,6 +21,7 @@ from robustbench_nas.searching.settings import SHARED_WEIGHTS
 from robustbench_nas.stages.inputs import trust_plugins
 from robustbench_nas.stages.searching import network_trial, trial_spec
 from robustbench_nas.stages.specs import ScoresSpec, SearchSpec, TrialTraining
+from robustbench_nas.stages.tracer import Tracer
 from robustbench_nas.store.run_folder import RunFolder
 from robustbench_nas.store.samples import TrainedSample
 
@@ -39,7 +40,10 @@ class AuditPlan:
 
 
 class AuditPlanner:
-    def __init__(self, block: Block, folder: Path, run: RunFolder, data_dir: Path | None, seed: int) -> None:
+    def __init__(
+        self, block: Block, folder: Path, run: RunFolder, data_dir: Path | None, seed: int, grid: str
+    ) -> None:
+        """`grid` is the digest of the grid that `block` is from."""
         self._block, self._folder, self._seed = block, folder, seed
         self._resolved = resolved = resolve_block(block, folder)
         assert resolved.search is not None
@@ -48,10 +52,10 @@ class AuditPlanner:
         self._data, _ = inputs.training_images(resolved.dataset)
         self._traits = inputs.traits(resolved.dataset)
         self._images = self._traits.images
-        self._searching, self._space = with_space(resolved.search, self._info)
+        self._searching, self._space = resolved.search, checked_space(resolved.search, self._info)
         if block.search.max_parameters:
             raise InputError("An audit samples the whole space. Leave search.max_parameters out.")
-        self.audit = AuditPlan(Plan(run=run))
+        self.audit = AuditPlan(Plan(run=run, tracer=Tracer(data_dir, run, grid)))
 
     def train_a_sample(self, count: int, seeds: int, held_out: int | None) -> list[AnyGenotype]:
         block, search = self._block, self._search(self._block.search.scorer_name)

@@ -16,11 +16,14 @@ from robustbench_nas.planning.rows.held_out_loss import check_losses_compare
 from robustbench_nas.planning.rows.planner import RowPlanner
 from robustbench_nas.planning.stage_graph import Plan
 from robustbench_nas.plugins.objects import label
+from robustbench_nas.plugins.sources import running_files_once
+from robustbench_nas.stages.tracer import Tracer
 from robustbench_nas.store.run_folder import RunFolder
 
 MAX_STAGES = 100_000
 
 
+@running_files_once()
 def make_plan(
     grid: Grid,
     only: Sequence[str],
@@ -28,7 +31,9 @@ def make_plan(
     *,
     inputs: Inputs | None = None,
     run: RunFolder | None = None,
+    reports: bool = False,
 ) -> Plan:
+    """A plan that only `reports` is not going to be run."""
     tables = grid.only(only)
     blocks = {place: block for table in tables for place, block in table.blocks.items()}
     _refuse_huge(grid, list(blocks.values()))
@@ -38,7 +43,8 @@ def make_plan(
         with _errors_at(place):
             resolved[place] = resolve_block(block, grid.folder)
     resolved = with_checkpoints_told_apart(resolved)
-    plan, data = Plan(run=run), inputs or Inputs(data_dir)
+    plan = Plan(run=run, tracer=Tracer(data_dir, run, grid.digest, reports=reports))
+    data = inputs or Inputs(data_dir)
     for table in tables:
         rows: list[Row] = []
         points = len(set(table.head.sweep)) or 1

@@ -45,11 +45,21 @@ def _difference(run: RunFolder, key: str | None, spec: Spec) -> str | None:
         before = SPEC.validate_json(run.stage(key).spec_file.read_bytes())
     except (OSError, ValueError):
         return None
-    if changed := {used.name for used in {*spec.changed_reads} ^ {*before.changed_reads}}:
-        return f"{', '.join(sorted(changed)[:_MOST_CHANGES])} changed"
     if isinstance(spec, LoadSpec) and isinstance(before, LoadSpec) and before.fingerprint != spec.fingerprint:
         return "the model's weights or code changed"
-    return "; ".join(list(dict.fromkeys(_changes(before, spec, "")))[:_MOST_CHANGES]) or None
+    changes = list(_changes(before, spec, "")) or list(_changes_of_behaviour(before, spec))
+    return "; ".join(list(dict.fromkeys(changes))[:_MOST_CHANGES]) or None
+
+
+def _changes_of_behaviour(before: Spec, after: Spec) -> Iterator[str]:
+    earlier = {trace.plugin: trace for trace in before.traces}
+    for trace in after.traces:
+        if trace.plugin not in earlier:
+            yield f"its result has no trace of {trace.plugin}"
+        elif trace.run:
+            yield f"{trace.plugin} does not repeat"
+        else:
+            yield from (f"{name} changed" for name in earlier[trace.plugin].changes(trace))
 
 
 def _changes(before: Any, after: Any, name: str) -> Iterator[str]:
@@ -61,7 +71,7 @@ def _changes(before: Any, after: Any, name: str) -> Iterator[str]:
         yield "the images changed"
     elif isinstance(after, Frozen) and type(before) is type(after) and not isinstance(after, Component):
         for field in type(after).model_fields:
-            if field != "path":
+            if field not in ("path", "traces"):
                 inner = name if field in ("digest", "fingerprint") else field
                 yield from _changes(getattr(before, field), getattr(after, field), inner)
     elif isinstance(after, tuple) and isinstance(before, tuple) and len(before) == len(after):

@@ -2,10 +2,13 @@
 
 from dataclasses import dataclass, field
 
+from torch import nn
+
 from robustbench_nas.core.manifest import ImageSet, PlannedStage, Table
 from robustbench_nas.stages.specs import (
     Spec,
 )
+from robustbench_nas.stages.tracer import Tracer
 from robustbench_nas.store.run_folder import RunFolder
 
 
@@ -26,8 +29,13 @@ class Plan:
     """Sentences for the user, each once."""
     adds_up: bool = False
     """Whether its rows join those that earlier commands left in the folder."""
+    tracer: Tracer | None = None
 
-    def add(self, spec: Spec, title: str, note: str = "") -> str:
+    def add(self, spec: Spec, title: str, note: str = "", *, opened: nn.Module | None = None) -> str:
+        """`opened` is the model of a load stage."""
+        if self.tracer:
+            spec = self.tracer.traced(spec, opened)
+            self.advice |= self.tracer.advice
         spec = spec.in_folder(self.run) if self.run else spec
         if spec.key not in self.specs:
             self.specs[spec.key] = spec

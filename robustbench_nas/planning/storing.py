@@ -89,7 +89,7 @@ def _stored_manifest(run: RunFolder) -> Manifest | None:
 
 def _lasting_rows(run: RunFolder, earlier: Manifest, new: Manifest) -> Manifest:
     """Returns the earlier evaluations, without the rows whose name `new` gives to other weights."""
-    weights, running, (table,), rows = PlanJoiner([run]).weights, live_stages(run), new.tables, []
+    joiner, running, (table,), rows = PlanJoiner([run]), live_stages(run), new.tables, []
     finished = (_without_given_up(run, row, running) for one in earlier.tables for row in one.rows)
     for old in (row for row in finished if row.runs[0].attacks):
         namesakes = (
@@ -97,7 +97,7 @@ def _lasting_rows(run: RunFolder, earlier: Manifest, new: Manifest) -> Manifest:
             for row in table.rows
             if row.network == old.network and (row.dataset == old.dataset or row.test_set == old.test_set)
         )
-        if any(weights(row.runs[0]) != weights(old.runs[0]) for row in namesakes):
+        if not all(joiner.is_same_model(row, old) for row in namesakes):
             log.warning(
                 "%s has changed, so its row at %s leaves the report. Another label would keep both.",
                 printable(old.network),
@@ -128,7 +128,7 @@ def _without_given_up(run: RunFolder, row: Row, running: set[str]) -> Row:
 def _planned_anew(run: RunFolder, grid: Grid, tables: list[str], data_dir: Path | None) -> Plan:
     """Plans the tables again, since their weights, data or plugins may have changed."""
     try:
-        return make_plan(grid, tables, data_dir, run=run)
+        return make_plan(grid, tables, data_dir, run=run, reports=True)
     except InputError as error:
         log.warning(
             "The report leaves out %s; the results are kept. %s", ", ".join(tables), printable(str(error))

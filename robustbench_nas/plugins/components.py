@@ -3,9 +3,10 @@
 `resolve` checks the text and gives a `Component`, which can be stored. `create` makes the plugin from that.
 """
 
+import os
 import re
-from collections.abc import Callable, Iterable
-from contextlib import nullcontext, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -15,12 +16,14 @@ from robustbench_nas.core.digests import file_digest
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.keys import LEFT_OUT_OPTIONS
 from robustbench_nas.core.paths import user_path
+from robustbench_nas.core.values import digest
 from robustbench_nas.plugins import objects
 from robustbench_nas.plugins.calling import Maker
+from robustbench_nas.plugins.fingerprints import State
 from robustbench_nas.plugins.options import PluginRef
-from robustbench_nas.plugins.registry import Kind, available, find, singular
-from robustbench_nas.plugins.sources import load_source
-from robustbench_nas.plugins.user_files import files_read, in_order, is_unchanged, used_file
+from robustbench_nas.plugins.registry import BUILT_IN, Kind, available, find, singular
+from robustbench_nas.plugins.sources import Source, load_source, named_source
+from robustbench_nas.plugins.user_files import used_files
 
 _IN_A_FILE = re.compile(r"(?P<file>.+?\.py)(?::(?P<name>[^:,]*)(?:[:,](?P<options>.*))?)?", re.DOTALL)
 _trusted: dict[tuple[Kind, str], Component] = {}
@@ -38,6 +41,10 @@ def names_a_plugin(kind: Kind, text: str) -> bool:
 
 def is_users_code(kind: Kind, text: str) -> bool:
     return objects.is_object(text) or in_a_file(kind, text) is not None
+
+
+def is_built_in(kind: Kind, name: str) -> bool:
+    return any(plugin.provider == BUILT_IN for plugin in available(kind).get(name, ()))
 
 
 def resolve(kind: Kind, text: str, base: Path = Path()) -> Component:
@@ -73,12 +80,13 @@ def create(kind: Kind, component: Component, *arguments: Any) -> Any:
     if component.path is None and is_users_code(kind, component.name):
         component = trusted(kind, component.name).model_copy(update={"options": component.options})
     for used in _files_of(kind, component):
-        if used.path and not is_unchanged(Path(used.path), used.digest):
+        if used.path and not (Path(used.path).is_file() and file_digest(Path(used.path)) == used.digest):
             raise InputError(f"{used.path} changed while rbnas was running. Run the command again.")
     running: Any = nullcontext()
     if parts := in_a_file(kind, component.name):
         # A file may build its network, or seed it, as it runs. Each model gets a run of its own.
-        running = load_source(Path(str(component.path)), afresh=kind == "models").running(parts["name"])
+        source = (Source if kind == "models" else load_source)(Path(str(component.path)))
+        running = source.running(parts["name"])
     maker = _maker(kind, component)
     with running:
         return maker.make(arguments, LEFT_OUT_OPTIONS.get((kind, component.name), {}) | component.options)
@@ -105,28 +113,31 @@ def trusted(kind: Kind, text: str) -> Component:
     return _trusted[kind, text]
 
 
-def with_files_read(kind: Kind, component: Component, use: Callable[[], Iterable[UsedFile]]) -> Component:
-    """`component`, depending also on the files that `use()` reads and on those that its options name.
+def target_of(kind: Kind, component: Component) -> Any:
+    """Returns the function, class or object that the plugin is made from."""
+    return _maker(kind, component).target
 
-    `use` tries the plugin, and returns anything else that it was found to depend on.
-    """
-    with files_read() as read:
-        more = use()
-    if in_a_file(kind, component.name):
-        read = load_source(Path(str(component.path))).reachable(read)
-    known = {used.path for used in _files_of(kind, component)}
-    found = [used_file(path) for path in {path.resolve() for path in read} if str(path) not in known]
-    known |= {used.path for used in found}
-    for value in component.options.values():
-        with suppress(InputError):
-            if (
-                isinstance(value, str)
-                and (path := user_path(value).resolve()).is_file()
-                and str(path) not in known
-            ):
-                # It has no path, because the plugin may write to it.
-                found.append(UsedFile(name=path.name, digest=file_digest(path)))
-    return component.model_copy(update={"uses": in_order([*component.uses, *found, *more])})
+
+@contextmanager
+def own_run(kind: Kind, component: Component) -> Iterator[Callable[[], set[Path]]]:
+    """Runs the plugin's file for this block alone. It gives a function that tells what the file imported."""
+    if not in_a_file(kind, component.name):
+        yield set
+        return
+    Source(file := Path(str(component.path)))
+    try:
+        yield lambda: load_source(file).imported
+    finally:
+        load_source(file).forget()
+
+
+def named_by(state: State, imported: Iterable[Path]) -> dict[str, str | None]:
+    """Returns the digests of the files and of the environment variables that the texts in `state` name."""
+    named: dict[str, str | None] = {}
+    for used in used_files({*state.files, *imported}):
+        named[used.name] = f"{named.get(used.name, '')}{used.digest}"
+    variables = sorted(text for text in state.texts if re.fullmatch("[A-Z][A-Z0-9_]+", text))
+    return named | {f"${name}": digest(os.environ.get(name)) for name in variables}
 
 
 def _from_a_file(kind: Kind, parts: re.Match[str], base: Path) -> Component:
@@ -136,9 +147,10 @@ def _from_a_file(kind: Kind, parts: re.Match[str], base: Path) -> Component:
             f"Name the function or class in the file, like {parts['file']}:make_{singular(kind)}."
         )
     file = user_path(parts["file"], base).resolve()
-    source = load_source(file)
-    uses = in_order(used_file(path) for path in source.digests if path != file)
-    return Component(name=f"{file.name}:{name}", version=source.digests[file], path=str(file), uses=uses)
+    files = named_source(file).files
+    uses = tuple(used for used in files if used.path != str(file))
+    (own,) = set(files) - set(uses)
+    return Component(name=f"{file.name}:{name}", version=own.digest, path=str(file), uses=uses)
 
 
 def _files_of(kind: Kind, component: Component) -> list[UsedFile]:

@@ -16,7 +16,7 @@ from robustbench_nas.core.component import Component, UsedFile
 from robustbench_nas.core.errors import InputError, suggest
 from robustbench_nas.core.shipped import shipped
 from robustbench_nas.plugins.imports import is_users, module_files, ordinary_module, reachable_files
-from robustbench_nas.plugins.user_files import in_order, used_file
+from robustbench_nas.plugins.user_files import used_files
 
 Kind = Literal[
     "ops",
@@ -40,13 +40,11 @@ class KindOfPlugin(NamedTuple):
     """How many arguments rbnas passes to its factory."""
     returns: str = ""
     """What it gives for a batch, if it is called with `(model, x, y, threat, generator)`."""
-    trial_arguments: tuple[Any, ...] = ()
-    """With these, planning can make one to see which files it reads."""
 
 
 KINDS: dict[Kind, KindOfPlugin] = {
-    "ops": KindOfPlugin("op", ("ops", "more_ops"), 2, trial_arguments=(4, 1)),
-    "strategies": KindOfPlugin("strategy", ("strategies",), 3, trial_arguments=((2,), None, 0)),
+    "ops": KindOfPlugin("op", ("ops", "more_ops"), 2),
+    "strategies": KindOfPlugin("strategy", ("strategies",), 3),
     "spaces": KindOfPlugin("space", ("space",), 1),
     "scorers": KindOfPlugin("scorer", ("scorer",), returns="a score"),
     "defenses": KindOfPlugin("defense", ("defenses", "defense"), returns="one loss"),
@@ -97,7 +95,7 @@ class Plugin:
             spec = ordinary_module(name)
             return spec if spec and (name in own or is_users(spec)) else None
 
-        code = in_order(map(used_file, reachable_files(module_files(module, find_module), find_module)))
+        code = used_files(reachable_files(module_files(module, find_module), find_module))
         if _imported_from.setdefault(sys.modules[module], code) != code:
             raise InputError(f"The code of {self.provider} changed after Python imported it. Restart Python.")
         return code

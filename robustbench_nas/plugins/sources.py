@@ -11,42 +11,50 @@ import sys
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout
+from contextvars import ContextVar
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
 
-from robustbench_nas.core.digests import file_digest
 from robustbench_nas.core.errors import InputError, suggest
-from robustbench_nas.core.records import Reads
 from robustbench_nas.core.values import digest
 from robustbench_nas.plugins.imports import imports_of, is_users, ordinary_module, reachable_files
-from robustbench_nas.plugins.reads import note, noting_reads
-from robustbench_nas.plugins.user_files import files_read, is_unchanged, notice
+from robustbench_nas.plugins.user_files import used_files
 
-_PRIVATE = "rbnas_source_"
-_loaded: dict[str, "Source"] = {}
-
-
-def load_source(file: Path, *, afresh: bool = False) -> "Source":
-    """The file, run once for as long as it and all that it uses stay the same."""
-    source = _loaded.get(_package_of(file))
-    if afresh or source is None or not source.is_current():
-        source = Source(file)
-    note(source.reads)
-    return source
+PRIVATE = "rbnas_source_"
+_loaded: dict[Path, "Source"] = {}
+_named: ContextVar[dict[Path, "Source"] | None] = ContextVar("named", default=None)
 
 
-def _package_of(file: Path) -> str:
-    return _PRIVATE + digest(str(file))
+def load_source(file: Path) -> "Source":
+    """Returns the file's last run."""
+    return _loaded.get(file) or Source(file)
+
+
+def named_source(file: Path) -> "Source":
+    """Runs a file that a call names, since what it read or cached in an earlier call may have changed."""
+    if (named := _named.get()) is None:
+        return Source(file)
+    return named.get(file) or named.setdefault(file, Source(file))
+
+
+@contextmanager
+def running_files_once() -> Iterator[None]:
+    """Within this, a file that is named many times runs only the first time."""
+    token = _named.set({})
+    try:
+        yield
+    finally:
+        _named.reset(token)
 
 
 class Source:
     def __init__(self, file: Path) -> None:
-        self.file, self.package = file, _package_of(file)
-        self.digests: dict[Path, str] = {}
-        """Of the file itself, the code that it can reach and the files that it read as it ran."""
+        self.file, self.package = file, PRIVATE + digest(str(file))
+        self.imported: set[Path] = set()
+        """The user's modules that it has run so far, under whatever computed names."""
         self.builtins = {**vars(builtins), "__import__": self._import}
         self._importlib = ModuleType("importlib")
         vars(self._importlib).update(
@@ -57,31 +65,26 @@ class Source:
             self._folders, name = _place(file)
         except OSError as error:
             raise InputError(f"Cannot read {file}: {error.strerror}.") from None
-        self._forget_earlier_run()
-        with files_read() as read, noting_reads() as reads, self.running(""):
+        for earlier in [earlier for earlier in sys.modules if earlier.startswith(self.package)]:
+            del sys.modules[earlier]
+        sys.modules[self.package] = module_from_spec(ModuleSpec(self.package, None, is_package=True))
+        importlib.invalidate_caches()
+        self.forget()
+        with self.running(""):
             self.module = self._run(name)
-        self.reads = Reads(variables=reads().variables)
-        self.digests = {path: file_digest(path) for path in self.reachable({file, *read})}
+        self.files = used_files(reachable_files({file, *self.imported}, self._users_module))
+        """The file itself, and all the user's code that it can import."""
+        _loaded[file] = self
 
-    def is_current(self) -> bool:
-        return (
-            bool(self.digests)
-            and not self.reads.changes()
-            and all(is_unchanged(*used) for used in self.digests.items())
-        )
+    def forget(self) -> None:
+        """Makes the next use run the file again."""
+        _loaded.pop(self.file, None)
 
     def get(self, name: str) -> Any:
         if not hasattr(self.module, name):
             offered = [key for key, value in vars(self.module).items() if callable(value)]
             raise InputError(f"{self.file} has no function or class {name!r}. {suggest(name, offered)}")
         return getattr(self.module, name)
-
-    def reachable(self, files: set[Path]) -> set[Path]:
-        def find(name: str) -> ModuleSpec | None:
-            spec = self._own(name) or ordinary_module(name)
-            return spec if spec and is_users(spec) else None
-
-        return reachable_files(files, find)
 
     @contextmanager
     def running(self, name: str) -> Iterator[None]:
@@ -90,7 +93,7 @@ class Source:
         sys.path[:0] = self._folders
         try:
             # What the file prints must not end up in the JSON on standard output.
-            with redirect_stdout(sys.stderr):
+            with redirect_stdout(sys.stderr), self._finding():
                 yield
         except InputError:
             raise
@@ -102,20 +105,28 @@ class Source:
             sys.path[:], self._outer_path = self._outer_path, None
             self._evict(sys.modules.keys() - modules)
 
-    def _forget_earlier_run(self) -> None:
-        for name in [name for name in sys.modules if name.startswith(self.package)]:
-            del sys.modules[name]
-        sys.modules[self.package] = module_from_spec(ModuleSpec(self.package, None, is_package=True))
-        _loaded[self.package] = self
-        importlib.invalidate_caches()
-        if _Finder not in sys.meta_path:
-            sys.meta_path.insert(0, _Finder)
+    @contextmanager
+    def _finding(self) -> Iterator[None]:
+        sys.meta_path.insert(0, self)
+        try:
+            yield
+        finally:
+            sys.meta_path.remove(self)
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
+        package, _, inner = name.partition(".")
+        if package != self.package:
+            return None
+        spec = PathFinder.find_spec(name, path if "." in inner else self.search_path())
+        if spec and isinstance(spec.loader, SourceFileLoader):
+            spec.loader = _Loader(name, spec.loader.path, self)
+        return spec
 
     def _run(self, name: str | None) -> ModuleType:
         if name:
             return importlib.import_module(f"{self.package}.{name}")
         name = f"{self.package}.{self.file.stem.replace('.', '_')}"
-        loader = _Loader(name, str(self.file))
+        loader = _Loader(name, str(self.file), self)
         spec = spec_from_file_location(name, self.file, loader=loader)
         assert spec is not None
         module = sys.modules[name] = module_from_spec(spec)
@@ -138,12 +149,16 @@ class Source:
         installed = None if spec.has_location else ordinary_module(name)
         return None if installed and (installed.has_location or not is_users(installed)) else spec
 
+    def _users_module(self, name: str) -> ModuleSpec | None:
+        spec = self._own(name) or ordinary_module(name)
+        return spec if spec and is_users(spec) else None
+
     def _evict(self, names: set[str]) -> None:
         """A library may have imported the file's modules under their plain names, as unpickling does."""
         own = {top: self._own(top) for top in {name.partition(".")[0] for name in names} & names}
         for name in names:
-            if own.get(name.partition(".")[0]):
-                _notice_module(sys.modules.pop(name))
+            if own.get(name.partition(".")[0]) and (file := getattr(sys.modules.pop(name), "__file__", None)):
+                self.imported.add(Path(file).resolve())
 
     def _import(
         self,
@@ -154,23 +169,18 @@ class Source:
         level: int = 0,
     ) -> ModuleType:
         top = name.partition(".")[0]
-        if level or not self._own(top):
-            module = builtins.__import__(name, globals, locals, fromlist, level)
+        if not (level or self._own(top)):
+            module = builtins.__import__(name, globals, locals, fromlist)
             return self._importlib if module is importlib else module
-        module = builtins.__import__(f"{self.package}.{name}", globals, locals, fromlist)
-        _notice_module(sys.modules[f"{self.package}.{name}"])
+        with self._finding():
+            inner = name if level else f"{self.package}.{name}"
+            module = builtins.__import__(inner, globals, locals, fromlist, level)
         return module if fromlist else sys.modules[f"{self.package}.{top}"]
 
     def _import_module(self, name: str, package: str | None = None) -> ModuleType:
         is_own = not name.startswith(".") and self._own(name.partition(".")[0])
-        module = importlib.import_module(f"{self.package}.{name}" if is_own else name, package)
-        _notice_module(module)
-        return module
-
-
-def _notice_module(module: ModuleType) -> None:
-    if (spec := module.__spec__) and spec.has_location and spec.origin and is_users(spec):
-        notice(Path(spec.origin))
+        with self._finding():
+            return importlib.import_module(f"{self.package}.{name}" if is_own else name, package)
 
 
 def _place(file: Path) -> tuple[list[str], str | None]:
@@ -186,24 +196,16 @@ def _place(file: Path) -> tuple[list[str], str | None]:
     return list(dict.fromkeys(map(str, folders))), name if dots else None
 
 
-class _Finder:
-    @staticmethod
-    def find_spec(name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
-        package, _, inner = name.partition(".")
-        if package not in _loaded:
-            return None
-        spec = PathFinder.find_spec(name, path if "." in inner else _loaded[package].search_path())
-        if spec and isinstance(spec.loader, SourceFileLoader):
-            spec.loader = _Loader(name, spec.loader.path)
-        return spec
-
-
 class _Loader(SourceFileLoader):
+    def __init__(self, name: str, path: str, source: Source) -> None:
+        super().__init__(name, path)
+        self._source = source
+
     def get_code(self, fullname: str) -> CodeType:
         # Python's cache of compiled code would miss an edit that keeps a file's size and its second.
         return compile(Path(self.path).read_bytes(), self.path, "exec", dont_inherit=True)
 
     def exec_module(self, module: ModuleType) -> None:
-        vars(module)["__builtins__"] = _loaded[self.name.partition(".")[0]].builtins
-        notice(Path(self.path))
+        vars(module)["__builtins__"] = self._source.builtins
+        self._source.imported.add(Path(self.path).resolve())
         super().exec_module(module)

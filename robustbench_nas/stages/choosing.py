@@ -9,10 +9,10 @@ from robustbench_nas.core.results import Contest, ModelResult, Validation
 from robustbench_nas.data.splits import class_sizes
 from robustbench_nas.evaluation.evaluator import Extras, attack_in
 from robustbench_nas.evaluation.session import Conditions, opened
-from robustbench_nas.plugins.reads import note
 from robustbench_nas.stages.evaluating import Context
 from robustbench_nas.stages.inputs import read_spec, restored_model
 from robustbench_nas.stages.specs import CandidateSpec, ChosenSpec
+from robustbench_nas.stages.traces import asked_for_by
 from robustbench_nas.stages.training import train_stage, training_seed
 from robustbench_nas.stages.training_files import open_examples
 from robustbench_nas.store.atomic import write_atomically
@@ -63,7 +63,7 @@ def chosen_stage(spec: ChosenSpec, context: Context) -> tuple[ModelResult, float
     assert isinstance(candidate, CandidateSpec)
     source = run.stage(candidate.key)
     if candidate.training.key != training.key:
-        training = training.in_folder(run)
+        training = asked_for_by(spec, training).in_folder(run)
         source = run.stage(training.key)
         context.folder.write_trial_keys([training.key])  # No plan names it, and it must not be cleaned away.
         if source.record() is None:
@@ -71,7 +71,6 @@ def chosen_stage(spec: ChosenSpec, context: Context) -> tuple[ModelResult, float
             raise StagesNeededError([PlannedStage(key=training.key, label="the training")], 0)
     result = _model_result(record := source.record(), source.path.name)
     assert record is not None
-    note(record.reads)
     for file in source.path.glob("*.safetensors"):
         if not source.is_damaged(file):
             write_atomically(context.folder.path / file.name, file.read_bytes())

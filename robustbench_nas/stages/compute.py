@@ -11,13 +11,12 @@ from robustbench_nas.core.results import ModelResult, Result, ShardResult
 from robustbench_nas.core.version import VERSION
 from robustbench_nas.models.borrowing import plain_checkpoints
 from robustbench_nas.models.cost import count_parameters
-from robustbench_nas.plugins.reads import noting_reads
 from robustbench_nas.runtime.devices import hardware_name, pick_device
 from robustbench_nas.runtime.self_check import collected_self_checks
 from robustbench_nas.stages.choosing import candidate_stage, chosen_stage
 from robustbench_nas.stages.epochs import take_epoch
 from robustbench_nas.stages.evaluating import Context, evaluate_stage, measure_stage, shard_stage
-from robustbench_nas.stages.inputs import finished_model, open_data, read_spec
+from robustbench_nas.stages.inputs import finished_model, read_spec
 from robustbench_nas.stages.searching import search_stage
 from robustbench_nas.stages.shared_scores import shared_scores_stage
 from robustbench_nas.stages.specs import (
@@ -33,6 +32,7 @@ from robustbench_nas.stages.specs import (
     TrainSpec,
     TrialSpec,
 )
+from robustbench_nas.stages.tracer import Tracer
 from robustbench_nas.stages.training import train_stage
 from robustbench_nas.stages.trials import trial_stage
 from robustbench_nas.store.run_folder import RunFolder
@@ -49,10 +49,10 @@ def compute_stage(
     context = Context(run, folder, pick_device(device), data_dir, checkpoints, progress)
     result: Result
     pace = product = seconds = None
-    open_data(spec.data, data_dir)  # The files of a dataset are in its fingerprint.
+    for used in (spec, *(read_spec(run, parent) for parent in spec.parents)):
+        Tracer(data_dir).check_unchanged(used)
     with (
         collected_self_checks() as self_checks,
-        noting_reads() as reads,
         plain_checkpoints(),
     ):
         match spec:
@@ -92,7 +92,6 @@ def compute_stage(
         environment=_environment(context.device),
         files={file.name: file.stat().st_size for file in files},
         made_from=made_from,
-        reads=reads(),
         self_checks=tuple(self_checks),
     )
 

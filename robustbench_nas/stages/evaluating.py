@@ -24,7 +24,6 @@ from robustbench_nas.evaluation.pools import Columns
 from robustbench_nas.evaluation.probes.inspection import inspect_in
 from robustbench_nas.evaluation.session import Conditions, Session, opened
 from robustbench_nas.evaluation.targets import TARGETED, choose_targets
-from robustbench_nas.plugins.reads import note
 from robustbench_nas.stages.inputs import finished_model, open_data
 from robustbench_nas.stages.specs import EvaluateSpec, MeasureSpec, ShardSpec
 from robustbench_nas.store.arrays import read_arrays, write_arrays
@@ -65,8 +64,6 @@ def evaluate_stage(spec: EvaluateSpec, context: Context) -> tuple[Outcome, float
     if is_joined:
         paces = [shard.pace for shard in shards if shard.pace]
         pace, seconds = median(paces) if paces else None, seconds + sum(shard.seconds for shard in shards)
-        for shard in shards:
-            note(shard.reads)
     _store(context.folder.per_image_file, per_image)
     # Under the name that the grid gave, since a path would tie the result to one folder.
     name = describe(spec.attack) + TARGETED * (spec.target is not None)

@@ -18,7 +18,7 @@ from robustbench_nas.models.building import Architecture
 from robustbench_nas.models.io.files import read_header
 from robustbench_nas.models.io.loading import identity_of, open_model
 from robustbench_nas.models.io.restoring import restore
-from robustbench_nas.plugins.components import trust
+from robustbench_nas.plugins.components import is_users_code, trust
 from robustbench_nas.runtime.torch_internals import leaves_of
 from robustbench_nas.stages.specs import (
     SPEC,
@@ -60,7 +60,9 @@ def open_given(given: GivenModel, dataset: Dataset) -> tuple[nn.Module, str]:
     )
     hasher = hashlib.sha256(identity_of(given.name, weights, given.size).encode())
     hasher.update(repr((given.mean, given.std, [type(part).__name__ for part in model.modules()])).encode())
-    for tensor in (*model.parameters(), *model.buffers(), *_packed_weights(model)):
+    # The user's code may compute a buffer, which other machines round otherwise. Its trace has those.
+    buffers = () if is_users_code("models", given.name) else model.buffers()
+    for tensor in (*model.parameters(), *buffers, *_packed_weights(model)):
         hasher.update(tensor.detach().flatten().view(torch.uint8).numpy().data)
     return model, hasher.hexdigest()[:16]
 

@@ -7,11 +7,9 @@ from typing import cast
 from robustbench_nas.core.component import Component
 from robustbench_nas.core.genotype import AnyGenotype, DartsGenotype, GenotypeNetwork
 from robustbench_nas.core.manifest import PlannedStage, StagesNeededError
-from robustbench_nas.core.records import Reads
 from robustbench_nas.core.results import ResultWarning, SearchResult, Trial, TrialResult
 from robustbench_nas.core.values import derive_seed
 from robustbench_nas.core.warning_codes import Code
-from robustbench_nas.plugins.reads import note
 from robustbench_nas.searching.loop import Search, TrialScorer, Unscored
 from robustbench_nas.searching.scorers.trained import open_scorer
 from robustbench_nas.searching.spaces.base import SearchSpace
@@ -20,6 +18,7 @@ from robustbench_nas.stages.evaluating import Context
 from robustbench_nas.stages.inputs import open_data
 from robustbench_nas.stages.shared_scores import shared_trials
 from robustbench_nas.stages.specs import SearchSpec, TrialSpec, TrialTraining
+from robustbench_nas.stages.traces import asked_for_by
 from robustbench_nas.store.atomic import write_atomically
 from robustbench_nas.strategies.driver import start_strategy
 from robustbench_nas.strategies.effects import estimate_effects
@@ -55,8 +54,6 @@ def search_stage(spec: SearchSpec, context: Context) -> tuple[SearchResult, floa
         if isinstance(outcome, Unscored):
             _waiting[context.folder.path] = search
             raise StagesNeededError(needed, len(staged.seconds) / search.planned)
-        for reads in staged.reads:
-            note(reads)
         seconds, ops = sum(staged.seconds.values()), ()
     assert not isinstance(outcome, Unscored)
     result, ranked = outcome
@@ -114,7 +111,6 @@ class _StagedTrials(TrialScorer):
         self._info, self._images = open_data(spec.data, context.data_dir)
         self.seconds: dict[str, float] = {}
         """What each trial that the search has used cost, whichever search ran it."""
-        self.reads: list[Reads] = []
         self._no_bounds: ResultWarning | None = None
 
     def why_nothing(self) -> str:
@@ -130,7 +126,6 @@ class _StagedTrials(TrialScorer):
             return None
         assert isinstance(record.result, TrialResult)
         self.seconds[key] = record.seconds
-        self.reads.append(record.reads)
         self._no_bounds = self._no_bounds or record.warning(Code.NO_BOUNDS)
         return self._scorer.reward(record.result) * (cap.discount(genotype, self._info) if cap else 1)
 
@@ -145,4 +140,5 @@ class _StagedTrials(TrialScorer):
 
     def _trial(self, genotype: AnyGenotype, rung: int) -> TrialSpec:
         network = GenotypeNetwork(genotype=genotype, size=self._spec.settings.size(self.space.kind))
-        return trial_spec(self._spec, network, len(self._images), rung).in_folder(self._context.run)
+        trial = trial_spec(self._spec, network, len(self._images), rung)
+        return asked_for_by(self._spec, trial).in_folder(self._context.run)

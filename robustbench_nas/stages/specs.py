@@ -1,7 +1,6 @@
 """What each kind of stage computes, and the key under which its result is stored."""
 
 from functools import cached_property
-from pathlib import Path
 from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, TypeAdapter
@@ -11,6 +10,7 @@ from robustbench_nas.core.genotype import Genotype, GenotypeNetwork, NetworkSize
 from robustbench_nas.core.keys import identity
 from robustbench_nas.core.manifest import Target
 from robustbench_nas.core.threat import ThreatModel
+from robustbench_nas.core.trace import Trace
 from robustbench_nas.core.values import Frozen, digest
 from robustbench_nas.searching.settings import SearchSettings
 from robustbench_nas.searching.size_cap import SizeCap
@@ -40,8 +40,8 @@ class _Stage(Frozen):
     data: DataRef
     threads: int
     """It is in the key because it sets the order of sums, and so the last bits of every number."""
-    changed_reads: tuple[UsedFile, ...] = ()
-    """What the user's code read in the stored stage of these settings, and is different now."""
+    traces: tuple[Trace, ...] = Field((), exclude_if=lambda traces: not traces, repr=False)
+    """What the user's plugins in it did when they were replayed."""
 
     @cached_property
     def key(self) -> str:
@@ -52,13 +52,8 @@ class _Stage(Frozen):
         return ()
 
     def in_folder(self, run: RunFolder) -> Self:
-        """This stage as `run` has it. If what it read there has changed, it is another one."""
-        spec = run.as_stored(self)
-        while (record := run.stage(spec.key).record()) and (changes := record.reads.changes()):
-            changed = (UsedFile(name=Path(name).name, digest=found) for name, found in changes.items())
-            fields = {name: getattr(spec, name) for name in type(spec).model_fields}
-            spec = type(spec)(**fields | {"changed_reads": (*spec.changed_reads, *changed)})
-        return spec
+        """This stage as `run` has it."""
+        return run.as_stored(self)
 
 
 class SearchSpec(_Stage):

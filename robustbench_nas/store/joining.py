@@ -9,13 +9,14 @@ from typing import Any
 
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.manifest import STAGE_KEY, Manifest, Row, SeedRun, Table
+from robustbench_nas.core.trace import OUTPUTS, Trace
 from robustbench_nas.core.values import digest
 from robustbench_nas.store.run_folder import RunFolder
 
 # Seeds of one row may differ in these, and still be samples of the same experiment.
 _FREE_FIELDS = ("seed", "threads", "path")
 # A model that is loaded under other values of these is still the same function.
-_NOT_OF_THE_WEIGHTS = ("format", "version", "data", "threads", "path")
+_NOT_OF_THE_WEIGHTS = ("format", "version", "data", "threads", "path", "traces")
 
 
 class PlanJoiner:
@@ -26,6 +27,7 @@ class PlanJoiner:
 
     def __init__(self, runs: Sequence[RunFolder]) -> None:
         self._runs = runs
+        self._behaviours: list[Trace] = []
 
     def join(self, first: Manifest, second: Manifest) -> Manifest:
         """Returns the tables, rows and seeds of both. Where both fill one cell, the second's stage has it."""
@@ -75,15 +77,34 @@ class PlanJoiner:
             used.update(stage.parents if stage.key in used else ())
         return plan.model_copy(update={"stages": tuple(stages[key] for key in stages if key in used)})
 
-    def weights(self, run: SeedRun) -> str:
+    def weights(self, run: SeedRun, *, with_outputs: bool = True) -> str:
         """Identifies a run's model, even if it was loaded with other threads or for other images."""
         if run.model.startswith("load-"):
             with suppress(InputError):
-                fields = self._spec(run.model).items()
-                return digest(
-                    {name: value for name, value in fields if value and name not in _NOT_OF_THE_WEIGHTS}
-                )
+                spec = self._spec(run.model)
+                own = {
+                    name: value for name, value in spec.items() if value and name not in _NOT_OF_THE_WEIGHTS
+                }
+                for trace in spec.get("traces", ()):
+                    if not trace["plugin"].startswith(spec["data"]["dataset"]["name"]):
+                        trace["parts"] |= {} if with_outputs else {OUTPUTS: None}
+                        own["trace"] = self._behaviour(trace), trace["run"]
+                return digest(own)
         return run.model
+
+    def is_same_model(self, *rows: Row) -> bool:
+        """Says whether the rows have one model. Its outputs can be compared only on the same images."""
+        with_outputs = len({row.test_set for row in rows}) == 1
+        return len({self.weights(row.runs[0], with_outputs=with_outputs) for row in rows}) == 1
+
+    def _behaviour(self, stored: dict[str, Any]) -> str:
+        """Gives one name to the traces that differ only by rounding."""
+        trace = Trace.model_validate(stored)
+        for number, known in enumerate(self._behaviours, start=1):
+            if known.holds_for(trace) and trace.holds_for(known):
+                return f"behaviour {number} of {trace.plugin}"
+        self._behaviours.append(trace)
+        return self._behaviour(stored)
 
     def _is_finished(self, key: str) -> bool:
         return any(run.stage(key).record_file.exists() for run in self._runs)
@@ -120,7 +141,8 @@ class PlanJoiner:
                 )
             if ours[name] != theirs[name]:
                 return f"has {name} = {ours[name]!r} and {theirs[name]!r}."
-        return f"has different stages for seed {one.seed}." if shared else None
+        may_be_rounding = any(".traces." in name for name in ours)
+        return f"has different stages for seed {one.seed}." if shared and not may_be_rounding else None
 
     def _settings(self, run: SeedRun) -> dict[str, Any]:
         """Returns all that one seed's results depend on, by dotted names."""
@@ -131,6 +153,7 @@ class PlanJoiner:
     def _flattened(self, name: str, value: Any) -> Iterator[tuple[str, Any]]:
         if isinstance(value, str) and re.fullmatch(STAGE_KEY, value):
             value = self._spec(value)
+            value["traces"] = sorted(map(self._behaviour, value.get("traces", ())))
         if isinstance(value, dict | list) and value:
             for part, item in value.items() if isinstance(value, dict) else enumerate(value):
                 # A plugin's option counts, whatever it is called.

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from robustbench_nas.core.component import Component
-from robustbench_nas.core.data_info import DataInfo
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.data.datasets import CheckedDataset, Split, any_test_images, load_split, open_dataset
@@ -15,8 +14,6 @@ from robustbench_nas.data.images import Images
 from robustbench_nas.data.overlap import rows_not_in
 from robustbench_nas.data.traits import DataTraits, data_traits
 from robustbench_nas.evaluation.measurements.protocol import Job, open_measurement
-from robustbench_nas.models.building import Architecture
-from robustbench_nas.planning.resolving.user_code import with_starting_weights
 from robustbench_nas.planning.rows.networks import Examined, Network
 from robustbench_nas.stages.specs import DataRef
 
@@ -53,9 +50,6 @@ class Inputs:
     def fingerprint(self, measurement: Component, dataset: Component) -> str:
         job = Job(dataset, self.dataset(dataset).info)
         return self._once(lambda: open_measurement(measurement).fingerprint(job), measurement, dataset)
-
-    def with_starting_weights(self, architecture: Architecture, info: DataInfo) -> Architecture:
-        return self._once(lambda: with_starting_weights(architecture, info), "weights", architecture, info)
 
     def examined(self, network: Network, dataset: Component) -> Examined:
         images = self.training_images(dataset)[1]

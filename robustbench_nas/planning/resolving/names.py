@@ -8,7 +8,7 @@ from pathlib import Path
 
 from robustbench_nas.core.component import Component
 from robustbench_nas.core.errors import InputError
-from robustbench_nas.core.genotype import GenotypeNetwork
+from robustbench_nas.core.genotype import GenotypeNetwork, SpaceGenotype
 from robustbench_nas.core.manifest import CERTIFY
 from robustbench_nas.core.paths import user_path
 from robustbench_nas.core.threat import ThreatModel
@@ -23,12 +23,13 @@ from robustbench_nas.models.io.files import Header, read_header
 from robustbench_nas.models.io.onnx_names import names_onnx
 from robustbench_nas.models.zoo.robustbench import refuse_ambiguous
 from robustbench_nas.planning.resolving.plugins import resolve_defense, resolve_plugin
-from robustbench_nas.planning.resolving.user_code import with_its_files
 from robustbench_nas.planning.rows.searches import ResolvedSearch, resolve_search
 from robustbench_nas.plugins.components import (
     create,
     in_a_file,
+    is_built_in,
     is_users_code,
+    locate,
     names_a_plugin,
     resolve,
     trusted,
@@ -133,7 +134,21 @@ def with_checkpoints_told_apart(blocks: Mapping[str, ResolvedBlock]) -> dict[str
 def ops_of(network: object) -> tuple[Component, ...]:
     if not isinstance(network, GenotypeNetwork):
         return ()
-    return tuple(with_its_files("ops", trusted("ops", name)) for name in network.ops)
+    return tuple(trusted("ops", name) for name in network.ops)
+
+
+def space_of(network: object) -> Component | None:
+    """The space that builds the network, as it is today if it is the user's."""
+    if not (isinstance(network, GenotypeNetwork) and isinstance(network.genotype, SpaceGenotype)):
+        return None
+    if is_built_in("spaces", (space := network.genotype.space).name):
+        return space
+    today = (
+        trusted("spaces", space.name)
+        if is_users_code("spaces", space.name)
+        else locate("spaces", space.name)[0]
+    )
+    return today.model_copy(update={"options": space.options})
 
 
 def _check_combination(block: Block) -> None:
@@ -166,7 +181,7 @@ def _measurements(block: Block, folder: Path) -> Iterator[Component]:
     if block.corruptions:
         yield _with_path(resolve("measurements", f"corruptions:folder={quoted(block.corruptions)}"), folder)
     for name in block.measurements:
-        yield _with_path(with_its_files("measurements", resolve("measurements", name, folder)), folder)
+        yield _with_path(resolve("measurements", name, folder), folder)
 
 
 def _with_path(plugin: Component, folder: Path) -> Component:

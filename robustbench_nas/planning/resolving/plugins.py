@@ -8,7 +8,6 @@ from robustbench_nas.core.errors import InputError, suggest
 from robustbench_nas.core.keys import LEFT_OUT_OPTIONS
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.grids.schema import Block
-from robustbench_nas.planning.resolving.user_code import with_its_files
 from robustbench_nas.plugins.components import create, names_a_plugin, resolve
 from robustbench_nas.plugins.options import PluginRef
 from robustbench_nas.plugins.registry import Kind, available, singular
@@ -26,7 +25,7 @@ def resolve_plugin(block: Block, folder: Path, kind: Kind, name: str) -> Compone
         raise InputError(
             f"{kind}: unknown {singular(kind)} {name!r}. {suggest(name.partition(':')[0], known)}"
         )
-    return with_its_files(kind, resolve(kind, aliases.get(name, name), folder))
+    return resolve(kind, aliases.get(name, name), folder)
 
 
 def resolve_defense(block: Block, folder: Path, name: str) -> Component:

@@ -21,12 +21,12 @@ from robustbench_nas.planning.resolving.inputs import Inputs
 from robustbench_nas.planning.resolving.names import ResolvedBlock
 from robustbench_nas.planning.rows.candidates import candidates_of, labels_of, settings_tried
 from robustbench_nas.planning.rows.choices import note_on
-from robustbench_nas.planning.rows.searches import ResolvedSearch, ops_left_out, search_spec, with_space
+from robustbench_nas.planning.rows.searches import ResolvedSearch, checked_space, ops_left_out, search_spec
 from robustbench_nas.planning.rows.trainings import TrainingPlanner
 from robustbench_nas.planning.stage_graph import Plan
 from robustbench_nas.plugins.components import create, resolve
 from robustbench_nas.plugins.objects import label
-from robustbench_nas.plugins.user_files import used_file
+from robustbench_nas.plugins.user_files import used_files
 from robustbench_nas.searching.spaces.base import SearchSpace
 from robustbench_nas.stages.inputs import a_training_of, open_given
 from robustbench_nas.stages.specs import (
@@ -42,6 +42,7 @@ from robustbench_nas.stages.specs import (
     Spec,
     TrainSpec,
 )
+from robustbench_nas.stages.traces import asked_for_by
 
 PRETRAINED = "pretrained"
 _CHOOSING_SEED = 0  # It is fixed, so that runs with other seeds make the same choice.
@@ -79,8 +80,7 @@ class RowPlanner:
             key, first_defense = self._loaded(given, name), next(iter(resolved.defenses))
             runs = [self._judged(key, name, seed, self._source(None, first_defense, seed)) for seed in seeds]
             yield self._row(name, PRETRAINED, None, runs)
-        for name, architecture in resolved.models.items():
-            network = self.data.with_starting_weights(architecture, self.dataset.info)
+        for name, network in resolved.models.items():
             yield from self._trained_rows(name, dict.fromkeys(seeds, network), None)
         for name, strategy in resolved.strategies.items():
             found = {seed: self._searched(strategy, name, seed) for seed in seeds}
@@ -128,7 +128,7 @@ class RowPlanner:
     @cached_property
     def _search(self) -> tuple[ResolvedSearch, SearchSpace]:
         assert self.resolved.search is not None
-        return with_space(self.resolved.search, self.dataset.info)
+        return self.resolved.search, checked_space(self.resolved.search, self.dataset.info)
 
     def _searched(self, strategy: Component, name: str, seed: int) -> SearchedNetwork:
         search, space = self._search
@@ -173,7 +173,7 @@ class RowPlanner:
             searched = self._searched(self.resolved.strategies[name], name, _CHOOSING_SEED)
         keys, trainings, tested = [], [], f"{self.block.label or name} + {defense}"
         for settings, (candidate, planner) in self._candidates.items():
-            tried = searched or self.data.with_starting_weights(candidate.models[name], self.dataset.info)
+            tried = searched or candidate.models[name]
             training, note = planner.spec(tried, candidate.defenses[defense], data, _CHOOSING_SEED)
             spec = CandidateSpec(
                 data=data, threads=training.threads, training=training, attack=resolve("attacks", "cascade")
@@ -183,7 +183,6 @@ class RowPlanner:
             trainings.append(
                 planner.spec(network if searched else tried, candidate.defenses[defense], data, seed)[0]
             )
-            self._spread(trainings[-1].key)
         chosen = ChosenSpec(
             data=data,
             threads=self.block.threads,
@@ -191,7 +190,10 @@ class RowPlanner:
             candidates=tuple(keys),
             trainings=tuple(trainings),
         )
-        return self.plan.add(chosen, f"choose {title}")
+        key = self.plan.add(chosen, f"choose {title}")
+        for training in trainings:
+            self._spread(asked_for_by(self.plan.specs[key], training).key)
+        return key
 
     def _trained(
         self,
@@ -226,7 +228,7 @@ class RowPlanner:
         if not self.block.has_black_box:
             return None
         named = self.resolved.source
-        source = self.data.with_starting_weights(named, self.dataset.info) if named else network
+        source = named or network
         assert source is not None
         shown = label(self.block.transfer_from) if named else f"a copy of {self.block.label or name}"
         title = self._where(f"{shown} + {defense}", seed)
@@ -301,7 +303,7 @@ class RowPlanner:
         )
         attack = outside_a_grid(attack, own)
         create("attacks", attack)
-        return attack.model_copy(update={"uses": (used_file(Path(attack.options["file"])),)})
+        return attack.model_copy(update={"uses": used_files([Path(attack.options["file"])])})
 
     @cached_property
     def _stand_in(self) -> str | None:
@@ -309,9 +311,9 @@ class RowPlanner:
         return self._loaded(given, f"the stand-in {label(self.block.stand_in or '')}") if given else None
 
     def _loaded(self, given: GivenModel, name: str) -> str:
-        fingerprint = open_given(given, self.dataset)[1]
+        model, fingerprint = open_given(given, self.dataset)
         spec = LoadSpec(data=self.test, threads=self.block.threads, path=given, fingerprint=fingerprint)
-        return self.plan.add(spec, f"load {name}")
+        return self.plan.add(spec, f"load {name}", opened=model)
 
     def _see_through(self, model: str) -> bool | None:
         spec = self.plan.specs[model]

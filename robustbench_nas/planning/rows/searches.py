@@ -1,6 +1,6 @@
 """From a block's `[search]` keys to the spec of a search."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from robustbench_nas.core.component import Component
@@ -10,7 +10,6 @@ from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.data.traits import DataTraits
 from robustbench_nas.grids.schema import Block
 from robustbench_nas.planning.resolving.plugins import resolve_defense
-from robustbench_nas.planning.resolving.user_code import space_with_its_files, with_its_files
 from robustbench_nas.planning.rows.choices import completed
 from robustbench_nas.plugins.components import resolve
 from robustbench_nas.plugins.objects import label, without_numbers
@@ -36,7 +35,7 @@ class ResolvedSearch:
 
 def resolve_search(block: Block, settings: SearchSettings, folder: Path) -> ResolvedSearch:
     space = resolve("spaces", settings.space, folder)
-    scorer = with_its_files("scorers", resolve("scorers", settings.scorer_name, folder))
+    scorer = resolve("scorers", settings.scorer_name, folder)
     if (space.name, scorer.name) == ("residual", "certified"):  # The denoising block cannot be bounded.
         space = space.model_copy(update={"options": space.options | {"denoise": False}})
     in_cells = space.name in CELL_SPACES
@@ -59,17 +58,14 @@ def resolve_search(block: Block, settings: SearchSettings, folder: Path) -> Reso
         space=None if in_cells else space,
         scorer=None if is_the_papers else scorer,
         defense=defense,
-        ops=tuple(with_its_files("ops", resolve("ops", name, folder)) for name in ops),
+        ops=tuple(resolve("ops", name, folder) for name in ops),
     )
 
 
-def with_space(search: ResolvedSearch, info: DataInfo) -> tuple[ResolvedSearch, SearchSpace]:
-    """Returns `search`, tied to the files that its space reads, and that space."""
-    if search.space:
-        search = replace(search, space=space_with_its_files(search.space, info))
+def checked_space(search: ResolvedSearch, info: DataInfo) -> SearchSpace:
     space = open_space(search.space, search.settings, info)
     space.drawn(0)  # A cap that nothing fits is thus refused before any work.
-    return search, space
+    return space
 
 
 def search_spec(

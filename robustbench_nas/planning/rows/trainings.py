@@ -9,8 +9,7 @@ from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.genotype import GenotypeNetwork
 from robustbench_nas.models.building import Architecture
 from robustbench_nas.planning.resolving.inputs import Inputs
-from robustbench_nas.planning.resolving.names import ResolvedBlock, ops_of
-from robustbench_nas.planning.resolving.user_code import space_of
+from robustbench_nas.planning.resolving.names import ResolvedBlock, ops_of, space_of
 from robustbench_nas.planning.rows.choices import note_on, training_settings
 from robustbench_nas.planning.rows.networks import Network
 from robustbench_nas.planning.stage_graph import Plan

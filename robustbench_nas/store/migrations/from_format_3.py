@@ -1,4 +1,4 @@
-"""From format 3 of records to format 4, whose proofs can be trusted."""
+"""From format 3 of records to format 4, whose proofs can be trusted, and which note no reads."""
 
 from pathlib import Path
 from typing import Any
@@ -7,6 +7,7 @@ from robustbench_nas.core.warning_codes import Code
 
 
 def record(stored: dict[str, Any], file: Path) -> None:
+    stored.pop("reads", None)
     result = stored["result"]
     if result.pop("proved", None):
         withdrawn = Code.WITHDRAWN_PROOF(

@@ -8,6 +8,7 @@ from pydantic import BaseModel
 from robustbench_nas.core.component import Component
 
 _TRAINS = ("search", "trial", "train")
+_GONE = ("stored_as", "frozen", "changed_reads")
 _ONE_CYCLE_PEAK = 0.3
 
 
@@ -15,9 +16,9 @@ def spec(stored: Any) -> Any:
     """A stored spec, and the specs inside it, with today's fields."""
     if isinstance(stored, list):
         return list(map(spec, stored))
-    if not isinstance(stored, dict) or "options" in stored:  # A plugin's options may have any names.
+    if not isinstance(stored, dict) or {"options", "parts"} & stored.keys():  # These may have any names.
         return stored
-    stored = {key: spec(value) for key, value in stored.items() if key not in ("stored_as", "frozen")}
+    stored = {key: spec(value) for key, value in stored.items() if key not in _GONE}
     if stored.get("kind") in _TRAINS and "threads" in stored:
         stored.setdefault("version", 1)
     if isinstance(settings := stored.get("settings"), dict):
