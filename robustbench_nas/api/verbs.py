@@ -168,7 +168,8 @@ def _alone(
     progress: bool,
 ) -> Iterator[tuple[Run, Record]]:
     """Gives one finished search or training. Without `out`, its folder lasts until the block ends."""
-    arguments = Arguments(lone_split="train")
+    # What a search finds names its space by that object's fingerprint.
+    arguments = Arguments(lone_split="train", fingerprints=out is not None or kind == "search")
     layer = arguments.layer(keys | {"seed": seed}, "The arguments")
     seed, overrides = layer.pop("seed", seed), overrides_from(arguments.changes(changes).items())
     execution = arguments.execution(device, data_dir, 1, None)

@@ -67,9 +67,9 @@ class Contents:
     def _taken_apart(self, value: Any, part: str) -> tuple[Any, ...]:
         torch = sys.modules.get("torch")
         if torch and isinstance(value, torch.Tensor):
-            dense = value.dequantize() if value.is_quantized else value.detach().to_dense()
-            content = dense.resolve_conj().cpu().numpy(force=True) if not dense.is_floating_point() else None
-            self.floats[part] += [dense] * (content is None)
+            dense = (value.dequantize() if value.is_quantized else value.detach().to_dense()).cpu()
+            self.floats[part] += [dense] * dense.is_floating_point()
+            content = None if dense.is_floating_point() else dense.numpy(force=True)
             return str(value.dtype), tuple(value.shape), value.requires_grad, content
         if type(value).__module__ == "numpy" and getattr(getattr(value, "dtype", None), "kind", "") == "f":
             self.floats[part].append(value)
@@ -147,12 +147,13 @@ class State(Contents):
     def files(self) -> set[Path]:
         """The files that the texts name, from the current folder or from that of the code."""
         paths = (folder / text for folder in self._folders for text in self.texts)
-        return {path.resolve() for path in paths if os.path.isfile(path)}  # noqa: PTH113 - It never raises.
+        files = filter(os.path.isfile, paths)  # Unlike a path's method, it takes a text of any length.
+        return {file.resolve() for file in files if os.access(file, os.R_OK)}
 
     def add(self, value: Any, part: str) -> None:
         if isinstance(value, float):
             self.floats[part].append(value)
-        elif type(value) is tuple and value and all(type(item) is float for item in value):
+        elif type(value) is tuple and len(value) > _MOST_NAMES and all(type(item) is float for item in value):
             self.floats[part].append(value)
             self._write(f"{len(value)} floats", part)
         elif isinstance(value, str | PurePath):

@@ -33,7 +33,8 @@ from robustbench_nas.plugins.user_files import is_library_module
 from robustbench_nas.runtime.seeding import seeded_globals
 from robustbench_nas.searching.spaces.opening import as_search_space
 
-FAILED: Part = ("failed", ())
+FAILED = "the failure"
+"""A trace has this part if its replay ended in an error."""
 _MOST_IMAGES, _MOST_PIXELS = 64, 2**15
 _MOMENTS = (*(tenth / 10 for tenth in range(10)), 0.999)
 _CHANNELS, _CHOICES, _TRIALS = 8, (3,) * 4, 24
@@ -53,7 +54,7 @@ class Replay:
     """Opens the model, if it comes with its weights."""
 
     def trace(self, name: str) -> Trace:
-        state, outputs, has_failed = State(), State(), False
+        state, outputs, parts = State(), State(), dict[str, Part]()
         with (
             seeded_globals(0),
             torch.enable_grad(),
@@ -69,9 +70,9 @@ class Replay:
                 for output in self._outputs(plugin):
                     outputs.add(output, OUTPUTS)
             except (Exception, SystemExit):  # A broken plugin fails its own stages, and not the whole plan.
-                parts, has_failed = _parts(state), True
+                parts = (parts or _parts(state)) | {FAILED: ("", ())}
             named = named_by(state, imported())
-        parts[OUTPUTS] = FAILED if has_failed else _joined(outputs)
+        parts[OUTPUTS] = _joined(outputs)
         return Trace(plugin=name, parts=dict(parts), named=named)
 
     def _made(self) -> Any:
@@ -122,10 +123,16 @@ class Replay:
             model = self._small_network().eval()
             rows, x, y = rows.repeat(2), torch.cat([x, x]), torch.cat([y, model(x).argmax(1)])
             found = plugin(model, x.clone(), y, self.threat, ImageGenerator(0, rows))
-            yield found - x if self.kind == "attacks" else found
+            if self.kind == "attacks":
+                # Rounding decides among iterates that are about as good, so directions count less than sizes.
+                change = (found - x).flatten(1)
+                found = torch.cat([change.norm(dim=1, keepdim=True), change / 100], 1)
+            yield found
 
     def _training(self, defense: Any) -> Iterator[Any]:
         (rows, x, y), model = self._batch, self._small_network()
+        # TRADES subtracts two nearly equal answers, which without this noise would leave mostly rounding.
+        model.register_forward_hook(lambda _model, _x, logits: logits + 2 * torch.rand(logits.shape))
         model = defense.wrap(model) if hasattr(defense, "wrap") else model
         weights = [weight for weight in model.parameters() if weight.requires_grad]
         for step, done in enumerate(_MOMENTS):
@@ -137,24 +144,24 @@ class Replay:
         yield model.eval()(x)
 
     def _small_network(self) -> nn.Module:
-        """It has few units, so that rounding seldom turns a ReLU or the sign of a gradient."""
-        first = nn.AdaptiveAvgPool2d(2), nn.Conv2d(self.info.channels, 4, 1), nn.BatchNorm2d(4), nn.ReLU()
-        return self._normalised(nn.Sequential(*first, nn.Flatten(), nn.Linear(16, self.info.classes)))
+        """It is smooth and has few units, so that rounding seldom turns the sign of a gradient."""
+        first = nn.AdaptiveAvgPool2d(2), nn.Conv2d(self.info.channels, 4, 1), nn.BatchNorm2d(4), nn.Softplus()
+        last = nn.ReLU(), nn.Flatten(), nn.Linear(16, self.info.classes)  # A plugin may look for a ReLU.
+        return self._normalised(nn.Sequential(*first, *last))
 
     def _normalised(self, model: nn.Module) -> nn.Module:
         return model if isinstance(model, Normalized) else Normalized(model, self.info.mean, self.info.std)
 
 
-def _answers(model: nn.Module, x: Tensor) -> list[Any]:
+@torch.no_grad()
+def _answers(model: nn.Module, x: Tensor) -> Iterator[Any]:
     """Torch's layers stay in eval mode. Batch norm would magnify rounding, and dropout differs by machine."""
     set_eval_mode(model.float())
-    with torch.no_grad():
-        answers = [model(x.clone())]
-        if own := [part for part in model.modules() if not is_library_module(type(part).__module__)]:
-            for part in own:
-                part.training = True
-            answers.append(model(x[:2].clone()))
-    return answers
+    yield model(x.clone())
+    if own := [part for part in model.modules() if not is_library_module(type(part).__module__)]:
+        for part in own:
+            part.training = True
+        yield model(x[:2].clone())
 
 
 def _parts(state: State) -> dict[str, Part]:

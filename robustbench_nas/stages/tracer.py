@@ -71,7 +71,7 @@ class Tracer:
             first = self._replayed(spec, use, opened)
             found = self._stored_like(first) or _what_repeats(first, self._replayed(spec, use))
             self._known[name] = self._stored_like(found) or found
-            if found.parts[OUTPUTS] in (None, FAILED):
+            if found.run or FAILED in found.parts:
                 self.advice[f"{label(use.plugin.name)} {_UNREPEATABLE if found.run else _FAILS}."] = None
         return self._known[name]
 
@@ -115,7 +115,7 @@ def _what_repeats(first: Trace, second: Trace) -> Trace:
     outputs = first.parts[OUTPUTS]
     parts[OUTPUTS] = outputs if outputs and is_close(outputs, second.parts[OUTPUTS]) else None
     # Variables differ from shell to shell, so they count only where the outputs cannot show their effect.
-    is_seen = parts[OUTPUTS] not in (None, FAILED)
+    is_seen = parts[OUTPUTS] and FAILED not in parts
     named = {
         name: None if found != first.named.get(name) or (is_seen and name[0] == "$") else found
         for name, found in second.named.items()

@@ -59,7 +59,8 @@ def test_both_attack_the_same_images_and_give_the_same_warnings(tmp_path, wrap, 
         rb.evaluate(wrap(*model), x, model(x).argmax(1), **keywords, out=out)
         for out in (None, tmp_path / "run")
     )
-    assert (tmp_path / "attacked").read_text().split()[-2:] == ["30", "30"]
+    in_memory, *_replays, in_a_stage = (tmp_path / "attacked").read_text().split()
+    assert in_memory == in_a_stage == "30"
     assert list(plain.attack_accuracy) == ["fgsm", "fgsm_2"]
     assert [warning.code for warning in plain.warnings if warning.code == "zero-gradients"] == codes
     assert [getattr(stored, name) for name in SAME] == [getattr(plain, name) for name in SAME]

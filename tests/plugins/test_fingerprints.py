@@ -1,9 +1,11 @@
 import subprocess
 import sys
+import threading
 
 import pytest
+import torch
 
-from robustbench_nas.plugins.fingerprints import fingerprint
+from robustbench_nas.plugins.fingerprints import State, fingerprint
 
 SOURCE = """
 import dataclasses, functools, numpy, torch
@@ -26,18 +28,22 @@ target = functools.partial(Loss(), 5)
 """
 
 
-def of(source):
+def target(source):
     names = {"__name__": "__main__"}
     exec(source, names)
-    return fingerprint(names["target"])
+    return names["target"]
+
+
+def of(source):
+    return fingerprint(target(source))
 
 
 @pytest.mark.parametrize(
     ("old", "new"),
     [
         ("1.0", "1.5"),
-        ("numpy.zeros", "numpy.ones"),
-        ("torch.zeros", "torch.ones"),
+        ("numpy.zeros(3)", "numpy.zeros(4)"),
+        ("torch.zeros(2)", "torch.zeros(3)"),
         ("shift=0", "shift=1"),
         ("item + shift", "item - shift"),
         ("int = 3", "int = 4"),
@@ -55,12 +61,26 @@ def test_comments_and_unused_names_change_nothing():
     assert of("# A comment.\nUNUSED = open\n" + SOURCE) == of(SOURCE)
 
 
-def test_a_file_that_a_function_names_is_a_part_of_it(tmp_path):
-    found = set()
-    for content in "ab":
-        (tmp_path / "data").write_text(content)
-        found.add(of(f"def target(): return open({str(tmp_path / 'data')!r}).read()"))
-    assert len(found) == 2
+def test_the_state_has_the_floats_by_their_names():
+    floats = State(target(SOURCE.replace("zeros", "ones"))).floats
+    assert [float(floats[name][0].sum()) for name in ("TABLE", "bias")] == [3, 2]
+    assert floats["WEIGHT"] == [1.0]
+
+
+def test_the_state_knows_the_files_that_its_code_names(tmp_path):
+    (tmp_path / "data").touch()
+    assert State(target(f"def target(): return open({str(tmp_path / 'data')!r})")).files == {
+        tmp_path / "data"
+    }
+
+
+def test_the_state_leaves_out_what_tells_machines_apart():
+    def digests(*values):
+        return {name: part.hexdigest() for name, part in State(values).hashes.items()}
+
+    ours = digests("cuda:0", torch.device("cuda"), "/here/net.pth", threading.Lock())
+    assert ours == digests("cpu", torch.device("cpu"), "/there/net.pth", threading.Lock())
+    assert ours != digests("cpu", torch.device("cpu"), "/there/other.pth", threading.Lock())
 
 
 @pytest.mark.slow
