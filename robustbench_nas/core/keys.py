@@ -66,6 +66,9 @@ _RETIRED_FIELDS: dict[str, dict[str, Any]] = {
 }
 """Fields that are gone stay in the keys, so that removing one keeps stored results too."""
 
+_EARLIER_NAMES = {"fine_tuning": "intake"}
+"""A field that is renamed keeps its first name in the keys."""
+
 _READING = {"label_file": None, "first_label": 0, "bits": None, "background": None}
 LEFT_OUT_OPTIONS: dict[tuple[str, str], dict[str, Any]] = {
     ("attacks", "autoattack"): {"rand": False},
@@ -89,7 +92,7 @@ def identity(value: Any) -> Any:
     if isinstance(value, BaseModel):
         left_out = LEFT_OUT_FIELDS.get(type(value).__name__, {}) | {"traces": ()}
         return _RETIRED_FIELDS.get(type(value).__name__, {}) | {
-            name: identity(getattr(value, name))
+            _EARLIER_NAMES.get(name, name): identity(getattr(value, name))
             for name, field in type(value).model_fields.items()
             if name != "path"
             and NOT_KEYED not in field.metadata

@@ -9,6 +9,8 @@ from robustbench_nas.core.warning_codes import Code
 def record(stored: dict[str, Any], file: Path) -> None:
     stored.pop("reads", None)
     result = stored["result"]
+    if "subject" in result:
+        result["tested"] = result.pop("subject")
     if result.pop("proved", None):
         withdrawn = Code.WITHDRAWN_PROOF(
             "These proofs were made by a version of rbnas that could give false ones. Run the command again."

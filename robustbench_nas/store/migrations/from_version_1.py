@@ -19,6 +19,8 @@ def spec(stored: Any) -> Any:
     if not isinstance(stored, dict) or {"options", "parts"} & stored.keys():  # These may have any names.
         return stored
     stored = {key: spec(value) for key, value in stored.items() if key not in _GONE}
+    if "intake" in stored:
+        stored["fine_tuning"] = stored.pop("intake")
     if stored.get("kind") in _TRAINS and "threads" in stored:
         stored.setdefault("version", 1)
     if isinstance(settings := stored.get("settings"), dict):
