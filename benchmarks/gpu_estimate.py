@@ -14,7 +14,7 @@ from rich.console import Console
 from robustbench_nas.api.runs import plan_alone
 from robustbench_nas.execution.options import Execution
 from robustbench_nas.planning.cost.bill import bill_of
-from robustbench_nas.planning.cost.gpus import GPUS, find_gpu
+from robustbench_nas.planning.cost.rates import GPUS, find_gpu
 from robustbench_nas.runtime.devices import hardware_name, pick_device
 
 RECIPES = ("fast", "wong2020", "rice2020", "wang2023")
@@ -25,7 +25,7 @@ def is_within_its_range(recipe: str, gpu: str, device: str, images: int) -> bool
     settings = {"train": {"epochs": 3, "epoch_images": images, "held_out": 0, "extra_share": 0}}
     with tempfile.TemporaryDirectory() as folder:
         run = plan_alone("train", {"recipe": recipe}, settings, 0, Path(folder), Execution(device, workers=1))
-        (line,) = bill_of(run.plan, run.pending, {}, find_gpu(gpu), None)
+        (line,) = bill_of(run.plan, run.pending, find_gpu(gpu), run.yardstick)
         if device == "cuda":
             torch.cuda.reset_peak_memory_stats()
         run.start("benchmarks.gpu_estimate", Console(stderr=True))

@@ -25,7 +25,8 @@ from robustbench_nas.reporting.audit.findings import BASELINES, Audit, Scores, T
 from robustbench_nas.reporting.audit.writing import write_audit
 from robustbench_nas.reporting.results.tables import describe_hardware
 from robustbench_nas.searching.scorers.trained import open_scorer
-from robustbench_nas.stages.specs import SearchSpec, TrialSpec, TrialTraining
+from robustbench_nas.stages.kinds.searching import SearchSpec
+from robustbench_nas.stages.kinds.trials import TrialTraining
 from robustbench_nas.store.samples import (
     FEWEST_NETWORKS,
     MOST_NETWORKS,
@@ -83,8 +84,7 @@ class AuditRun:
     def _sample(self) -> TrainedSample:
         networks, all_records = [], []
         for keys in self.planned.trainings:
-            spec, records = self.run.plan.specs[keys[0]], self._records(keys)
-            assert isinstance(spec, TrialSpec)
+            spec, records = self.planned.trials[keys[0]], self._records(keys)
             results = [record.result for record in records if isinstance(record.result, TrialResult)]
             seconds = fmean(record.pace or record.seconds for record in records)
             seeds = tuple(result.measures for result in results)
@@ -92,7 +92,7 @@ class AuditRun:
                 TrainedNetwork(network=spec.network, seeds=seeds, seconds=seconds, warnings=_codes(records))
             )
             all_records += records
-        assert isinstance(spec, TrialSpec) and isinstance(spec.judge, TrialTraining)
+        assert isinstance(spec.judge, TrialTraining)
         return TrainedSample(
             dataset=open_dataset(spec.data.dataset, self.run.execution.data_dir).info.name,
             fingerprint=spec.data.fingerprint,

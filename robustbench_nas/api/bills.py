@@ -10,7 +10,7 @@ from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.text import counted, printable
 from robustbench_nas.execution.display import clock_time
 from robustbench_nas.planning.cost.bill import Line, bill_of
-from robustbench_nas.planning.cost.gpus import find_gpu
+from robustbench_nas.planning.cost.rates import find_gpu
 from robustbench_nas.reporting.formats.console import print_table
 from robustbench_nas.reporting.tables.legend import BLANK
 from robustbench_nas.reporting.tables.text_table import Cell, Header, Section, TextTable
@@ -41,9 +41,7 @@ def print_bill(
     for profile, plan in [(run.grid.profile, lambda: run), *others.items()]:
         try:
             own = plan()
-            lines = bill_of(
-                own.plan, own.pending, {} if gpu else own.timing.seconds, gpu, own.execution.data_dir
-            )
+            lines = bill_of(own.plan, own.pending, gpu or own.timing.seconds, own.yardstick)
         except InputError as error:
             if profile == run.grid.profile:
                 raise

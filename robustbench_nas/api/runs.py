@@ -28,9 +28,9 @@ from robustbench_nas.execution.scheduler import Summary, run_stages
 from robustbench_nas.grids.effects import LoneStage
 from robustbench_nas.grids.grid import Grid, load_grid, resolve_grid
 from robustbench_nas.grids.reading import Document, Layer, flattened, read_overrides
-from robustbench_nas.planning.cost.estimate import estimate_seconds
 from robustbench_nas.planning.cost.shards import with_shards
-from robustbench_nas.planning.plan import make_plan
+from robustbench_nas.planning.cost.yardstick import Yardstick
+from robustbench_nas.planning.plan import errors_at, make_plan
 from robustbench_nas.planning.reasons import reasons_to_run_again
 from robustbench_nas.planning.resolving.inputs import Inputs
 from robustbench_nas.planning.stage_graph import Plan
@@ -38,8 +38,6 @@ from robustbench_nas.planning.storing import store_manifest, store_shards
 from robustbench_nas.reporting.report import Report, load_report, write_report
 from robustbench_nas.runtime.devices import hardware_name, pick_device
 from robustbench_nas.searching.settings import DEFAULT_STRATEGY
-from robustbench_nas.stages.inputs import a_training_of
-from robustbench_nas.stages.searching import forget_searches
 from robustbench_nas.store.live import counting_on
 from robustbench_nas.store.run_folder import RunFolder
 
@@ -62,6 +60,9 @@ class Run:
     grid: Grid
     plan: Plan
     execution: Execution
+    inputs: Inputs | None = None
+    sibling: "Run | None" = None
+    """Another profile's run, whose data and timings serve this one too."""
     _costs: dict[str, float] = field(default_factory=dict)
     _manifest: Manifest | None = None
     """The manifest is kept, because another command may replace the stored one meanwhile."""
@@ -71,17 +72,18 @@ class Run:
         return list(self.folder.unfinished(self.plan.stages))
 
     @cached_property
+    def yardstick(self) -> Yardstick:
+        if self.sibling:
+            return self.sibling.yardstick
+        return Yardstick(pick_device(self._devices[0]), self.execution.data_dir, brief=True)
+
+    @cached_property
     def timing(self) -> Timing:
         """Times the stages that are left, on this machine."""
-        execution = self.execution
-        # A login node may lack the device that its jobs will have.
-        devices = devices_named("auto" if execution.slurm else execution.device)
-        if self.pending and devices[0].startswith("cuda") and self._has_workers:
-            return Timing(*timed_apart(self.plan, self.pending, devices, execution.data_dir))
-        device = pick_device(devices[0])
-        return Timing(
-            estimate_seconds(self.plan, self.pending, device, execution.data_dir), hardware_name(device)
-        )
+        if self.pending and self._devices[0].startswith("cuda") and self._has_workers:
+            return Timing(*timed_apart(self.plan, self.pending, self._devices, self.execution.data_dir))
+        seconds = self.yardstick.estimate(self.plan.specs, self.pending)
+        return Timing(seconds, hardware_name(self.yardstick.device))
 
     def estimate(self, console: Console, *, briefly: bool = False) -> float:
         """Time the networks, say how long the run will take, and return that in seconds."""
@@ -121,7 +123,7 @@ class Run:
             console.print(printable(line), soft_wrap=True)
 
     def start(self, command: str, console: Console) -> Summary:
-        self.refuse_missing_extra_images()
+        self.refuse_to_start()
         spread, costs = self._spread()
         with counting_on(self.folder, spread.specs):
             self._manifest = store_manifest(
@@ -137,6 +139,7 @@ class Run:
                 costs=costs,
                 console=console,
                 processes=spread.processes,
+                shards=spread.shards,
             )
         console.print(
             f"{summary.computed} computed, {summary.reused} reused, "
@@ -168,6 +171,11 @@ class Run:
 
     def last_record(self) -> Record | None:
         return self.folder.stage(self.last_key).record()
+
+    @property
+    def _devices(self) -> list[str]:
+        """A login node may lack the device that its jobs will have."""
+        return devices_named("auto" if self.execution.slurm else self.execution.device)
 
     @property
     def _workers(self) -> int:
@@ -205,16 +213,10 @@ class Run:
             lines[_MOST_NOTES:] = ["The settings of the others are in each stage's spec.json."]
         return lines
 
-    def refuse_missing_extra_images(self) -> None:
-        """Refuses what planning lets pass so that a recipe can be estimated before its images are here."""
+    def refuse_to_start(self) -> None:
         for stage in self.plan.stages:
-            training = a_training_of(self.plan.specs[stage.key])
-            if training and training.settings.extra_share and not training.extra_images:
-                raise InputError(
-                    f"{stage.label}: {training.settings.extra_share:.0%} of each batch is to be extra "
-                    "images, but no file is named. Set train.extra_images to their .npz, or set "
-                    "train.extra_share = 0 to train without them."
-                )
+            with errors_at(stage.label):
+                self.plan.specs[stage.key].refuse_to_start()
 
     def _warn_of_reused(self, console: Console) -> None:
         records = (self.folder.stage(key).record() for key in self.plan.specs.keys() - self.pending)
@@ -230,12 +232,16 @@ class Run:
         return max(ends.values())
 
 
-def plan_grid(grid: Grid, only: Sequence[str], out: Path | None, execution: Execution) -> Run:
+def plan_grid(
+    grid: Grid, only: Sequence[str], out: Path | None, execution: Execution, sibling: Run | None = None
+) -> Run:
     execution = replace(execution, threads=grid.threads(only))
     folder = prepare_folder(
         out or Path("runs", "-".join(filter(None, [grid.name, grid.profile]))), grid, execution
     )
-    return Run(folder, grid, make_plan(grid, only, execution.data_dir, run=folder), execution)
+    inputs = (sibling and sibling.inputs) or Inputs(execution.data_dir)
+    plan = make_plan(grid, only, execution.data_dir, inputs=inputs, run=folder)
+    return Run(folder, grid, plan, execution, inputs, sibling)
 
 
 def plan_alone(
@@ -272,6 +278,4 @@ def prepare_folder(out: Path, grid: Grid, execution: Execution) -> RunFolder:
     if any(path.exists() and not path.is_dir() for path in (out, *out.parents)):
         raise InputError(f"--out {out} cannot be a folder, because a file is in the way.")
     check_execution(execution)
-    # A notebook's process outlives changes to its files.
-    forget_searches()
     return RunFolder(out, grid=grid.name)

@@ -11,10 +11,10 @@ from typing import Any
 
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.execution.children import start_module
-from robustbench_nas.planning.cost.estimate import estimate_seconds
+from robustbench_nas.planning.cost.yardstick import Yardstick
 from robustbench_nas.planning.stage_graph import Plan
 from robustbench_nas.runtime.devices import hardware_name, pick_device, why_unfit
-from robustbench_nas.stages.specs import SPEC
+from robustbench_nas.stages.specs import parse_spec
 
 
 def timed_apart(
@@ -36,17 +36,15 @@ def timed_apart(
 
 
 def _answer(order: dict[str, Any]) -> dict[str, Any]:
-    plan = Plan(specs={key: SPEC.validate_json(spec) for key, spec in order["specs"].items()})
+    specs = {key: parse_spec(spec) for key, spec in order["specs"].items()}
     for name in order["devices"]:
         try:
             device = pick_device(name)
         except InputError:
             continue
         if not why_unfit(device):
-            seconds = estimate_seconds(
-                plan, order["keys"], device, order["data_dir"] and Path(order["data_dir"])
-            )
-            return {"seconds": seconds, "hardware": hardware_name(device)}
+            yardstick = Yardstick(device, order["data_dir"] and Path(order["data_dir"]), brief=True)
+            return {"seconds": yardstick.estimate(specs, order["keys"]), "hardware": hardware_name(device)}
     return {}
 
 

@@ -45,7 +45,7 @@ def bench(
     run = plan_grid(resolved, only or (), out, execution)
 
     def planned(other: str) -> Run:
-        return plan_grid(load(other), only or (), out, execution)
+        return plan_grid(load(other), only or (), out, execution, sibling=run)
 
     others = [] if profile else [other for other in resolved.profiles if other != resolved.profile]
     is_done = launch.start(run, {other: partial(planned, other) for other in others})

@@ -51,7 +51,7 @@ class Launch:
                 run, other_profiles or {}, stdout(), gpu_name=self.estimate_for, every_stage=self.every_stage
             )
             raise typer.Exit
-        run.refuse_missing_extra_images()
+        run.refuse_to_start()
         seconds = run.estimate(stderr())
         # A grid's profile for the CPU is its author's answer to that question.
         if seconds > ASK_ABOVE_HOURS * 3600 and not (self.yes or run.grid.is_for_cpu):

@@ -1,5 +1,7 @@
 """The rbnas command: its subcommands, and how errors end it."""
 
+import atexit
+import gc
 import io
 import sys
 from typing import Annotated, NoReturn
@@ -61,6 +63,9 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A Windows code page lacks most characters.
     keep_freed_memory()
+    # Torch's modules make a million lasting objects, which Python would search for cycles again and again.
+    gc.set_threshold(*gc.get_threshold()[:2], 1000)
+    atexit.register(gc.freeze)
     try:
         with explaining_full_disk():
             app(prog_name="rbnas")

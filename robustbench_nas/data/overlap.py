@@ -73,10 +73,10 @@ def _copies(test: Images, train: Pixels) -> list[int]:
 def _digests(images: Pixels) -> Iterator[bytes]:
     for rows in torch.arange(len(images)).split(_AT_A_TIME):
         if isinstance(images, TensorImages) and images.pixels.dtype == torch.uint8:
-            levels = list(images.pixels[rows].cpu())
+            levels = list(images.pixels[rows].cpu().numpy())
         else:
-            levels = _levels(images.batch(rows, "cpu"))
-        yield from (hashlib.sha256(image.numpy().tobytes()).digest() for image in levels)
+            levels = [image.numpy() for image in _levels(images.batch(rows, "cpu"))]
+        yield from (hashlib.sha256(image.tobytes()).digest() for image in levels)
 
 
 def _levels(pixels: Tensor) -> list[Tensor]:

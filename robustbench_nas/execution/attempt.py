@@ -37,8 +37,7 @@ _DEVICE_FAULTS = (
 logger = logging.getLogger("robustbench_nas")
 
 
-def attempt(assignment: Assignment, key: str, progress: Callable[[float], None]) -> Report:
-    run = RunFolder(assignment.root)
+def attempt(assignment: Assignment, run: RunFolder, key: str, progress: Callable[[float], None]) -> Report:
     stage = run.stage(key)
     compute = partial(_compute, assignment, run, key, progress)
     try:

@@ -17,12 +17,13 @@ class Forecast:
         self._cost_left: defaultdict[str, float] = defaultdict(float)
         self._cost_timed: defaultdict[str, float] = defaultdict(float)
         self._seconds: defaultdict[str, float] = defaultdict(float)
+        self._kinds = {key: key.partition("-")[0] for key in costs}
         for key, cost in costs.items():
-            self._cost_left[_kind(key)] += cost
+            self._cost_left[self._kinds[key]] += cost
 
-    def add(self, key: str) -> None:
-        """A stage that another has asked for. Its cost is a part of that one's."""
-        self._costs[key] = 0.0
+    def add(self, key: str, needed_by: str) -> None:
+        """Adds a stage that another has asked for. Its cost and its time are a part of that one's."""
+        self._costs[key], self._kinds[key] = 0.0, self._kinds[needed_by]
 
     def start(self, key: str, *, resumed: bool) -> None:
         # The first progress of a resumed stage includes work that was done before.
@@ -31,12 +32,12 @@ class Forecast:
     def advance(self, key: str, fraction: float) -> None:
         gain = max(0.0, min(fraction, 1.0) - self.fraction(key))
         self._fractions[key] = self.fraction(key) + gain
-        self._cost_left[_kind(key)] -= gain * self._costs[key]
+        self._cost_left[self._kinds[key]] -= gain * self._costs[key]
         if key in self._timed_from and fraction > 0:
             since, now = self._timed_from[key], self._clock()
             if since is not None:
-                self._seconds[_kind(key)] += now - since
-                self._cost_timed[_kind(key)] += gain * self._costs[key]
+                self._seconds[self._kinds[key]] += now - since
+                self._cost_timed[self._kinds[key]] += gain * self._costs[key]
             self._timed_from[key] = now
 
     def pause(self, key: str) -> None:
@@ -57,7 +58,8 @@ class Forecast:
         work = sum(cost * self._pace(kind) for kind, cost in self._cost_left.items())
         # No number of workers shortens a stage that is under way.
         running = [
-            (1 - self.fraction(key)) * self._costs[key] * self._pace(_kind(key)) for key in self._timed_from
+            (1 - self.fraction(key)) * self._costs[key] * self._pace(self._kinds[key])
+            for key in self._timed_from
         ]
         return max(0.0, work / self._workers, *running)
 
@@ -65,8 +67,3 @@ class Forecast:
         if timed := self._cost_timed.get(kind):
             return self._seconds[kind] / timed
         return sum(self._seconds.values()) / sum(self._cost_timed.values())
-
-
-def _kind(key: str) -> str:
-    """The time of trials sets the pace of the searches that wait for them."""
-    return key.partition("-")[0].replace("trial", "search")

@@ -62,7 +62,7 @@ def _is_sound(helper: Popen[bytes], warn: Callable[[str], None]) -> bool:
 
 def help_in(rendezvous: AbstractContextManager["ProcessGroup"], gpu: str) -> None:
     """Join the trainings of rank 0 until it has no more."""
-    from robustbench_nas.stages.training import join_trainings
+    from robustbench_nas.stages.kinds.training import join_trainings
 
     logging.getLogger("robustbench_nas").disabled = True  # Rank 0 says all the same things.
     keep_freed_memory()

@@ -46,11 +46,13 @@ def run_stages(
     costs: Mapping[str, float],
     console: Console,
     processes: Mapping[str, int] | None = None,
+    shards: Mapping[str, Sequence[str]] | None = None,
     compute: str = "robustbench_nas.stages.compute:compute_stage",
 ) -> Summary:
     """Compute the stages that have no record. Parents come before their children in `stages`.
 
-    `processes` has the number for each stage that is to run in several.
+    `processes` has the number for each stage that is to run in several, and `shards` those of each
+    stage that has any.
     """
     remove_leftovers(run.root)
     unfinished = run.unfinished(stages)
@@ -72,7 +74,8 @@ def run_stages(
                     "A job computes on one of its GPUs. To use more, raise --workers or set processes."
                 )
             by_width = {width: pools[one] for width, one in workers.items()}
-            _Scheduler(run, ReadyQueue(pending, costs), by_width, widths, forecast, display, summary).work()
+            queue, parts = ReadyQueue(pending, costs), dict(shards or {})
+            _Scheduler(run, queue, by_width, widths, parts, forecast, display, summary).work()
     finally:
         for one in pools:
             one.stop()
@@ -121,6 +124,8 @@ class _Scheduler:
     pools: Mapping[int, WorkerPool]
     """By the number of a stage's processes."""
     widths: Mapping[str, int]
+    parts: dict[str, Sequence[str]]
+    """The shards of a stage, or the stages that it last asked for."""
     forecast: Forecast
     display: Display
     summary: Summary
@@ -128,7 +133,6 @@ class _Scheduler:
     losses: Counter[str] = field(default_factory=Counter)
     elsewhere: dict[str, float] = field(default_factory=dict)
     """When to look again at each stage that another command holds."""
-    has_waited: set[str] = field(default_factory=set)
 
     def work(self) -> None:
         while self.queue:
@@ -235,9 +239,9 @@ class _Scheduler:
             self._store_failure(key, failed)
             self._fail(key, failed)
             return
-        self.has_waited.add(key)
+        self.parts[key] = list(needs)
         for new in self.queue.wait_for(key, list(needs)):
-            self.forecast.add(new)
+            self.forecast.add(new, key)
             self.display.add(needs[new], key)
 
     def _retry(self, key: str, start: _Start, how: str) -> None:
@@ -274,8 +278,9 @@ class _Scheduler:
         self.summary.failed[key] = failure
         self.summary.skipped += skipped
         # No plan names a trial or a shard, so reports learn of its failure from the stage that needs it.
-        for waiting in skipped if key.startswith("share-") else self.has_waited.intersection(skipped):
-            self._store_failure(waiting, failure)
+        for waiting in skipped:
+            if key in self.parts.get(waiting, ()):
+                self._store_failure(waiting, failure)
         for dropped in (key, *skipped):
             self.forecast.drop(dropped)
         self.display.failed(key, f"{failure.message}\nLog: {self.run.stage(key).log_file}", len(skipped))

@@ -30,12 +30,13 @@ def serve(assignment: Assignment, orders: Iterable[str], send: Send, *, progress
         send(refusal)
         return
     send(Report(event="ready"))
+    run = RunFolder(assignment.root)
     for key, *helpers in map(str.split, orders):
         with (
-            _native_output_to(RunFolder(assignment.root).stage(key).log_file),
+            _native_output_to(run.stage(key).log_file),
             helped_on(helpers, lambda warning: send(Report(event="progress", warning=warning))),
         ):
-            report = attempt(assignment, key, _progress_sender(send, progress_seconds))
+            report = attempt(assignment, run, key, _progress_sender(send, progress_seconds))
             is_spent = report.failure is not None and report.failure.cause != "diverged" and _may_be_broken()
         send(report)
         if report.ends_worker:

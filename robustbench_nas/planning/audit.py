@@ -18,9 +18,9 @@ from robustbench_nas.planning.stage_graph import Plan
 from robustbench_nas.plugins.objects import label
 from robustbench_nas.searching.scorers.trained import open_scorer
 from robustbench_nas.searching.settings import SHARED_WEIGHTS
-from robustbench_nas.stages.inputs import trust_plugins
-from robustbench_nas.stages.searching import network_trial, trial_spec
-from robustbench_nas.stages.specs import ScoresSpec, SearchSpec, TrialTraining
+from robustbench_nas.stages.kinds.scores import ScoresSpec
+from robustbench_nas.stages.kinds.searching import SearchSpec, network_trial, trial_spec
+from robustbench_nas.stages.kinds.trials import TrialSpec, TrialTraining
 from robustbench_nas.store.run_folder import RunFolder
 from robustbench_nas.store.samples import TrainedSample
 
@@ -34,6 +34,8 @@ class AuditPlan:
     plan: Plan
     trainings: list[list[str]] = field(default_factory=list)
     """The stages of each network's seeds. A stored sample needs none."""
+    trials: dict[str, TrialSpec] = field(default_factory=dict)
+    """Those stages, by their keys."""
     scorings: dict[str, tuple[SearchSpec, list[str]]] = field(default_factory=dict)
     """For each scorer: a search that would use it, and its stages."""
 
@@ -63,7 +65,7 @@ class AuditPlanner:
         (defense,) = self._resolved.defenses.values()
         genotypes, size = self._drawn(count), block.network.for_kind(self._space.kind)
         # All networks are trained alike, with the settings that suit the first.
-        trust_plugins(search)
+        search.trust()
         first = Network(GenotypeNetwork(genotype=genotypes[0], size=size), self._info)
         traits = self._inputs.examined(first, self._resolved.dataset).traits
         settings, chosen = training_settings(
@@ -78,6 +80,7 @@ class AuditPlanner:
                 # The scorers draw their held-out images apart, so luck with these hardly passes for skill.
                 spec = network_trial(search, network, training, held_out, "audit's images", ("audit", seed))
                 keys.append(self.audit.plan.add(spec, f"train network {number}, seed {seed}", note))
+                self.audit.trials[keys[-1]] = spec
             self.audit.trainings.append(keys)
         return genotypes
 

@@ -35,7 +35,7 @@ def make_plan(
     resolved = {}
     # Every name is checked before any data is read or downloaded.
     for place, block in blocks.items():
-        with _errors_at(place):
+        with errors_at(place):
             resolved[place] = resolve_block(block, grid.folder)
     resolved = with_checkpoints_told_apart(resolved)
     plan, data = Plan(run=run), inputs or Inputs(data_dir)
@@ -44,11 +44,11 @@ def make_plan(
         points = len(set(table.head.sweep)) or 1
         for number, place in enumerate(table.blocks):
             swept = list(table.blocks.values())[number - number % points :][:points]
-            with _errors_at(place):
+            with errors_at(place):
                 planner = RowPlanner(plan, resolved[place], data, table.points.get(place), swept)
                 rows += planner.rows(grid.seeds)
         own_blocks = [resolved[place] for place in table.blocks]
-        with _errors_at(f"{grid.name}, table {table.name}"):
+        with errors_at(f"{grid.name}, table {table.name}"):
             check_sweep_changes(rows)
             if table.head.show_loss:
                 check_losses_compare(own_blocks, data)
@@ -57,7 +57,7 @@ def make_plan(
 
 
 @contextmanager
-def _errors_at(place: str) -> Iterator[None]:
+def errors_at(place: str) -> Iterator[None]:
     try:
         yield
     except InputError as error:

@@ -9,7 +9,8 @@ from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.values import Frozen
 from robustbench_nas.planning.stage_graph import Plan
 from robustbench_nas.plugins.objects import is_object, is_repeatable, label
-from robustbench_nas.stages.specs import SPEC, DataRef, LoadSpec, Spec
+from robustbench_nas.stages.kinds.loading import LoadSpec
+from robustbench_nas.stages.specs import DataRef, Stage, parse_spec
 from robustbench_nas.store.run_folder import RunFolder
 
 _MOST_REASONS = 6
@@ -38,11 +39,11 @@ def reasons_to_run_again(run: RunFolder, plan: Plan, pending: Collection[str]) -
     ]
 
 
-def _difference(run: RunFolder, key: str | None, spec: Spec) -> str | None:
+def _difference(run: RunFolder, key: str | None, spec: Stage) -> str | None:
     if key is None or key == spec.key or not run.stage(key).record_file.exists():
         return None
     try:
-        before = SPEC.validate_json(run.stage(key).spec_file.read_bytes())
+        before = parse_spec(run.stage(key).spec_file.read_bytes())
     except (OSError, ValueError):
         return None
     if changed := {used.name for used in {*spec.changed_reads} ^ {*before.changed_reads}}:

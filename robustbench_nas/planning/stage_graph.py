@@ -3,16 +3,14 @@
 from dataclasses import dataclass, field
 
 from robustbench_nas.core.manifest import ImageSet, PlannedStage, Table
-from robustbench_nas.stages.specs import (
-    Spec,
-)
+from robustbench_nas.stages.specs import Stage
 from robustbench_nas.store.run_folder import RunFolder
 
 
 @dataclass
 class Plan:
     tables: list[Table] = field(default_factory=list)
-    specs: dict[str, Spec] = field(default_factory=dict)
+    specs: dict[str, Stage] = field(default_factory=dict)
     stages: list[PlannedStage] = field(default_factory=list)
     """Parents come before their children."""
     run: RunFolder | None = None
@@ -21,13 +19,15 @@ class Plan:
     """For each search and training: its threat model, and what was chosen for it."""
     processes: dict[str, int] = field(default_factory=dict)
     """For each training that is to run in several."""
+    shards: dict[str, list[str]] = field(default_factory=dict)
+    """The shards of each stage that has any. No manifest names them."""
     test_sets: dict[str, ImageSet] = field(default_factory=dict)
     advice: dict[str, None] = field(default_factory=dict)
     """Sentences for the user, each once."""
     adds_up: bool = False
     """Whether its rows join those that earlier commands left in the folder."""
 
-    def add(self, spec: Spec, title: str, note: str = "") -> str:
+    def add(self, spec: Stage, title: str, note: str = "") -> str:
         spec = spec.in_folder(self.run) if self.run else spec
         if spec.key not in self.specs:
             self.specs[spec.key] = spec

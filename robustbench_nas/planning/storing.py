@@ -10,7 +10,6 @@ from robustbench_nas.core.text import printable
 from robustbench_nas.grids.grid import Grid
 from robustbench_nas.planning.plan import make_plan
 from robustbench_nas.planning.stage_graph import Plan
-from robustbench_nas.stages.specs import ShardSpec
 from robustbench_nas.store.atomic import write_atomically
 from robustbench_nas.store.joining import PlanJoiner
 from robustbench_nas.store.live import live_stages
@@ -30,12 +29,9 @@ def store_specs(run: RunFolder, plan: Plan) -> None:
 
 def store_shards(run: RunFolder, plan: Plan) -> None:
     """Stores the shards. No manifest names them, so their evaluation's list saves them from cleaning."""
-    shards: dict[str, list[str]] = {}
-    for key, spec in plan.specs.items():
-        if isinstance(spec, ShardSpec):
-            write_atomically(run.stage(key).spec_file, spec.model_dump_json())
-            shards.setdefault(spec.evaluation.key, []).append(key)
-    for evaluation, keys in shards.items():
+    for evaluation, keys in plan.shards.items():
+        for key in keys:
+            write_atomically(run.stage(key).spec_file, plan.specs[key].model_dump_json())
         run.stage(evaluation).write_trial_keys(keys)
 
 

@@ -52,11 +52,11 @@ def model_key(entry: LeaderboardRow, seed: int | None) -> str:
 def model_file(report: RunResults, run: RunFolder, row: int | str | None, seed: int | None) -> Path:
     entry = find_row(report, row)[1]
     key = model_key(entry, seed)
-    if key.startswith("load-"):
-        raise InputError(f"{entry.network} came with its own weights, so the run folder has no copy of it.")
     if run.stage(key).record() is None:
         raise InputError(f"{entry.name} has no finished model. Run the command that made {run.root} again.")
-    return run.stage(key).model_file
+    if not (file := run.stage(key).model_file).exists():
+        raise InputError(f"{entry.network} came with its own weights, so the run folder has no copy of it.")
+    return file
 
 
 def _plain(name: str) -> str:

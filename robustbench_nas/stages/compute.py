@@ -7,34 +7,14 @@ from pathlib import Path
 import torch
 
 from robustbench_nas.core.records import Environment, Record
-from robustbench_nas.core.results import ModelResult, Result, ShardResult
 from robustbench_nas.core.version import VERSION
 from robustbench_nas.models.borrowing import plain_checkpoints
-from robustbench_nas.models.cost import count_parameters
 from robustbench_nas.plugins.reads import noting_reads
 from robustbench_nas.runtime.devices import hardware_name, pick_device
 from robustbench_nas.runtime.self_check import collected_self_checks
-from robustbench_nas.stages.choosing import candidate_stage, chosen_stage
-from robustbench_nas.stages.epochs import take_epoch
-from robustbench_nas.stages.evaluating import Context, evaluate_stage, measure_stage, shard_stage
-from robustbench_nas.stages.inputs import finished_model, open_data, read_spec
-from robustbench_nas.stages.searching import search_stage
-from robustbench_nas.stages.shared_scores import shared_scores_stage
-from robustbench_nas.stages.specs import (
-    CandidateSpec,
-    ChosenSpec,
-    EpochSpec,
-    EvaluateSpec,
-    LoadSpec,
-    MeasureSpec,
-    ScoresSpec,
-    SearchSpec,
-    ShardSpec,
-    TrainSpec,
-    TrialSpec,
-)
-from robustbench_nas.stages.training import train_stage
-from robustbench_nas.stages.trials import trial_stage
+from robustbench_nas.stages.context import Context
+from robustbench_nas.stages.inputs import open_data
+from robustbench_nas.stages.specs import read_spec
 from robustbench_nas.store.run_folder import RunFolder
 from robustbench_nas.training.loop.checkpoints import Checkpoints
 
@@ -47,38 +27,13 @@ def compute_stage(
     made_from = {parent: digest for parent in spec.parents if (digest := run.stage(parent).digest())}
     checkpoints = Checkpoints(folder.checkpoint_file, made_from=made_from)
     context = Context(run, folder, pick_device(device), data_dir, checkpoints, progress)
-    result: Result
-    pace = product = seconds = None
     open_data(spec.data, data_dir)  # The files of a dataset are in its fingerprint.
     with (
         collected_self_checks() as self_checks,
         noting_reads() as reads,
         plain_checkpoints(),
     ):
-        match spec:
-            case SearchSpec():
-                (result, seconds), product = search_stage(spec, context), folder.genotype_file
-            case TrialSpec():
-                result, pace = trial_stage(spec, context)
-            case ScoresSpec():
-                result = shared_scores_stage(spec, context)
-            case TrainSpec():
-                (result, pace), product = train_stage(spec, context), folder.model_file
-            case CandidateSpec():
-                result, pace, seconds = candidate_stage(spec, context)
-                product = folder.model_file if folder.model_file.exists() else None
-            case ChosenSpec():
-                (result, pace, seconds), product = chosen_stage(spec, context), folder.model_file
-            case EpochSpec():
-                result, product = take_epoch(run, spec), folder.model_file
-            case LoadSpec():
-                result = ModelResult(parameters=count_parameters(finished_model(run, key, data_dir)))
-            case EvaluateSpec():
-                result, pace, seconds = evaluate_stage(spec, context)
-            case ShardSpec():
-                result, pace = ShardResult(), shard_stage(spec, context)
-            case MeasureSpec():
-                result = measure_stage(spec, context)
+        result, product, pace, seconds = spec.run(context)
     if product:
         folder.write_digest(product)
     files = [

@@ -1,7 +1,9 @@
 """Opening the data and models that a spec names, and checking that they are what was planned."""
 
 import hashlib
+from collections.abc import Sequence
 from pathlib import Path
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -9,32 +11,13 @@ from torch import Tensor, nn
 from robustbench_nas.core.component import Component
 from robustbench_nas.core.data_info import DataInfo
 from robustbench_nas.core.errors import InputError
-from robustbench_nas.core.genotype import GenotypeNetwork
-from robustbench_nas.core.results import ModelResult, SearchResult
 from robustbench_nas.data.datasets import Dataset, load_split, open_dataset
 from robustbench_nas.data.images import Images
 from robustbench_nas.data.overlap import rows_not_in
-from robustbench_nas.models.building import Architecture
-from robustbench_nas.models.io.files import read_header
 from robustbench_nas.models.io.loading import identity_of, open_model
-from robustbench_nas.models.io.restoring import restore
 from robustbench_nas.plugins.components import trust
 from robustbench_nas.runtime.torch_internals import leaves_of
-from robustbench_nas.stages.specs import (
-    SPEC,
-    CandidateSpec,
-    ChosenSpec,
-    DataRef,
-    EpochSpec,
-    GivenModel,
-    LoadSpec,
-    ScoresSpec,
-    SearchedNetwork,
-    SearchSpec,
-    Spec,
-    TrainSpec,
-    TrialSpec,
-)
+from robustbench_nas.stages.specs import DataRef, GivenModel, ModelStage, read_spec
 from robustbench_nas.store.run_folder import RunFolder
 
 
@@ -72,77 +55,11 @@ def _packed_weights(model: nn.Module) -> list[Tensor]:
     return [tensor.dequantize() for tensor in tensors] if is_quantised else []
 
 
-def read_spec(run: RunFolder, key: str) -> Spec:
-    """Reads a stage's spec. From here on, genotypes and model files may name the user's plugins in it."""
-    spec = SPEC.validate_json(run.stage(key).spec_file.read_bytes())
-    trust_all(run, spec)
-    return spec
-
-
-def trust_all(run: RunFolder, spec: Spec) -> None:
-    """Trusts the plugins of `spec`, and of the search that it rests on."""
-    trust_plugins(spec)
-    if (training := a_training_of(spec)) and isinstance(training.network, SearchedNetwork):
-        read_spec(run, training.network.search)
-
-
-def a_training_of(spec: Spec) -> TrainSpec | None:
-    """Candidates differ only in settings and options, so the first stands for all."""
-    if isinstance(spec, ChosenSpec):
-        return spec.trainings[0]
-    return spec.training if isinstance(spec, CandidateSpec) else spec if isinstance(spec, TrainSpec) else None
-
-
-def trust_plugins(spec: Spec) -> None:
-    spec = spec.search if isinstance(spec, ScoresSpec) else a_training_of(spec) or spec
-    if not isinstance(spec, SearchSpec | TrialSpec | TrainSpec):
-        return
-    if spec.space:
-        trust("spaces", [spec.space.name], [spec.space])
-    if isinstance(spec, TrainSpec):
-        trust("defenses", [spec.defense.name], [spec.defense])
-    if isinstance(spec, SearchSpec):
-        trust("ops", spec.settings.ops if spec.ops else (), spec.ops)
-    elif isinstance(spec.network, GenotypeNetwork):
-        trust("ops", spec.network.ops, spec.ops)
-
-
-def architecture_of(run: RunFolder, network: SearchedNetwork | GenotypeNetwork | Component) -> Architecture:
-    if not isinstance(network, SearchedNetwork):
-        return network
-    record = run.stage(network.search).record()
-    if record is None or not isinstance(record.result, SearchResult):
-        raise InputError(f"The result of {network.search} is gone. Run the command again.")
-    return GenotypeNetwork(genotype=record.result.genotype, size=network.size)
+def trust_parts(space: Component | None, op_names: Sequence[str], ops: Sequence[Component]) -> None:
+    if space:
+        trust("spaces", [space.name], [space])
+    trust("ops", op_names, ops)
 
 
 def finished_model(run: RunFolder, key: str, data_dir: Path | None) -> nn.Module:
-    """Returns the model of the train or load stage `key`."""
-    spec = read_spec(run, key)
-    if isinstance(spec, LoadSpec):
-        model, fingerprint = open_given(spec.path, open_dataset(spec.data.dataset, data_dir))
-        if fingerprint != spec.fingerprint:
-            raise InputError(f"The model {spec.path.name} changed after the run was planned. Run it again.")
-        return model
-    if isinstance(spec, EpochSpec):
-        spec = read_spec(run, spec.training)
-    if isinstance(spec, ChosenSpec):
-        record = run.stage(key).record()
-        if not (record and isinstance(record.result, ModelResult) and record.result.selection):
-            raise InputError(f"The result of {key} is gone. Run the command again.")
-        spec = spec.trainings[spec.labels.index(record.result.selection.winner)]
-    assert isinstance(spec, TrainSpec)
-    return restored_model(run.stage(key).model_file, spec)
-
-
-def restored_model(file: Path, spec: TrainSpec) -> nn.Module:
-    if (header := read_header(file)) is None:
-        raise InputError(f"{file} is damaged. Delete it, and run the command again.")
-    # The file knows its own genotype, even if the search has since been run again on other hardware, and the
-    # channels that a cap came to.
-    network = spec.network
-    if isinstance(network, SearchedNetwork) or (
-        isinstance(network, GenotypeNetwork) and network.size.max_multiply_adds
-    ):
-        network = header.architecture
-    return restore(file, header, network)
+    return cast(ModelStage, read_spec(run, key)).model(run, data_dir)

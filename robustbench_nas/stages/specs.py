@@ -1,22 +1,31 @@
-"""What each kind of stage computes, and the key under which its result is stored."""
+"""What every kind of stage has: a spec, the key under which its result is stored, a run and a cost."""
 
-from functools import cached_property
+import inspect
+import pkgutil
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache, cached_property, reduce
+from importlib import import_module
+from operator import or_
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar, cast
 
 from pydantic import BeforeValidator, Field, TypeAdapter
+from torch import nn
 
 from robustbench_nas.core.component import Component, UsedFile
-from robustbench_nas.core.genotype import Genotype, GenotypeNetwork, NetworkSize
+from robustbench_nas.core.errors import InputError
+from robustbench_nas.core.genotype import NetworkSize
 from robustbench_nas.core.keys import identity
-from robustbench_nas.core.manifest import Target
-from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.core.values import Frozen, digest
-from robustbench_nas.searching.settings import SearchSettings
-from robustbench_nas.searching.size_cap import SizeCap
+from robustbench_nas.stages import kinds
+from robustbench_nas.stages.context import Computed, Context
+from robustbench_nas.stages.work import Passes, Workload
 from robustbench_nas.store.run_folder import RunFolder
 from robustbench_nas.store.versions import todays_spec
-from robustbench_nas.training.settings import TrainSettings
+
+Found = TypeVar("Found")
 
 
 class DataRef(Frozen):
@@ -32,7 +41,49 @@ class SearchedNetwork(Frozen):
     size: NetworkSize
 
 
-class _Stage(Frozen):
+class FineTuning(Frozen):
+    """What a training does to take a network as it is. A plain, new one needs none of it."""
+
+    mean: tuple[float, ...] | None = None
+    std: tuple[float, ...] | None = None
+    """They replace the normalisation of the dataset, the network or its file."""
+    new_head: bool = False
+    keeps_scales: bool = False
+    """Whether Muon leaves each kernel the length that it has."""
+    sees_through: bool = False
+    """Whether planning found a mask on its logits or gradients, which the training gets past."""
+
+
+class GivenModel(Frozen):
+    """The arguments of `open_model`."""
+
+    name: str
+    weights: str | None
+    mean: tuple[float, ...] | None
+    std: tuple[float, ...] | None
+    size: NetworkSize = NetworkSize()
+
+
+@dataclass
+class Planned:
+    """What a stage's cost is counted with."""
+
+    specs: Mapping[str, "Stage"]
+    """The stages that it rests on, by their keys."""
+    data_dir: Path | None
+    _workloads: dict[str, Workload] = field(default_factory=dict)
+
+    def origin(self, key: str) -> "ModelStage":
+        return cast(ModelStage, self.specs[key]).origin(self.specs)
+
+    def workload(self, key: str) -> Workload:
+        """Returns the network of the model stage `key`."""
+        if key not in self._workloads:
+            self._workloads[key] = self.origin(key).workload(self)
+        return self._workloads[key]
+
+
+class Stage(Frozen):
     format: Literal[1] = 1
     kind: str
     version: int = 1
@@ -60,216 +111,82 @@ class _Stage(Frozen):
             spec = type(spec)(**fields | {"changed_reads": (*spec.changed_reads, *changed)})
         return spec
 
+    @abstractmethod
+    def run(self, context: Context) -> Computed: ...
 
-class SearchSpec(_Stage):
-    kind: Literal["search"] = "search"
-    version: int = 2
-    strategy: Component
-    defense: Component
-    ops: tuple[Component, ...]
-    threat: ThreatModel
-    settings: SearchSettings
-    cap: SizeCap | None
-    seed: int
-    space: Component | None = None
-    """None stands for the paper's cells."""
-    scorer: Component | None = None
-    """None stands for shared weights with the paper's reward."""
+    def cost(self, planned: Planned) -> list[Passes]:
+        return []
 
+    def trust(self) -> None:
+        """Lets genotypes and model files name the user's plugins in this stage."""
 
-class TrialTraining(Frozen):
-    defense: Component
-    settings: TrainSettings
-    check_steps: int
-    scorer: Component | None = None
-    """One that scores the trained network itself."""
+    def refuse_to_start(self) -> None:
+        """Raises InputError for what planning lets pass so that the stage can still be estimated."""
+
+    def shards(self, data_dir: Path | None) -> Sequence["Stage"]:
+        """Returns stages that other workers may run first, and whose results this one then joins."""
+        return ()
 
 
-class TrialSpec(_Stage):
-    """One network, judged on held-out training images."""
+class ModelStage(Stage):
+    """A stage that ends with a model."""
 
-    kind: Literal["trial"] = "trial"
-    version: int = 2
-    network: GenotypeNetwork
-    ops: tuple[Component, ...]
-    space: Component | None
-    judge: TrialTraining | Component
-    """A training from scratch, or a scorer that needs none."""
-    threat: ThreatModel
-    held_out: int
-    split_seed: int
-    seed: int
+    @abstractmethod
+    def model(self, run: RunFolder, data_dir: Path | None) -> nn.Module: ...
 
+    def origin(self, specs: Mapping[str, Stage]) -> "ModelStage":
+        """Returns the stage that names the network. Only that one is asked for what follows."""
+        return self
 
-class ScoresSpec(_Stage):
-    """The rewards that the shared weights of a search like `search` would give to these networks."""
-
-    kind: Literal["scores"] = "scores"
-    search: SearchSpec
-    genotypes: tuple[Genotype, ...]
-
-
-class FineTuning(Frozen):
-    """What a training does to take a network as it is. A plain, new one needs none of it."""
-
-    mean: tuple[float, ...] | None = None
-    std: tuple[float, ...] | None = None
-    """They replace the normalisation of the dataset, the network or its file."""
-    new_head: bool = False
-    keeps_scales: bool = False
-    """Whether Muon leaves each kernel the length that it has."""
-    sees_through: bool = False
-    """Whether planning found a mask on its logits or gradients, which the training gets past."""
-
-
-class TrainSpec(_Stage):
-    kind: Literal["train"] = "train"
-    version: int = 2
-    network: SearchedNetwork | GenotypeNetwork | Component
-    ops: tuple[Component, ...] = ()
-    """The ops of a genotype file, so that a new version of one changes the key."""
-    space: Component | None = None
-    """Likewise its space."""
-    defense: Component
-    threat: ThreatModel
-    settings: TrainSettings
-    seed: int
-    start_from: UsedFile | None = None
-    extra_images: UsedFile | None = None
-    fine_tuning: FineTuning | None = None
-    keeps_defense: bool = False
-    """Whether a training that goes back must leave its attack as it is, as in a grid."""
+    def workload(self, planned: Planned) -> Workload:
+        raise NotImplementedError
 
     @property
-    def parents(self) -> tuple[str, ...]:
-        return (self.network.search,) if isinstance(self.network, SearchedNetwork) else ()
-
-
-class CandidateSpec(_Stage):
-    """A training, and an attack on its held-out images. If the training fails, that is its result."""
-
-    kind: Literal["candidate"] = "candidate"
-    training: TrainSpec
-    attack: Component
+    def is_users(self) -> bool:
+        """Whether the network or its wrapper may be the user's, and so mask its gradients."""
+        return True
 
     @property
-    def parents(self) -> tuple[str, ...]:
-        return self.training.parents
+    def weights_file(self) -> Path | None:
+        """The file that a given model's weights come from."""
+        return None
+
+    def keeps(self, epoch: str) -> bool:
+        """Says whether the model is sure to be that epoch of its training."""
+        return False
 
 
-class ChosenSpec(_Stage):
-    """One seed's model, with the settings of the best candidate. It names no test image."""
-
-    kind: Literal["chosen"] = "chosen"
-    labels: tuple[str, ...]
-    candidates: tuple[str, ...]
-    trainings: tuple[TrainSpec, ...]
-    """For each candidate, the training that gives this seed's model if it wins."""
-
-    @property
-    def parents(self) -> tuple[str, ...]:
-        return (*self.candidates, *self.trainings[0].parents)
+def parse_spec(content: str | bytes) -> Stage:
+    return _any_kind().validate_json(content)
 
 
-class EpochSpec(_Stage):
-    """The best or the last epoch of a training, as a model of its own. Nothing is trained again."""
-
-    kind: Literal["epoch"] = "epoch"
-    training: str
-    epoch: Literal["best", "last"]
-
-    @property
-    def parents(self) -> tuple[str, ...]:
-        return (self.training,)
+def read_spec(run: RunFolder, key: str) -> Stage:
+    """Reads a stage's spec. From here on, its plugins and those of its parents are trusted."""
+    spec = parse_spec(run.stage(key).spec_file.read_bytes())
+    trust_with_parents(run, spec)
+    return spec
 
 
-class GivenModel(Frozen):
-    """The arguments of `open_model`."""
-
-    name: str
-    weights: str | None
-    mean: tuple[float, ...] | None
-    std: tuple[float, ...] | None
-    size: NetworkSize = NetworkSize()
+def trust_with_parents(run: RunFolder, spec: Stage) -> None:
+    for parent in spec.parents:
+        parse_spec(run.stage(parent).spec_file.read_bytes()).trust()
+    spec.trust()
 
 
-class LoadSpec(_Stage):
-    """A model that comes with its weights."""
-
-    kind: Literal["load"] = "load"
-    path: GivenModel
-    fingerprint: str
-
-
-class _Attacking(_Stage):
-    model: str
-    see_through: bool | None = None
-    """Whether attacks get past a mask on the model's gradients. None means yes, on a network of ours.
-
-    Those have no mask, so their stored outcomes stay valid. A user's model may have one.
-    """
-    stand_in: str | None = None
-    averaged_passes: int | None = None
-    batch_size: int | None = None
-    seed: int
+def result_of(run: RunFolder, key: str, kind: type[Found]) -> Found:
+    record = run.stage(key).record()
+    if record is None or not isinstance(record.result, kind):
+        raise InputError(f"The result of {key} is gone. Run the command again.")
+    return record.result
 
 
-class EvaluateSpec(_Attacking):
-    kind: Literal["evaluate"] = "evaluate"
-    attack: Component | None
-    """None stands for clean accuracy and the checks of the model itself."""
-    source: str | None = None
-    """The model on which a black-box attack makes its examples."""
-    attacker: str | None = None
-    """The training whose learned attacker makes them."""
-    threat: ThreatModel
-    target: Target | None = None
-    counts_passes: bool = False
-    keeps_images: bool = False
-
-    @property
-    def parents(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(filter(None, (self.model, self.source, self.attacker, self.stand_in))))
-
-
-class ShardSpec(_Stage):
-    """Some pools of a large evaluation, which another worker attacks meanwhile."""
-
-    kind: Literal["share"] = "share"
-    evaluation: EvaluateSpec
-    start: int
-    stop: int
-
-    @property
-    def parents(self) -> tuple[str, ...]:
-        return self.evaluation.parents
-
-
-class MeasureSpec(_Attacking):
-    kind: Literal["measure"] = "measure"
-    measurement: Component
-    threat: ThreatModel
-    fingerprint: str
-    """That of the files which it reads."""
-
-    @property
-    def parents(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(filter(None, (self.model, self.stand_in))))
-
-
-Spec = (
-    SearchSpec
-    | TrialSpec
-    | ScoresSpec
-    | TrainSpec
-    | CandidateSpec
-    | ChosenSpec
-    | EpochSpec
-    | LoadSpec
-    | EvaluateSpec
-    | ShardSpec
-    | MeasureSpec
-)
-SPEC: TypeAdapter[Spec] = TypeAdapter(
-    Annotated[Spec, Field(discriminator="kind"), BeforeValidator(todays_spec)]
-)
+@cache
+def _any_kind() -> TypeAdapter[Stage]:
+    for module in pkgutil.iter_modules(kinds.__path__):
+        import_module(f"{kinds.__name__}.{module.name}")
+    found: list[Any] = [Stage]
+    for base in found:  # The list grows while the loop runs.
+        found += base.__subclasses__()
+    union = reduce(or_, (kind for kind in found if not inspect.isabstract(kind)))
+    spec: Any = Annotated[union, Field(discriminator="kind"), BeforeValidator(todays_spec)]
+    return TypeAdapter(spec)

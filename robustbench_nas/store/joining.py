@@ -77,9 +77,9 @@ class PlanJoiner:
 
     def weights(self, run: SeedRun) -> str:
         """Identifies a run's model, even if it was loaded with other threads or for other images."""
-        if run.model.startswith("load-"):
-            with suppress(InputError):
-                fields = self._spec(run.model).items()
+        with suppress(InputError):
+            if "fingerprint" in (spec := self._spec(run.model)):
+                fields = spec.items()
                 return digest(
                     {name: value for name, value in fields if value and name not in _NOT_OF_THE_WEIGHTS}
                 )

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
@@ -28,6 +28,8 @@ class RunFolder:
     root: Path
     grid: str | None = None
     """The grid whose manifest and report are meant. None stands for the one that was planned last."""
+    waiting: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
+    """What stages that wait for others have left in memory, for the worker that holds this object."""
 
     @property
     def manifest_file(self) -> Path:

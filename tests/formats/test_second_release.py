@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import robustbench_nas as rb
-from robustbench_nas.stages.specs import SPEC, Spec
+from robustbench_nas.stages.specs import parse_spec
 from robustbench_nas.store.run_folder import RunFolder
 from tests.command import rbnas
 
@@ -31,9 +31,9 @@ def test_each_stored_spec_of_every_kind_still_has_its_key():
         for file in STORED.parent.glob("v[123]/run/stages/*/spec.json")
         if not file.parent.name.startswith(migrated)
     )
-    specs = {file.parent.name: SPEC.validate_json(file.read_bytes()) for file in files}
+    specs = {file.parent.name: parse_spec(file.read_bytes()) for file in files}
     assert [spec.key for spec in specs.values()] == list(specs)
-    assert {type(spec) for spec in specs.values()} == set(Spec.__args__)
+    assert len({spec.kind for spec in specs.values()}) == 11
 
 
 def test_the_folder_gives_its_leaderboard():

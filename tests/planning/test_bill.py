@@ -1,12 +1,12 @@
 import numpy as np
 import pytest
 from rich.console import Console
+from robustbench_nas.planning.cost.gpus import GPUS
 
 from robustbench_nas.api import runs
 from robustbench_nas.execution.options import Execution
 from robustbench_nas.grids.grid import load_grid
 from robustbench_nas.planning.cost.bill import bill_of
-from robustbench_nas.planning.cost.gpus import GPUS
 from robustbench_nas.planning.plan import make_plan
 from tests.command import TINY_GRID, rbnas
 

@@ -2,12 +2,12 @@
 
 import pytest
 import torch
+from robustbench_nas.planning.cost.estimate import estimate_seconds
 from torch import nn
 
 from robustbench_nas.data.built_in.downloads import MNIST
 from robustbench_nas.grids.grid import load_grid
 from robustbench_nas.planning.cost import speed
-from robustbench_nas.planning.cost.estimate import estimate_seconds
 from robustbench_nas.planning.plan import make_plan
 
 

@@ -7,7 +7,7 @@ import robustbench_nas as rb
 from robustbench_nas import InputError
 from robustbench_nas.grids.grid import load_grid
 from robustbench_nas.planning.plan import make_plan
-from robustbench_nas.stages.specs import SPEC
+from robustbench_nas.stages.specs import parse_spec
 from tests.command import TINY_GRID
 
 
@@ -60,7 +60,7 @@ def test_a_row_says_at_which_eps_it_was_trained_if_it_is_attacked_at_another(pla
 
 def test_a_stored_spec_keeps_its_key(plan_with):
     for key, spec in plan_with("models=lenet").specs.items():
-        assert SPEC.validate_json(spec.model_dump_json()).key == key
+        assert parse_spec(spec.model_dump_json()).key == key
 
 
 def test_a_copy_differs_from_its_target_by_seed_alone(plan_with):

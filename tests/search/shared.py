@@ -4,9 +4,8 @@ from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.data.datasets import resolve_dataset
 from robustbench_nas.planning.resolving.inputs import Inputs
 from robustbench_nas.plugins.components import resolve
-from robustbench_nas.stages.evaluating import Context
-from robustbench_nas.stages.searching import search_stage
-from robustbench_nas.stages.specs import SearchSpec
+from robustbench_nas.stages.context import Context
+from robustbench_nas.stages.kinds.searching import SearchSpec
 from robustbench_nas.store.run_folder import RunFolder
 from robustbench_nas.store.stage_folder import StageFolder
 from robustbench_nas.training.loop.checkpoints import Checkpoints
@@ -29,4 +28,4 @@ def shared_search(folder, strategy, settings, device, seed=0, progress=lambda _:
     )
     stage = StageFolder(folder)
     checkpoints = Checkpoints(stage.checkpoint_file, interval)
-    return search_stage(spec, Context(RunFolder(folder), stage, device, None, checkpoints, progress))[0]
+    return spec.run(Context(RunFolder(folder), stage, device, None, checkpoints, progress)).result

@@ -12,8 +12,9 @@ from robustbench_nas.core.results import Epoch
 from robustbench_nas.models.io.files import read_tensors
 from robustbench_nas.plugins.components import resolve
 from robustbench_nas.stages.compute import compute_stage
-from robustbench_nas.stages.inputs import read_spec
-from robustbench_nas.stages.specs import DataRef, EpochSpec, TrainSpec
+from robustbench_nas.stages.kinds.epochs import EpochSpec
+from robustbench_nas.stages.kinds.training import TrainSpec
+from robustbench_nas.stages.specs import DataRef, read_spec
 from robustbench_nas.stages.training_files import training_files
 from robustbench_nas.store.atomic import write_atomically
 from robustbench_nas.store.run_folder import RunFolder

@@ -7,6 +7,7 @@ from robustbench_nas.core.errors import DeviceError
 from robustbench_nas.execution.attempt import attempt, unfit
 from robustbench_nas.execution.backends.devices import Devices
 from robustbench_nas.execution.messages import Assignment, Deliver, Report
+from robustbench_nas.store.run_folder import RunFolder
 
 PAUSE_SECONDS = 0.1
 
@@ -15,7 +16,7 @@ class InlineWorker:
     size = 1
 
     def __init__(self, assignment: Assignment, devices: Devices) -> None:
-        self._common, self._devices = assignment, devices
+        self._common, self._devices, self._run = assignment, devices, RunFolder(assignment.root)
         self._starting = False
         self._key: str | None = None
         self._last_failed = False
@@ -44,7 +45,7 @@ class InlineWorker:
             deliver(0, unfit(self._assignment.device) or Report(event="ready"))
         elif key := self._key:
             self._key = None
-            report = attempt(self._assignment, key, progress)
+            report = attempt(self._assignment, self._run, key, progress)
             self._last_failed = report.event == "failed"
             deliver(0, report)
         else:

@@ -5,9 +5,6 @@ from pathlib import Path
 
 from robustbench_nas.core.manifest import PlannedStage
 from robustbench_nas.planning.stage_graph import Plan
-from robustbench_nas.stages.evaluating import shards_of
-from robustbench_nas.stages.inputs import open_data
-from robustbench_nas.stages.specs import EvaluateSpec
 
 SHORTEST_SECONDS = 30
 
@@ -22,14 +19,11 @@ def with_shards(
         spec, shards = plan.specs[stage.key], []
         is_begun = plan.run and plan.run.stage(stage.key).checkpoint_file.exists()
         was_spread = plan.run and stage.key in costs and plan.run.stage(stage.key).trials_file.exists()
-        if isinstance(spec, EvaluateSpec) and (
-            was_spread or (workers > 1 and costs.get(stage.key, 0) > large and not is_begun)
-        ):
-            found = shards_of(spec, open_data(spec.data, data_dir)[1])
-            shards = [
-                spread.add(shard, f"shard {number} of {stage.label}") for number, shard in enumerate(found, 1)
-            ]
+        if was_spread or (workers > 1 and costs.get(stage.key, 0) > large and not is_begun):
+            found = enumerate(spec.shards(data_dir), start=1)
+            shards = [spread.add(shard, f"shard {number} of {stage.label}") for number, shard in found]
         if shards:
+            spread.shards[stage.key] = shards
             costs |= dict.fromkeys(shards, costs[stage.key] / len(shards)) | {stage.key: 0.0}
         spread.specs[stage.key] = spec
         spread.stages.append(

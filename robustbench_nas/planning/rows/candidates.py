@@ -15,7 +15,7 @@ from robustbench_nas.plugins.components import in_a_file
 from robustbench_nas.plugins.objects import is_object, label
 from robustbench_nas.plugins.options import PluginRef
 from robustbench_nas.plugins.registry import Kind
-from robustbench_nas.stages.specs import TrainSpec
+from robustbench_nas.stages.kinds.training import TrainSpec
 from robustbench_nas.training.settings import TrainSettings
 
 MOST_CANDIDATES = 100

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from itertools import product
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 from robustbench_nas.core.component import Component
 from robustbench_nas.core.errors import InputError
@@ -16,7 +16,6 @@ from robustbench_nas.evaluation.attacker_files import LEARNED, outside_a_grid
 from robustbench_nas.evaluation.measurements.protocol import open_measurement
 from robustbench_nas.grids.schema import AttackColumn, Block
 from robustbench_nas.models.building import Architecture
-from robustbench_nas.models.io.checkpoints import split_key
 from robustbench_nas.planning.resolving.inputs import Inputs
 from robustbench_nas.planning.resolving.names import ResolvedBlock
 from robustbench_nas.planning.rows.candidates import candidates_of, labels_of, settings_tried
@@ -28,20 +27,12 @@ from robustbench_nas.plugins.components import create, resolve
 from robustbench_nas.plugins.objects import label
 from robustbench_nas.plugins.user_files import used_file
 from robustbench_nas.searching.spaces.base import SearchSpace
-from robustbench_nas.stages.inputs import a_training_of, open_given
-from robustbench_nas.stages.specs import (
-    CandidateSpec,
-    ChosenSpec,
-    DataRef,
-    EpochSpec,
-    EvaluateSpec,
-    GivenModel,
-    LoadSpec,
-    MeasureSpec,
-    SearchedNetwork,
-    Spec,
-    TrainSpec,
-)
+from robustbench_nas.stages.inputs import open_given
+from robustbench_nas.stages.kinds.choosing import CandidateSpec, ChosenSpec
+from robustbench_nas.stages.kinds.epochs import EpochSpec
+from robustbench_nas.stages.kinds.evaluating import EvaluateSpec, MeasureSpec
+from robustbench_nas.stages.kinds.loading import LoadSpec
+from robustbench_nas.stages.specs import DataRef, GivenModel, ModelStage, SearchedNetwork, Stage
 
 PRETRAINED = "pretrained"
 _CHOOSING_SEED = 0  # It is fixed, so that runs with other seeds make the same choice.
@@ -203,8 +194,7 @@ class RowPlanner:
     ) -> SeedRun:
         tested = f"{self.block.label or name} + {defense}"
         model = own = self._own_model(network, name, defense, seed, self._where(tested, seed))
-        training = self.plan.specs[model]
-        if epoch and not (isinstance(training, TrainSpec) and epoch == training.settings.keep):
+        if epoch and not (training := self._stage(model)).keeps(epoch):
             tested, data = f"{tested} ({epoch} epoch)", training.data
             spec = EpochSpec(data=data, threads=self.block.threads, training=model, epoch=epoch)
             model = self.plan.add(spec, f"take {self._where(tested, seed)}")
@@ -249,7 +239,7 @@ class RowPlanner:
         attacking = common | {"see_through": self._see_through(model), "stand_in": self._stand_in}
         attacking["averaged_passes"] = block.averaged_passes
 
-        def add(title: object, spec: Spec) -> str:
+        def add(title: object, spec: Stage) -> str:
             return self.plan.add(spec, f"{title} on {self._where(tested, seed)}")
 
         clean = add("clean", EvaluateSpec(**common, attack=None, threat=threat))
@@ -293,13 +283,10 @@ class RowPlanner:
 
     def _attack(self, column: AttackColumn, model: str) -> Component:
         """A learned attack that no training of the grid serves depends on the file of its attacker."""
-        attack, given = self.resolved.attacks[column], self.plan.specs[model]
+        attack = self.resolved.attacks[column]
         if attack.name != LEARNED or column in self.resolved.attackers:
             return attack
-        own = (
-            split_key(Path(given.path.weights or given.path.name))[0] if isinstance(given, LoadSpec) else None
-        )
-        attack = outside_a_grid(attack, own)
+        attack = outside_a_grid(attack, self._stage(model).weights_file)
         create("attacks", attack)
         return attack.model_copy(update={"uses": (used_file(Path(attack.options["file"])),)})
 
@@ -314,11 +301,11 @@ class RowPlanner:
         return self.plan.add(spec, f"load {name}")
 
     def _see_through(self, model: str) -> bool | None:
-        spec = self.plan.specs[model]
-        spec = self.plan.specs[spec.training] if isinstance(spec, EpochSpec) else spec
-        plugins = (training.network, training.defense) if (training := a_training_of(spec)) else ()
-        is_users = not plugins or any(isinstance(part, Component) and part.is_users for part in plugins)
+        is_users = self._stage(model).origin(self.plan.specs).is_users
         return None if self.block.see_through and not is_users else self.block.see_through
+
+    def _stage(self, model: str) -> ModelStage:
+        return cast(ModelStage, self.plan.specs[model])
 
     def _where(self, tested: str, seed: int) -> str:
         return ", ".join(map(str, filter(None, (tested, self.point, self.dataset.info.name, f"seed {seed}"))))

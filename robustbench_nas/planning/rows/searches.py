@@ -20,7 +20,8 @@ from robustbench_nas.searching.settings import CELL_SPACES, SHARED_WEIGHTS, Sear
 from robustbench_nas.searching.size_cap import SizeCap
 from robustbench_nas.searching.spaces.base import SearchSpace
 from robustbench_nas.searching.spaces.opening import open_space
-from robustbench_nas.stages.specs import DataRef, SearchSpec
+from robustbench_nas.stages.kinds.searching import SearchSpec
+from robustbench_nas.stages.specs import DataRef
 from robustbench_nas.training.choosing.defaults import Keys
 
 

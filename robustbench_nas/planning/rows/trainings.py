@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
+from typing import cast
 
 from robustbench_nas.core.component import Component
 from robustbench_nas.core.data_info import DataInfo
@@ -14,9 +15,9 @@ from robustbench_nas.planning.resolving.user_code import space_of
 from robustbench_nas.planning.rows.choices import note_on, training_settings
 from robustbench_nas.planning.rows.networks import Network
 from robustbench_nas.planning.stage_graph import Plan
-from robustbench_nas.searching.spaces.opening import open_space
-from robustbench_nas.stages.inputs import trust_plugins
-from robustbench_nas.stages.specs import DataRef, FineTuning, SearchedNetwork, SearchSpec, TrainSpec
+from robustbench_nas.stages.kinds.searching import SearchSpec
+from robustbench_nas.stages.kinds.training import TrainSpec
+from robustbench_nas.stages.specs import DataRef, FineTuning, SearchedNetwork
 from robustbench_nas.stages.training_files import TrainingFiles, training_files
 from robustbench_nas.training.settings import TrainSettings
 
@@ -84,9 +85,5 @@ class TrainingPlanner:
     def _stand_in_for(self, network: SearchedNetwork) -> GenotypeNetwork:
         """Any network of the space is much like the one that the search has yet to find."""
         if self._typical is None:
-            search = self._plan.specs[network.search]
-            assert isinstance(search, SearchSpec)
-            trust_plugins(search)
-            genotype = open_space(search.space, search.settings, self._info).drawn(0)
-            self._typical = GenotypeNetwork(genotype=genotype, size=network.size)
+            self._typical = cast(SearchSpec, self._plan.specs[network.search]).drawn(self._info, network.size)
         return self._typical

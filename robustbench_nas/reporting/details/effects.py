@@ -16,7 +16,7 @@ def searches_of(manifest: Manifest) -> dict[str, str]:
     firsts = {row.runs[0].search for table in manifest.tables for row in table.rows}
     names: dict[str, str] = {}
     for stage in manifest.stages:
-        if stage.key in firsts or (not firsts and stage.key.startswith("search-")):
+        if stage.key in firsts or (not firsts and stage.label.startswith("search ")):
             name = stage.label.removeprefix("search ")
             names[stage.key] = f"{name} ({stage.key})" if name in names.values() else name
     return dict(islice(names.items(), _MOST_SEARCHES))

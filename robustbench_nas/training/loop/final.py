@@ -157,7 +157,7 @@ class FinalTraining:
         kept = self._kept_epoch()
         with kept_as_it_is(trainer.model):
             trainer.model.load_state_dict(weights[kept]["model"])
-            loss, review = validator.held_out_loss(), self._last_review if kept == last else None
+            loss, review = validator.held_out_loss(kept), self._last_review if kept == last else None
             if last_check and review is None:
                 review = validator.review(thorough=True)
         warnings, failure = validator.warnings(kept) + (self.recovery.warnings if self.recovery else []), None

@@ -1,7 +1,6 @@
 """Going back to the last good state when a training fails, and going on in a way that avoids the failure."""
 
 import logging
-import math
 from collections.abc import Callable
 from copy import deepcopy
 from typing import Any, Literal
@@ -10,11 +9,11 @@ from robustbench_nas.core.results import ResultWarning
 from robustbench_nas.core.warning_codes import Code
 from robustbench_nas.defenses.protocol import TwoPartDefense, is_adversarial
 from robustbench_nas.training.trainer import Adjustment, Trainer
+from robustbench_nas.training.validation.amounts import epochs_between_reviews
 
 Fault = Literal["unstable", "overfitted"]
 """An unstable network has diverged, or gives one answer for all. The other is catastrophic overfitting."""
 _MOST_TIMES = 3
-_MOST_REVIEWS, _FEWEST_IMAGES_BETWEEN = 10, 20_000
 _MOST_STEPS = 40
 log = logging.getLogger("robustbench_nas")
 
@@ -32,9 +31,7 @@ class Recovery:
         self._trainer, self._save, self._load = trainer, save, load
         has_an_attack = is_adversarial(trainer.defense) and isinstance(trainer.defense, TwoPartDefense)
         self.can_strengthen = has_an_attack and trainer.steps_on_logits and not keeps_defense
-        self._stride = max(
-            trainer.epochs // _MOST_REVIEWS, math.ceil(_FEWEST_IMAGES_BETWEEN / trainer.batches.images)
-        )
+        self._stride = epochs_between_reviews(trainer.epochs, trainer.batches.images)
         self.warnings: list[ResultWarning] = []
         self.approve(0)
 

@@ -10,11 +10,10 @@ from robustbench_nas.core.warning_codes import Code
 from robustbench_nas.defenses.protocol import Defense
 from robustbench_nas.training.choosing.defaults import is_large
 from robustbench_nas.training.loop.history import History
-from robustbench_nas.training.validation.review import PGD_STEPS, Review
+from robustbench_nas.training.validation.amounts import PGD_STEPS
+from robustbench_nas.training.validation.review import ALARMING_GAP, Review
 
 _HINT = "Give the defense mode=train."
-ALARMING_GAP = 0.2
-"""Two held-out accuracies that should be alike are taken to disagree if they differ by more than this."""
 _HARDLY_HURT = 0.9
 
 

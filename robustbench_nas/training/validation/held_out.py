@@ -23,8 +23,8 @@ from robustbench_nas.runtime.devices import autotuned
 from robustbench_nas.runtime.process_group import ProcessGroup
 from robustbench_nas.runtime.seeding import seeded_globals
 from robustbench_nas.training.loop.batches import even_batches, on_device, pixel_batches
+from robustbench_nas.training.validation.amounts import SMALL_STEPS
 
-_SMALL_STEPS = 40
 _SMALL_STEP = 1 / 30  # This is a fraction of eps. On MNIST it gives the usual 40 steps of 0.01.
 
 _NEARLY_ALL = 0.95
@@ -190,7 +190,7 @@ class HeldOutCheck:
             return log_odds(logits, y)
 
         start, step = self.threat.sample(x, generator), _SMALL_STEP * self.threat.eps
-        last = ascend(loss, x, start, self.threat, steps=_SMALL_STEPS, step=step)
+        last = ascend(loss, x, start, self.threat, steps=SMALL_STEPS, step=step)
         return torch.stack([*([] if is_random else verdicts), _correct(model, last, y)]).all(0)
 
 

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import TypeVar
 
+import torch
+
 from robustbench_nas.core.results import Epoch, ResultWarning
 from robustbench_nas.core.warning_codes import Code
 from robustbench_nas.data.images import Images
@@ -13,6 +15,7 @@ from robustbench_nas.training.loop.history import History
 from robustbench_nas.training.settings import TrainSettings
 from robustbench_nas.training.trainer import Trainer
 from robustbench_nas.training.validation import diagnosis
+from robustbench_nas.training.validation.amounts import checked_images
 from robustbench_nas.training.validation.held_out import HeldOutCheck
 from robustbench_nas.training.validation.review import Review, Reviewer
 
@@ -33,13 +36,16 @@ class Validator:
             settings,
             history,
         )
-        self._held, self.held_out = held, 0 if held is None else len(held)
+        self._held, self._losses = held, dict[int, float]()
+        self.held_out = 0 if held is None else checked_images(settings, len(held), trainer.batches.images)
+        """How many held-out images are checked after each epoch."""
         self._reviewed = held if held is not None and len(held) >= _FEWEST_REVIEWED else images
 
     @cached_property
     def _check(self) -> HeldOutCheck:
         assert self._held is not None
-        return self._trainer.check_on(self._held, balanced=self._settings.balance)
+        first = self._held.subset(torch.arange(self.held_out))  # Every class has its fraction of these.
+        return self._trainer.check_on(first, balanced=self._settings.balance)
 
     @cached_property
     def _reviewer(self) -> Reviewer:
@@ -48,19 +54,25 @@ class Validator:
     def epoch(self, number: int, loss: float) -> Epoch:
         if not self.held_out:
             return Epoch(loss=loss, clean=None, robust=None)
-        steps, is_thorough = self._settings.check_steps, self._settings.check == "thorough"
-        robust = self._optional(
-            "the held-out PGD accuracy",
-            lambda: self._check.accuracy(self._network, pgd_steps=steps, small_steps=is_thorough),
-        )
+        robust = self._optional("the held-out PGD accuracy", lambda: self._robust_accuracy(number))
         answers = self._optional("the held-out accuracy", lambda: self._check.answers(self._network))
         if answers and answers.is_at_chance:
             self._history.at_chance.append(number)
         return Epoch(loss=loss, clean=answers.accuracy if answers else None, robust=robust)
 
-    def held_out_loss(self) -> float | None:
-        if not self.held_out:
-            return None
+    def _robust_accuracy(self, number: int) -> float:
+        steps = self._settings.check_steps
+        self._losses.pop(number, None)
+        if self._settings.check == "thorough":
+            return self._check.accuracy(self._network, pgd_steps=steps, small_steps=True)
+        measures = self._check.measures(self._network, pgd_steps=steps)
+        self._losses[number] = measures.loss
+        return measures.robust
+
+    def held_out_loss(self, number: int) -> float | None:
+        """The model has the weights of epoch `number`, whose own check has mostly measured this."""
+        if not self.held_out or number in self._losses:
+            return self._losses.get(number)
         steps = self._settings.check_steps
         return self._optional(
             "the held-out loss", lambda: self._check.measures(self._network, pgd_steps=steps).loss

@@ -3,24 +3,23 @@
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from copy import deepcopy
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from robustbench_nas.core.genotype import AnyGenotype
-from robustbench_nas.core.results import SharedScores, Trial
+from robustbench_nas.core.results import Trial
 from robustbench_nas.core.values import derive_seed
 from robustbench_nas.searching.scorers.shared_weights import SharedTraining
-from robustbench_nas.searching.spaces.cells import CellSpace
-from robustbench_nas.stages.evaluating import Context
-from robustbench_nas.stages.specs import ScoresSpec, SearchSpec
+from robustbench_nas.stages.context import Context
 from robustbench_nas.stages.training_files import open_examples
-from robustbench_nas.strategies.driver import start_strategy
+
+if TYPE_CHECKING:
+    from robustbench_nas.stages.kinds.searching import SearchSpec
 
 log = logging.getLogger("robustbench_nas")
 
 
 class _Saving(SharedTraining):
-    spec: SearchSpec
+    spec: "SearchSpec"
     context: Context
 
     def reward(self, genotype: AnyGenotype, rung: int = 0) -> float:
@@ -39,7 +38,7 @@ class _Saving(SharedTraining):
 
 @contextmanager
 def shared_trials(
-    spec: SearchSpec, trials: int, context: Context
+    spec: "SearchSpec", trials: int, context: Context
 ) -> Iterator[tuple[SharedTraining, dict[str, Any]]]:
     """The weights as far as they were trained, and the checkpoint that says so."""
     info, examples = open_examples(spec.data, context.data_dir)
@@ -62,26 +61,3 @@ def shared_trials(
     with shared.proven():
         context.checkpoints.leave_out_warm_up()
         yield shared, saved
-
-
-def shared_scores_stage(spec: ScoresSpec, context: Context) -> SharedScores:
-    """The weights are trained as by a random search. From there, each network has the search's last trial.
-
-    So no network is favoured by coming late, as those of a real search are.
-    """
-    search, seed, rewards = spec.search, derive_seed(spec.search.seed, "search"), []
-    strategy = start_strategy(
-        search.strategy, CellSpace(search.settings).choices, search.settings.trials, seed
-    )
-    with shared_trials(search, strategy.trials, context) as (shared, _):
-        for number in range(strategy.trials - 1):
-            strategy.tell(choice := strategy.ask(), 0.0)
-            if number >= shared.done:
-                shared.train(shared.network(choice))
-                shared.after_trial([])
-        state = deepcopy(shared.trainer.state_dict())
-        for genotype in spec.genotypes:
-            shared.trainer.load_state_dict(deepcopy(state))  # An optimiser keeps the tensors that it loads.
-            shared.done = strategy.trials - 1
-            rewards.append(shared.reward(genotype))
-    return SharedScores(rewards=tuple(rewards), warnings=shared.doubts(rewards))
