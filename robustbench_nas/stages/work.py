@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
@@ -105,7 +105,6 @@ class Passes:
     def times(self, factor: float) -> Self:
         return replace(self, images=factor * self.images)
 
-    @cached_property
     def effort(self) -> Effort:
         return Effort(2, 0)
 
@@ -135,7 +134,6 @@ class Steps(Passes):
         settings = self.settings.model_dump(include={"optimizer", "precision", "awp", "awp_from", "average"})
         return f"{self.defense.name} {self.defense.version} {_rough(self.defense.options)} {_rough(settings)}"
 
-    @cached_property
     def effort(self) -> Effort:
         """Counts the passes by running the defense on a model that costs nothing."""
         outputs, ids, plugin = [], torch.arange(2), create("defenses", self.defense)

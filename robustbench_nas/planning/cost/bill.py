@@ -47,14 +47,14 @@ def bill_of(
 
     def line(table: str | None, keys: Collection[str]) -> Line:
         left = [key for key in keys if key in costs]
-        work = [(key, one, yardstick.count(one.network)) for key in left for one in costs[key] or ()]
+        work = [(key, one, yardstick.count(one)) for key in left for one in costs[key] or ()]
         if isinstance(seconds, GPU):
             times = [
                 sum(rates.time(one, counts).of(one) for _, one, counts in work) for rates in seconds.rates
             ]
         else:
             times = [sum(seconds[key] for key in left if not math.isnan(seconds[key]))]
-        operations = sum(one.images * one.effort.computed * counts.operations for _, one, counts in work)
+        operations = sum(one.images * counts.operations for _, one, counts in work)
         steps = (
             _memory(one, counts, plan.processes.get(key, 1), gpu) for key, one, counts in work if one.trains
         )
@@ -68,7 +68,7 @@ def bill_of(
 def _memory(work: Passes, counts: Counts, processes: int, gpu: GPU | None) -> Memory:
     is_halved = gpu.rates[0].is_halved(work) if gpu else work.precision == "bf16"
     weights, parts, images = 4 * _COPIES_OF_WEIGHTS * counts.parameters, work.parts or 1, work.batch_size
-    batch = _WORKSPACE * work.effort.kept * (images := images * parts) * counts.kept_bytes / (1 + is_halved)
+    batch = _WORKSPACE * (images := images * parts) * counts.kept_bytes / (1 + is_halved)
     room, parts = _USABLE_FRACTION * 1e9 * gpu.gigabytes if gpu else math.inf, max(parts, processes)
     while work.parts and weights + batch / parts > room and images >= 4 * parts:
         parts *= 2  # A training does the same when its memory runs out.

@@ -8,6 +8,8 @@ from robustbench_nas.core.errors import InputError, suggest
 from robustbench_nas.planning.cost.counting import Counts
 from robustbench_nas.stages.work import Passes
 
+_BYTES_FOR_A_WEIGHT = 32  # A batch reads and writes each one several times.
+
 
 class BatchTime(NamedTuple):
     """The seconds that a batch takes, as a line over its size."""
@@ -45,9 +47,9 @@ class Rates(NamedTuple):
 
     def time(self, work: Passes, counts: Counts) -> BatchTime:
         rate = (self.is_halved(work) and self.bf16) or (self.tf32 if work.trains else self.float32)
-        bandwidth, passes = self.moved_bytes * (1 + self.is_halved(work)), work.effort.computed
-        fixed = passes * (counts.launches / self.launches + 4 * counts.parameters / bandwidth)
-        parts = passes * counts.operations / rate, passes * counts.moved_bytes / bandwidth
+        bandwidth = self.moved_bytes * (1 + self.is_halved(work))
+        fixed = counts.launches / self.launches + _BYTES_FOR_A_WEIGHT * counts.parameters / bandwidth
+        parts = counts.operations / rate, counts.moved_bytes / bandwidth
         return (
             BatchTime(0, max(fixed / work.batch_size, *parts))
             if self.overlaps

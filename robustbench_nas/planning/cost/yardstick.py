@@ -23,7 +23,7 @@ from robustbench_nas.stages.work import Passes
 
 _BATCHES, _FEWEST_IMAGES, _FEW_IMAGES = 3, 2, 8
 _FRACTION_FOR_TIMING, _SHORTEST, _LONGEST = 0.02, 0.6, 10.0
-BRIEF_SECONDS = 2.0
+BRIEF_SECONDS = 1.5
 
 
 class Yardstick:
@@ -83,13 +83,13 @@ class Yardstick:
         }
 
     def _counted(self, work: Passes) -> BatchTime:
-        return rates_like(self.device, work.network.threads).time(work, self.count(work.network))
+        return rates_like(self.device, work.network.threads).time(work, self.count(work))
 
     def _measure(self, alike: list[Passes], build: Callable[[], nn.Module], timed: bool) -> None:
         work = max(alike, key=lambda one: one.images)
         if (name := (work.network.name, work.name)) in self._timed:
             return
-        self.count(work.network, build)
+        self.count(work, build)
         counted, self._timed[name] = self._counted(work), None
         least = _BATCHES * (counted.at(_FEWEST_IMAGES) + counted.at(_FEW_IMAGES))
         allowed = min(_FRACTION_FOR_TIMING * sum(map(counted.of, alike)), self._left / 3, _LONGEST / 3)
