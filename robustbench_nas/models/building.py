@@ -60,10 +60,15 @@ def names_a_genotype(text: str) -> bool:
 
 
 def build_model(
-    architecture: Architecture, info: DataInfo, *, seed: int, new_head: bool = False
+    architecture: Architecture,
+    info: DataInfo,
+    *,
+    seed: int,
+    new_head: bool = False,
+    made: nn.Module | None = None,
 ) -> Normalized:
     """A new model that takes pixels in [0, 1]."""
-    network = build_network(architecture, info, seed=seed, new_head=new_head)
+    network = build_network(architecture, info, seed=seed, new_head=new_head, made=made)
     model = network if isinstance(network, Normalized) else Normalized(network, info.mean, info.std)
     model.image_shape, model.classes = image_shape(info), info.classes
     model.frozen = tuple(frozen_layers(model.model))
@@ -71,16 +76,23 @@ def build_model(
 
 
 def build_network(
-    architecture: Architecture, info: DataInfo, *, seed: int, check: bool = True, new_head: bool = False
+    architecture: Architecture,
+    info: DataInfo,
+    *,
+    seed: int,
+    check: bool = True,
+    new_head: bool = False,
+    made: nn.Module | None = None,
 ) -> nn.Module:
     """What the architecture itself makes, on the CPU, checked against the data, in its fastest layout.
 
-    With `new_head`, a last layer for other classes gives way to one for the data's.
+    With `new_head`, a last layer for other classes gives way to one for the data's. A network that was `made`
+    already is finished in place.
     """
     if _is_sized_by_options(architecture):
         _refuse_huge(architecture.model_dump_json(), info)
     with seeded_globals(derive_seed(seed, "initial weights")):
-        network = unchecked_network(architecture, info)
+        network = unchecked_network(architecture, info) if made is None else made
         if isinstance(architecture, Component):
             name = f"The model {architecture.name!r}"
         elif isinstance(genotype := architecture.genotype, SpaceGenotype):

@@ -23,10 +23,16 @@ class Start(NamedTuple):
 
 
 def starting_model(
-    architecture: Architecture, info: DataInfo, weights: UsedFile | None, fine_tuning: FineTuning, seed: int
+    architecture: Architecture,
+    info: DataInfo,
+    weights: UsedFile | None,
+    fine_tuning: FineTuning,
+    seed: int,
+    made: nn.Module | None = None,
 ) -> Start:
     """No defense has wrapped it yet."""
-    model, loaded = build_model(architecture, info, seed=seed, new_head=fine_tuning.new_head), Loaded()
+    model = build_model(architecture, info, seed=seed, new_head=fine_tuning.new_head, made=made)
+    loaded = Loaded()
     if weights:
         check_weights_unchanged(weights)
         path = Path(str(weights.path))

@@ -32,7 +32,7 @@ OWN_OPTIONS = {
 @pytest.fixture(autouse=True)
 def short_estimate(monkeypatch):
     """On the simulated device, timing the networks would take all the time that it may."""
-    monkeypatch.setattr("robustbench_nas.planning.cost.speed.TIMING_SECONDS", 2)
+    monkeypatch.setattr("robustbench_nas.planning.cost.yardstick.BRIEF_SECONDS", 0.5)
 
 
 def every(kind):

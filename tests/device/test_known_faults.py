@@ -3,8 +3,6 @@
 import copy
 import io
 import json
-import time
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -16,14 +14,13 @@ from robustbench_nas.core.records import Environment, Record
 from robustbench_nas.core.results import ModelResult
 from robustbench_nas.evaluation.bpda.gaps import Reconnected
 from robustbench_nas.ops.building import build_op
-from robustbench_nas.planning.cost import speed
 from robustbench_nas.runtime.contiguous import avoid_known_faults
 from robustbench_nas.runtime.self_check import proven
 from robustbench_nas.store.stage_folder import StageFolder
 from tests.device.faults import padded_pooling
 from tests.device.simulated import simulated
 from tests.models.helpers import built, disturbed, register
-from tests.training.helpers import DIGITS, stop
+from tests.training.helpers import stop
 
 CUDA = torch.device("cuda")
 
@@ -96,17 +93,6 @@ class Stopping(FunctionalPool):
     def forward(self, x):
         self.stop()
         return super().forward(self.layer(x))
-
-
-def test_the_time_limit_of_an_estimate_leaves_no_guard_on(monkeypatch):
-    now = [0]
-    monkeypatch.setattr(speed, "time", SimpleNamespace(monotonic=lambda: now[0], perf_counter=time.time))
-    monkeypatch.setattr(speed.SpeedMeter, "_counted", lambda *_: speed.Speed(1, 2))
-    model = Stopping(lambda: now.insert(0, 1000))
-    with simulated():
-        modes = active_modes()
-        found = speed.SpeedMeter(CUDA).measure(lambda: model, lambda: model, DIGITS.info, 2)
-        assert (found, active_modes()) == (speed.Speed(1, 2), modes)
 
 
 def test_ctrl_c_leaves_neither_a_guard_nor_an_attacks_mode_on():

@@ -43,3 +43,15 @@ def test_workers_share_the_work_but_not_one_stage(clock, waiting, expected):
     forecast.start("train-0", resumed=False)
     spend(forecast, clock, "train-0", 10, share=0.1)
     assert forecast.seconds_left() == pytest.approx(expected)
+
+
+def test_the_time_of_a_trial_sets_the_pace_of_the_search_that_asked_for_it(clock):
+    forecast = Forecast({"search-a": 4, "train-a": 1}, 1, lambda: clock.now)
+    forecast.start("train-a", resumed=False)
+    spend(forecast, clock, "train-a", 1)
+    forecast.add("trial-a", "search-a")
+    forecast.start("trial-a", resumed=False)
+    spend(forecast, clock, "trial-a", 10)
+    forecast.start("search-a", resumed=False)
+    spend(forecast, clock, "search-a", 0, share=0.25)
+    assert forecast.seconds_left() == pytest.approx(30)

@@ -259,9 +259,8 @@ class Greedy(nn.Sequential):
         return super().forward(x)
 
 
-@pytest.mark.parametrize("epoch_images", [64, 640], ids=["without a dry run", "with one"])
-def test_a_batch_that_does_not_fit_is_cut_and_the_record_says_so(tmp_path, epoch_images):
-    keys = {f"train.{key}": value for key, value in (SHORT | {"epoch_images": epoch_images}).items()}
+def test_a_batch_that_does_not_fit_is_cut_and_the_record_says_so(tmp_path):
+    keys = {f"train.{key}": value for key, value in (SHORT | {"epoch_images": 64}).items()}
     with pytest.warns(match="training-split-batches.*4 parts"):
         rb.train(
             Greedy(*small_network()),

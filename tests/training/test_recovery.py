@@ -7,9 +7,10 @@ from torch import nn
 
 import robustbench_nas as rb
 from robustbench_nas.core.results import Epoch
-from robustbench_nas.training.loop import final, recovery
+from robustbench_nas.training.loop import final
 from robustbench_nas.training.loop.history import History
 from robustbench_nas.training.trainer import Trainer
+from robustbench_nas.training.validation import amounts
 from robustbench_nas.training.validation.diagnosis import overfitting
 from robustbench_nas.training.validation.held_out import Answers, HeldOutCheck
 from robustbench_nas.training.validation.review import Review, Reviewer, Robustness
@@ -28,7 +29,7 @@ def reviews(monkeypatch):
     waiting = []
     monkeypatch.setattr(Reviewer, "review", lambda *_, **__: waiting.pop(0) if waiting else SOUND)
     monkeypatch.setattr(final, "FEWEST_IMAGES", 0)
-    monkeypatch.setattr(recovery, "_FEWEST_IMAGES_BETWEEN", 1)
+    monkeypatch.setattr(amounts, "_FEWEST_IMAGES_BETWEEN", 1)
     return waiting
 
 
@@ -82,7 +83,7 @@ def test_a_training_that_went_back_resumes_exactly(tmp_path, reviews, stopped_af
 
 def test_reviews_that_find_nothing_change_no_weight(tmp_path, monkeypatch):
     monkeypatch.setattr(final, "FEWEST_IMAGES", 0)
-    monkeypatch.setattr(recovery, "_FEWEST_IMAGES_BETWEEN", 1)
+    monkeypatch.setattr(amounts, "_FEWEST_IMAGES_BETWEEN", 1)
     keys = KEYS | {"optimizer": "adam", "epoch_images": 512, "epochs": 2}
     models = [
         trained(tmp_path / str(on), "rnn-adv:steps=2", **keys | {"recover": on})[0] for on in (False, True)

@@ -1,9 +1,10 @@
 """Looking at a network before it is trained: what it is like, and how a training must take it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from robustbench_nas.core.component import Component, UsedFile
 from robustbench_nas.core.data_info import DataInfo
@@ -43,6 +44,8 @@ class Network:
     weights: UsedFile | None = None
     mean: tuple[float, ...] | None = None
     std: tuple[float, ...] | None = None
+    _examined: list[Start] = field(default_factory=list, repr=False)
+    """The model that was examined, until it is searched for a mask. Building a large one takes seconds."""
 
     @property
     def is_users(self) -> bool:
@@ -72,11 +75,12 @@ class Network:
     ) -> bool:
         if not (self.is_users or (defense.is_users and wraps(defense))):
             return False
-        model = defended(self._start(fine_tuning).model, defense)
+        start = self._examined.pop() if self._examined else self._start(fine_tuning)
+        model = defended(start.model, defense)
         return find_view(model, images, threat, self.info.classes, may_mask=True).sees_through
 
-    def _start(self, fine_tuning: FineTuning) -> Start:
-        return starting_model(self.architecture, self.info, self.weights, fine_tuning, 0)
+    def _start(self, fine_tuning: FineTuning, made: torch.nn.Module | None = None) -> Start:
+        return starting_model(self.architecture, self.info, self.weights, fine_tuning, 0, made)
 
     def _with_its_weights(self, images: Images) -> Examined:
         info, architecture = self.info, self.architecture
@@ -86,8 +90,10 @@ class Network:
         fine_tuning = FineTuning(
             new_head=is_trained and count_classes(built, info) not in (info.classes, None)
         )
-        model, loaded = self._start(fine_tuning)
-        if not is_trained and self._may_have_weights(built):
+        may_have_weights = not is_trained and self._may_have_weights(built)
+        model, loaded = start = self._start(fine_tuning, built)
+        self._examined.append(start)
+        if may_have_weights:
             options = (model, Normalized(model.model, *_PLAIN))
             is_trained = any(Sample(option, images, info.classes).knows_the_classes for option in options)
         traits = network_traits(model, is_trained=is_trained)
@@ -117,8 +123,10 @@ class Network:
         return Examined(traits, fine_tuning, tuple(findings))
 
     def _may_have_weights(self, built: torch.nn.Module) -> bool:
-        """Weights that change with the seed were never trained."""
-        if not self.is_users or isinstance(self.architecture, GenotypeNetwork):
+        """Weights were never trained if they change with the seed, or if a batch norm has seen no batch."""
+        variances = (values for name, values in built.named_buffers() if name.endswith("running_var"))
+        is_new = any(not is_lazy(values) and (values == 1).all() for values in variances)
+        if is_new or not self.is_users or isinstance(self.architecture, GenotypeNetwork):
             return False
         other = build_network(self.architecture, self.info, seed=1, check=False)
         return all(map(torch.equal, built.parameters(), other.parameters()))

@@ -18,13 +18,21 @@ _MOST_REVIEWS, _FEWEST_IMAGES_BETWEEN = 10, 20_000
 
 
 def checked_images(settings: TrainSettings, held_out: int, epoch_images: int) -> int:
-    """Returns how many held-out images are attacked after each epoch.
-
-    Under `keep = "auto"` the check only watches for a failure, so it stays in proportion to the epoch.
-    """
-    if settings.keep != "auto" or settings.check == "thorough":
+    """Returns how many held-out images are checked after an epoch."""
+    if not _only_watches(settings):
         return held_out
     return min(held_out, max(_FEWEST_CHECKED, epoch_images // _TRAINED_FOR_EACH_CHECKED))
+
+
+def is_attacked_after(number: int, settings: TrainSettings, checked: int, epoch_images: int) -> bool:
+    """Says whether that epoch has such a check. Very short epochs take turns, and the last always has one."""
+    stride = checked * _TRAINED_FOR_EACH_CHECKED // epoch_images if _only_watches(settings) else 1
+    return (settings.epochs - number) % max(1, stride) == 0
+
+
+def _only_watches(settings: TrainSettings) -> bool:
+    """Where the check only looks out for a failure, it stays in proportion to the training."""
+    return settings.keep == "auto" and settings.check == "quick"
 
 
 def reviewed_images(trained: int) -> list[int]:
@@ -43,16 +51,17 @@ def checking_passes(
 ) -> Iterator[tuple[int, float]]:
     """Yields each check's images, and the gradient passes for one of them, if the training goes well."""
     epochs, checked = settings.epochs, checked_images(settings, held_out, epoch_images)
-    with_whole_eps = [
-        number for number in range(1, epochs + 1) if settings.eps_fraction(number / epochs) == 1
-    ]
-    yield checked, epochs * (settings.check_steps + 1.2 + SMALL_STEPS * (settings.check == "thorough"))
+    numbers = range(1, epochs + 1)
+    attacked = {number for number in numbers if is_attacked_after(number, settings, checked, epoch_images)}
+    with_whole_eps = [number for number in numbers if settings.eps_fraction(number / epochs) == 1]
+    steps = settings.check_steps + 0.8
+    yield checked, 0.4 * epochs + len(attacked) * (steps + SMALL_STEPS * (settings.check == "thorough"))
     if getattr(defense, "mode", None) == "eval":
-        yield min(checked, 2 * settings.batch_size), len(with_whole_eps) * (settings.check_steps + 1)
+        yield min(checked, 2 * settings.batch_size), len(attacked.intersection(with_whole_eps)) * steps
     stride = epochs_between_reviews(epochs, epoch_images)
     earlier = settings.recover * sum(number % stride == 0 for number in with_whole_eps[:-1])
     yield min(CLASSIFIED, held_out or CLASSIFIED), 0.4 * (earlier + 1)
     if is_adversarial(defense):
-        own = steps if isinstance(steps := getattr(defense, "steps", 1), int) else 1
+        own = count if isinstance(count := getattr(defense, "steps", 1), int) else 1
         closer = (1 + earlier * is_large(threat)) * (PGD_STEPS + SMALL_STEPS + SHORT_CASCADE.passes)
         yield reviewed_images(epochs * epoch_images)[0], (earlier + 1) * (PGD_STEPS + own + 1) + closer

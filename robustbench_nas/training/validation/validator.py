@@ -15,7 +15,7 @@ from robustbench_nas.training.loop.history import History
 from robustbench_nas.training.settings import TrainSettings
 from robustbench_nas.training.trainer import Trainer
 from robustbench_nas.training.validation import diagnosis
-from robustbench_nas.training.validation.amounts import checked_images
+from robustbench_nas.training.validation.amounts import checked_images, is_attacked_after
 from robustbench_nas.training.validation.held_out import HeldOutCheck
 from robustbench_nas.training.validation.review import Review, Reviewer
 
@@ -60,9 +60,14 @@ class Validator:
             self._history.at_chance.append(number)
         return Epoch(loss=loss, clean=answers.accuracy if answers else None, robust=robust)
 
-    def _robust_accuracy(self, number: int) -> float:
+    def _attacks_after(self, number: int) -> bool:
+        return is_attacked_after(number, self._settings, self.held_out, self._trainer.batches.images)
+
+    def _robust_accuracy(self, number: int) -> float | None:
         steps = self._settings.check_steps
         self._losses.pop(number, None)
+        if not self._attacks_after(number):
+            return None
         if self._settings.check == "thorough":
             return self._check.accuracy(self._network, pgd_steps=steps, small_steps=True)
         measures = self._check.measures(self._network, pgd_steps=steps)
@@ -88,7 +93,7 @@ class Validator:
     def compare_modes(self, number: int) -> None:
         """Warn of a gap between train and eval mode. The warning is withdrawn if the gap closes."""
         trainer, settings, warnings = self._trainer, self._settings, self._history.warnings
-        if not self.held_out:
+        if not (self.held_out and self._attacks_after(number)):
             return
         if (gap := self._mode_gap(number)) is None:
             warnings[:] = [warning for warning in warnings if warning.code != Code.TRAINING_ESCAPED_ATTACK]
