@@ -5,9 +5,7 @@ from dataclasses import dataclass, field
 from torch import nn
 
 from robustbench_nas.core.manifest import ImageSet, PlannedStage, Table
-from robustbench_nas.stages.specs import (
-    Spec,
-)
+from robustbench_nas.stages.specs import Stage
 from robustbench_nas.stages.tracer import Tracer
 from robustbench_nas.store.run_folder import RunFolder
 
@@ -15,7 +13,7 @@ from robustbench_nas.store.run_folder import RunFolder
 @dataclass
 class Plan:
     tables: list[Table] = field(default_factory=list)
-    specs: dict[str, Spec] = field(default_factory=dict)
+    specs: dict[str, Stage] = field(default_factory=dict)
     stages: list[PlannedStage] = field(default_factory=list)
     """Parents come before their children."""
     run: RunFolder | None = None
@@ -24,6 +22,8 @@ class Plan:
     """For each search and training: its threat model, and what was chosen for it."""
     processes: dict[str, int] = field(default_factory=dict)
     """For each training that is to run in several."""
+    shards: dict[str, list[str]] = field(default_factory=dict)
+    """The shards of each stage that has any. No manifest names them."""
     test_sets: dict[str, ImageSet] = field(default_factory=dict)
     advice: dict[str, None] = field(default_factory=dict)
     """Sentences for the user, each once."""
@@ -31,7 +31,7 @@ class Plan:
     """Whether its rows join those that earlier commands left in the folder."""
     tracer: Tracer | None = None
 
-    def add(self, spec: Spec, title: str, note: str = "", *, opened: nn.Module | None = None) -> str:
+    def add(self, spec: Stage, title: str, note: str = "", *, opened: nn.Module | None = None) -> str:
         """`opened` is the model of a load stage."""
         if self.tracer:
             spec = self.tracer.traced(spec, opened)

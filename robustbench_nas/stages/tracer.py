@@ -17,8 +17,9 @@ from robustbench_nas.plugins.components import named_by, target_of
 from robustbench_nas.plugins.fingerprints import State
 from robustbench_nas.plugins.objects import is_object, is_repeatable, label
 from robustbench_nas.stages.inputs import open_data, open_given
+from robustbench_nas.stages.kinds.evaluating import ShardSpec
 from robustbench_nas.stages.replay import FAILED, Replay
-from robustbench_nas.stages.specs import ShardSpec, Spec
+from robustbench_nas.stages.specs import Stage
 from robustbench_nas.stages.traces import Traced, Use, users_plugins, with_traces
 from robustbench_nas.store.run_folder import RunFolder
 
@@ -53,7 +54,7 @@ class Tracer:
                     return earlier
         return now
 
-    def check_unchanged(self, spec: Spec) -> None:
+    def check_unchanged(self, spec: Stage) -> None:
         """Refuses a stage if a file that one of its plugins names was edited, and the plugin now differs."""
         spec = spec.evaluation if isinstance(spec, ShardSpec) else spec
         planned = {trace.plugin: trace for trace in spec.traces}
@@ -66,7 +67,7 @@ class Tracer:
             if edited and trace.changes(self._replayed(spec, use).model_copy(update={"named": trace.named})):
                 raise InputError(f"{edited[0]} changed while rbnas was running. Run the command again.")
 
-    def _trace(self, spec: Spec, use: Use, opened: nn.Module | None) -> Trace:
+    def _trace(self, spec: Stage, use: Use, opened: nn.Module | None) -> Trace:
         if (name := repr((use, spec.data))) not in self._known:
             first = self._replayed(spec, use, opened)
             found = self._stored_like(first) or _what_repeats(first, self._replayed(spec, use))
@@ -75,7 +76,7 @@ class Tracer:
                 self.advice[f"{label(use.plugin.name)} {_UNREPEATABLE if found.run else _FAILS}."] = None
         return self._known[name]
 
-    def _replayed(self, spec: Spec, use: Use, opened: nn.Module | None = None) -> Trace:
+    def _replayed(self, spec: Stage, use: Use, opened: nn.Module | None = None) -> Trace:
         def given() -> nn.Module:
             assert use.given is not None
             dataset = open_dataset(spec.data.dataset, self._data_dir)

@@ -12,9 +12,9 @@ from robustbench_nas.data.in_memory import Tensors
 from robustbench_nas.models.building import resolve_model
 from robustbench_nas.plugins.components import is_built_in, names_a_plugin
 from robustbench_nas.plugins.registry import KINDS, Kind
-from robustbench_nas.stages.specs import GivenModel, Spec
+from robustbench_nas.stages.specs import GivenModel, Stage
 
-Traced = TypeVar("Traced", bound=Spec)
+Traced = TypeVar("Traced", bound=Stage)
 _KIND_OF_FIELD: dict[str, Kind] = {about.singular: kind for kind, about in KINDS.items()}
 _KIND_OF_FIELD |= {"ops": "ops", "judge": "scorers", "network": "models"}
 
@@ -58,7 +58,7 @@ def with_traces(spec: Traced, traces: Iterable[Trace]) -> Traced:
     return traced
 
 
-def asked_for_by(asker: Spec, spec: Traced) -> Traced:
+def asked_for_by(asker: Stage, spec: Traced) -> Traced:
     """Gives a trial, or a winner's training, the traces that it shares with the stage that asks for it."""
     own = {use.name for use in users_plugins(spec)}
     return with_traces(spec, (trace for trace in asker.traces if trace.plugin in own))

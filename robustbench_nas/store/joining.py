@@ -79,9 +79,8 @@ class PlanJoiner:
 
     def weights(self, run: SeedRun, *, with_outputs: bool = True) -> str:
         """Identifies a run's model, even if it was loaded with other threads or for other images."""
-        if run.model.startswith("load-"):
-            with suppress(InputError):
-                spec = self._spec(run.model)
+        with suppress(InputError):
+            if "fingerprint" in (spec := self._spec(run.model)):
                 own = {
                     name: value for name, value in spec.items() if value and name not in _NOT_OF_THE_WEIGHTS
                 }
