@@ -194,7 +194,7 @@ def plan_audit(
         if trains or describes or sampling.networks or sampling.seeds or sampling.held_out:
             raise InputError("The networks of --sample are trained already. Leave out what describes that.")
         space = space or _installed("spaces", stored.space)
-        keys = keys | {name: keys.get(name) or value for name, value in stored.threat}
+        keys = keys | {name: keys.get(name) or value for name, value in stored.threat.flat().items()}
         keys["dataset"] = keys.get("dataset") or _installed("datasets", stored.dataset)
     keys = keys | {"strategies": "random", "search": {"space": space} if space else None}
     grid = resolve_alone("audit", keys, overrides, seed)

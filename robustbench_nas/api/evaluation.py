@@ -51,6 +51,7 @@ def evaluate(
     *,
     eps: float | str | Mapping[str, float | str],
     norm: str = "linf",
+    sigma: float | str | None = None,
     attacks: Sequence[str | Attack] | str | Attack = ("cascade",),
     certify: bool = False,
     measure: Any = (),
@@ -73,7 +74,8 @@ def evaluate(
     `DataLoader`, which holds the labels. If the model expects normalised input, pass `mean` and `std`.
     An attack is a name, `file.py:name`, or a function `(model, x, y, threat, generator) -> x_adv`.
 
-    `certify` also proves what it can, for a lower bound beside the attacks' upper bound.
+    `certify` also proves what it can, for a lower bound beside the attacks' upper bound. With `sigma`,
+    the model's smoothed classifier is attacked and certified in its place. That needs the norm "l2".
 
     `measure` names further measurements: "distances", "corruptions:folder=DIR", `file.py:name`, or a function
     `(model, x, y, threat, generator)` that gives a value for each image.
@@ -100,10 +102,11 @@ def evaluate(
     ['pgd:steps=5', 'brighten']
     """
     arguments = Arguments(lone_split="test", fingerprints=out is not None)
+    proves = bool(certify) or sigma is not None
     request = Request(
-        threats=_threats(eps, norm),
+        threats=[threat.smoothed(sigma) for threat in _threats(eps, norm)],
         attacks=arguments.names("attacks", _as_list(attacks)),
-        measurements=arguments.names("measurements", [*_as_list(measure), *[CERTIFY] * bool(certify)]),
+        measurements=arguments.names("measurements", [*_as_list(measure), *[CERTIFY] * proves]),
         targets=targets,
         seed=seed,
         see_through=see_through,
@@ -176,22 +179,27 @@ def certify(
     *,
     eps: float | str,
     norm: str = "linf",
+    sigma: float | str | None = None,
     mean: PerChannel | None = None,
     std: PerChannel | None = None,
     device: str | torch.device | None = None,
+    seed: int = 0,
     batch_size: int | None = None,
 ) -> Tensor:
     """Say, for each image, whether it is proved that `model` classifies every allowed image near it
     correctly.
 
     False says nothing: the bounds may have been too wide. A model that cannot be bounded raises `InputError`,
-    which names the call. The arguments are those of `evaluate`.
+    which names the call. With `sigma`, the proof is of any model's smoothed classifier, in the norm "l2", and
+    is false for an image with a probability of at most 0.1%. The arguments are those of `evaluate`.
 
     >>> proved = rb.certify(model, images, labels, eps=0.01)
     >>> bool(rb.evaluate(model, images, labels, eps=0.01, attacks="pgd").robust[proved].all())
     True
     """
-    request = Request(threats=[ThreatModel.parse(eps, norm)], batch_size=batch_size)
+    request = Request(
+        threats=[ThreatModel.parse(eps, norm).smoothed(sigma)], seed=seed, batch_size=batch_size
+    )
     given = _checked(model, images, labels, mean, std, device, None)
     with opened(given.model, given.images, request.threats[0], given.conditions(request)) as session:
         measured, found = Certify().run(session, job_of(session))

@@ -99,7 +99,9 @@ def stored_evaluation(
             "models": [one.model],
             "weights": one.weights,
             "label": one.label,
-            **threat.model_dump(),
+            "norm": threat.norm,
+            "eps": threat.eps,
+            "sigma": threat.smoothing and threat.smoothing.sigma,
         }
         for number, (threat, one) in enumerate(product(request.threats, under_test.checkpoints), start=1)
     }

@@ -32,6 +32,9 @@ def evaluate(
     certify: Annotated[
         bool, typer.Option("--certify", help="Also prove what can be proved, for a lower bound.")
     ] = False,
+    sigma: Annotated[
+        str | None, typer.Option(help="Attack and certify MODEL smoothed with this much noise. It needs l2.")
+    ] = None,
     measure: Annotated[
         list[str] | None, typer.Option(help="A further measurement, such as file.py:name. Repeatable.")
     ] = None,
@@ -63,13 +66,14 @@ def evaluate(
 ) -> None:
     """Measure a model's robust accuracy, and warn of whatever could make it wrong."""
     threshold, measurements = _fraction(fail_under), list(measure or ())
-    if certify:
+    if certify or sigma is not None:
         measurements.append(CERTIFY)
     if distances:
         measurements.append("distances")
     if corruptions:
         measurements.append(f"corruptions:folder={quoted(str(corruptions))}")
     request = options.request(
+        sigma,
         attacks=list(dict.fromkeys(attack or ["cascade"])),
         measurements=measurements,
         targets=int(target) if target and target.isdecimal() else target,

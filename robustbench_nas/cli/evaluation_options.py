@@ -47,7 +47,7 @@ class EvaluationOptions(Machine):
         int | None, typer.Option(min=1, max=256, help="CPU threads of each worker.", show_default="1")
     ] = None
 
-    def request(self, **asked: Any) -> Request:
+    def request(self, sigma: str | None = None, **asked: Any) -> Request:
         ThreatModel.parse(0, self.norm)
         budgets = (budget.rpartition(":") for budget in self.eps)
         threats = dict.fromkeys(ThreatModel.parse(eps, own.strip() or self.norm) for own, _, eps in budgets)
@@ -55,7 +55,7 @@ class EvaluationOptions(Machine):
         shared = {
             name: getattr(self, name) for name in ("seed", "see_through", "averaged_passes", "batch_size")
         }
-        return Request(threats=list(threats), **shared, **asked)
+        return Request(threats=[threat.smoothed(sigma) for threat in threats], **shared, **asked)
 
     def under_test(self, stand_in: str | None = None) -> ModelsUnderTest:
         """Pairs one model with each file of weights, or several models with one file each."""

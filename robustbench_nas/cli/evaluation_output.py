@@ -23,6 +23,7 @@ def summary_of(evaluated: Evaluated, seed: int) -> dict[str, Any]:
         "dataset": dataset,
         "norm": threat.norm,
         "eps": threat.eps,
+        "smoothing": threat.smoothing and threat.smoothing.model_dump(),
         "seed": seed,
         "images": len(robust),
         "clean_accuracy": result.clean_accuracy,

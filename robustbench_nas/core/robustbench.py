@@ -72,7 +72,7 @@ def placing(
         entry for entry in entries() if (entry.dataset, entry.norm) == (images.leaderboard, threat.norm)
     ]
     # Its leaderboard at 8/255 also has models that were attacked at 0.031.
-    if not any(math.isclose(entry.eps, threat.eps, rel_tol=1e-3) for entry in rivals):
+    if threat.smoothing or not any(math.isclose(entry.eps, threat.eps, rel_tol=1e-3) for entry in rivals):
         return None
     is_firm = (
         is_standard and images.is_official and math.isclose(threat.eps, max(entry.eps for entry in rivals))

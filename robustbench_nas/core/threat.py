@@ -4,8 +4,11 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from pydantic import Field
+
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.norms import NORMS, PIXEL_TOLERANCE, NormName
+from robustbench_nas.core.smoothing import Smoothing
 from robustbench_nas.core.values import Frozen, parse_number
 
 if TYPE_CHECKING:
@@ -27,6 +30,8 @@ class ThreatModel(Frozen):
 
     norm: NormName
     eps: float
+    smoothing: Smoothing | None = Field(None, exclude_if=lambda smoothing: smoothing is None, repr=False)
+    """If it is set, the model's smoothed classifier is attacked and certified in the model's place."""
 
     @classmethod
     def parse(cls, eps: float | str, norm: str = "linf") -> ThreatModel:
@@ -46,8 +51,30 @@ class ThreatModel(Frozen):
             )
         return cls.model_validate({"norm": name, "eps": budget})
 
+    def smoothed(self, sigma: float | str | None) -> ThreatModel:
+        """The same threat to the classifier that is smoothed with `sigma`. None changes nothing."""
+        if sigma is None:
+            return self
+        try:
+            deviation = parse_number(sigma)
+        except ValueError as error:
+            raise InputError(f"sigma: {error}.") from None
+        if not 0 < deviation < float("inf"):
+            raise InputError(f"sigma must be finite and above 0, not {sigma}.")
+        if self.norm != "l2":
+            raise InputError(f"Smoothing with sigma is for the norm l2, not {self.norm}. Set the norm to l2.")
+        return self.model_copy(update={"smoothing": Smoothing(sigma=deviation)})
+
     def __str__(self) -> str:
-        return f"{self.norm} eps {self.budget}"
+        return self.qualified(f"{self.norm} eps {self.budget}")
+
+    def qualified(self, text: str) -> str:
+        """`text`, followed by how the model is smoothed, if it is."""
+        return f"{text}, {self.smoothing}" if self.smoothing else text
+
+    def flat(self) -> dict[str, str | float]:
+        """Its fields, for a line of a table."""
+        return self.model_dump(exclude={"smoothing"}) | dict(self.smoothing or ())
 
     @property
     def budget(self) -> str:

@@ -130,7 +130,7 @@ class _Work:
                 self.attacked.model = seen.target_for(self.trial.attack)[0].model
                 return self.on(part, batch_size)
             x_adv[tried] = found.x_adv
-            verdicts = session.tested.verdicts(found.x_adv, pool.y, batch_size)
+            verdicts = session.tested.verdicts(found.x_adv, pool.y, batch_size, attacked=True)
             correct[tried], nan[tried], predicted[tried], chance[tried] = verdicts
         broken = tried & ~correct
         if extras.receive:

@@ -80,7 +80,7 @@ class ModelUnderTest(nn.Module):
 
     def may_drop_fooled(self, device: torch.device) -> bool:
         """Says whether leaving fooled images out of an attack's batch gains time and changes no verdict."""
-        return device.type == "cpu" and not (self.traits.is_random or self.traits.depends_on_batch)
+        return device.type == "cpu" and not (self.is_random or self.traits.depends_on_batch)
 
     @contextmanager
     def averaging(self, passes: int) -> Iterator[None]:
@@ -102,9 +102,7 @@ class ModelUnderTest(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if x.requires_grad and self.counter:
             x = x.view_as(x)  # Hooks on a view end with this call.
-        logits = self.one_pass(x)
-        if self.passes > 1:
-            logits = sum((self.one_pass(x) for _ in range(self.passes - 1)), logits) / self.passes
+        logits = self.mean_of_passes(x)
         if self.counter:
             self.counter.note(x, logits, self.passes)
         if (target := self._target) is not None:
@@ -115,6 +113,12 @@ class ModelUnderTest(nn.Module):
             logits = logits + 0 * x.flatten(1)[:, :1]
         return logits
 
+    def mean_of_passes(self, x: Tensor) -> Tensor:
+        logits = self.one_pass(x)
+        if self.passes > 1:
+            logits = sum((self.one_pass(x) for _ in range(self.passes - 1)), logits) / self.passes
+        return logits
+
     def one_pass(self, x: Tensor) -> Tensor:
         output = self.model(x.detach() if self.traits.gradient_error else x)
         output = output.detach() if self.traits.gradient_error else output
@@ -123,7 +127,8 @@ class ModelUnderTest(nn.Module):
         return output
 
     @torch.no_grad()
-    def verdicts(self, x: Tensor, y: Tensor, batch_size: int) -> Verdicts:
+    def verdicts(self, x: Tensor, y: Tensor, batch_size: int, *, attacked: bool = False) -> Verdicts:
+        """`attacked` says that the images are an attack's. It matters only where a vote can be a tie."""
         logits = torch.stack(
             [
                 torch.cat([self.one_pass(batch) for batch in x.split(batch_size)])

@@ -20,6 +20,7 @@ from robustbench_nas.evaluation.bpda.choosing import choose_surrogates, standing
 from robustbench_nas.evaluation.bpda.stand_in import Surrogates, UsersStandIn, seen_through
 from robustbench_nas.evaluation.fast_copy import agree, fast_copy
 from robustbench_nas.evaluation.model_under_test import ModelUnderTest, Traits, Verdicts, examined, sample_of
+from robustbench_nas.evaluation.smoothed import Smoothed
 from robustbench_nas.runtime.precision import full_precision
 from robustbench_nas.runtime.seeding import seeded_globals
 
@@ -104,13 +105,17 @@ class Session:
 
     def target_for(self, attack: object) -> tuple[ModelUnderTest, list[ResultWarning]]:
         """Returns what `attack` gets as its model, and the warnings that go with that."""
+        target, warnings = self._unsmoothed_target_for(attack)
+        return _smoothed(target, self.threat, self.seed), warnings
+
+    def _unsmoothed_target_for(self, attack: object) -> tuple[ModelUnderTest, list[ResultWarning]]:
         tested = self.tested
         if getattr(attack, "needs_the_original", False):
             passes = 1 if getattr(attack, "averages_itself", False) else tested.traits.averaged_passes
             return ModelUnderTest(tested.model, replace(tested.traits, averaged_passes=passes)), []
         if self.stand_in:
             traits = Traits(
-                is_random=tested.is_random or self.stand_in.is_random,
+                is_random=tested.traits.is_random or self.stand_in.is_random,
                 averaged_passes=tested.traits.averaged_passes,
             )
             joined = UsersStandIn(*(_single_pass(part) for part in (tested, self.stand_in)))
@@ -142,8 +147,9 @@ class Session:
         if not self.see_through or self.threat.eps == 0:
             return Surrogates()
         x = sample_of(self.images, self.device)
+        base = ModelUnderTest(self.tested.model, self.tested.traits)
         with self.seeded():
-            return self.batch.fit(lambda size: choose_surrogates(self.tested, x[:size], self.threat))
+            return self.batch.fit(lambda size: choose_surrogates(base, x[:size], self.threat))
 
     @cached_property
     def _fast_model(self) -> nn.Module:
@@ -153,6 +159,10 @@ class Session:
         x = sample_of(self.images, self.device)[:_COMPARED_IMAGES]
         twin = self.batch.fit(lambda size: fast_copy(model, x[:size], self._seen_through))
         return model if twin is None else twin
+
+
+def _smoothed(tested: ModelUnderTest, threat: ThreatModel, seed: int) -> ModelUnderTest:
+    return Smoothed(tested, threat.smoothing, seed) if threat.smoothing else tested
 
 
 def _single_pass(tested: ModelUnderTest) -> ModelUnderTest:
@@ -178,5 +188,6 @@ def opened(
         tested = ModelUnderTest(
             found.model, replace(found.traits, averaged_passes=conditions.averaged_passes)
         )
+        tested = _smoothed(tested, threat, seed)
         given = None if stand_in is None else stack.enter_context(examine(stand_in))
         yield Session(model, tested, images, threat, seed, device, batch, conditions.see_through, given)

@@ -28,6 +28,7 @@ _ABOUT_EVALUATING = {
     "target",
     "measurements",
     "certify",
+    "sigma",
     "distances",
     "corruptions",
     "per_class",

@@ -121,6 +121,9 @@ class Setup(Frozen):
     """Further measurements of each model, such as `file.py:name`."""
     certify: bool = False
     """Whether to prove images robust, for a lower bound beside the attacks' upper bound."""
+    sigma: Number | None = None
+    """Attack and certify each model's smoothed classifier, under Gaussian noise with this standard deviation.
+    It needs the norm `"l2"`. The defense `gaussian` trains with this noise, unless it is given its own."""
     distances: bool = False
     """Whether to find each image's smallest adversarial perturbation."""
     corruptions: Annotated[str, Field(min_length=1)] | None = None

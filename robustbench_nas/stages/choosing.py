@@ -7,9 +7,14 @@ from robustbench_nas.core.manifest import PlannedStage, StagesNeededError
 from robustbench_nas.core.records import Record
 from robustbench_nas.core.results import Contest, ModelResult, Validation
 from robustbench_nas.data.splits import class_sizes
+from robustbench_nas.defenses.protocol import checked_under
 from robustbench_nas.evaluation.evaluator import Extras, attack_in
+from robustbench_nas.evaluation.in_memory import job_of
+from robustbench_nas.evaluation.measurements.certify import Certify
 from robustbench_nas.evaluation.session import Conditions, opened
+from robustbench_nas.plugins.components import create
 from robustbench_nas.plugins.reads import note
+from robustbench_nas.runtime.seeding import seeded_globals
 from robustbench_nas.stages.evaluating import Context
 from robustbench_nas.stages.inputs import read_spec, restored_model
 from robustbench_nas.stages.specs import CandidateSpec, ChosenSpec
@@ -34,14 +39,17 @@ def candidate_stage(spec: CandidateSpec, context: Context) -> tuple[ModelResult,
         return ModelResult(parameters=0, validation=failed), None, context.checkpoints.seconds()
     seconds, model = context.checkpoints.seconds(), restored_model(context.folder.model_file, training)
     conditions = Conditions(seed=training.seed, device=context.device)
-    with opened(model.to(context.device), held, training.threat, conditions) as session:
-        clean, attacked = (
-            session.clean.correct,
-            attack_in(session, spec.attack, Extras()).per_image["correct"],
-        )
+    with seeded_globals(0):
+        threat = checked_under(create("defenses", training.defense), training.threat)
+    with opened(model.to(context.device), held, threat, conditions) as session:
+        clean = session.clean.correct
+        if threat.smoothing:  # Attacks would prefer another candidate than the one that proves the most.
+            robust = Certify().run(session, job_of(session)).per_image.get("proved", torch.zeros_like(clean))
+        else:
+            robust = attack_in(session, spec.attack, Extras()).per_image["correct"]
     # As in the training's own checks, no class may win by its size.
     weights = (1 / class_sizes(held.labels) if training.settings.balance else torch.ones(len(held))).double()
-    accuracies = [float(weights[correct].sum() / weights.sum()) for correct in (clean, attacked)]
+    accuracies = [float(weights[correct].sum() / weights.sum()) for correct in (clean, robust)]
     validation = Validation(images=len(held), clean=accuracies[0], robust=accuracies[1])
     return result.model_copy(update={"validation": validation}), pace, seconds
 

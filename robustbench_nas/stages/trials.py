@@ -24,7 +24,7 @@ from robustbench_nas.training.loop.batches import first_images
 from robustbench_nas.training.loop.examples import Examples
 from robustbench_nas.training.loop.final import train
 from robustbench_nas.training.step.view import find_view
-from robustbench_nas.training.validation.held_out import HeldOutCheck
+from robustbench_nas.training.validation.smoothed import held_out_check
 
 
 def trial_stage(spec: TrialSpec, context: Context) -> tuple[TrialResult, float | None]:
@@ -82,9 +82,9 @@ def _trained(
             last_check=training.settings.held_out != 0,
         )
         seconds, batch_size = context.checkpoints.seconds(), training.settings.batch_size
-        check = HeldOutCheck(
+        check = held_out_check(
             held,
-            spec.threat,
+            trained.threat,
             batch_size=batch_size,
             seed=spec.split_seed,
             device=device,

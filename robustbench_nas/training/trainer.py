@@ -15,7 +15,7 @@ from robustbench_nas.core.values import derive_seed
 from robustbench_nas.data.images import Images
 from robustbench_nas.data.reading.extra_images import ExtraImages
 from robustbench_nas.defenses.method import introduce, per_example_state, take_logged
-from robustbench_nas.defenses.protocol import Defense
+from robustbench_nas.defenses.protocol import Defense, checked_under
 from robustbench_nas.plugins.components import create
 from robustbench_nas.runtime.devices import autotuned
 from robustbench_nas.runtime.precision import uses_bf16
@@ -37,6 +37,7 @@ from robustbench_nas.training.step.optimizers import load_moments, make_optimize
 from robustbench_nas.training.step.synchronised import Synchronised
 from robustbench_nas.training.step.view import View
 from robustbench_nas.training.validation.held_out import HeldOutCheck
+from robustbench_nas.training.validation.smoothed import held_out_check
 
 
 class Adjustment(NamedTuple):
@@ -88,7 +89,7 @@ class Trainer:
 
         `wrapper` is the instance of the defense that wrapped the model, if one did.
         """
-        self.model, self.threat, self.settings = model.to(device), threat, settings
+        self.model, self.settings = model.to(device), settings
         self.epochs, self.seed, self.device, self.group = epochs, seed, device, group or ProcessGroup()
         classes = classes or int(examples.images.labels.max()) + 1
         self.batches = BatchSource(
@@ -101,6 +102,7 @@ class Trainer:
             count = examples.total + (len(extra_images) if extra_images else 0)
             introduce(instance, count, classes, first_images(examples.images).shape[1:])
         check_defense(instance, defense.name, settings)
+        self.threat = checked_under(instance, threat)
         state_of(instance).to(device)
         self._eps_is_a_number = defense.is_users
         self.network = view.of(model)
@@ -147,7 +149,7 @@ class Trainer:
     def check_on(self, images: Images, *, balanced: bool) -> HeldOutCheck:
         # Batch norm in train mode reads a whole batch, so the check's are as large as the training's.
         size = max(2, math.ceil(self.settings.batch_size / self.parts))
-        return HeldOutCheck(
+        return held_out_check(
             images,
             self.threat,
             batch_size=size,

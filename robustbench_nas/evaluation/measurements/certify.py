@@ -16,9 +16,11 @@ from robustbench_nas.core.results import Measured, Outcome
 from robustbench_nas.core.text import counted
 from robustbench_nas.core.warning_codes import Code
 from robustbench_nas.evaluation.measurements.protocol import Finding, Job, Measurement
+from robustbench_nas.evaluation.measurements.radii import certify_smoothed
 from robustbench_nas.evaluation.model_under_test import sample_of
 from robustbench_nas.evaluation.pools import Columns, Part, by_pool
 from robustbench_nas.evaluation.session import Session
+from robustbench_nas.evaluation.smoothed import Smoothed
 from robustbench_nas.models.classifier import Classifier
 from robustbench_nas.models.outputs import outputs_differ
 from robustbench_nas.models.repeatable import changed_by_a_call
@@ -29,7 +31,7 @@ _TITLE = "Proved robust accuracy"
 
 
 class Certify(Measurement):
-    """Interval bounds, and linear ones for the images that those leave open."""
+    """Interval bounds, and linear ones for the images that those leave open. Smoothed models get votes."""
 
     passes = 30
     version = "2"
@@ -39,6 +41,8 @@ class Certify(Measurement):
         model = session.tested.model
         assert isinstance(model, Classifier)
         try:
+            if isinstance(session.tested, Smoothed):
+                return certify_smoothed(session, session.tested, job, _TITLE, scope)
             graph = _graph(session, model)
             with model.as_given():
                 found = by_pool(session, partial(_in_pool, session, graph), job.progress, job.saver)

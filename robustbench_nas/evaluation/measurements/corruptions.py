@@ -21,7 +21,7 @@ class CommonCorruptions(Measurement):
     folder: str
 
     def keyed(self, threat: ThreatModel) -> ThreatModel:
-        return ThreatModel.parse(0)
+        return threat.with_eps(0) if threat.smoothing else ThreatModel.parse(0)
 
     def fingerprint(self, job: Job) -> str:
         found = Corruptions(user_path(self.folder), job.dataset, job.info)
@@ -42,4 +42,5 @@ class CommonCorruptions(Measurement):
                 job.saver.save(state)
             job.progress(len(state["accuracy"]) / len(found.kinds))
         warnings = nan_warnings(state["nans"], "corrupted")
-        return Finding(figures.of_corruptions(state["accuracy"], state["images"], warnings), {})
+        measured = figures.of_corruptions(state["accuracy"], state["images"], warnings)
+        return Finding(measured.model_copy(update={"scope": session.threat.qualified(measured.scope)}), {})

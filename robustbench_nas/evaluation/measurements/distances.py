@@ -42,7 +42,8 @@ class Distances(Measurement):
         if unbroken := int(found.isinf().sum()):
             message = f"No perturbation of any size was found for {unbroken} of the {len(found)} images."
             warnings.append(Code.NO_DISTANCE(message))
-        return Finding(figures.of_distances(found.numpy(), threat.norm, warnings), {"distance": found})
+        measured = figures.of_distances(found.numpy(), threat.qualified(threat.norm), warnings)
+        return Finding(measured, {"distance": found})
 
 
 def _in_pool(session: Session, target: ModelUnderTest, part: Part, batch_size: int) -> Columns:
@@ -58,7 +59,7 @@ def _in_pool(session: Session, target: ModelUnderTest, part: Part, batch_size: i
         if not waiting.any():
             break
         tried = (x + stretch * (points - x)).clamp(0, 1)[waiting]
-        correct = session.tested.verdicts(tried, y[waiting], batch_size).correct
+        correct = session.tested.verdicts(tried, y[waiting], batch_size, attacked=True).correct
         sizes[waiting] = (session.threat.size(tried - x[waiting]) + rounding).masked_fill(correct, torch.inf)
         waiting = waiting & sizes.isinf()
     return {"distance": found.index_copy(0, rows, sizes.cpu())}

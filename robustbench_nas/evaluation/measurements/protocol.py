@@ -84,9 +84,10 @@ class _PerImage(Measurement):
 
     def _in_pool(self, session: Session, part: Part, batch_size: int) -> Columns:
         seed, batches = derive_seed(session.seed, "measurement"), []
+        model = session.tested if session.threat.smoothing else session.tested.model
         for rows, x, y in zip(*(column.split(batch_size) for column in part[:3]), strict=True):
             generator = ImageGenerator(seed, rows.to(x.device))
-            found = self.function(session.tested.model, x.clone(), y.clone(), session.threat, generator)
+            found = self.function(model, x.clone(), y.clone(), session.threat, generator)
             columns = found if isinstance(found, Mapping) and found else {"Mean": found}
             batches.append({str(title): self._checked(values, len(x)) for title, values in columns.items()})
         return {title: torch.cat([batch[title] for batch in batches]) for title in batches[0]}

@@ -101,7 +101,7 @@ def _published_warnings(session: Session) -> list[ResultWarning]:
     entry = next(
         filter(None, (vars(module).get("rbnas_published") for module in session.model.modules())), None
     )
-    if entry is None:
+    if entry is None or session.threat.smoothing:
         return []
     found, published = float(session.clean.correct.double().mean()), entry.clean / 100
     # The images are drawn from the very set of the published result, so with all of them no chance is left.

@@ -46,6 +46,8 @@ def mismatch_warnings(session: Session) -> list[ResultWarning]:
             "Check that the weights are trained, that model and dataset belong together, that the labels are "
             "in the model's order, and that the images get the normalisation (mean and std) of its training."
         )
+        if session.threat.smoothing:
+            unknown = f"A smoothed model must know its noise, as after the defense gaussian. {unknown}"
         message = f"Clean accuracy is {accuracy:.1%}, about what guessing gives. {cause or unknown}"
         return [Code.NEAR_CHANCE(message)]
     message = f"Clean accuracy is only {accuracy:.1%}. {cause}"

@@ -78,7 +78,7 @@ def resolve_block(block: Block, folder: Path) -> ResolvedBlock:
         threat=ThreatModel.parse(block.eps, block.norm),
         test_threat=ThreatModel.parse(
             block.eps if block.test_eps is None else block.test_eps, block.test_norm or block.norm
-        ),
+        ).smoothed(block.sigma),
         strategies={label(name): plugin("strategies", name) for name in block.strategies},
         search=resolve_search(block, block.search, folder) if block.strategies else None,
         models={label(name): _model(block, name, folder) for name in block.models if not block.is_given},
@@ -159,7 +159,7 @@ def _check_combination(block: Block) -> None:
 
 
 def _measurements(block: Block, folder: Path) -> Iterator[Component]:
-    if block.certify:
+    if block.certify or block.sigma:
         yield resolve("measurements", CERTIFY)
     if block.distances:
         yield resolve("measurements", "distances")

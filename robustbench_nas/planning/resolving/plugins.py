@@ -41,5 +41,8 @@ def resolve_defense(block: Block, folder: Path, name: str) -> Component:
     known = defense.options.keys() | LEFT_OUT_OPTIONS.get(("defenses", defense.name), {})
     threat = ThreatModel.parse(block.eps, block.norm)
     suited = attack_options(threat, defense.options.get("steps", 1)) if block.chooses else {}
+    if "sigma" in known:
+        suited |= {"sigma": block.sigma or block.eps / 2 or defense.options["sigma"]}
+        threat.smoothed(suited["sigma"])  # Another norm is refused now, and not when the training starts.
     chosen = {key: value for key, value in suited.items() if key in known and key not in written}
     return defense.model_copy(update={"options": defense.options | chosen})

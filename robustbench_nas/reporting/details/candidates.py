@@ -19,8 +19,8 @@ def candidate_table(rows: list[EvaluatedRow]) -> DetailTable:
         columns=tuple(Quantity(title=title) for title in _TITLES),
         rows=tuple(line for row, selection in chosen.values() for line in _lines(row, selection)),
         notes=(
-            "Accuracy in percent with seed 0, clean and under cascade at the training's ε. No test "
-            "image was used.",
+            "Accuracy in percent with seed 0, clean and under cascade at the training's ε, or proved "
+            "if the defense is for smoothing. No test image was used.",
             "The best of several results flatters its candidate. Report the winner's test results.",
         ),
     )

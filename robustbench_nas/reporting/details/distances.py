@@ -3,7 +3,7 @@
 import numpy as np
 
 from robustbench_nas.core.warning_codes import Code
-from robustbench_nas.reporting.details.evaluated import EvaluatedRow
+from robustbench_nas.reporting.details.evaluated import Arrays, EvaluatedRow
 from robustbench_nas.reporting.details.table import Curve, DetailRow
 
 _MOST_POINTS = 400
@@ -19,7 +19,7 @@ def with_curve(
             (other.setting.threat.eps, other.worst_case.mean)
             for other in rows
             if (other.models, other.setting.test_set) == (row.models, row.setting.test_set)
-            and other.setting.threat.norm == row.setting.threat.norm
+            and other.setting.threat.with_eps(0) == row.setting.threat.with_eps(0)
             and other.is_attacked
             and other.worst_case.mean is not None
         }
@@ -33,6 +33,16 @@ def with_curve(
         if (left := float((distances > eps).mean())) < accuracy - _CLEAR_LEAD - 1 / len(distances)
     )
     return line.model_copy(update={"curve": _curve(distances, checks), "warnings": (*line.warnings, *beaten)})
+
+
+def with_radii(line: DetailRow, arrays: list[Arrays]) -> DetailRow:
+    """Adds the curve of proved accuracy over radii, and the one that more copies could not pass."""
+    proved, possible = (
+        np.concatenate([one[name] for one in arrays]) for name in ("radius", "largest_radius")
+    )
+    x = np.linspace(0, proved.max(), _MOST_POINTS)
+    y, upper = ((radii > x[:, None]).mean(1).tolist() for radii in (proved, possible))
+    return line.model_copy(update={"curve": Curve(x=tuple(x.tolist()), y=y, upper=upper)})
 
 
 def _curve(distances: np.ndarray, checks: list[tuple[float, float]]) -> Curve:

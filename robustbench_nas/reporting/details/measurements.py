@@ -4,8 +4,9 @@ from itertools import chain
 
 import numpy as np
 
+from robustbench_nas.core.manifest import CERTIFY
 from robustbench_nas.core.results import Measured
-from robustbench_nas.reporting.details.distances import with_curve
+from robustbench_nas.reporting.details.distances import with_curve, with_radii
 from robustbench_nas.reporting.details.evaluated import EvaluatedRow, over_seeds
 from robustbench_nas.reporting.details.table import DetailRow, DetailTable, Quantity
 from robustbench_nas.reporting.results.statistic import distinct
@@ -63,4 +64,7 @@ def _lines(
     if name == "distances" and done:
         found = [arrays["distance"] for arrays in map(row.arrays, keys.values()) if isinstance(arrays, dict)]
         lines[-1] = with_curve(lines[-1], np.concatenate(found), row, rows)
+    if name == CERTIFY and row.setting.threat.smoothing:
+        stored = [arrays for arrays in map(row.arrays, keys.values()) if isinstance(arrays, dict)]
+        lines[0] = with_radii(lines[0], stored) if stored else lines[0]
     return lines

@@ -13,7 +13,7 @@ _MOST_COMBINATIONS = 12
 
 def norm_table(rows: list[EvaluatedRow]) -> DetailTable:
     by_model: dict[tuple[tuple[str, ...], str], dict[str, list[EvaluatedRow]]] = {}
-    for row in once(rows, lambda row: row.is_attacked):
+    for row in once(rows, lambda row: row.is_attacked and not row.setting.threat.smoothing):
         by_norm = by_model.setdefault((row.models, row.setting.test_set), {})
         by_norm.setdefault(row.setting.threat.norm, []).append(row)
     found = [

@@ -21,6 +21,8 @@ class Curve(Frozen):
     y: tuple[float, ...]
     checks: tuple[tuple[float, float], ...] = ()
     """The points that another method measured."""
+    upper: tuple[float, ...] = Field((), exclude_if=lambda values: not values)
+    """If `y` is only a lower bound, the upper one."""
 
 
 class DetailRow(Frozen):

@@ -47,7 +47,8 @@ def table_csv(table: TableResult, run: RunInfo) -> str:
             for row in published.rows
         )
     names = [name for column in columns for name in column.field_names]
-    return csv_text(["origin", *_SETTING, *_NAMES, *names, "warnings", "source", *_RUN], lines)
+    setting = _setting_names(group.setting for group in table.measured)
+    return csv_text(["origin", *setting, *_NAMES, *names, "warnings", "source", *_RUN], lines)
 
 
 def leaderboard_csv(report: RunResults) -> str:
@@ -64,15 +65,20 @@ def leaderboard_csv(report: RunResults) -> str:
         for row in ranking.rows
     )
     names = [name for column in leaderboard.columns_of(report) for name in column.field_names]
-    return csv_text([*_SETTING, *names, "attacks", "warnings", *_RUN], lines)
+    setting = _setting_names(ranking.setting for ranking in report.leaderboard)
+    return csv_text([*setting, *names, "attacks", "warnings", *_RUN], lines)
 
 
 def _fields(row: _Row, columns: Sequence[Column[_Row]]) -> Fields:
     return {name: value for column in columns for name, value in column.fields(row).items()}
 
 
+def _setting_names(settings: Iterable[Setting]) -> list[str]:
+    return list(dict.fromkeys([*_SETTING, *(name for setting in settings for name in _setting(setting))]))
+
+
 def _setting(setting: Setting) -> Fields:
-    return {"dataset": setting.dataset, "images": setting.images, **setting.threat.model_dump()}
+    return {"dataset": setting.dataset, "images": setting.images, **setting.threat.flat()}
 
 
 def about_run(run: RunInfo) -> Fields:

@@ -17,6 +17,8 @@ from robustbench_nas.store.run_folder import RunFolder
 def model_info(report: RunResults, run: RunFolder, row: str | None, seed: int | None) -> dict[str, Any]:
     """Describes one seed's model, as RobustBench lists single ones. The author fills the empty fields."""
     setting, entry = find_row(report, row)
+    if setting.threat.smoothing:
+        raise InputError("That row is smoothed, and RobustBench lists no random models. Choose another.")
     manifest = run.manifest()
     results = StageResults(run, manifest)
     model = ModelGroups(manifest, results).of(setting).models[model_key(entry, seed)]

@@ -22,6 +22,8 @@ def accuracy_by_eps(rows: Sequence[DetailRow]) -> Figure:
         assert row.curve is not None
         x, y, color = np.array(row.curve.x), np.array(row.curve.y), f"C{index}"
         handles += axes.step(x, 100 * y, where="post", color=color, linestyle="--" if row.warnings else "-")
+        if row.curve.upper:
+            axes.fill_between(x, 100 * y, 100 * np.array(row.curve.upper), color=color, alpha=0.15, lw=0)
         for eps, accuracy in row.curve.checks:
             axes.plot(eps, 100 * accuracy, "o", color=color, markersize=4)
         ends += [

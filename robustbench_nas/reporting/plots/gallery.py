@@ -29,6 +29,7 @@ FEWEST_SEARCHES, MOST_SEARCHES = 4, 8
 MOST_SECTIONS = 6
 _DETAIL_PLOTS = {
     "distances": (accuracy_by_eps, "Robust accuracy at every ε, with a dot for the attacks at one ε"),
+    "certify": (accuracy_by_eps, "Proved accuracy at every radius, under a band of the undecided images"),
     "classes": (confusions, "What each class is taken for under attack"),
     "attacks": (success_by_passes, "Success against passes, with a tick at the most that an image took"),
 }

@@ -43,7 +43,7 @@ def training_curves(models: Sequence[tuple[str, ModelResult]]) -> Figure:
 
 
 def _numbers(epoch: Epoch) -> dict[str, float]:
-    fractions = {"Held out, clean (%)": epoch.clean, "Held out, under PGD (%)": epoch.robust}
+    fractions = {"Held out, clean (%)": epoch.clean, "Held out, robust (%)": epoch.robust}
     percentages = {title: 100 * fraction for title, fraction in fractions.items() if fraction is not None}
     return percentages | {"Training loss": epoch.loss} | epoch.logged
 

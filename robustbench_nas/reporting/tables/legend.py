@@ -17,7 +17,8 @@ _LONGEST_FAILURE = 200
 
 def heading(setting: Setting, *, with_eps: bool = True) -> str:
     images = f", {counted(setting.images, 'test image')}" if setting.images else ""
-    return f"{setting.dataset}, {setting.threat if with_eps else setting.threat.norm}{images}"
+    threat = setting.threat
+    return f"{setting.dataset}, {threat if with_eps else threat.qualified(threat.norm)}{images}"
 
 
 def percent_decimals(setting: Setting) -> int:

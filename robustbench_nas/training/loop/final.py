@@ -47,6 +47,8 @@ class Trained(NamedTuple):
     weights: dict[int, Weights]
     """Those of the best epoch and of the last, by their numbers."""
     seconds_per_epoch: float | None
+    threat: ThreatModel
+    """The one under which it was checked."""
 
 
 def split_for(examples: Examples, settings: TrainSettings, seed: int) -> tuple[Examples, Images | None]:
@@ -103,7 +105,7 @@ class FinalTraining:
         keeps_defense: bool,
     ) -> None:
         self.trainer, self.settings = trainer, settings
-        self.history = History(is_adversarial(trainer.defense))
+        self.history = History(is_adversarial(trainer.defense), smoothed=bool(trainer.threat.smoothing))
         self.validator = Validator(trainer, images, held, settings, self.history)
         self.attacker = attacker_of(trainer.defense) or nn.Module()
         self.stopwatch = Stopwatch()
@@ -182,7 +184,7 @@ class FinalTraining:
             warnings=tuple(warnings),
         )
         trainer.model.train().load_state_dict(weights[kept]["model"])
-        return Trained(result, weights, self.stopwatch.pace)
+        return Trained(result, weights, self.stopwatch.pace, trainer.threat)
 
     def _kept_epoch(self) -> int:
         if self.settings.keep == "last" or not self.validator.held_out:

@@ -20,6 +20,8 @@ class Weights(TypedDict):
 class History:
     adversarial: bool
     """Whether accuracy under PGD decides which epoch is best. If not, clean accuracy does."""
+    smoothed: bool = False
+    """Whether the estimate of the certified accuracy decides instead."""
     epochs: list[Epoch] = field(default_factory=list)
     at_chance: list[int] = field(default_factory=list)
     """The epochs that only guess. One answer for all images is robust, so these must not pass for good."""
@@ -44,7 +46,7 @@ class History:
 
     def _merit(self, number: int) -> tuple[bool, float, float, int]:
         epoch = self.epochs[number - 1]
-        deciding = epoch.robust if self.adversarial else epoch.clean
+        deciding = epoch.robust if self.adversarial or self.smoothed else epoch.clean
         return number not in self.at_chance, deciding or 0, epoch.clean or 0, number
 
     def state_dict(self) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -78,7 +79,9 @@ class HeldOutCheck:
 
     def answers(self, model: nn.Module) -> Answers:
         with torch.no_grad():
-            (predicted,) = self._per_image(model, lambda x, *_: [model(x).argmax(1)]).long()
+            (predicted,) = self._per_image(
+                model, lambda x, _, draws: [self._predicted(model, x, draws)]
+            ).long()
         correct, classes = predicted == self._truth, len(self._truth.unique())
         return Answers(
             accuracy=self._mean(correct),
@@ -111,13 +114,9 @@ class HeldOutCheck:
         return self._mean(*self._per_image(model, measure, keeps_shapes=False))
 
     def measures(self, model: nn.Module, *, pgd_steps: int) -> Measures:
-        def measure(x: Tensor, y: Tensor, generator: ImageGenerator) -> list[Tensor]:
-            x_adv = pgd_examples(model, x, y, self.threat, generator, steps=pgd_steps)
-            with torch.no_grad():
-                logits = model(x_adv)
-            return [_correct(model, x, y).float(), (logits.argmax(1) == y).float(), cross_entropy(logits, y)]
-
-        clean, robust, loss = map(self._mean, self._per_image(model, measure))
+        clean, robust, loss = map(
+            self._mean, self._per_image(model, partial(self._measured, model, pgd_steps))
+        )
         if not math.isfinite(loss):
             raise DivergedError(f"The loss on held-out images is {loss}. Try a lower lr.")
         return Measures(clean=clean, robust=robust, loss=loss)
@@ -137,6 +136,17 @@ class HeldOutCheck:
         """Whether `accuracy` has come under a tenth of the way from naming the commonest class to perfect."""
         chance = float(self._truth.bincount(self._weights).max() / self._weights.sum())
         return accuracy < chance + 0.1 * (1 - chance)
+
+    def _predicted(self, model: nn.Module, x: Tensor, generator: ImageGenerator) -> Tensor:
+        return model(x).argmax(1)
+
+    def _measured(
+        self, model: nn.Module, steps: int, x: Tensor, y: Tensor, generator: ImageGenerator
+    ) -> list[Tensor]:
+        x_adv = pgd_examples(model, x, y, self.threat, generator, steps=steps)
+        with torch.no_grad():
+            logits = model(x_adv)
+        return [_correct(model, x, y).float(), (logits.argmax(1) == y).float(), cross_entropy(logits, y)]
 
     def _is_random(self, model: nn.Module) -> bool:
         def measure(x: Tensor, *_: object) -> list[Tensor]:
