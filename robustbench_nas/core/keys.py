@@ -80,6 +80,7 @@ LEFT_OUT_OPTIONS: dict[tuple[str, str], dict[str, Any]] = {
         for name in ("pgd", "trades", "mart", "rnn-adv", "rnn-trades", "me-net")
     },
     ("spaces", "residual"): {"denoise": True},
+    ("models", "hf"): {"template": None, "class_names": None},
     ("models", "preact-resnet18"): {"shortcut": "raw"},
 }
 """By a built-in plugin's kind and name. Model files leave these out too."""

@@ -133,11 +133,6 @@ class CheckedDataset:
         self._source = source
         self._loaded: dict[Split, Images] = {}
 
-    @property
-    def class_names(self) -> tuple[str, ...]:
-        """A built-in dataset has its names apart from `info`, by which a model file's classes are matched."""
-        return tuple(self.info.class_names or getattr(self._source, "shown_names", ()))
-
     def load(self, split: Split) -> Images:
         if split not in self._loaded:
             loaded = self._source.load(split)

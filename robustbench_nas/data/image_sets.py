@@ -21,7 +21,7 @@ def describe_test_images(component: Component, dataset: CheckedDataset, used: in
         component.name if component.name in _CIFAR else "imagenet" if dataset.reading.is_imagenet else None
     )
     return ImageSet(
-        class_names=dataset.class_names,
+        class_names=dataset.info.class_names or (),
         is_unequal=bool(sizes.max() > UNEQUAL * sizes[sizes > 0].min()) and leaderboard is None,
         leaderboard=leaderboard,
         is_official=used == len(images)

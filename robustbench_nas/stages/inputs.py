@@ -60,7 +60,11 @@ def open_given(given: GivenModel, dataset: Dataset) -> tuple[nn.Module, str]:
     )
     hasher = hashlib.sha256(identity_of(given.name, weights, given.size).encode())
     hasher.update(repr((given.mean, given.std, [type(part).__name__ for part in model.modules()])).encode())
-    for tensor in (*model.parameters(), *model.buffers(), *_packed_weights(model)):
+    computed = {
+        getattr(part, name) for part in model.modules() for name in getattr(part, "rbnas_computed", ())
+    }
+    stored = (buffer for buffer in model.buffers() if buffer not in computed)
+    for tensor in (*model.parameters(), *stored, *_packed_weights(model)):
         hasher.update(tensor.detach().flatten().view(torch.uint8).numpy().data)
     return model, hasher.hexdigest()[:16]
 

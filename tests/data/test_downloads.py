@@ -220,6 +220,7 @@ def test_tiny_imagenet_is_unpacked_and_labelled_by_sorted_id(server, monkeypatch
     train, test = (dataset.load(split).to("cpu") for split in ("train", "test"))
     assert (train.pixels[:, 2, 0, 0].tolist(), train.labels.tolist()) == ([30, 10, 40, 20], [0, 1, 0, 1])
     assert (test.pixels[:, 2, 0, 0].tolist(), test.labels.tolist()) == ([60, 50], [1, 0])
+    assert tiny_imagenet.TinyImageNet(tmp_path / "new").info.class_names == ("n01", "n02")
     (folder,) = (tmp_path / "new").iterdir()
     (folder / "val/images/val_9.JPEG").unlink()
     with pytest.raises(InputError, match="2 images to test on, not 1"):

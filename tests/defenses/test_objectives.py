@@ -40,7 +40,9 @@ def test_on_a_linear_model_the_loss_is_the_closed_form_worst_case(name, norm):
 
 
 @pytest.mark.parametrize("norm", ["linf", "l2"])
-@pytest.mark.parametrize("name", [name for name in available("defenses") if name != "n-fgsm"])
+@pytest.mark.parametrize(
+    "name", [name for name in available("defenses") if name not in ("n-fgsm", "gaussian")]
+)
 def test_every_defense_stays_in_the_ball_and_leaves_the_model_ready_to_train(name, norm):
     x, y = batch(3)
     threat, seen = ThreatModel.parse(0.1, norm), []

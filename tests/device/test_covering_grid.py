@@ -21,6 +21,7 @@ CHEAP |= {"channels": 2, "cells": 3, "depth": 10, "width": 0.1}
 OWN_OPTIONS = {
     "l2lda": ["steps=2,width=4"],
     "learned": [],  # It has a row of its own, because it trains an attacker.
+    "gaussian": [],  # It has a row of its own, because it needs L2.
     "timm": ["test_resnet"],
     "torchattacks": ["PGD"],
     # These are other sizes of a model that is covered, or another library's work that has no small size.
@@ -102,6 +103,7 @@ train = {{ optimizer = "adam", lr = 0.02, batch_size = 64, epoch_images = 1280 }
 rows.learned = {{ label = "learned", attacks = ["learned:defense=rnn-adv,steps=2"], train.epoch_images = 64 }}
 rows.linf.attacks = {every("attacks")}
 rows.l2 = {{ label = "l2", norm = "l2", eps = 0.2, attacks = ["cascade:effort=0.05", "fgsm (black-box)"] }}
+rows.smoothed = {{ norm = "l2", eps = 0.05, sigma = 0.1, defenses = ["gaussian"], attacks = ["fgsm"] }}
 """
 
 

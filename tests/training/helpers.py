@@ -51,14 +51,14 @@ def trained(
     return model, result.result
 
 
-def trainer_of(defense="pgd:steps=2", model=None, device="cpu", **settings):
+def trainer_of(defense="pgd:steps=2", model=None, device="cpu", threat=THREAT, **settings):
     settings = TrainSettings(**QUICK | settings)
     component, device = resolve("defenses", defense), torch.device(device)
     return Trainer(
         model or small_network(),
         Examples.of(IMAGES),
         component,
-        THREAT,
+        threat,
         settings,
         epochs=settings.epochs,
         seed=0,

@@ -120,7 +120,9 @@ def test_mixup_blends_by_a_beta_share_and_cutmix_pastes_whole_pixels():
     assert 0.1 < pasted.mean() < 0.5
 
 
-@pytest.mark.parametrize("name", [name for name in available("defenses") if "ibp" not in name])
+@pytest.mark.parametrize(
+    "name", [name for name in available("defenses") if name not in ("ibp", "mtl-ibp", "gaussian")]
+)
 def test_every_defense_but_the_certified_takes_soft_labels(name):
     soft = {"mixup": 1, "cutmix": 1, "label_smoothing": 0.1}
     name += "" if name in ("standard", "fgsm-rs", "n-fgsm") else ":steps=1"

@@ -108,11 +108,13 @@ DEFENSES = [
         name + ":steps=2" * (name in ("pgd", "trades", "mart", "rnn-adv", "rnn-trades", "l2lda"))
         for name in available("defenses")
         if name not in ("me-net", "ibp", "mtl-ibp")  # These draw at random, or keep running statistics.
+        and name != "gaussian"  # It needs another norm.
     ),
     "mine.py:noisy",
 ]
 ROWS = {
     "defenses": {"defenses": DEFENSES},
+    "noise": {"defenses": ["gaussian"], "norm": "l2"},
     "state": {
         "defenses": ["mine.py:Remembering"],
         "train": {"epoch_images": 900, "batch_size": 300, "awp": 0.01},

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.runtime.process_group import ProcessGroup
 from robustbench_nas.training.loop.batches import Batch
 from robustbench_nas.training.step.optimizers import SGD
@@ -27,6 +28,7 @@ def inputs(number):
         ("trades:steps=2", {"nesterov": True, "cycle_momentum": True, "awp": 0.01}),
         ("rnn-adv:steps=2", {"optimizer": "adam"}),
         ("rnn-trades:steps=2", {}),
+        ("gaussian", {"threat": ThreatModel.parse(0.5, "l2")}),
     ],
 )
 def test_a_step_that_was_traced_once_gives_the_eager_weights_for_other_inputs(defense, settings):

@@ -5,6 +5,7 @@ from pathlib import Path
 import torch
 
 from robustbench_nas.core.data_info import DataInfo
+from robustbench_nas.data.built_in.class_names import DIGITS
 from robustbench_nas.data.images import Images, TensorImages
 from robustbench_nas.data.splits import hold_out
 
@@ -15,7 +16,16 @@ _WHITE = 16
 class Digits:
     """scikit-learn's 8x8 digits: 1,400 to train and 397 to test. No download."""
 
-    info = DataInfo(name="digits", channels=1, height=8, width=8, classes=10, mean=(0.305,), std=(0.376,))
+    info = DataInfo(
+        name="digits",
+        channels=1,
+        height=8,
+        width=8,
+        classes=10,
+        mean=(0.305,),
+        std=(0.376,),
+        class_names=DIGITS,
+    )
 
     def __init__(self, data_dir: Path) -> None:
         pass

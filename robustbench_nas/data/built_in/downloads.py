@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from robustbench_nas.core.data_info import DataInfo
+from robustbench_nas.data.built_in import class_names
 from robustbench_nas.data.built_in.fetching import download, read_checked, read_or_download
 from robustbench_nas.data.images import Images, TensorImages
 from robustbench_nas.store.atomic import write_atomically
@@ -21,7 +22,16 @@ from robustbench_nas.store.atomic import write_atomically
 class MNIST:
     """Handwritten digits, 28x28: 60,000 to train and 10,000 to test."""
 
-    info = DataInfo(name="mnist", channels=1, height=28, width=28, classes=10, mean=(0.1307,), std=(0.3081,))
+    info = DataInfo(
+        name="mnist",
+        channels=1,
+        height=28,
+        width=28,
+        classes=10,
+        mean=(0.1307,),
+        std=(0.3081,),
+        class_names=class_names.DIGITS,
+    )
     _torchvision_name = "MNIST"
 
     def __init__(self, data_dir: Path) -> None:
@@ -47,18 +57,13 @@ class MNIST:
 class FashionMNIST(MNIST):
     """Clothes, 28x28: 60,000 to train and 10,000 to test."""
 
-    info = MNIST.info.model_copy(update={"name": "fashion-mnist", "mean": (0.2860,), "std": (0.3530,)})
-    shown_names = (
-        "T-shirt/top",
-        "Trouser",
-        "Pullover",
-        "Dress",
-        "Coat",
-        "Sandal",
-        "Shirt",
-        "Sneaker",
-        "Bag",
-        "Ankle boot",
+    info = MNIST.info.model_copy(
+        update={
+            "name": "fashion-mnist",
+            "mean": (0.2860,),
+            "std": (0.3530,),
+            "class_names": class_names.FASHION,
+        }
     )
     _torchvision_name = "FashionMNIST"
 
@@ -74,6 +79,7 @@ class CIFAR10:
         classes=10,
         mean=(0.4914, 0.4822, 0.4465),
         std=(0.2470, 0.2435, 0.2616),
+        class_names=class_names.CIFAR10,
     )
     _torchvision_name = "CIFAR10"
 
@@ -100,7 +106,6 @@ class CIFAR10:
             for name, md5 in checksums.items():
                 read_checked(folder / name, md5)
             raise
-        self.shown_names = loaded.classes
         return TensorImages(torch.from_numpy(loaded.data).permute(0, 3, 1, 2), torch.tensor(loaded.targets))
 
 
@@ -113,6 +118,7 @@ class CIFAR100(CIFAR10):
             "classes": 100,
             "mean": (0.5071, 0.4865, 0.4409),
             "std": (0.2673, 0.2564, 0.2762),
+            "class_names": class_names.CIFAR100,
         }
     )
     _torchvision_name = "CIFAR100"
@@ -122,7 +128,12 @@ class SVHN:
     """House numbers, 32x32: 73,257 to train and 26,032 to test."""
 
     info = CIFAR10.info.model_copy(
-        update={"name": "svhn", "mean": (0.4377, 0.4438, 0.4728), "std": (0.1980, 0.2010, 0.1970)}
+        update={
+            "name": "svhn",
+            "mean": (0.4377, 0.4438, 0.4728),
+            "std": (0.1980, 0.2010, 0.1970),
+            "class_names": class_names.DIGITS,
+        }
     )
 
     def __init__(self, data_dir: Path) -> None:

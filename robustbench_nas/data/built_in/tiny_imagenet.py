@@ -36,6 +36,8 @@ class TinyImageNet:
 
     def __init__(self, data_dir: Path) -> None:
         self._folder = data_dir / "tiny-imagenet-200"
+        with suppress(OSError):  # The names come with the archive.
+            self.info = self.info.model_copy(update={"class_names": self._ids()})
 
     def load(self, split: str) -> Images:
         if not self._folder.exists():
@@ -55,10 +57,12 @@ class TinyImageNet:
         images = FileImages(files, labels, Decoder(3, self.info.height, self.info.width, None))
         return images.subset(interleaved(labels)) if split == "train" else images
 
+    def _ids(self) -> tuple[str, ...]:
+        return tuple(sorted((self._folder / "wnids.txt").read_text(encoding="utf-8").split()))
+
     def _labels(self, files: list[Path], split: str) -> list[int]:
         """Numbers the classes in the order of their WordNet ids, as torchvision's ImageFolder does."""
-        ids = sorted((self._folder / "wnids.txt").read_text(encoding="utf-8").split())
-        label_of = {name: label for label, name in enumerate(ids)}
+        label_of = {name: label for label, name in enumerate(self._ids())}
         if split == "train":
             return [label_of[file.name.partition("_")[0]] for file in files]
         rows = (self._folder / "val" / "val_annotations.txt").read_text(encoding="utf-8").splitlines()

@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
+from functools import cache
 from pathlib import Path
 from typing import Literal
 
@@ -14,7 +15,8 @@ from robustbench_nas.data.reading.described import MOST_CLASSES
 from robustbench_nas.data.reading.label_files import WORDNET_ID, read_lines
 
 Labelling = Literal["auto", "sorted", "natural", "numbers", "imagenet", "restricted"]
-# Dog, cat, frog, turtle, bird, primate, fish, crab and insect: the first and last ImageNet index of each.
+_RESTRICTED_NAMES = ("dog", "cat", "frog", "turtle", "bird", "primate", "fish", "crab", "insect")
+# The first and last ImageNet index of each.
 _RESTRICTED = (
     (151, 268),
     (281, 285),
@@ -37,6 +39,14 @@ class ClassLabels:
     warnings: list[ResultWarning] = field(default_factory=list)
     unknown_order: str = ""
     """If the classes could be meant in another order, this says so and names the choice."""
+
+    @property
+    def names(self) -> dict[int, str]:
+        """The name of each label that has one. Numbers are no names."""
+        if self.rule == "restricted":
+            return dict(enumerate(_RESTRICTED_NAMES))
+        label_of = _all_imagenet_indices() if self.rule == "imagenet" else self.label_of
+        return {} if self.rule == "numbers" else {label: name for name, label in label_of.items()}
 
 
 def label_classes(names: Sequence[str], rule: Labelling, first_label: int = 0) -> ClassLabels:
@@ -144,6 +154,23 @@ def _all_imagenet_indices() -> dict[str, int]:
     from timm.data import ImageNetInfo  # timm takes seconds to import.
 
     return {name: index for index, name in enumerate(ImageNetInfo("imagenet-1k").label_names())}
+
+
+def in_words(name: str) -> str:
+    """Returns a class's name as a sentence would have it. A WordNet id of ImageNet gives its first word."""
+    return (_wordnet().get(name, name) if WORDNET_ID.fullmatch(name) else name).replace("_", " ")
+
+
+@cache
+def _wordnet() -> dict[str, str]:
+    from timm.data import ImageNetInfo
+
+    subsets = (
+        ImageNetInfo(name).label_descriptions(as_dict=True) for name in ("imagenet-22k", "imagenet-1k")
+    )
+    first_words = {name: words.partition(",")[0] for subset in subsets for name, words in subset.items()}
+    # Each shares its first word with another class of ImageNet-1k, and equal prompts would tie.
+    return first_words | {"n02012849": "crane bird", "n03710721": "tank suit"}
 
 
 def matched(given: Sequence[str] | None, known: Sequence[str] | None, whose: str) -> list[int] | None:

@@ -96,8 +96,7 @@ class ImageFolder:
                 f"{layout.unread}".rstrip()
             )
         self.info = describe(path.name, first, classes_found=labelled.classes, classes=classes)
-        if labelled.rule in ("sorted", "natural", "listed"):
-            named = {label: name for name, label in labelled.label_of.items()}
+        if named := labelled.names:
             self.info = self.info.model_copy(
                 update={"class_names": tuple(named.get(label, "") for label in range(self.info.classes))}
             )

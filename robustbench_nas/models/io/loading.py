@@ -264,7 +264,8 @@ class _SomeClasses(nn.Module):
 
 
 def _with_classes(info: DataInfo, classes: int) -> DataInfo:
-    return info.model_copy(update={"classes": classes})
+    names = info.class_names if classes == info.classes else None
+    return info.model_copy(update={"classes": classes, "class_names": names})
 
 
 def _shape(info: DataInfo) -> tuple[int, int, int]:
@@ -322,7 +323,7 @@ def _pretrained(architecture: Component, info: DataInfo) -> Component:
     # Each library's module has this function, and takes seconds to import.
     library = sys.modules[find("models", architecture.name).load().__module__]
     name = architecture.options["name"]
-    if (classes := library.pretrained_classes(name)) != info.classes:
+    if (classes := library.pretrained_classes(name)) not in (None, info.classes):
         raise Mismatch(
             f"The pretrained {name} has {classes} classes, but {info.name} has {info.classes}. "
             "Give your own weights with --weights.",

@@ -1,8 +1,10 @@
-"""Any image classifier that transformers knows, from the Hugging Face hub or from a folder."""
+"""The image classifiers and image-text models of transformers, from the Hugging Face hub or a folder."""
 
 import os
 from collections.abc import Callable
+from functools import lru_cache
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,14 +16,59 @@ from robustbench_nas.core.data_info import DataInfo
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.models.zoo.backbones import no_classifier
 from robustbench_nas.models.zoo.preprocessing import Resizing, preprocessed, warn_of_another_size
+from robustbench_nas.models.zoo.zero_shot import (
+    FAMILIES,
+    TEMPLATE,
+    ClassNames,
+    Template,
+    Texts,
+    ZeroShot,
+    encoded,
+    prompts_for,
+)
+from robustbench_nas.runtime.seeding import seeded_globals
 
 _TRIAL_SIDE = 131  # No network was published for this size.
 _WIDE, _BAND = (500, 1000), 200
 
 
-def hf_model(info: DataInfo, *, name: str, pretrained: bool = False) -> nn.Module:
-    """A Hugging Face classifier with its own preprocessing, as hf:REPO or hf:FOLDER. Needs the extra hf."""
-    library, config = _transformers(), _config(name)
+def hf_model(
+    info: DataInfo,
+    *,
+    name: str,
+    pretrained: bool = False,
+    template: Template | None = TEMPLATE,
+    class_names: ClassNames = None,
+) -> nn.Module:
+    """A Hugging Face classifier, or CLIP or SigLIP zero-shot, as hf:REPO or hf:FOLDER. Needs the hf extra."""
+    config = _config(name)
+    if template and _is_image_text(config):
+        network = _zero_shot(name, config, prompts_for(info, template, class_names), pretrained)
+    elif class_names or template not in (None, TEMPLATE):
+        raise InputError(
+            f"template and class_names are for zero-shot CLIP and SigLIP. Leave them out of {name}."
+        )
+    else:
+        network = _classifier(name, config, info, pretrained)
+    processor = _fetched(_transformers().AutoImageProcessor.from_pretrained, name)
+    mean, std, resizing = _measured(processor, network.float(), name)
+    if pretrained and resizing:
+        warn_of_another_size(network, info, resizing.kept)
+    return preprocessed(network, mean, std, resizing)
+
+
+def pretrained_classes(name: str) -> int | None:
+    """How many classes the published weights tell apart. An image-text model takes any number."""
+    if _is_image_text(config := _config(name)):
+        return None
+    # A backbone's configuration has a number of labels too, which is only a default.
+    missing = None if _is_saved_as_classifier(config) else _with_weights(name, config, False)[1]
+    if missing or not config.num_labels:
+        raise no_classifier(name, missing)
+    return config.num_labels
+
+
+def _classifier(name: str, config: Any, info: DataInfo, pretrained: bool) -> nn.Module:
     other_classes = config.num_labels != info.classes
     if other_classes:
         config.num_labels = info.classes
@@ -30,23 +77,38 @@ def hf_model(info: DataInfo, *, name: str, pretrained: bool = False) -> nn.Modul
         if missing and not other_classes and _is_saved_as_classifier(config):
             raise no_classifier(name, missing)
     else:
-        classifier = library.AutoModelForImageClassification
+        classifier = _transformers().AutoModelForImageClassification
         network = _fetched(lambda _, **options: classifier.from_config(config, **options), name)
-    processor = _fetched(library.AutoImageProcessor.from_pretrained, name)
-    mean, std, resizing = _measured(processor, network.float(), name)
-    if pretrained and resizing:
-        warn_of_another_size(network, info, resizing.kept)
-    return preprocessed(network, mean, std, resizing)
+    return network
 
 
-def pretrained_classes(name: str) -> int:
-    """How many classes the published weights tell apart."""
-    config = _config(name)
-    # A backbone's configuration has a number of labels too, which is only a default.
-    missing = None if _is_saved_as_classifier(config) else _with_weights(name, config, False)[1]
-    if missing or not config.num_labels:
-        raise no_classifier(name, missing)
-    return config.num_labels
+def _zero_shot(name: str, config: Any, prompts: tuple[str, ...], pretrained: bool) -> nn.Module:
+    """Whatever weights the image encoder gets, the prompts are read by the published text encoder."""
+    network = _both_encoders(name) if pretrained else _transformers().AutoModel.from_config(config)
+    changed = tuple(file.stat().st_mtime_ns for file in sorted(Path(name).expanduser().glob("*")))
+    return ZeroShot(network, _texts(name, prompts, changed))
+
+
+@lru_cache(8)
+def _texts(name: str, prompts: tuple[str, ...], _changed: tuple[int, ...]) -> Texts:
+    """Every stage opens its model anew, but a process encodes the text once, unless the folder changes."""
+    with seeded_globals(0):
+        tokenizer = _fetched(_transformers().AutoTokenizer.from_pretrained, name)
+        return encoded(_both_encoders(name), tokenizer, prompts)
+
+
+def _both_encoders(name: str) -> nn.Module:
+    load = _transformers().AutoModel.from_pretrained
+    network, report = _fetched(load, name, weights_only=True, output_loading_info=True)
+    if missing := min(report["missing_keys"], default=None):
+        raise InputError(
+            f"{name} lacks trained weights ({missing}, for one). Name a model with both encoders."
+        )
+    return network.float()
+
+
+def _is_image_text(config: Any) -> bool:
+    return config.model_type in FAMILIES and not _is_saved_as_classifier(config)
 
 
 def _is_saved_as_classifier(config: Any) -> bool:

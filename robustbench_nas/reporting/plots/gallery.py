@@ -123,7 +123,11 @@ def _sweeps(report: RunResults) -> Iterator[_Draft]:
     for table in report.tables:
         by_dataset: dict[str, list[MeasuredRow]] = {}
         for group in table.measured:
-            by_dataset.setdefault(group.setting.dataset, []).extend(group.rows)
+            dataset, threat = group.setting.dataset, group.setting.threat
+            swept = {row.sweep and row.sweep.value for row in group.rows}
+            sweeps_sigma = threat.smoothing and swept == {threat.smoothing.sigma}
+            title = f"{dataset}, smoothed" if sweeps_sigma else threat.qualified(dataset)
+            by_dataset.setdefault(title, []).extend(group.rows)
         for number, (dataset, rows) in enumerate(by_dataset.items(), start=1):
             if table.sweep_name and any(row.clean.mean is not None for row in rows):
                 warnings = (warning for row in rows for warning in row.warnings + row.worst_case.warnings)
