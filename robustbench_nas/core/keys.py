@@ -32,6 +32,7 @@ _LOOP = {
 LEFT_OUT_FIELDS: dict[str, dict[str, Any]] = {
     "Component": {"uses": ()},
     "NetworkSize": {"max_multiply_adds": None},
+    "ThreatModel": {"smoothing": None},
     "DataRef": {"without_test_images": False},
     "SearchSettings": _LOOP | {"scorer": None},
     "TrainSettings": _LOOP
@@ -86,6 +87,7 @@ LEFT_OUT_OPTIONS: dict[tuple[str, str], dict[str, Any]] = {
         for name in ("pgd", "trades", "mart", "rnn-adv", "rnn-trades", "me-net")
     },
     ("spaces", "residual"): {"denoise": True},
+    ("models", "hf"): {"template": None, "class_names": None},
     ("models", "preact-resnet18"): {"shortcut": "raw"},
 }
 """By a built-in plugin's kind and name. Model files leave these out too."""

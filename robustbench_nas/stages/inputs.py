@@ -43,9 +43,13 @@ def open_given(given: GivenModel, dataset: Dataset) -> tuple[nn.Module, str]:
     )
     hasher = hashlib.sha256(identity_of(given.name, weights, given.size).encode())
     hasher.update(repr((given.mean, given.std, [type(part).__name__ for part in model.modules()])).encode())
-    # The user's code may compute a buffer, which other machines round otherwise. Its trace has those.
+    # Other machines round a computed buffer otherwise. The trace of the user's code covers its own.
+    computed = {
+        getattr(part, name) for part in model.modules() for name in getattr(part, "rbnas_computed", ())
+    }
     buffers = () if is_users_code("models", given.name) else model.buffers()
-    for tensor in (*model.parameters(), *buffers, *_packed_weights(model)):
+    stored = (buffer for buffer in buffers if buffer not in computed)
+    for tensor in (*model.parameters(), *stored, *_packed_weights(model)):
         hasher.update(tensor.detach().flatten().view(torch.uint8).numpy().data)
     return model, hasher.hexdigest()[:16]
 
