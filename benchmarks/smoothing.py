@@ -49,9 +49,8 @@ def compare(model: nn.Module, images: Tensor, labels: Tensor, sigma: float) -> N
     for radius in (1, 2):
         ours = [certificate(tallies_of(chances, LOOKS, random), label, radius) for chances, label in cases]
         proved, copies = np.mean([(one.proved, one.copies) for one in ours], 0)
-        print(
-            f"{radius} sigma: Cohen {(radii > radius).mean():.2%}, rbnas {proved:.2%} with {copies:,.0f} copies"
-        )
+        cohen = (radii > radius).mean()
+        print(f"{radius} sigma: Cohen {cohen:.2%}, rbnas {proved:.2%} with {copies:,.0f} copies")
 
 
 def main() -> None:

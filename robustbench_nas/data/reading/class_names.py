@@ -165,10 +165,11 @@ def in_words(name: str) -> str:
 def _wordnet() -> dict[str, str]:
     from timm.data import ImageNetInfo
 
-    subsets = (
-        ImageNetInfo(name).label_descriptions(as_dict=True) for name in ("imagenet-22k", "imagenet-1k")
-    )
-    first_words = {name: words.partition(",")[0] for subset in subsets for name, words in subset.items()}
+    first_words = {
+        name: subset.label_name_to_description(name).partition(",")[0]
+        for subset in map(ImageNetInfo, ("imagenet-22k", "imagenet-1k"))
+        for name in subset.label_names()
+    }
     # Each shares its first word with another class of ImageNet-1k, and equal prompts would tie.
     return first_words | {"n02012849": "crane bird", "n03710721": "tank suit"}
 

@@ -70,9 +70,8 @@ class CandidateSpec(Stage):
         with opened(model.to(context.device), held, threat, conditions) as session:
             clean = session.clean.correct
             if threat.smoothing:  # Attacks would prefer another candidate than the one that proves the most.
-                robust = (
-                    Certify().run(session, job_of(session)).per_image.get("proved", torch.zeros_like(clean))
-                )
+                proofs = Certify().run(session, job_of(session)).per_image
+                robust = proofs.get("proved", torch.zeros_like(clean))
             else:
                 robust = attack_in(session, self.attack, Extras()).per_image["correct"]
         # As in the training's own checks, no class may win by its size.
