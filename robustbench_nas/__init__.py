@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from robustbench_nas.searching.spaces.protocol import Space
     from robustbench_nas.strategies.api import optimize
     from robustbench_nas.strategies.protocol import Strategy
+    from robustbench_nas.threats.base import Threat
 
 __version__ = VERSION
 __all__ = [
@@ -46,6 +47,7 @@ __all__ = [
     "Scorer",
     "Space",
     "Strategy",
+    "Threat",
     "ThreatModel",
     "TrainingScorer",
     "audit_search",
@@ -89,6 +91,7 @@ _MODULES = {
     "searching.spaces.protocol": ["Space"],
     "strategies.api": ["optimize"],
     "strategies.protocol": ["Strategy"],
+    "threats.base": ["Threat"],
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}
 

@@ -27,7 +27,7 @@ from robustbench_nas.runtime.precision import with_gradients
 
 
 def create_attack(
-    attack: Any = "cascade", *, eps: float | str, norm: str = "linf", seed: int = 0
+    attack: Any = "cascade", *, eps: float | str, norm: Any = "linf", seed: int = 0
 ) -> "AttackObject":
     """Make any attack into an object that takes `(model, x, y)` and returns the attacked images.
 
@@ -41,10 +41,10 @@ def create_attack(
     >>> bool((x_adv - images).abs().max() < 8.01 / 255)
     True
     """
-    request = Request(threats=[ThreatModel.parse(eps, norm)], seed=seed)
+    request = Request(threats=[ThreatModel.parse(eps, named("threats", norm))], seed=seed)
     name = named("attacks", attack)
     plugin = create("attacks", outside_a_grid(resolve("attacks", name), None))
-    setting_warnings(plugin, request.threats[0])
+    setting_warnings(plugin, request.threats[0], name)
     return AttackObject(Trial(label(name), plugin), request.threats[0], int(seed))
 
 

@@ -49,8 +49,8 @@ def evaluate(
     images: UsersImages,
     labels: Tensor | np.ndarray | None = None,
     *,
-    eps: float | str | Mapping[str, float | str],
-    norm: str = "linf",
+    eps: float | str | Mapping[Any, float | str],
+    norm: Any = "linf",
     sigma: float | str | None = None,
     attacks: Sequence[str | Attack] | str | Attack = ("cascade",),
     certify: bool = False,
@@ -73,6 +73,8 @@ def evaluate(
     `images` has shape (N, C, H, W), as floats in [0, 1] or uint8. It may also be a torch `Dataset` or
     `DataLoader`, which holds the labels. If the model expects normalised input, pass `mean` and `std`.
     An attack is a name, `file.py:name`, or a function `(model, x, y, threat, generator) -> x_adv`.
+
+    `norm` is "linf", "l2", "l1", "l0" (any `eps` pixels), "patch" (a square of that side) or an `rb.Threat`.
 
     `certify` also proves what it can, for a lower bound beside the attacks' upper bound. With `sigma`,
     the model's smoothed classifier is attacked and certified in its place. That needs the norm "l2".
@@ -104,7 +106,7 @@ def evaluate(
     arguments = Arguments(lone_split="test", fingerprints=out is not None)
     proves = bool(certify) or sigma is not None
     request = Request(
-        threats=[threat.smoothed(sigma) for threat in _threats(eps, norm)],
+        threats=[threat.smoothed(sigma) for threat in _threats(eps, norm, arguments)],
         attacks=arguments.names("attacks", _as_list(attacks)),
         measurements=arguments.names("measurements", [*_as_list(measure), *[CERTIFY] * proves]),
         targets=targets,
@@ -164,6 +166,7 @@ def distances(
         see_through=see_through,
         averaged_passes=averaged_passes,
     )
+    request.threats[0].refuse_unless_served(Distances, "rb.distances")
     given = _checked(model, images, labels, mean, std, device, stand_in)
     with opened(given.model, given.images, request.threats[0], given.conditions(request)) as session:
         measured, found = Distances().run(session, job_of(session))
@@ -200,6 +203,7 @@ def certify(
     request = Request(
         threats=[ThreatModel.parse(eps, norm).smoothed(sigma)], seed=seed, batch_size=batch_size
     )
+    request.threats[0].refuse_unless_served(Certify, "rb.certify")
     given = _checked(model, images, labels, mean, std, device, None)
     with opened(given.model, given.images, request.threats[0], given.conditions(request)) as session:
         measured, found = Certify().run(session, job_of(session))
@@ -216,7 +220,7 @@ def compare_attacks(
     labels: Tensor | np.ndarray | None = None,
     *,
     eps: float | str,
-    norm: str = "linf",
+    norm: Any = "linf",
     attacks: Sequence[str | Attack] = USUAL_RIVALS,
     mean: PerChannel | None = None,
     std: PerChannel | None = None,
@@ -241,7 +245,7 @@ def compare_attacks(
         raise InputError("Compare at least one attack, under one eps and one norm.")
     arguments = Arguments(lone_split="test")
     request = Request(
-        threats=_threats(eps, norm),
+        threats=_threats(eps, norm, arguments),
         attacks=arguments.names("attacks", rivals),
         counts_passes=True,
         seed=seed,
@@ -318,14 +322,14 @@ def _checked(
     return _Given(model, checked, pick_device(device_of(model) if device is None else device), stand_in)
 
 
-def _threats(eps: Any, norm: str) -> list[ThreatModel]:
+def _threats(eps: Any, norm: Any, arguments: Arguments) -> list[ThreatModel]:
     if not isinstance(eps, Mapping):
-        return [ThreatModel.parse(eps, norm)]
-    if not eps or norm != "linf":
+        eps = {norm: eps}
+    elif not eps or norm != "linf":
         raise InputError(
             'As a dict, eps names the norms itself, as in {"linf": 0.03, "l2": 0.5}. Leave norm out.'
         )
-    return [ThreatModel.parse(budget, name) for name, budget in eps.items()]
+    return list(map(ThreatModel.parse, eps.values(), arguments.names("threats", eps)))
 
 
 def _as_list(attacks: Any) -> list[Any]:

@@ -99,7 +99,7 @@ def stored_evaluation(
             "models": [one.model],
             "weights": one.weights,
             "label": one.label,
-            "norm": threat.norm,
+            "norm": threat.written,
             "eps": threat.eps,
             "sigma": threat.smoothing and threat.smoothing.sigma,
         }

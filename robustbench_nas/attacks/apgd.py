@@ -12,9 +12,9 @@ from robustbench_nas.attacks.best_iterate import BestIterate, until_fooled
 from robustbench_nas.attacks.losses import log_odds, rivals, targeted_ratio
 from robustbench_nas.attacks.protocol import Precision
 from robustbench_nas.attacks.randomness import ImageGenerator
-from robustbench_nas.core.norms import per_image
+from robustbench_nas.core.per_image import per_image
 from robustbench_nas.core.results import AttackFamily
-from robustbench_nas.core.threat import ThreatModel
+from robustbench_nas.core.threat import NORMS, ThreatModel
 from robustbench_nas.core.values import Count
 
 _NEW_MOVE = 0.75  # the rest of each move repeats the last one
@@ -25,6 +25,7 @@ _RISING_FRACTION = 0.75  # an image whose loss rose in fewer of a phase's steps 
 class APGD:
     """Auto-PGD on the cross-entropy."""
 
+    threats = NORMS
     family: ClassVar[AttackFamily] = "iterative"
     steps: Count = 100
     restarts: Count = 1
@@ -50,6 +51,7 @@ class APGD:
 class TargetedAPGD:
     """Auto-PGD toward each of the likeliest wrong classes in turn."""
 
+    threats = NORMS
     family: ClassVar[AttackFamily] = "iterative"
     steps: Count = 100
     targets: Count = 9

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from robustbench_nas.core.norms import NORMS, per_image
+from robustbench_nas.core.per_image import per_image
 from robustbench_nas.core.threat import ThreatModel
 
 Loss = Callable[[Tensor], Tensor]
@@ -23,7 +23,7 @@ def loss_and_gradient(loss: Loss, x: Tensor) -> tuple[Tensor, Tensor]:
 
 def stepped(point: Tensor, gradient: Tensor, length: float | Tensor, threat: ThreatModel) -> Tensor:
     """`point` moved by `length` to gain most along `gradient`. It may leave the ball and the pixel range."""
-    return NORMS[threat.norm].step(point, gradient.nan_to_num(), length)
+    return threat.ball.moved(point, gradient.nan_to_num(), length)
 
 
 def ascend(
@@ -49,7 +49,7 @@ def ascend(
             direction = _unit_sum(direction)
             velocity = direction = direction if velocity is None else direction.add(velocity, alpha=momentum)
         size = step(index) if callable(step) else step
-        x_adv = threat.project(stepped(x_adv, direction, size, threat), x)
+        x_adv = threat.step(x_adv, direction, size, x)
     return x_adv
 
 

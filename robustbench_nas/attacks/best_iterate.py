@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from robustbench_nas.attacks.ascent import Loss
 from robustbench_nas.attacks.losses import margin
-from robustbench_nas.core.norms import per_image
+from robustbench_nas.core.per_image import per_image
 
 Criterion = Callable[[Tensor, Tensor], Tensor]
 """From logits and labels to one loss for each image."""

@@ -11,9 +11,9 @@ from robustbench_nas.attacks.best_iterate import BestIterate, drops_fooled, is_h
 from robustbench_nas.attacks.losses import log_odds, margin
 from robustbench_nas.attacks.protocol import Precision
 from robustbench_nas.attacks.randomness import ImageGenerator
-from robustbench_nas.core.norms import per_image
+from robustbench_nas.core.per_image import per_image
 from robustbench_nas.core.results import AttackFamily, ResultWarning
-from robustbench_nas.core.threat import ThreatModel
+from robustbench_nas.core.threat import NORMS, ThreatModel
 from robustbench_nas.core.values import Count, NonNegative, Positive
 from robustbench_nas.core.warning_codes import Code
 
@@ -34,6 +34,7 @@ def reach_warnings(steps: int, step: float | None, threat: ThreatModel) -> list[
 class FGSM:
     """One step of size eps along the cross-entropy's gradient."""
 
+    threats = NORMS
     family: ClassVar[AttackFamily] = "one-step"
     passes: ClassVar[float] = 1
 
@@ -91,6 +92,8 @@ class _Iterative:
 class BIM(_Iterative):
     """Iterated FGSM from the clean image."""
 
+    threats = NORMS
+
     def __call__(
         self, model: nn.Module, x: Tensor, y: Tensor, threat: ThreatModel, generator: ImageGenerator
     ) -> Tensor:
@@ -101,6 +104,7 @@ class BIM(_Iterative):
 class MIFGSM(_Iterative):
     """BIM with momentum."""
 
+    threats = NORMS
     decay: NonNegative = 1.0
 
     def __call__(

@@ -4,6 +4,7 @@ An attack is a callable, and needs nothing else. The evaluator also reads these,
 
 - `family`: an `AttackFamily`, by which outcomes are compared. The default is "other".
 - `warnings_about(threat)`: warnings about the attack's own settings. It may raise `InputError`.
+- `threats`: the names of the kinds of threat that it serves. Without it, it serves all.
 - `passes`: for time estimates, the usual gradient passes per image; a forward pass alone counts 0.4.
 - `needs_the_original`: if true, it gets the model itself, and neither a stand-in nor a faster copy.
 - `averages_itself`: if true, it gets single passes of a random model, and not their mean.

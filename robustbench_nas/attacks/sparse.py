@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from robustbench_nas.core.norms import per_image
+from robustbench_nas.core.per_image import per_image
 
 _LARGEST_MOVE = 0.5
 

@@ -11,10 +11,9 @@ from robustbench_nas.bounds.graph import Graph
 from robustbench_nas.bounds.linear_rules import Weighted
 from robustbench_nas.bounds.nonlinear_rules import Nonlinear
 from robustbench_nas.bounds.rule import Box, Lines, rounding
-from robustbench_nas.core.norms import NORMS
 from robustbench_nas.core.threat import ThreatModel
 
-_DUAL = {"l2": 2, "l1": torch.inf}
+_DUAL: dict[float | None, float] = {2: 2, 1: torch.inf}
 _UNDERFLOW = 1e-30
 
 Narrowing = Callable[["Bounds", Nonlinear, Tensor], Box]
@@ -48,7 +47,7 @@ class Bounds:
         It is asked before any rule has seen that box, so a box never changes once lines rest on it.
         """
         # The evaluator lets an attack go this far.
-        threat = threat.with_eps(threat.eps + NORMS[threat.norm].slack(threat.eps))
+        threat = threat.with_eps(threat.eps + threat.ball.slack(threat.eps))
         image = outward((x - threat.eps).clamp(0, 1), (x + threat.eps).clamp(0, 1))
         bounds, layers = cls(graph, x, threat, most_values, [image], []), 0
         activations = {rule.inputs[0].node: rule for rule in graph.rules[::-1] if isinstance(rule, Nonlinear)}
@@ -60,7 +59,7 @@ class Bounds:
             bounds.lines.append(allowing(rule.lines(*given), error, middle))
             layers += isinstance(rule, Weighted)
             # Over a box, the intervals of the first layer are as tight as any bounds.
-            if narrowing and node in activations and layers > (threat.norm == "linf"):
+            if narrowing and node in activations and layers > (threat.kind.order == torch.inf):
                 bounds.boxes[node] = narrowing(bounds, activations[node], clean[node])
         return bounds
 
@@ -107,12 +106,12 @@ class Bounds:
         in_box = _careful_dot(rows, box.middle) + _dot(
             sizes, box.radius * (1 + error) + _careful_rounding(box.middle) * box.size
         )
-        if node or self.threat.norm == "linf":
+        if node or self.threat.kind.order == torch.inf:
             return in_box
         reach = (
             self.threat.eps
             * (1 + error)
-            * torch.linalg.vector_norm(rows.flatten(2), _DUAL[self.threat.norm], 2)
+            * torch.linalg.vector_norm(rows.flatten(2), _DUAL[self.threat.kind.order], 2)
         )
         return in_box.minimum(_dot(rows, self.x) + _dot(sizes, error * self.x) + reach)
 

@@ -11,6 +11,7 @@ from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.request import Checkpoint, ModelsUnderTest, Request
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.core.values import parse_number
+from robustbench_nas.plugins.threats import resolve_threat
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,7 +27,7 @@ class EvaluationOptions(Machine):
     eps: Annotated[
         list[str], typer.Option(help="The budget, such as 0.3, 8/255, or l2:0.5 with its norm. Repeatable.")
     ]
-    norm: Annotated[str, typer.Option(help="linf, l2 or l1.")] = "linf"
+    norm: Annotated[str, typer.Option(help="linf, l2, l1, l0, patch or a plugin.")] = "linf"
     weights: Annotated[list[Path] | None, typer.Option(help="A checkpoint for MODEL. Repeatable.")] = None
     label: Annotated[list[str] | None, typer.Option(help="What the report calls each model. Repeatable.")] = (
         None
@@ -48,7 +49,7 @@ class EvaluationOptions(Machine):
     ] = None
 
     def request(self, sigma: str | None = None, **asked: Any) -> Request:
-        ThreatModel.parse(0, self.norm)
+        resolve_threat(self.norm, Path())
         budgets = (budget.rpartition(":") for budget in self.eps)
         threats = dict.fromkeys(ThreatModel.parse(eps, own.strip() or self.norm) for own, _, eps in budgets)
 

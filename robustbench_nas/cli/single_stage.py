@@ -18,7 +18,9 @@ class Problem:
 
     dataset: Annotated[str | None, typer.Option(help="A dataset's name, an image folder or a file.")] = None
     eps: Annotated[str | None, typer.Option(help="The perturbation budget, such as 0.3 or 8/255.")] = None
-    norm: Annotated[str | None, typer.Option(help="linf, l2 or l1.", show_default="linf")] = None
+    norm: Annotated[
+        str | None, typer.Option(help="linf, l2, l1, l0, patch or a plugin.", show_default="linf")
+    ] = None
 
 
 @dataclass(frozen=True, kw_only=True)

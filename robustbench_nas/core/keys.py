@@ -32,7 +32,7 @@ _LOOP = {
 LEFT_OUT_FIELDS: dict[str, dict[str, Any]] = {
     "Component": {"uses": ()},
     "NetworkSize": {"max_multiply_adds": None},
-    "ThreatModel": {"smoothing": None},
+    "ThreatModel": {"plugin": None, "smoothing": None},
     "DataRef": {"without_test_images": False},
     "SearchSettings": _LOOP | {"scorer": None},
     "TrainSettings": _LOOP

@@ -6,14 +6,14 @@ from pydantic import BeforeValidator, Field
 
 from robustbench_nas.core.shipped import published_table
 from robustbench_nas.core.threat import ThreatModel
-from robustbench_nas.core.values import Frozen
+from robustbench_nas.core.values import Frozen, parse_number
 
 Figure = Annotated[float, Field(ge=0, strict=True)]
 
 
 def _as_typed(threat: Any) -> Any:
     is_whole = isinstance(threat, dict) and threat.keys() == {"norm", "eps"}
-    return ThreatModel.parse(**threat) if is_whole else threat
+    return {"norm": str(threat["norm"]).lower(), "eps": parse_number(threat["eps"])} if is_whole else threat
 
 
 class PublishedRow(Frozen):

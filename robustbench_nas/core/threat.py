@@ -1,13 +1,15 @@
-"""The threat model: the only code that samples, projects and checks a perturbation."""
+"""The threat model: a kind of threat with its budget."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, cast
 
 from pydantic import Field
 
+from robustbench_nas.core.component import Component
 from robustbench_nas.core.errors import InputError
-from robustbench_nas.core.norms import NORMS, PIXEL_TOLERANCE, NormName
 from robustbench_nas.core.smoothing import Smoothing
 from robustbench_nas.core.values import Frozen, parse_number
 
@@ -15,6 +17,11 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from robustbench_nas.attacks.randomness import ImageGenerator
+    from robustbench_nas.threats.base import Threat
+    from robustbench_nas.threats.norm import Norm
+
+NORMS = ("linf", "l2", "l1")
+PIXEL_TOLERANCE = 1e-6  # This is a few float32 roundings of a value in [0, 1].
 
 
 class ThreatModel(Frozen):
@@ -28,28 +35,59 @@ class ThreatModel(Frozen):
     True
     """
 
-    norm: NormName
+    norm: str
+    """The name of the kind of threat, such as "linf" or "patch"."""
     eps: float
+    plugin: Component | None = Field(None, exclude_if=lambda plugin: plugin is None, repr=False)
+    """The kind of threat, unless that is built in."""
     smoothing: Smoothing | None = Field(None, exclude_if=lambda smoothing: smoothing is None, repr=False)
     """If it is set, the model's smoothed classifier is attacked and certified in the model's place."""
 
     @classmethod
-    def parse(cls, eps: float | str, norm: str = "linf") -> ThreatModel:
-        """The threat model as a user wrote it."""
+    def parse(cls, eps: float | str, norm: str = "linf", base: Path = Path()) -> ThreatModel:
+        """The threat model as a user wrote it. The path of a `file.py:name` starts at `base`."""
+        from robustbench_nas.plugins.threats import resolve_threat
+
         try:
             budget = parse_number(eps)
         except ValueError as error:
             raise InputError(f"eps: {error}.") from None
         if not 0 <= budget < float("inf"):
             raise InputError(f"eps must be finite and at least 0, not {eps}.")
-        name = str(norm).lower()
-        if name not in NORMS:
-            raise InputError(f"Unknown norm {norm!r}. Choose from: {', '.join(NORMS)}.")
-        if name == "linf" and budget > 1:
-            raise InputError(
-                f"eps {budget:g} is more than the whole pixel range, [0, 1]. Did you mean {budget:g}/255?"
-            )
-        return cls.model_validate({"norm": name, "eps": budget})
+        name, plugin = resolve_threat(norm, base)
+        threat = cls(norm=name, eps=budget, plugin=plugin)
+        vars(threat)["written"] = norm
+        threat.kind.check(budget)
+        return threat
+
+    @cached_property
+    def written(self) -> str:
+        """The text from which `parse` makes its kind again."""
+        return self.norm
+
+    @cached_property
+    def kind(self) -> Threat:
+        """The plugin that does the work. It loads on first use, so that reports need neither it nor torch."""
+        from robustbench_nas.plugins.threats import open_threat
+
+        return cast("Threat", open_threat(self.plugin or Component(name=self.norm)))
+
+    @property
+    def ball(self) -> Norm:
+        """Its kind, for the code that serves only the norms."""
+        return cast("Norm", self.kind)
+
+    @property
+    def for_probes(self) -> ThreatModel:
+        """The ball in which the model's own gradients are examined."""
+        return self if self.kind.order else ThreatModel(norm="linf", eps=8 / 255 * bool(self.eps))
+
+    def refuse_unless_served(self, plugin: object, what: str) -> None:
+        """Raises InputError if `plugin` lists its `threats`, and this is not among them."""
+        served = getattr(plugin, "threats", None)
+        served = (served,) if isinstance(served, str) else served
+        if served is not None and (self.plugin.name if self.plugin else self.norm) not in served:
+            raise InputError(f"{what} works in {', '.join(served)}, but not in {self.norm}.")
 
     def smoothed(self, sigma: float | str | None) -> ThreatModel:
         """The same threat to the classifier that is smoothed with `sigma`. None changes nothing."""
@@ -65,6 +103,13 @@ class ThreatModel(Frozen):
             raise InputError(f"Smoothing with sigma is for the norm l2, not {self.norm}. Set the norm to l2.")
         return self.model_copy(update={"smoothing": Smoothing(sigma=deviation)})
 
+    def __hash__(self) -> int:
+        return hash((self.norm, self.eps))
+
+    def without_paths(self) -> ThreatModel:
+        """The same threat model, as a table names it on any machine."""
+        return self.model_copy(update={"plugin": self.plugin and self.plugin.without_paths()})
+
     def __str__(self) -> str:
         return self.qualified(f"{self.norm} eps {self.budget}")
 
@@ -74,7 +119,7 @@ class ThreatModel(Frozen):
 
     def flat(self) -> dict[str, str | float]:
         """Its fields, for a line of a table."""
-        return self.model_dump(exclude={"smoothing"}) | dict(self.smoothing or ())
+        return self.model_dump(exclude={"smoothing", "plugin"}) | dict(self.smoothing or ())
 
     @property
     def budget(self) -> str:
@@ -94,22 +139,26 @@ class ThreatModel(Frozen):
 
     def size(self, delta: Tensor) -> Tensor:
         """The norm of each perturbation."""
-        return NORMS[self.norm].size(delta)
+        return self.kind.size(delta)
 
     def steepest(self, gradient: Tensor) -> Tensor:
         """The unit-norm step that gains most along `gradient`; zero where it is zero or NaN."""
-        return NORMS[self.norm].steepest(gradient.nan_to_num())
+        return self.kind.steepest(gradient.nan_to_num())
+
+    def step(self, point: Tensor, gradient: Tensor, length: float | Tensor, x: Tensor) -> Tensor:
+        """The allowed image near `x` that a step of `length` along `gradient` leads to from `point`."""
+        return self.kind.step(point, gradient.nan_to_num(), length, x, self.eps)
 
     def project(self, x_adv: Tensor, x: Tensor) -> Tensor:
         """The image nearest to `x_adv` that is in both the ball around `x` and the pixel range."""
-        return NORMS[self.norm].project(x_adv, x, self.eps)
+        return self.kind.project(x_adv, x, self.eps)
 
     def sample(self, x: Tensor, generator: ImageGenerator) -> Tensor:
-        """A random allowed image near each `x`: uniform in L-infinity, else of uniform radius."""
-        return (x + self.eps * NORMS[self.norm].sample(x, generator)).clamp(0, 1)
+        """A random allowed image near each `x`: uniform in L-infinity, and of uniform radius in L2 and L1."""
+        return self.kind.sample(x, self.eps, generator)
 
     def allows(self, x_adv: Tensor, x: Tensor) -> Tensor:
         """Whether each image is in the ball and the pixel range, up to rounding. NaN is not."""
         pixels = x_adv.flatten(1)
         in_range = (pixels.amin(1) >= -PIXEL_TOLERANCE) & (pixels.amax(1) <= 1 + PIXEL_TOLERANCE)
-        return in_range & (self.size(x_adv - x) <= self.eps + NORMS[self.norm].slack(self.eps))
+        return in_range & self.kind.allows(x_adv, x, self.eps)

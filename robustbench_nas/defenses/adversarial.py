@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from robustbench_nas.attacks.ascent import ascend, loss_and_gradient, stepped
 from robustbench_nas.attacks.losses import cross_entropy
 from robustbench_nas.attacks.randomness import ImageGenerator
-from robustbench_nas.core.threat import ThreatModel
+from robustbench_nas.core.threat import NORMS, ThreatModel
 from robustbench_nas.core.values import Count, Fraction, Positive
 from robustbench_nas.defenses.protocol import AttackMode, TwoPartLoss, attacked_in
 from robustbench_nas.defenses.starts import STARTS, Start, unclipped, uniform_start
@@ -57,6 +57,7 @@ class Standard(TwoPartLoss):
 class FGSMRandomStart(TwoPartLoss):
     """Wong et al. 2020. As in their code, the one step is taken in train mode."""
 
+    threats = NORMS
     step_ratio: Positive = 1.25
     clip_start: bool = True
     """Whether the start is clipped to [0, 1], as in their CIFAR-10 code but not in their MNIST code.
@@ -86,6 +87,7 @@ class FGSMRandomStart(TwoPartLoss):
 class NoisyFGSM(TwoPartLoss):
     """N-FGSM (de Jorge et al. 2022): noise beyond the ball, then one step that is not projected back."""
 
+    threats = NORMS
     noise_ratio: Positive = 2.0
     step_ratio: Positive = 1.0
     clip_start: bool = True

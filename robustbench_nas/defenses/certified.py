@@ -7,7 +7,7 @@ from torch.nn.functional import cross_entropy
 from robustbench_nas.attacks.randomness import ImageGenerator
 from robustbench_nas.bounds.rule import Box
 from robustbench_nas.bounds.tracing import trace_for_training
-from robustbench_nas.core.threat import ThreatModel
+from robustbench_nas.core.threat import NORMS, ThreatModel
 from robustbench_nas.core.values import Count, Fraction
 from robustbench_nas.defenses.adversarial import pgd_examples
 from robustbench_nas.defenses.protocol import attacked_in
@@ -18,7 +18,7 @@ _FIRST_WIDTH, _GROWTH = 0.15, 15
 
 def margins_of(model: nn.Module, x: Tensor, y: Tensor, threat: ThreatModel) -> Box:
     """An interval around each logit less the true class's."""
-    if threat.norm == "linf":
+    if threat.kind.order == torch.inf:
         image = Box.between((x - threat.eps).clamp(0, 1), (x + threat.eps).clamp(0, 1))
     else:  # An L1 ball lies inside the L2 ball of its radius.
         image = Box(x, torch.zeros_like(x) + threat.eps, threat.eps)
@@ -32,6 +32,7 @@ class IBP(nn.Module):
     images that cannot be proved. `l1` weighs the sum of the absolute weights, which widen the intervals.
     """
 
+    threats = NORMS
     sizes: Tensor
     """The last step's mean margin and mean radius. This step's would tie an image's loss to its batch."""
 

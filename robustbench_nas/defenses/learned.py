@@ -11,7 +11,7 @@ from robustbench_nas.attacks.learned.rnn_optimizer import RNNOptimizer
 from robustbench_nas.attacks.learned.unet_generator import UNetGenerator
 from robustbench_nas.attacks.losses import cross_entropy
 from robustbench_nas.attacks.randomness import ImageGenerator
-from robustbench_nas.core.threat import ThreatModel
+from robustbench_nas.core.threat import NORMS, ThreatModel
 from robustbench_nas.core.values import Count, NonNegative, Positive
 from robustbench_nas.defenses.protocol import AttackMode, TwoPartLoss, attacked_in
 from robustbench_nas.defenses.starts import STARTS, Start, nudged
@@ -22,6 +22,8 @@ Attacker = TypeVar("Attacker", bound=LearnedAttacker)
 
 class LearningDefense(TwoPartLoss, nn.Module, Generic[Attacker]):
     """It is a module, so that its attacker moves to the device and is checkpointed."""
+
+    threats = NORMS
 
     def __init__(
         self, attacker: Attacker, steps: int, step: float | None, lr: float, mode: AttackMode

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from robustbench_nas.attacks.losses import cross_entropy
 from robustbench_nas.attacks.randomness import ImageGenerator
-from robustbench_nas.core.threat import ThreatModel
+from robustbench_nas.core.threat import NORMS, ThreatModel
 from robustbench_nas.core.values import Count, NonNegative, Positive
 from robustbench_nas.defenses.adversarial import pgd_examples
 from robustbench_nas.defenses.protocol import AttackMode, TwoPartLoss, attacked_in
@@ -19,6 +19,7 @@ from robustbench_nas.defenses.trades import divergence
 class MART(TwoPartLoss):
     """Wang et al. 2020. `beta` is the paper's lambda."""
 
+    threats = NORMS
     steps: Count = 10
     step: Positive | None = None
     beta: NonNegative = 5.0

@@ -25,6 +25,7 @@ class Defense(Protocol):
 
     A defense that is an `nn.Module` moves to the model's device, and its state is checkpointed.
     One that sets `adversarial = False` has its best epoch chosen by clean accuracy.
+    One with `threats` serves only the kinds of threat that are named there.
     One with a `smoothing_sigma` has its checks made on the classifier that is smoothed with that noise.
     One with `wrap(model)` has the module that it returns trained, saved and judged in the model's place.
     One with `set_progress(done)` is told before each step what fraction of the training is over.

@@ -7,7 +7,6 @@ from torch import Tensor
 from torch.nn import functional
 
 from robustbench_nas.attacks.randomness import ImageGenerator
-from robustbench_nas.core.norms import NORMS
 from robustbench_nas.core.threat import ThreatModel
 
 Start = Literal["authors", "uniform", "mixed", "grey", "patches"]
@@ -19,7 +18,7 @@ _PATCH_SIDES = (2, 4)
 
 def unclipped(x: Tensor, threat: ThreatModel, generator: ImageGenerator) -> Tensor:
     """A random point of the ball, which may lie outside the pixel range."""
-    return x + threat.eps * NORMS[threat.norm].sample(x, generator)
+    return threat.kind.unclipped(x, threat.eps, generator)
 
 
 def mixed_start(x: Tensor, threat: ThreatModel, generator: ImageGenerator) -> Tensor:

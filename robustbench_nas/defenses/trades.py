@@ -10,7 +10,7 @@ from torch.nn import functional
 from robustbench_nas.attacks.ascent import ascend
 from robustbench_nas.attacks.losses import cross_entropy
 from robustbench_nas.attacks.randomness import ImageGenerator
-from robustbench_nas.core.threat import ThreatModel
+from robustbench_nas.core.threat import NORMS, ThreatModel
 from robustbench_nas.core.values import Count, NonNegative, Positive
 from robustbench_nas.defenses.protocol import AttackMode, TwoPartLoss, attacked_in
 from robustbench_nas.defenses.starts import STARTS, Start, nudged
@@ -40,6 +40,7 @@ def trades_loss(model: nn.Module, x: Tensor, x_adv: Tensor, y: Tensor, beta: flo
 class TRADES(TwoPartLoss):
     """Zhang et al. 2019."""
 
+    threats = NORMS
     steps: Count = 10
     step: Positive | None = None
     beta: NonNegative = 6.0

@@ -93,8 +93,9 @@ def outcome_of(session: Session, attack: Component, extras: Extras, found: Colum
     return StepResult(outcome, {name: found[name] for name in kept})
 
 
-def setting_warnings(attack: Attack, threat: ThreatModel) -> list[ResultWarning]:
+def setting_warnings(attack: Attack, threat: ThreatModel, name: str = "") -> list[ResultWarning]:
     """Returns an attack's warnings about its own settings. One unfit for `threat` raises InputError."""
+    threat.refuse_unless_served(attack, f"The attack {label(name)}".strip())
     if (family := getattr(attack, "family", "other")) not in _FAMILIES:
         raise PluginError(f"An attack's family is one of {', '.join(_FAMILIES)}, not {family!r}.")
     return list(attack.warnings_about(threat)) if hasattr(attack, "warnings_about") else []

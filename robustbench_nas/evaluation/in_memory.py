@@ -37,8 +37,10 @@ class InMemory:
             label(name): outside_a_grid(resolve("attacks", name), model_file) for name in request.attacks
         }
         for attack, threat in product(self._attacks.values(), request.threats):
-            setting_warnings(create("attacks", attack), threat)
+            setting_warnings(create("attacks", attack), threat, attack.name)
         self._measurements = by_table_name(resolve("measurements", text) for text in request.measurements)
+        for (name, measurement), threat in product(self._measurements.items(), request.threats):
+            threat.refuse_unless_served(create("measurements", measurement), f"The measurement {name}")
 
     def run(
         self,

@@ -15,7 +15,7 @@ from robustbench_nas.core.component import Component
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.paths import user_path
 from robustbench_nas.core.results import AttackFamily, ResultWarning
-from robustbench_nas.core.threat import ThreatModel
+from robustbench_nas.core.threat import NORMS, ThreatModel
 from robustbench_nas.core.values import Count, Positive
 from robustbench_nas.models.io.files import read_attacker, read_header
 from robustbench_nas.plugins.components import create
@@ -27,6 +27,7 @@ NO_FILE = "Say which model file holds the attacker: learned:file=model.safetenso
 class LearnedAttack:
     """`file` is the model file with the attacker. A grid fills it in, from a training with `defense`."""
 
+    threats = NORMS
     family: ClassVar[AttackFamily] = "other"
 
     def __init__(

@@ -85,7 +85,8 @@ class Setup(Frozen):
     test_eps: Number | None = None
     """The budget of the attacks that evaluate a model. By default, `eps`."""
     norm: str = "linf"
-    """The norm in which `eps` is measured: `"linf"`, `"l2"` or `"l1"`."""
+    """The kind of threat, in which `eps` is measured: `"linf"`, `"l2"`, `"l1"`, `"l0"` (a number of pixels),
+    `"patch"` (the side of a square), or a plugin."""
     test_norm: str | None = None
     """The norm of the attacks that evaluate a model. By default, `norm`."""
     test_images: Count | None = None

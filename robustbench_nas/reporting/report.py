@@ -101,6 +101,7 @@ def load_report(run: RunFolder, manifest: Manifest | None = None) -> Report:
         ),
         tables=tuple(measure_table(table, groups, results) for table in manifest.tables),
         leaderboard=rank_models(manifest, groups, results),
+        joint_leaderboard=rank_models(manifest, groups, results, jointly=True),
         details=gather_details(manifest, groups, results, run),
     )
 

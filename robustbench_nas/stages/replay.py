@@ -116,6 +116,15 @@ class Replay:
                 yield (choice := tuple(map(int, plugin.ask())))
                 plugin.tell(choice, derive_seed(0, *choice) / 2**63)
             yield tuple(map(int, plugin.recommend())), list(getattr(plugin, "scores", list)())
+        elif self.kind == "threats":
+            eps, generator = self.threat.eps if self.threat else 0, ImageGenerator(0, rows)
+            noise, sample = generator.uniform(*x.shape[1:]), plugin.sample(x, eps, generator)
+            points = [
+                sample,
+                plugin.project(noise, x, eps),
+                plugin.step(sample, noise - 0.5, eps / 2, x, eps),
+            ]
+            yield points, [plugin.allows(point, x, eps) for point in (*points, noise)]
         elif self.kind == "defenses":
             yield from self._training(plugin)
         elif callable(plugin):

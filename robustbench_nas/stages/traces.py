@@ -16,7 +16,7 @@ from robustbench_nas.stages.specs import GivenModel, Stage
 
 Traced = TypeVar("Traced", bound=Stage)
 _KIND_OF_FIELD: dict[str, Kind] = {about.singular: kind for kind, about in KINDS.items()}
-_KIND_OF_FIELD |= {"ops": "ops", "judge": "scorers", "network": "models"}
+_KIND_OF_FIELD |= {"ops": "ops", "judge": "scorers", "network": "models", "plugin": "threats"}
 
 
 class Use(NamedTuple):
@@ -36,7 +36,7 @@ def users_plugins(value: Any, field: str = "", threat: ThreatModel | None = None
     if isinstance(value, Component):
         kind = _KIND_OF_FIELD[field]
         if not is_built_in(kind, value.name) and value.name != f"<{Tensors.__name__}>":
-            yield Use(kind, value, threat if KINDS[kind].returns else None)
+            yield Use(kind, value, threat if KINDS[kind].returns or kind == "threats" else None)
     elif isinstance(value, GivenModel):
         if names_a_plugin("models", value.name):
             yield from (

@@ -108,7 +108,7 @@ class Trainer:
         check_defense(instance, defense.name, settings)
         self.threat = checked_under(instance, threat)
         state_of(instance).to(device)
-        self._eps_is_a_number = defense.is_users
+        self._eps_is_a_number = defense.is_users or threat.plugin is not None
         self.network = view.of(model)
         """The module that gives the model's logits."""
         self.steps_on_logits = not view.defense_reads_all

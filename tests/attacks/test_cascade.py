@@ -10,6 +10,7 @@ from robustbench_nas.attacks.cascade import sizing
 from robustbench_nas.attacks.cascade.attack import Cascade
 from robustbench_nas.attacks.cascade.averaging import Averaging
 from robustbench_nas.attacks.cascade.boundary import walk_boundary
+from robustbench_nas.attacks.cascade.climbing import BOLD, Climb
 from robustbench_nas.attacks.protocol import Pool
 from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.evaluation.model_under_test import ModelUnderTest, Traits
@@ -102,7 +103,7 @@ def test_the_boundary_walk_finds_the_nearest_point_of_a_half_space():
     def lead(z):
         return sign * (model(z)[:, 1] - model(z)[:, 0])
 
-    found = lead(walk_boundary(lead, x, x, L2, steps=50)) > 0
+    found = lead(walk_boundary(Climb(lead, lead, x, x, L2, None, 50, BOLD))) > 0
     possible = best_margins(model, x, y, L2) > 0
     assert (found <= possible).all()
     assert found.sum() >= 0.8 * possible.sum() > 0

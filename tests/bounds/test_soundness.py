@@ -16,8 +16,7 @@ from robustbench_nas.bounds.narrowing import foreseen, narrowed
 from robustbench_nas.bounds.propagation import Bounds
 from robustbench_nas.bounds.rule import Box
 from robustbench_nas.bounds.tracing import trace
-from robustbench_nas.core.norms import NORMS
-from robustbench_nas.core.threat import ThreatModel
+from robustbench_nas.core.threat import NORMS, ThreatModel
 from tests.bounds.networks import ACTIVATIONS, MIDDLES, MORE_ACTIVATIONS, SHAPE, Network
 from tests.bounds.random_graphs import trials
 

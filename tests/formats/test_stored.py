@@ -38,7 +38,7 @@ def test_the_grid_finds_its_stages_done(run):
 def test_every_released_plugin_resolves_to_what_its_keys_were_made_of():
     for kind, released in json.loads((STORED / "plugins.json").read_text()).items():
         if kind == "attacks":  # Its stored outcomes are computed again. No search or training depends on it.
-            released["cascade"]["version"] = "2"
+            released["cascade"]["version"] = "3"
         assert {text: resolve(kind, text).model_dump(exclude={"path"}) for text in released} == released
 
 

@@ -33,7 +33,7 @@ def test_arithmetic_and_memory_are_those_that_a_hand_count_gives(tmp_path):
         training_line(tmp_path, f'{keys}defenses = ["{name}:steps=7"]', "a100") for name in ("pgd", "trades")
     )
     forward = 2 * (64 * 500 + 500 * 10)
-    assert pgd.operations == pytest.approx(2000 * forward * (7 * 2 + 3), rel=0.05)
+    assert 1 < pgd.operations / (2000 * forward * (7 * 2 + 3)) < 1.1  # The last check comes on top.
     assert trades.memory.size - pgd.memory.size == pytest.approx(1.15 * 1000 * 4 * (64 + 500))
     assert 0 < pgd.seconds[0] < pgd.seconds[1]
 
@@ -44,7 +44,7 @@ def test_wang2023_plans_a_step_within_24_gb(tmp_path):
         **{
             f"{part}_{split}": make
             for split in ("train", "test")
-            for part, make in (("x", np.random.rand(20, 3, 32, 32)), ("y", np.arange(20) % 10))
+            for part, make in (("x", np.random.rand(520, 3, 32, 32)), ("y", np.arange(520) % 10))
         },
     )
     keys = 'recipe = "wang2023"\ndataset = "data.npz"\ntrain.held_out = 2\n'

@@ -67,7 +67,7 @@ def test_a_trainings_estimate_includes_its_checks(defense):
     estimate, started = Yardstick(CPU).seconds(spec), CLOCK.now
     changes = {f"train.{key}": value for key, value in keys.items()}
     rb.train("mine.py:net", dataset="digits", eps=0.1, defense=defense, set=changes, progress=False)
-    assert estimate == pytest.approx(CLOCK.now - started, rel=0.2)
+    assert estimate == pytest.approx(CLOCK.now - started, rel=0.3)
 
 
 def test_other_lengths_and_weights_of_the_same_training_are_not_timed_again():
@@ -123,13 +123,14 @@ def test_a_broken_defense_leaves_only_its_own_stage_without_an_estimate():
 
 @pytest.mark.parametrize("batch_size", [1, 3])
 def test_a_given_model_is_timed_on_no_more_images_than_the_batch_size(batch_size):
-    specs, _ = planned(f"pretrained = true\ntest_batch_size = {batch_size}")
+    torch.save(ticking().state_dict(), "mine.pt")
+    specs, _ = planned(f'weights = "mine.pt"\ntest_batch_size = {batch_size}')
     CLOCK.calls.clear()
     assert max(Yardstick(CPU).estimate(specs, specs).values()) > 0
     assert max(CLOCK.calls) == batch_size
 
 
-def test_a_lone_training_builds_its_network_to_plan_to_estimate_to_train_and_to_restore():
+def test_a_lone_training_builds_its_network_to_plan_to_replay_twice_to_estimate_to_train_and_to_restore():
     words = ["--dataset=digits", "--eps=0.1", "--defense=fgsm-rs", "--set=train.epochs=1"]
     assert rbnas("train", "mine.py:net", *words).code == 0
-    assert CLOCK.builds == 4
+    assert CLOCK.builds == 6

@@ -15,6 +15,7 @@ from scipy.stats import ttest_rel
 
 import robustbench_nas as rb
 from robustbench_nas.core.errors import PluginError
+from robustbench_nas.core.results import Measures
 from robustbench_nas.core.uncertainty import Sample
 from robustbench_nas.plugins.components import resolve
 from robustbench_nas.searching.loop import Search, TrialScorer, Unscored
@@ -250,7 +251,9 @@ def test_losses_under_unlike_attacks_share_no_table(tmp_path, keys, words):
 
 def test_an_epoch_that_was_not_kept_does_not_show_the_kept_ones_loss(tmp_path, monkeypatch):
     falling = count(1)
-    monkeypatch.setattr(HeldOutCheck, "accuracy", lambda *_, **__: 1 / next(falling))
+    monkeypatch.setattr(
+        HeldOutCheck, "measures", lambda *_, **__: Measures(clean=1, robust=1 / next(falling), loss=1)
+    )
     monkeypatch.setattr(Answers, "is_at_chance", False)
     train = {"epochs": 2, "epoch_images": 64, "held_out": 32, "check_steps": 1, "keep": "best"}
     top = {"models": "lenet:width=0.25", "judge_epochs": ["best", "last"], "train": train}

@@ -57,7 +57,7 @@ def test_a_training_starts_again_if_its_search_has_since_found_another_network(t
     (tmp_path / "tiny.toml").write_text(TINY_GRID)
     command = ["bench", "--grid", tmp_path / "tiny.toml", "--out", tmp_path, "--workers", 1]
     with monkeypatch.context() as patch:
-        patch.setattr("robustbench_nas.stages.kinds.training.save_model", lambda *_, **__: 1 / 0)
+        patch.setattr("robustbench_nas.stages.kinds.training.epoch_file", lambda *_, **__: 1 / 0)
         assert rbnas(*command).code == 1
     (checkpoint,) = tmp_path.glob("stages/train-*/checkpoint.pt")
     (genotype,) = tmp_path.glob("stages/search-*/genotype.json")

@@ -6,10 +6,12 @@ import pytest
 import torch
 from torch import nn
 
+from robustbench_nas.core.results import Measures
 from robustbench_nas.data.images import TensorImages
 from robustbench_nas.defenses import trades
 from robustbench_nas.training.validation.diagnosis import for_another_epoch
 from robustbench_nas.training.validation.held_out import HeldOutCheck
+from robustbench_nas.training.validation.validator import Validator
 from tests.training.helpers import codes, stop, trained
 
 LABELS = torch.arange(80) % 2
@@ -110,13 +112,11 @@ def test_a_late_collapse_is_flagged_and_the_best_weights_kept(tmp_path, monkeypa
     robust, weights = iter([0.5, 0.8, 0.1]), []
 
     def scripted(_, model, **__):
-        # Calls after the last epoch's are the last check of the kept weights.
-        if len(weights) == 3:
-            return 0.1
         weights.append(model[0].weight.detach().clone())
-        return next(robust)
+        return Measures(clean=0.9, robust=next(robust), loss=1)
 
-    monkeypatch.setattr(HeldOutCheck, "accuracy", scripted)
+    monkeypatch.setattr(HeldOutCheck, "measures", scripted)
+    monkeypatch.setattr(Validator, "review", lambda *_, **__: None)
     model, result = trained(tmp_path, "fgsm-rs", keep=keep)
     assert codes(result) == ["training-collapsed"]
     assert (result.kept_epoch, result.best_epoch) == (kept, 2)

@@ -192,7 +192,7 @@ def test_a_model_that_cannot_be_loaded_again_fails_before_its_first_epoch():
             Trainer, "run_epoch", lambda trainer, _: starts_of_epochs.append(trainer.batches.images) or 1.0
         )
         rb.train(Unsaved, dataset="digits", eps=0.1, progress=False)
-    assert starts_of_epochs == [32]
+    assert not starts_of_epochs
 
 
 def test_a_training_that_diverges_goes_back_with_half_the_rate(tmp_path, reviews, monkeypatch):

@@ -17,7 +17,7 @@ from robustbench_nas.attacks.protocol import Findings, Pool
 from robustbench_nas.attacks.randomness import ImageGenerator
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.results import AttackFamily
-from robustbench_nas.core.threat import ThreatModel
+from robustbench_nas.core.threat import NORMS, ThreatModel
 
 _SMALLEST_L2_SIDE = 5  # its L2 Square starts from five tiles a side
 # Its warnings cite a file that users don't have, and the evaluator gives the same ones.
@@ -28,6 +28,7 @@ _SILENT = logging.Logger("auto-attack", logging.CRITICAL)
 class AutoAttack:
     """The original: APGD-CE, APGD-T, FAB-T and Square, or its version for random models."""
 
+    threats = NORMS
     family: ClassVar[AttackFamily] = "suite"
     passes: ClassVar[float] = 4300
     needs_the_original: ClassVar[bool] = True

@@ -17,7 +17,7 @@ from robustbench_nas.attacks.gradient import reach_warnings
 from robustbench_nas.attacks.randomness import ImageGenerator
 from robustbench_nas.core.errors import InputError, PluginError, suggest
 from robustbench_nas.core.results import AttackFamily, ResultWarning
-from robustbench_nas.core.threat import ThreatModel
+from robustbench_nas.core.threat import NORMS, ThreatModel
 from robustbench_nas.core.values import derive_seed
 from robustbench_nas.core.warning_codes import Code
 
@@ -33,6 +33,8 @@ _MOST_TARGETS = 9  # As in AutoAttack.
 
 class Torchattacks:
     """An attack of torchattacks, such as torchattacks:PGD,steps=20. Options go to its constructor."""
+
+    threats = NORMS
 
     def __init__(self, *, name: str, **options: Any) -> None:
         catalogue = _catalogue()

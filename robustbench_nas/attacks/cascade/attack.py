@@ -10,7 +10,8 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from robustbench_nas.attacks.best_iterate import is_random
-from robustbench_nas.attacks.cascade.margins import BOLD, Gait, PoolMargins
+from robustbench_nas.attacks.cascade.climbing import BOLD, Gait
+from robustbench_nas.attacks.cascade.margins import PoolMargins
 from robustbench_nas.attacks.gradient_faults import FAULTY_FRACTION
 from robustbench_nas.attacks.protocol import Findings, Pool, Precision
 from robustbench_nas.attacks.randomness import ImageGenerator
@@ -24,6 +25,7 @@ class _Round(NamedTuple):
     steps: int
     hope: float
     """How many pairs it may try for each surviving image, beyond those that its successes earn."""
+    gait: Gait = BOLD
 
 
 @dataclass(frozen=True)
@@ -34,17 +36,20 @@ class _Search:
     restarts: _Round
     group: int
     """How many pairs a round tries at least."""
-    gait: Gait
 
 
-_QUICK = _Search((_Round(25, 0.15), _Round(60, 0.05)), _Round(20, 0.05), 8, Gait(stride=0.5, momentum=0.5))
-_THOROUGH = _Search((_Round(20, 0.5), _Round(100, 0.1)), _Round(30, 0.1), 32, BOLD)
+_CAREFUL = Gait(stride=0.5, momentum=0.5)
+_QUICK = _Search((_Round(25, 0.15, _CAREFUL), _Round(100, 0.05)), _Round(20, 0.05, _CAREFUL), 8)
+_THOROUGH = _Search((_Round(20, 0.5), _Round(100, 0.1)), _Round(30, 0.1), 32)
+_WIDE = _Search((_Round(8, 2), _Round(25, 0.6), _Round(60, 0.15)), _Round(20, 0.2), 8)
 _OPENING_STEPS = 2
-_SCREENING, _SHORT_CLIMB = _Round(3, 2), _Round(8, 0.6)
+_SCREENING, _SHORT_CLIMB = _Round(3, 2), _Round(8, 0.6, _CAREFUL)
 _SURVEY_STEPS = 5
 _BLOCK = 24  # Classes are tried in blocks of this many, for as long as a block breaks images.
 _APPROACHES = _Round(50, 0.25)
-_FEWEST_LATE, _LATE_FRACTION = 3, 0.02  # A model is rugged if long climbs break so many of its survivors.
+# A model is rugged if long climbs break so many of the images that the short ones left far from breaking.
+_FEWEST_LATE, _LATE_FRACTION = 3, 0.02
+_FAR = 0.1  # This is a fraction of what the short climbs gained on the image.
 _REFINE_QUERIES = 250
 _REFINE_FRACTION = 0.25
 _WIDENING = 8  # each image that Square breaks earns this many others a place in its next rounds
@@ -57,7 +62,7 @@ _REACH = 1.5  # times the largest gain seen
 _ROUNDS, _ROUNDS_IF_RANDOM = 10, 2
 _PATIENCE = 3
 
-_Move = Callable[[Tensor, int], None]
+_Move = Callable[[Tensor, int, Gait], None]
 """It takes so many steps with some pairs."""
 
 
@@ -83,14 +88,15 @@ class Cascade:
     def attack_pool(self, pool: Pool) -> Findings:
         if pool.threat.eps == 0:
             return Findings(pool.x)
-        margins = PoolMargins(pool)
+        margins, kind = PoolMargins(pool), pool.threat.kind
+        if not kind.is_continuous:
+            return self._search_widely(margins)
         # A random model's single gradients and Square's single passes are mostly luck.
         is_rugged = is_random(pool.model) or self._search_quickly(margins)
         pool.progress(0.4)
         blind = margins.without_gradient()
         gain = 0.0 if is_random(pool.model) else self._gain_of_square(margins)
-        # The L1 ball has so many corners that even a smooth model is rugged in it.
-        if is_rugged or len(blind) or gain > _LARGE_GAIN or pool.threat.norm == "l1":
+        if is_rugged or len(blind) or gain > _LARGE_GAIN or kind.is_rugged:
             self._by_blocks(margins, partial(self._survey, margins))
             blind = blind[margins.unbroken[blind]]
             self._climb(margins, _THOROUGH)
@@ -99,15 +105,34 @@ class Cascade:
         needs_square = is_faulty if is_random(pool.model) else len(blind) or gain > _NOTABLE_GAIN
         return self._use_square(margins, blind, is_faulty) if needs_square else Findings(margins.points)
 
+    def _search_widely(self, margins: PoolMargins) -> Findings:
+        """Gradients see too little of such a threat, so what a random search adds is no sign of masking."""
+        pool = margins.pool
+        self._open(margins)
+        self._climb(margins, _WIDE)
+        pool.progress(0.6)
+        blind = margins.without_gradient()
+        is_faulty = len(blind) > max(1, FAULTY_FRACTION * len(pool.x))
+        if queries := _SQUARE_QUERIES if is_faulty else pool.threat.kind.samples:
+            margins.search_afresh(margins.closest_images(), self._scaled(queries))
+        else:
+            margins.search_afresh(blind, self._scaled(_SQUARE_QUERIES))
+        return Findings(margins.points, gradients_useless=is_faulty)
+
+    def _open(self, margins: PoolMargins) -> None:
+        """Tries each image's likeliest wrong class, and then its most promising ones, in a few steps."""
+        margins.climb(margins.pairs_at(range(1)), self._scaled(_OPENING_STEPS, least=2), _CAREFUL)
+        self._by_blocks(margins, partial(self._screen, margins))
+
     def _search_quickly(self, margins: PoolMargins) -> bool:
         """Does what suffices for a smooth model. Returns whether the long climbs showed it to be rugged."""
         with margins.drafting():
-            margins.climb(margins.pairs_at(range(1)), self._scaled(_OPENING_STEPS, least=2), _QUICK.gait)
-            self._by_blocks(margins, partial(self._screen, margins))
-            self._round(margins, partial(margins.climb, gait=_QUICK.gait), _SHORT_CLIMB, _QUICK.group)
-        before = _left(margins)
+            self._open(margins)
+            self._round(margins, margins.climb, _SHORT_CLIMB, _QUICK.group)
+        left = _left(margins)
+        was_far = margins.scores < _FAR * (margins.clean_scores - margins.scores)
         self._climb(margins, _QUICK)
-        return before - _left(margins) >= max(_FEWEST_LATE, _LATE_FRACTION * before)
+        return int((was_far & ~margins.unbroken).sum()) >= max(_FEWEST_LATE, _LATE_FRACTION * left)
 
     @staticmethod
     def _by_blocks(margins: PoolMargins, attempt: Callable[[Tensor], None]) -> None:
@@ -125,7 +150,7 @@ class Cascade:
             pairs,
             margins.rows_of(pairs),
             score=lambda group: margins.pair_scores[group],
-            move=lambda group: margins.climb(group, self._scaled(_SCREENING.steps), _QUICK.gait),
+            move=lambda group: margins.climb(group, self._scaled(_SCREENING.steps), _CAREFUL),
             group=_QUICK.group,
             owed=int(_SCREENING.hope * _left(margins)),
         )
@@ -145,11 +170,13 @@ class Cascade:
             rounds = _ROUNDS_IF_RANDOM if is_random(margins.pool.model) else _ROUNDS
             self._repeat(margins, lambda _: self._round(margins, move, search.restarts, search.group), rounds)
 
-        if margins.pool.threat.norm == "l2":
+        kind = margins.pool.threat.kind
+        # The walk ends just across the boundary, which for a random model is no better than a toss.
+        if kind.walks_boundary and not is_random(margins.pool.model):
             self._repeat(margins, lambda _: self._round(margins, margins.approach, _APPROACHES, search.group))
-        climb(partial(margins.climb, gait=search.gait))
-        if margins.pool.threat.norm == "l1":
-            climb(partial(margins.climb, gait=Gait(spreads=True)))
+        climb(margins.climb)
+        for gait in kind.more_gaits:
+            climb(lambda pairs, steps, _, gait=gait: margins.climb(pairs, steps, gait))  # type: ignore[misc]
 
     def _round(self, margins: PoolMargins, move: _Move, budget: _Round, group: int) -> bool:
         pairs = margins.closest_pairs()
@@ -158,7 +185,7 @@ class Cascade:
             pairs,
             margins.rows_of(pairs),
             score=lambda part: margins.pair_scores[part],
-            move=lambda part: move(part, self._scaled(budget.steps)),
+            move=lambda part: move(part, self._scaled(budget.steps), budget.gait),
             group=group,
             hope=int(budget.hope * _left(margins)),
         )

@@ -7,9 +7,10 @@ ascent from inside never meets. Like DeepFool and FAB, this crosses the boundary
 import torch
 from torch import Tensor
 
-from robustbench_nas.attacks.ascent import Loss, loss_and_gradient
+from robustbench_nas.attacks.ascent import loss_and_gradient
 from robustbench_nas.attacks.best_iterate import BestIterate
-from robustbench_nas.core.norms import per_image
+from robustbench_nas.attacks.cascade.climbing import Climb
+from robustbench_nas.core.per_image import per_image
 from robustbench_nas.core.threat import ThreatModel
 
 _OVERSHOOT = 2.0
@@ -17,11 +18,12 @@ _FIRST_SHRINK, _LAST_SHRINK = 0.3, 0.1
 _NEWTON_ROUNDS = 4
 
 
-def walk_boundary(lead: Loss, x: Tensor, start: Tensor, threat: ThreatModel, *, steps: int) -> Tensor:
-    """The nearest point found where `lead` is positive, projected into the ball; else `start`."""
-    nearest, point = BestIterate(start), start
+def walk_boundary(climb: Climb) -> Tensor:
+    """The nearest point found where the loss is positive, projected into the ball; else the start."""
+    x, threat, steps = climb.x, climb.threat, climb.steps
+    nearest, point = BestIterate(climb.start), climb.start
     for index in range(steps):
-        value, gradient = loss_and_gradient(lead, point)
+        value, gradient = loss_and_gradient(climb.free_loss, point)
         gradient, across = gradient.nan_to_num(), value > 0
         nearest.offer(point, torch.where(across, -threat.size(point - x), -torch.inf))
         shrink = _FIRST_SHRINK + (_LAST_SHRINK - _FIRST_SHRINK) * index / steps

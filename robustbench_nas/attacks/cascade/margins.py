@@ -3,40 +3,25 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from robustbench_nas.attacks import square
-from robustbench_nas.attacks.ascent import Loss, ascend, loss_and_gradient, stepped
+from robustbench_nas.attacks.ascent import loss_and_gradient
 from robustbench_nas.attacks.best_iterate import BestIterate, harm, is_random, keep_highest
 from robustbench_nas.attacks.cascade.averaging import Averaging, Stepping
 from robustbench_nas.attacks.cascade.boundary import walk_boundary
+from robustbench_nas.attacks.cascade.climbing import BOLD, Climb, Gait
 from robustbench_nas.attacks.cascade.sizing import sizing_for
 from robustbench_nas.attacks.gradient_faults import gradient_faults
 from robustbench_nas.attacks.losses import margin, rivals, targeted_margin
 from robustbench_nas.attacks.protocol import Pool
 from robustbench_nas.attacks.randomness import ImageGenerator
-from robustbench_nas.attacks.sparse import spread_step
 
 _NOISE_DEVIATIONS = 2
 
-_Path = Callable[[Loss, Loss, Tensor, Tensor], Tensor]
-"""(a loss that records its points, the same loss for points outside the ball, x, start) -> the end point."""
-
-
-class Gait(NamedTuple):
-    """How a climb steps."""
-
-    stride: float = 1.0
-    """It scales every step but the first."""
-    momentum: float = 0.0
-    spreads: bool = False
-    """Whether a step in L1 moves every pixel."""
-
-
-BOLD = Gait()
+_Path = Callable[[Climb], Tensor]
 
 
 class PoolMargins:
@@ -121,7 +106,7 @@ class PoolMargins:
         rows, target, threat = self.rows_of(pairs), self.targets.flatten()[pairs], self.pool.threat
         x, y, point = self.pool.x[rows], self.pool.y[rows], self.points[rows]
         lead, gradient = loss_and_gradient(lambda at: targeted_margin(self._model(at), y, target), point)
-        best = threat.project(stepped(x, gradient, threat.eps, threat), x)
+        best = threat.step(x, gradient, threat.eps, x)
         return (lead + (gradient * (best - point)).flatten(1).sum(1)).nan_to_num(nan=-torch.inf)
 
     def climb(self, pairs: Tensor, steps: int, gait: Gait = BOLD, is_rough: bool = False) -> None:
@@ -129,43 +114,27 @@ class PoolMargins:
 
         A rough climb averages fewer passes of a random model.
         """
-        threat = self.pool.threat
+        self._follow(pairs, self.pool.threat.kind.climb, steps, gait, is_rough)
 
-        def step(index: int) -> float:
-            # The first step crosses the ball, which in L-infinity solves a linear model.
-            return threat.eps * (1 + math.cos(math.pi * index / steps)) * (gait.stride if index else 1)
-
-        def path(watched: Loss, _: Loss, x: Tensor, start: Tensor) -> Tensor:
-            return ascend(watched, x, start, threat, steps=steps, step=step, momentum=gait.momentum)
-
-        def sparse_path(watched: Loss, _: Loss, x: Tensor, point: Tensor) -> Tensor:
-            for index in range(steps):
-                gradient = loss_and_gradient(watched, point)[1]
-                if index == 0:  # In L1 a linear model is solved by a step from the image itself.
-                    point = stepped(x, gradient, threat.eps, threat)
-                elif gait.spreads:
-                    point = threat.project(spread_step(point, gradient, step(index) / threat.eps), x)
-                else:
-                    point = threat.project(stepped(point, gradient, step(index) / 2, threat), x)
-            return point
-
-        self._follow(pairs, sparse_path if threat.norm == "l1" else path, is_rough)
-
-    def approach(self, pairs: Tensor, steps: int) -> None:
+    def approach(self, pairs: Tensor, steps: int, gait: Gait) -> None:
         """A walk along each pair's decision boundary, which counts only where it ends."""
-        self._follow(
-            pairs, lambda _, lead, x, start: walk_boundary(lead, x, start, self.pool.threat, steps=steps)
-        )
+        self._follow(pairs, walk_boundary, steps, gait)
 
-    def _follow(self, pairs: Tensor, path: _Path, is_rough: bool = False) -> None:
+    def _follow(self, pairs: Tensor, path: _Path, steps: int, gait: Gait, is_rough: bool = False) -> None:
         seed, classes = self._next_generator().seed, self.targets.shape[1]
         for chosen, stepping in self._averaging.groups(self.rows_of(pairs), is_rough):
             for part in self._batches(pairs[chosen]):
                 ids = self.pool.generator.image_ids[self.rows_of(part)] * classes + part % classes
-                self._follow_batch(part, path, ImageGenerator(seed, ids), stepping)
+                self._follow_batch(part, path, steps, gait, ImageGenerator(seed, ids), stepping)
 
     def _follow_batch(
-        self, pairs: Tensor, path: _Path, generator: ImageGenerator, stepping: Stepping
+        self,
+        pairs: Tensor,
+        path: _Path,
+        steps: int,
+        gait: Gait,
+        generator: ImageGenerator,
+        stepping: Stepping,
     ) -> None:
         rows, model = self.rows_of(pairs), self._model
         x, y, target = self.pool.x[rows], self.pool.y[rows], self.targets.flatten()[pairs]
@@ -176,10 +145,13 @@ class PoolMargins:
             leads.append(lead.detach().nan_to_num(nan=-torch.inf) - self._noise)
             return lead
 
-        watched = best.watch(model, y, noted_lead)
-        start = self.pool.threat.sample(x, generator)
+        def lead(x_adv: Tensor) -> Tensor:
+            return targeted_margin(model(x_adv), y, target)
+
+        watched, threat = best.watch(model, y, noted_lead), self.pool.threat
+        start = threat.sample(x, generator)
         with stepping():
-            last = path(watched, lambda x_adv: targeted_margin(model(x_adv), y, target), x, start)
+            last = path(Climb(watched, lead, x, start, threat, generator, steps, gait))
         if is_random(model):
             leads.clear()  # The highest of many noisy values is mostly luck.
         with torch.no_grad():

@@ -1,5 +1,6 @@
 """What attacks with trained weights share: their steps, and the objective that trains them."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -7,7 +8,7 @@ from torch import Tensor, nn
 
 from robustbench_nas.attacks.ascent import Loss, loss_and_gradient
 from robustbench_nas.attacks.randomness import ImageGenerator
-from robustbench_nas.core.norms import per_image
+from robustbench_nas.core.per_image import per_image
 from robustbench_nas.core.threat import ThreatModel
 
 # Sign steps work best in L-infinity, so there the attacker sees the gradient's size only to this power.
@@ -40,7 +41,7 @@ class LearnedAttacker(nn.Module):
         for _ in range(steps):
             move, state = self(_scaled(gradient, threat), (x_adv - x) / (threat.eps + 1e-30), state)
             x_adv = threat.project(
-                x_adv + step * (move if threat.norm == "linf" else threat.steepest(move)), x
+                x_adv + step * (move if threat.kind.order == math.inf else threat.steepest(move)), x
             )
             _, gradient = loss_and_gradient(loss, x_adv)
             yield x_adv, (gradient * x_adv).sum() / len(x)
@@ -56,4 +57,6 @@ def _scaled(gradient: Tensor, threat: ThreatModel) -> Tensor:
     gradient = gradient.nan_to_num()
     relative = gradient / per_image(gradient.flatten(1).abs().amax(1).clamp_min(1e-30), gradient)
     relative = relative / per_image(relative.flatten(1).square().mean(1).sqrt().clamp_min(1e-12), gradient)
-    return relative.sign() * relative.abs() ** _LINF_COMPRESSION if threat.norm == "linf" else relative
+    return (
+        relative.sign() * relative.abs() ** _LINF_COMPRESSION if threat.kind.order == math.inf else relative
+    )

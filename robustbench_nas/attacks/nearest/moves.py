@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ from robustbench_nas.attacks.losses import rivals, targeted_margin
 from robustbench_nas.attacks.protocol import Pool
 from robustbench_nas.attacks.randomness import ImageGenerator
 from robustbench_nas.attacks.sparse import spread_step
-from robustbench_nas.core.norms import NormName, per_image
+from robustbench_nas.core.per_image import per_image
 from robustbench_nas.core.threat import ThreatModel
 
 _WIDEST_RESIZE, _NARROWEST_RESIZE = 0.3, 0.01
@@ -30,21 +30,16 @@ _TINY = 1e-12
 Start = Literal["clean", "random", "nearest"]
 
 
-class _Balls(ThreatModel):
-    """A threat model in which each image has a budget of its own."""
-
-    eps: Any
-
-
-def _balls(norm: NormName, radii: Tensor) -> ThreatModel:
-    return _Balls(norm=norm, eps=radii.view(-1, 1, 1, 1))
+def _balls(threat: ThreatModel, radii: Tensor) -> ThreatModel:
+    """Returns a threat model in which each image has a budget of its own."""
+    return threat.with_eps(radii.view(-1, 1, 1, 1))
 
 
 class PoolDistances:
     """A pair is an image and a wrong class, numbered `row * wrong classes + rank of the class`."""
 
     def __init__(self, pool: Pool, most_classes: int) -> None:
-        self.pool, self.norm = pool, pool.threat.norm
+        self.pool, self.threat = pool, pool.threat
         with torch.no_grad():
             logits = torch.cat([pool.model(x) for x in pool.x.split(pool.batch_size)])
         self.targets = rivals(logits, pool.y)[:, :most_classes]
@@ -73,8 +68,16 @@ class PoolDistances:
             point = self.points[rows] if start == "nearest" else x
             if start == "random":
                 ids = pool.generator.image_ids[rows] * classes + part % classes
-                point = _balls(self.norm, radii).sample(x, ImageGenerator(seed, ids))
-            self._descend(part, point, radii, steps, rate, spread and self.norm == "l1", start == "clean")
+                point = _balls(self.threat, radii).sample(x, ImageGenerator(seed, ids))
+            self._descend(
+                part,
+                point,
+                radii,
+                steps,
+                rate,
+                spread and self.threat.kind.order == 1,
+                start == "clean",
+            )
 
     def _descend(
         self,
@@ -98,7 +101,7 @@ class PoolDistances:
         for index in range(steps):
             is_first, fading = is_survey and not index, (1 + math.cos(math.pi * index / steps)) / 2
             value, gradient = (found.nan_to_num(0, 0, 0) for found in loss_and_gradient(lead, point))
-            balls = _balls(self.norm, radii)
+            balls = _balls(self.threat, radii)
             if spread and not is_first:
                 ahead = balls.project(spread_step(point, gradient, rate * fading), x)
             else:
@@ -142,7 +145,7 @@ class PoolDistances:
             nearest, cuts = BestIterate(x), torch.full_like(radii, _LEAST_CUT)
             radii = radii * (1 - cuts)
             for first in range(0, len(areas), _BLOCK):
-                balls, own = _balls(self.norm, radii), generator.fork(first, rows=part)
+                balls, own = _balls(self.threat, radii), generator.fork(first, rows=part)
                 block = areas[first : first + _BLOCK]
                 found = square.search(pool.model, x, y, balls.project(point, x), balls, own, block)
                 point, fooled = found.points, found.scores > 0

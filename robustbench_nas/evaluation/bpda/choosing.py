@@ -74,7 +74,7 @@ def choose_surrogates(tested: ModelUnderTest, x: Tensor, threat: ThreatModel) ->
         shown = found if option == own else _gradient(tested, option, x)
         option = replace(option, steps=shown.has_steps, bounds=shown.dies_at_bounds)
         if option != own and not shown.is_dead:
-            trials.append((_gain(tested, option, x, threat), option))
+            trials.append((_gain(tested, option, x, threat.for_probes), option))
     if not trials:
         return own
     best = max(gain for gain, _ in trials)
@@ -83,7 +83,7 @@ def choose_surrogates(tested: ModelUnderTest, x: Tensor, threat: ThreatModel) ->
         return option
     needed = _CLEARLY_BETTER_IF_RANDOM if tested.is_random else _CLEARLY_BETTER
     needed = -_AS_GOOD if found.dies_at_bounds else -_LATER_BETTER if option.selections else needed
-    own_gain = _gain(tested, own, x, threat)
+    own_gain = _gain(tested, own, x, threat.for_probes)
     return option if gain > own_gain + needed * abs(own_gain) or gain == own_gain == 0 > needed else own
 
 

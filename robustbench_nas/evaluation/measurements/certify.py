@@ -14,6 +14,7 @@ from robustbench_nas.bounds.tracing import TRACED_IMAGES, trace
 from robustbench_nas.core.errors import BrokenProofError
 from robustbench_nas.core.results import Measured, Outcome
 from robustbench_nas.core.text import counted
+from robustbench_nas.core.threat import NORMS
 from robustbench_nas.core.warning_codes import Code
 from robustbench_nas.evaluation.measurements.protocol import Finding, Job, Measurement
 from robustbench_nas.evaluation.measurements.radii import certify_smoothed
@@ -33,6 +34,7 @@ _TITLE = "Proved robust accuracy"
 class Certify(Measurement):
     """Interval bounds, and linear ones for the images that those leave open. Smoothed models get votes."""
 
+    threats = NORMS
     passes = 30
     version = "2"
 

@@ -8,8 +8,7 @@ from robustbench_nas.attacks.nearest.search import PASSES, nearest_points
 from robustbench_nas.attacks.protocol import Pool
 from robustbench_nas.attacks.randomness import ImageGenerator
 from robustbench_nas.core import figures
-from robustbench_nas.core.norms import NORMS
-from robustbench_nas.core.threat import ThreatModel
+from robustbench_nas.core.threat import NORMS, ThreatModel
 from robustbench_nas.core.values import derive_seed
 from robustbench_nas.core.warning_codes import Code
 from robustbench_nas.evaluation.batching import image_shape
@@ -19,7 +18,6 @@ from robustbench_nas.evaluation.pools import Columns, Part, by_pool
 from robustbench_nas.evaluation.probes.inspection import inspect_in
 from robustbench_nas.evaluation.session import Session
 
-_USUAL_CHANGE = {"linf": 0.03, "l2": 0.02, "l1": 0.005}  # Of each pixel, on average.
 # A point on the very boundary may fall back by rounding, or by a random model's luck.
 _STRETCHES = (1.0002, 1.002, 1.02, 1.1, 1.25, 1.5, 2.0)
 
@@ -27,6 +25,7 @@ _STRETCHES = (1.0002, 1.002, 1.02, 1.1, 1.25, 1.5, 2.0)
 class Distances(Measurement):
     """Each image's smallest perturbation, for a curve of accuracy over eps."""
 
+    threats = NORMS
     passes = PASSES
 
     def keyed(self, threat: ThreatModel) -> ThreatModel:
@@ -34,7 +33,7 @@ class Distances(Measurement):
 
     def run(self, session: Session, job: Job) -> Finding:
         threat = session.threat
-        usual = threat.size(torch.full((1, *image_shape(session.images)), _USUAL_CHANGE[threat.norm]))
+        usual = threat.size(torch.full((1, *image_shape(session.images)), threat.ball.usual_change))
         session = session.under(threat.with_eps(float(usual)))
         target, warnings = session.target_for(self)
         found = by_pool(session, partial(_in_pool, session, target), job.progress, job.saver)["distance"]
@@ -54,7 +53,7 @@ def _in_pool(session: Session, target: ModelUnderTest, part: Part, batch_size: i
     x, y = (values[rows.to(session.device)] for values in (part.x, part.y))
     generator = ImageGenerator(derive_seed(session.seed, "distances"), part.rows[rows].to(x.device))
     points, waiting = nearest_points(Pool(target, x, y, session.threat, generator, batch_size, part.progress))
-    sizes, rounding = x.new_full((len(x),), torch.inf), NORMS[session.threat.norm].slack(0) / 10
+    sizes, rounding = x.new_full((len(x),), torch.inf), session.threat.ball.slack(0) / 10
     for stretch in _STRETCHES:
         if not waiting.any():
             break

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from robustbench_nas.attacks.ascent import ascend, loss_and_gradient, stepped
+from robustbench_nas.attacks.ascent import ascend, loss_and_gradient
 from robustbench_nas.attacks.gradient import MarginPGD
 from robustbench_nas.attacks.gradient_faults import FAULTY_FRACTION, faults_of
 from robustbench_nas.attacks.losses import margin
@@ -153,7 +153,8 @@ def _batches(
 ) -> Iterator[tuple[Tensor, Tensor, ThreatModel, ImageGenerator]]:
     for part in rows.split(size):
         x, y = session.images.batch(part, session.device), session.images.labels[part].to(session.device)
-        yield x, y, session.threat, ImageGenerator(derive_seed(session.seed, "probes"), part.to(x.device))
+        generator = ImageGenerator(derive_seed(session.seed, "probes"), part.to(x.device))
+        yield x, y, session.threat.for_probes, generator
 
 
 def _has_faulty_gradients(session: Session, rows: Tensor, batch_size: int) -> bool:
@@ -220,7 +221,7 @@ def _measure(
     loss, step = partial(_margin, tested, y), threat.eps / steps
     clean_margin, gradient = loss_and_gradient(loss, x)
     zero, nan = faults_of([gradient, loss_and_gradient(loss, threat.sample(x, generator))[1]])
-    first = threat.project(stepped(x, gradient, step, threat), x)
+    first = threat.step(x, gradient, step, x)
     uphill = ascend(loss, x, first, threat, steps=steps - 1, step=step)
     with torch.no_grad():
         misled = loss(threat.project(2 * x - uphill, x)) > loss(uphill)

@@ -32,10 +32,12 @@ from robustbench_nas.plugins.components import (
     locate,
     names_a_plugin,
     resolve,
+    target_of,
     trusted,
 )
 from robustbench_nas.plugins.objects import is_object, label
 from robustbench_nas.plugins.options import PluginRef, quoted
+from robustbench_nas.plugins.registry import Kind
 from robustbench_nas.stages.specs import GivenModel
 from robustbench_nas.strategies.driver import start_strategy
 from robustbench_nas.training.step.objective import check_defense
@@ -76,9 +78,9 @@ def resolve_block(block: Block, folder: Path) -> ResolvedBlock:
         block=block,
         folder=folder,
         dataset=resolve_dataset(block.dataset, folder),
-        threat=ThreatModel.parse(block.eps, block.norm),
+        threat=ThreatModel.parse(block.eps, block.norm, folder),
         test_threat=ThreatModel.parse(
-            block.eps if block.test_eps is None else block.test_eps, block.test_norm or block.norm
+            block.eps if block.test_eps is None else block.test_eps, block.test_norm or block.norm, folder
         ).smoothed(block.sigma),
         strategies={label(name): plugin("strategies", name) for name in block.strategies},
         search=resolve_search(block, block.search, folder) if block.strategies else None,
@@ -101,7 +103,8 @@ def resolve_block(block: Block, folder: Path) -> ResolvedBlock:
         raise InputError("A model that comes with weights has no copy. Name a model in transfer_from.")
     # Some options can only be judged by the plugin itself.
     for attack in resolved.attacks.values():
-        setting_warnings(create("attacks", attack), resolved.test_threat)
+        setting_warnings(create("attacks", attack), resolved.test_threat, attack.name)
+    _check_threats(resolved)
     for strategy in resolved.strategies.values():
         start_strategy(strategy, [2], block.search.trials, 0)
     if block.train.label_smoothing or block.train.mixes_images or block.train.awp_from is not None:
@@ -149,6 +152,18 @@ def space_of(network: object) -> Component | None:
         else locate("spaces", space.name)[0]
     )
     return today.model_copy(update={"options": space.options})
+
+
+def _check_threats(resolved: ResolvedBlock) -> None:
+    uses: list[tuple[Kind, str, Component, ThreatModel]] = [
+        ("measurements", "measurement", one, resolved.test_threat) for one in resolved.measurements.values()
+    ]
+    if not resolved.block.is_given:
+        uses += [("defenses", "defense", one, resolved.threat) for one in resolved.defenses.values()]
+    if resolved.search:
+        uses.append(("defenses", "search.defense", resolved.search.defense, resolved.threat))
+    for kind, role, plugin, threat in uses:
+        threat.refuse_unless_served(target_of(kind, plugin), f"The {role} {label(plugin.name)}")
 
 
 def _check_combination(block: Block) -> None:

@@ -38,7 +38,7 @@ def resolve_defense(block: Block, folder: Path, name: str) -> Component:
         return defense
     written = PluginRef.parse(block.aliases.defenses.get(name, name)).options
     known = defense.options.keys() | LEFT_OUT_OPTIONS.get(("defenses", defense.name), {})
-    threat = ThreatModel.parse(block.eps, block.norm)
+    threat = ThreatModel.parse(block.eps, block.norm, folder)
     suited = attack_options(threat, defense.options.get("steps", 1)) if block.chooses else {}
     if "sigma" in known:
         suited |= {"sigma": block.sigma or block.eps / 2 or defense.options["sigma"]}

@@ -100,7 +100,7 @@ class RowPlanner:
             strategy=strategy,
             dataset=self.dataset.info.name,
             test_set=self.test.fingerprint,
-            threat=self.resolved.test_threat,
+            threat=self.resolved.test_threat.without_paths(),
             training_eps=None if self.resolved.test_threat == self.resolved.threat else self.block.eps,
             sweep=self.point,
             transfer_source=label(self.block.transfer_from) if self.block.has_black_box else None,

@@ -5,10 +5,10 @@ from itertools import islice, product
 from robustbench_nas.core.text import counted
 from robustbench_nas.reporting.details.evaluated import EvaluatedRow, once
 from robustbench_nas.reporting.details.table import DetailRow, DetailTable, Quantity
+from robustbench_nas.reporting.results.leaderboard import MOST_COMBINATIONS
 from robustbench_nas.reporting.results.statistic import distinct
 
 _ALL = "All norms"
-_MOST_COMBINATIONS = 12
 
 
 def norm_table(rows: list[EvaluatedRow]) -> DetailTable:
@@ -20,7 +20,7 @@ def norm_table(rows: list[EvaluatedRow]) -> DetailTable:
         _row(combination)
         for by_norm in by_model.values()
         if len(by_norm) > 1
-        for combination in islice(product(*by_norm.values()), _MOST_COMBINATIONS)
+        for combination in islice(product(*by_norm.values()), MOST_COMBINATIONS)
     ]
     norms = dict.fromkeys(title for row in found for title in row.values if title != _ALL)
     return DetailTable(

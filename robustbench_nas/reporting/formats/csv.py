@@ -61,11 +61,11 @@ def leaderboard_csv(report: RunResults) -> str:
             "warnings": joined_warnings(row.warnings),
             **about,
         }
-        for ranking in report.leaderboard
+        for ranking in report.rankings
         for row in ranking.rows
     )
     names = [name for column in leaderboard.columns_of(report) for name in column.field_names]
-    setting = _setting_names(ranking.setting for ranking in report.leaderboard)
+    setting = _setting_names(ranking.setting for ranking in report.rankings)
     return csv_text([*setting, *names, "attacks", "warnings", *_RUN], lines)
 
 
@@ -78,7 +78,9 @@ def _setting_names(settings: Iterable[Setting]) -> list[str]:
 
 
 def _setting(setting: Setting) -> Fields:
-    return {"dataset": setting.dataset, "images": setting.images, **setting.threat.flat()}
+    own: Fields = {"dataset": setting.dataset, "images": setting.images, **setting.threat.flat()}
+    # A filter on one norm must not take a joint ranking for that norm's.
+    return {**own, "norm": setting.threats, "eps": None} if setting.also else own
 
 
 def about_run(run: RunInfo) -> Fields:

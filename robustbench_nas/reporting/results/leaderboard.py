@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from itertools import islice, product
 
 from pydantic import Field
 
@@ -14,6 +15,8 @@ from robustbench_nas.core.verdict import unreliable
 from robustbench_nas.reporting.results.model_groups import ModelGroup, ModelGroups, Setting
 from robustbench_nas.reporting.results.stage_results import StageResults
 from robustbench_nas.reporting.results.statistic import Missing, Statistic, distinct
+
+MOST_COMBINATIONS = 12
 
 
 class LeaderboardRow(Frozen):
@@ -58,18 +61,36 @@ class Ranking(Frozen):
         ]
 
 
-def rank_models(manifest: Manifest, groups: ModelGroups, results: StageResults) -> tuple[Ranking, ...]:
+def rank_models(
+    manifest: Manifest, groups: ModelGroups, results: StageResults, *, jointly: bool = False
+) -> tuple[Ranking, ...]:
+    """Gives a ranking for each setting, or `jointly` for the worst case over several kinds of threat."""
     tables: dict[str, dict[str, None]] = {}
     for table in manifest.tables:
         for run in (run for row in table.rows for run in row.runs):
             tables.setdefault(run.model, {})[table.name] = None
     rankings = []
-    for group, rows in groups.split(row for table in manifest.tables for row in _told_apart(table.rows)):
+    split = groups.split(row for table in manifest.tables for row in _told_apart(table.rows))
+    for group, rows in _joined(split) if jointly else split:
         entries = [_unranked_row(row, group, results, tables) for row in _listed_once(rows)]
         ranked = _rank([(entry, sample) for entry, sample in entries if sample and not entry.unreliable])
         unranked = [entry for entry, sample in entries if entry.unreliable or not sample]
         rankings.append(Ranking(setting=group.setting, rows=(*ranked, *unranked)))
     return tuple(rankings)
+
+
+def _joined(split: list[tuple[ModelGroup, list[Row]]]) -> Iterator[tuple[ModelGroup, list[Row]]]:
+    """Takes one budget of each kind of threat. A ranking needs two models that faced all of them."""
+    by_images: dict[str, dict[str, list[tuple[ModelGroup, list[Row]]]]] = {}
+    for group, rows in split:
+        if not (threat := group.setting.threat).smoothing:
+            by_images.setdefault(group.setting.test_set, {}).setdefault(threat.norm, []).append((group, rows))
+    for by_kind in by_images.values():
+        for (first, rows), *others in islice(product(*by_kind.values()), MOST_COMBINATIONS):
+            joint = first.joined([group for group, _ in others]) if others else None
+            faced = [row for row in rows if joint and all(run.model in joint.models for run in row.runs)]
+            if joint and len(_listed_once(faced)) > 1:
+                yield joint, faced
 
 
 def _listed_once(rows: Sequence[Row]) -> list[Row]:
@@ -136,7 +157,7 @@ def _unranked_row(
         ),
     )
     faced = [{one.attack for one in results.outcomes(keys) if one.family == "suite"} for keys in masks]
-    if sample and not entry.unreliable and all(faced):
+    if sample and not (entry.unreliable or group.setting.also) and all(faced):
         is_standard = len(faced) == 1 and AUTOATTACK in faced[0]
         place = placing(
             group.images, group.setting.threat, sample.mean, sample.interval(), is_standard=is_standard

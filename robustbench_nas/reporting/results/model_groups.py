@@ -1,7 +1,10 @@
 """Each model's stages, gathered from all tables and grouped with those it can be compared with."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from copy import copy
+from dataclasses import dataclass, field, replace
+
+from pydantic import Field
 
 from robustbench_nas.core.manifest import CERTIFY, ImageSet, Manifest, Row
 from robustbench_nas.core.results import ResultWarning
@@ -28,6 +31,12 @@ class Setting(Frozen):
     threat: ThreatModel
     images: int | None
     """How many test images there are, or None until an evaluation is done."""
+    also: tuple[ThreatModel, ...] = Field((), exclude_if=lambda threats: not threats)
+    """Further threat models, under all of which an image must survive too."""
+
+    @property
+    def threats(self) -> str:
+        return " and ".join(map(str, (self.threat, *self.also)))
 
 
 @dataclass
@@ -60,7 +69,7 @@ class ModelGroup:
                 model.attacks.setdefault(key, column)
             model.proof = model.proof or run.measurements.get(CERTIFY)
             model.earlier |= dict.fromkeys(results.done(run.earlier))
-        self._warnings = {key: _model_warnings(model, results) for key, model in self.models.items()}
+        self.warnings_by_model = {key: _model_warnings(model, results) for key, model in self.models.items()}
         done = results.outcomes(key for model in self.models.values() for key in model.outcomes)
         self.setting = Setting(
             dataset=rows[0].dataset,
@@ -69,12 +78,29 @@ class ModelGroup:
             images=done[0].images if done else None,
         )
 
+    def joined(self, others: Sequence["ModelGroup"]) -> "ModelGroup":
+        """Returns the group of the models that were attacked in all these settings."""
+        groups, joint = (self, *others), copy(self)
+        joint.setting = self.setting.model_copy(update={"also": tuple(one.setting.threat for one in others)})
+        joint.models, joint.warnings_by_model = {}, {}
+        for key, model in self.models.items():
+            if all(key in group.models and group.models[key].attacks for group in groups):
+                attacks = {
+                    stage: f"{name} ({group.setting.threat.norm})"
+                    for group in groups
+                    for stage, name in group.models[key].attacks.items()
+                }
+                earlier = {stage: None for group in groups for stage in group.models[key].earlier}
+                joint.models[key] = replace(model, attacks=attacks, earlier=earlier, proof=None)
+                joint.warnings_by_model[key] = [one for group in groups for one in group.model_warnings(key)]
+        return joint
+
     def model_warnings(self, key: str) -> tuple[ResultWarning, ...]:
-        return tuple(self._warnings[key])
+        return tuple(self.warnings_by_model[key])
 
     def warnings(self, row: Row) -> tuple[ResultWarning, ...]:
         """Returns the warnings about the row's models, as opposed to those about one attack on them."""
-        return distinct(warning for run in row.runs for warning in self._warnings[run.model])
+        return distinct(warning for run in row.runs for warning in self.warnings_by_model[run.model])
 
 
 def _model_warnings(model: ModelStages, results: StageResults) -> list[ResultWarning]:

@@ -37,7 +37,13 @@ class RunResults(Frozen):
     run: RunInfo
     tables: tuple[TableResult, ...]
     leaderboard: tuple[Ranking, ...]
+    joint_leaderboard: tuple[Ranking, ...] = Field((), exclude_if=lambda rankings: not rankings)
+    """Rankings by the worst case per image over several kinds of threat."""
     details: tuple[DetailTable, ...] = ()
+
+    @property
+    def rankings(self) -> tuple[Ranking, ...]:
+        return (*self.leaderboard, *self.joint_leaderboard)
 
     def to_json(self) -> str:
         return self.model_dump_json(indent=1) + "\n"
@@ -47,4 +53,4 @@ class RunResults(Frozen):
 
     def table_json(self, table: TableResult) -> str:
         alone = self.model_copy(update={"tables": (table,)})
-        return alone.model_dump_json(indent=1, exclude={"leaderboard", "details"}) + "\n"
+        return alone.model_dump_json(indent=1, exclude={"leaderboard", "joint_leaderboard", "details"}) + "\n"

@@ -68,7 +68,7 @@ _ROBUSTBENCH: Column[LeaderboardRow] = Column(
 
 
 def columns_of(report: RunResults) -> list[Column[LeaderboardRow]]:
-    rows = [row for ranking in report.leaderboard for row in ranking.rows]
+    rows = [row for ranking in report.rankings for row in ranking.rows]
     optional = (
         (_PROVED, any(row.certified for row in rows)),
         (_ROBUSTBENCH, any(row.robustbench for row in rows)),
@@ -88,11 +88,11 @@ def _placing_notes(rankings: Iterable[Ranking]) -> Iterator[str]:
 
 def leaderboard_table(report: RunResults) -> TextTable:
     legend = Legend()
-    sections = [_section(ranking, legend, columns_of(report)) for ranking in report.leaderboard]
+    sections = [_section(ranking, legend, columns_of(report)) for ranking in report.rankings]
     notes = [
-        *_method_notes(report.leaderboard),
+        *_method_notes(report.rankings),
         *_rank_notes(sections),
-        *dict.fromkeys(_placing_notes(report.leaderboard)),
+        *dict.fromkeys(_placing_notes(report.rankings)),
         *legend.notes(),
     ]
     headers = [column.header for column in columns_of(report)]
@@ -103,20 +103,20 @@ def leaderboard_table(report: RunResults) -> TextTable:
 
 def leaderboard_top(report: RunResults, most_rows: int, most_rankings: int) -> TextTable:
     """Shows the top of the longest rankings, and names the warnings and gaps of all rows in brief."""
-    longest = sorted(report.leaderboard, key=lambda ranking: -len(ranking.rows))[:most_rankings]
+    longest = sorted(report.rankings, key=lambda ranking: -len(ranking.rows))[:most_rankings]
     lines_of: dict[Setting, int] = {}
     for ranking in reversed(longest):  # A short ranking leaves its spare lines to the longer ones.
         even = (most_rows - sum(lines_of.values())) // (len(longest) - len(lines_of))
         lines_of[ranking.setting] = min(len(ranking.rows), even)
     legend, sections = Legend(), []
-    for ranking in (ranking for ranking in report.leaderboard if ranking.setting in lines_of):
+    for ranking in (ranking for ranking in report.rankings if ranking.setting in lines_of):
         section, lines = _section(ranking, legend, columns_of(report)), lines_of[ranking.setting]
         cut = f"; the top {lines} of {len(ranking.rows):,} rows" * (len(ranking.rows) > lines)
         sections.append(Section(section.heading + cut, section.rows[:lines]))
     notes = ["Accuracy in percent; the worst case is per image, and an upper bound.", *_rank_notes(sections)]
     notes += dict.fromkeys(_placing_notes(longest))
-    alerts = list(_brief_alerts(report.leaderboard, legend))
-    if left_out := len(report.leaderboard) - len(longest):
+    alerts = list(_brief_alerts(report.rankings, legend))
+    if left_out := len(report.rankings) - len(longest):
         notes.append(f"Not shown: {counted(left_out, 'more ranking')}.")
     headers = [column.header for column in columns_of(report)]
     return TextTable("Leaderboard", headers, sections, report.run.reduced, alerts, notes + legend.notes())
@@ -154,7 +154,7 @@ def _method_notes(rankings: tuple[Ranking, ...]) -> Iterator[str]:
         yield PROVED_NOTE
     for ranking in rankings:
         if attacks := _attacks_faced(ranking):
-            yield f"Attacks on {ranking.setting.dataset}, {ranking.setting.threat}: {attacks}."
+            yield f"Attacks on {ranking.setting.dataset}, {ranking.setting.threats}: {attacks}."
     seeds = sorted({entry.worst_case.seeds for ranking in rankings for entry in ranking.rows} - {0})
     if seeds == [1]:
         yield "One seed: intervals and ties allow for the test images, but not for luck in training."

@@ -18,7 +18,7 @@ _LONGEST_FAILURE = 200
 def heading(setting: Setting, *, with_eps: bool = True) -> str:
     images = f", {counted(setting.images, 'test image')}" if setting.images else ""
     threat = setting.threat
-    return f"{setting.dataset}, {threat if with_eps else threat.qualified(threat.norm)}{images}"
+    return f"{setting.dataset}, {setting.threats if with_eps else threat.qualified(threat.norm)}{images}"
 
 
 def percent_decimals(setting: Setting) -> int:

@@ -90,7 +90,9 @@ def _in_version_1(value: Any, plugins: list[Component]) -> Any:
         return tuple(_in_version_1(item, plugins) for item in value)
     if isinstance(value, Component):
         plugins.append(value)
-    elif isinstance(value, BaseModel):
+        # A candidate that the earlier cascade ranked is not worth training again.
+        return value.model_copy(update={"version": "2"}) if value.name == "cascade" else value
+    if isinstance(value, BaseModel):
         fields = {
             name: _in_version_1(getattr(value, name), [] if name == "data" else plugins)
             for name in type(value).model_fields

@@ -15,7 +15,6 @@ from robustbench_nas.training.settings import LoopSettings, TrainSettings
 
 Keys = dict[str, Any]
 
-_LARGE_EPS = 0.05
 _EPOCHS, _FEWEST_EPOCHS, _MOST_EPOCHS = 30, 3, 100
 _FEWEST_IMAGES, _MOST_IMAGES = 40_000, 1_500_000
 _DEEP = 8  # With more layers than this and no norm, a network depends on the scale of its weights.
@@ -26,7 +25,7 @@ _ADAMS_RATE = 0.005
 
 def is_large(threat: ThreatModel) -> bool:
     """Whether the ball is so wide that a network can learn to tell a training attack's images from others."""
-    return threat.norm == "linf" and threat.eps >= _LARGE_EPS
+    return threat.kind.is_large(threat.eps)
 
 
 def attack_options(threat: ThreatModel, steps: int) -> Keys:

@@ -20,13 +20,13 @@ class Weights(TypedDict):
 class History:
     adversarial: bool
     """Whether accuracy under PGD decides which epoch is best. If not, clean accuracy does."""
-    smoothed: bool = False
-    """Whether the estimate of the certified accuracy decides instead."""
     epochs: list[Epoch] = field(default_factory=list)
     at_chance: list[int] = field(default_factory=list)
     """The epochs that only guess. One answer for all images is robust, so these must not pass for good."""
     best_weights: Weights | None = None
     warnings: list[ResultWarning] = field(default_factory=list)
+    smoothed: bool = False
+    """Whether the estimate of the certified accuracy decides which epoch is best."""
 
     @property
     def best(self) -> int:

@@ -1,6 +1,7 @@
 """How much a training checks. The checks follow these amounts, and the training's cost counts them."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Iterator
 
 from robustbench_nas.attacks.cascade.attack import Cascade
@@ -26,8 +27,11 @@ def checked_images(settings: TrainSettings, held_out: int, epoch_images: int) ->
 
 def is_attacked_after(number: int, settings: TrainSettings, checked: int, epoch_images: int) -> bool:
     """Says whether that epoch has such a check. Very short epochs take turns, and the last always has one."""
-    stride = checked * _TRAINED_FOR_EACH_CHECKED // epoch_images if _only_watches(settings) else 1
-    return (settings.epochs - number) % max(1, stride) == 0
+    return (settings.epochs - number) % _epochs_between_checks(settings, checked, epoch_images) == 0
+
+
+def _epochs_between_checks(settings: TrainSettings, checked: int, epoch_images: int) -> int:
+    return max(1, checked * _TRAINED_FOR_EACH_CHECKED // epoch_images) if _only_watches(settings) else 1
 
 
 def _only_watches(settings: TrainSettings) -> bool:
@@ -51,15 +55,14 @@ def checking_passes(
 ) -> Iterator[tuple[int, float]]:
     """Yields each check's images, and the gradient passes for one of them, if the training goes well."""
     epochs, checked = settings.epochs, checked_images(settings, held_out, epoch_images)
-    numbers = range(1, epochs + 1)
-    attacked = {number for number in numbers if is_attacked_after(number, settings, checked, epoch_images)}
-    with_whole_eps = [number for number in numbers if settings.eps_fraction(number / epochs) == 1]
-    steps = settings.check_steps + 0.8
-    yield checked, 0.4 * epochs + len(attacked) * (steps + SMALL_STEPS * (settings.check == "thorough"))
+    rising = bisect_left(range(1, epochs + 1), 1.0, key=lambda number: settings.eps_fraction(number / epochs))
+    stride, steps = _epochs_between_checks(settings, checked, epoch_images), settings.check_steps + 0.8
+    checks = math.ceil(epochs / stride)
+    yield checked, 0.4 * epochs + checks * (steps + SMALL_STEPS * (settings.check == "thorough"))
     if getattr(defense, "mode", None) == "eval":
-        yield min(checked, 2 * settings.batch_size), len(attacked.intersection(with_whole_eps)) * steps
+        yield min(checked, 2 * settings.batch_size), math.ceil((epochs - rising) / stride) * steps
     stride = epochs_between_reviews(epochs, epoch_images)
-    earlier = settings.recover * sum(number % stride == 0 for number in with_whole_eps[:-1])
+    earlier = settings.recover * max(0, (epochs - 1) // stride - rising // stride)
     yield min(CLASSIFIED, held_out or CLASSIFIED), 0.4 * (earlier + 1)
     if is_adversarial(defense):
         own = count if isinstance(count := getattr(defense, "steps", 1), int) else 1

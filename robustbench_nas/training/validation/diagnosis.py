@@ -77,7 +77,8 @@ def overfitting(review: Review, threat: ThreatModel, to_beat: float = 0.0) -> st
 
     Such a gap often closes by itself. Unless it is vast, it passes while the strong result is over `to_beat`.
     """
-    if (found := review.robustness) is None:
+    # Under a threat that gradients see little of, PGD is far weaker than the cascade on any network.
+    if (found := review.robustness) is None or not threat.kind.is_continuous:
         return None
     weak = max(found.own, found.quick)
     # Under a small eps, the gap closes for as long as the weak attack still hurts.
@@ -119,7 +120,7 @@ def of_the_kept_weights(review: Review, threat: ThreatModel, *, is_short: bool) 
             "near chance. Train for longer, or raise eps_warmup."
         )
         return [Code.TRAINING_NEAR_CHANCE(message)]
-    if found and found.quick - found.strong > ALARMING_GAP:
+    if found and threat.kind.is_continuous and found.quick - found.strong > ALARMING_GAP:
         message = (
             f"Catastrophic overfitting: the kept weights have {found.quick:.1%} under {PGD_STEPS} PGD steps, "
             f"but {found.strong:.1%} under stronger attacks. The network learned to beat large steps alone. "
