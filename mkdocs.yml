@@ -21,6 +21,7 @@ nav:
   - How to:
       - docs/evaluating.md
       - docs/inputs.md
+      - docs/threats.md
       - docs/analysis.md
       - docs/certifying.md
       - docs/training.md

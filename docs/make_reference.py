@@ -130,10 +130,22 @@ def _fields(owner: type) -> Iterator[tuple[str, str]]:
             yield ast.unparse(node.target), " ".join(text.split())
 
 
+_SHOWN = {
+    rb.Threat: ["sample", "project", "step", "allows", "check"],
+    rb.ThreatModel: [
+        *("parse", "smoothed", "budget", "with_eps", "default_step"),
+        *("size", "steepest", "step", "project", "sample", "allows"),
+    ],
+}
+"""These classes have further methods, which only rbnas calls."""
+
+
 def _methods(owner: type) -> Iterator[tuple[str, str]]:
     """The public methods and properties that a class itself defines, each with its docstring's prose."""
     for name, member in vars(owner).items():
-        if name.startswith("_") or not (inspect.isroutine(member) or isinstance(member, property)):
+        if name not in _SHOWN.get(owner, [name]) or name.startswith("_"):
+            continue
+        if not (inspect.isroutine(member) or isinstance(member, property)):
             continue
         if isinstance(member, property):
             spelling = name
@@ -155,6 +167,7 @@ def python() -> str:
     members = {
         "Evaluation": ("Field", _fields),
         "Report": ("Method", _methods),
+        "Threat": ("Method", _methods),
         "ThreatModel": ("Method or property", _methods),
     }
     for name in sorted(rb.__all__, key=lambda name: (name[0].isupper(), name)):

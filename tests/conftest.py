@@ -6,6 +6,9 @@ import torch
 from hypothesis import settings
 
 from robustbench_nas.plugins.registry import available
+from robustbench_nas.reporting.plots import gallery
+
+DRAW_PLOTS = gallery.draw_plots
 
 settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
@@ -13,6 +16,8 @@ torch.set_num_threads(1)
 
 
 def pytest_runtest_setup(item):
+    is_looked_at = item.get_closest_marker("figures") or item.get_closest_marker("slow")
+    gallery.draw_plots = DRAW_PLOTS if is_looked_at else lambda *_: []
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
 

@@ -14,13 +14,14 @@ from tests.attacks.linear import linear_problem
 
 
 @pytest.mark.slow  # meta kernels take seconds to import
-@pytest.mark.parametrize("norm", ["linf", "l2"])
-def test_no_step_reads_a_value_back(norm):
+@pytest.mark.parametrize(("norm", "eps"), [("linf", 0.1), ("l2", 0.1), ("l0", 2), ("patch", 2)])
+def test_no_step_reads_a_value_back(norm, eps):
     model, x, y = (item.to("meta") for item in linear_problem(3, count=2))
-    threat, generator = ThreatModel.parse(0.1, norm), ImageGenerator(0, torch.arange(2, device="meta"))
+    threat, generator = ThreatModel.parse(eps, norm), ImageGenerator(0, torch.arange(2, device="meta"))
     best = BestIterate(x)
     loss = best.watch(model, y, log_odds)
-    auto_ascend(loss, x, threat, generator, steps=2)
+    if threat.kind.order:
+        auto_ascend(loss, x, threat, generator, steps=2)
     ends = [
         best.points,
         ascend(loss, x, x, threat, steps=2, step=0.1, momentum=1.0),

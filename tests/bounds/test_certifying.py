@@ -109,6 +109,7 @@ tables.cross.layout = "cross"
 
 
 @pytest.mark.slow
+@pytest.mark.figures
 def test_certified_training_proves_far_more_and_the_report_shows_the_brackets(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("grid.toml").write_text(GRID)

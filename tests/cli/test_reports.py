@@ -3,6 +3,7 @@ import os
 import subprocess
 import sys
 
+import pytest
 import typer
 from typer.testing import CliRunner
 
@@ -28,6 +29,7 @@ def test_a_folder_without_a_run_is_bad_input(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.figures
 def test_report_gives_the_same_bytes_in_any_process_and_imports_no_torch(tmp_path):
     paper_like(tmp_path, seeds=2).save()
     script = (

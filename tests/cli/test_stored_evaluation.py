@@ -74,6 +74,7 @@ def test_a_stored_evaluation_is_the_direct_one_and_is_not_computed_twice(problem
     assert f"{100 * direct['robust_accuracy']:.1f}" in rbnas("leaderboard", "run").out
 
 
+@pytest.mark.figures
 def test_checkpoints_budgets_and_norms_go_in_one_command(problem):
     model, x, y = problem
     flags = ("--weights", "b.pth", "--label", "A", "--label", "B", "--eps", 0.04, "--eps", "l1:0.6")
@@ -201,6 +202,7 @@ def means(row):
     return {title: value["mean"] for title, value in row["values"].items()}
 
 
+@pytest.mark.figures
 def test_compare_attacks_counts_passes_shares_and_lone_successes(problem):
     model, x, y = problem
     Path("mine.py").write_text(ATTACKS)

@@ -6,6 +6,8 @@ import pytest
 from robustbench_nas.store.run_folder import RunFolder
 from tests.command import rbnas
 
+pytestmark = pytest.mark.figures
+
 GRID = """\
 dataset = "digits"
 eps = 0.1

@@ -18,6 +18,7 @@ pytestmark = pytest.mark.slow
 # Each plugin gets those of these options that it has.
 CHEAP = {"steps": 2, "queries": 5, "targets": 1, "effort": 0.05}
 CHEAP |= {"channels": 2, "cells": 3, "depth": 10, "width": 0.1}
+SPARSE = '"cascade:effort=0.1", "square:queries=3"'
 OWN_OPTIONS = {
     "l2lda": ["steps=2,width=4"],
     "learned": [],  # It has a row of its own, because it trains an attacker.
@@ -103,6 +104,8 @@ train = {{ optimizer = "adam", lr = 0.02, batch_size = 64, epoch_images = 1280 }
 rows.learned = {{ label = "learned", attacks = ["learned:defense=rnn-adv,steps=2"], train.epoch_images = 64 }}
 rows.linf.attacks = {every("attacks")}
 rows.l2 = {{ label = "l2", norm = "l2", eps = 0.2, attacks = ["cascade:effort=0.05", "fgsm (black-box)"] }}
+rows.l0 = {{ label = "l0", norm = "l0", eps = 1, attacks = [{SPARSE}] }}
+rows.patch = {{ label = "patch", norm = "patch", eps = 1, attacks = [{SPARSE}] }}
 rows.smoothed = {{ norm = "l2", eps = 0.05, sigma = 0.1, defenses = ["gaussian"], attacks = ["fgsm"] }}
 """
 

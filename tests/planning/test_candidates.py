@@ -25,9 +25,8 @@ GRID = {
 
 
 @pytest.fixture(scope="module", autouse=True)
-def no_figures():
+def no_estimate():
     with pytest.MonkeyPatch.context() as patches:
-        patches.setattr("robustbench_nas.reporting.plots.gallery.draw_plots", lambda *_: [])
         patches.setattr("robustbench_nas.api.runs.Run.estimate", lambda *_: 0)
         yield
 

@@ -143,6 +143,7 @@ def test_unequal_classes_get_balanced_accuracy_and_go_by_their_names(tmp_path):
     assert "Balanced worst" in run.files()["main.md"]
 
 
+@pytest.mark.figures
 def test_each_table_has_a_figure_of_all_its_trainings_and_of_failed_ones(tmp_path):
     run = FakeRun(tmp_path)
     trained = ModelResult(parameters=1, epochs=[Epoch(loss=1, clean=None, robust=None, logged={"mine": 2})])
@@ -192,6 +193,7 @@ def test_the_intervals_of_effects_hold_the_truth_despite_a_trend():
     assert len(covered) == 160 and np.mean(covered) > 0.9 and np.mean(clear) > 0.4
 
 
+@pytest.mark.figures
 def test_a_search_shows_what_it_found_and_names_an_installed_op_that_it_lacks(tmp_path, install_plugin):
     install_plugin("one_op", "from robustbench_nas.ops.basic import skip", ops={"mine": "skip"})
     keys = [

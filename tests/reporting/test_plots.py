@@ -7,6 +7,8 @@ from robustbench_nas.reporting.plots.accuracy import sweep_curves
 from robustbench_nas.reporting.plots.progress import options_in_play
 from tests.reporting.runs import GENOTYPE, span
 
+pytestmark = pytest.mark.figures
+
 TRIALS = [Trial(choice=choice, reward=0.5) for choice in [(0, 1), (1, 2), (1, 3), (1, 3)]]
 SEARCH = SearchResult(genotype=GENOTYPE, ops=["skip", "$op"], trials=TRIALS, distinct_networks=3)
 MODEL = ModelResult(parameters=5, epochs=[Epoch(loss=1, clean=0.5, robust=0.2)] * 2, kept_epoch=2)
