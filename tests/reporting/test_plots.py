@@ -1,6 +1,8 @@
 import re
 from xml.etree import ElementTree
 
+import pytest
+
 from robustbench_nas.core.manifest import SweepPoint
 from robustbench_nas.core.results import Epoch, ModelResult, ResultWarning, SearchResult, Trial
 from robustbench_nas.reporting.plots.accuracy import sweep_curves
