@@ -2,9 +2,9 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -27,7 +27,9 @@ from robustbench_nas.execution.options import (
 from robustbench_nas.execution.scheduler import Summary, run_stages
 from robustbench_nas.grids.effects import LoneStage
 from robustbench_nas.grids.grid import Grid, load_grid, resolve_grid
-from robustbench_nas.grids.reading import Document, Layer, flattened, read_overrides
+from robustbench_nas.grids.reading import Document, Layer, flattened, read_grid, read_overrides
+from robustbench_nas.planning.budget.budget import Budget
+from robustbench_nas.planning.budget.dividing import plan_within
 from robustbench_nas.planning.cost.shards import with_shards
 from robustbench_nas.planning.cost.yardstick import Yardstick
 from robustbench_nas.planning.plan import errors_at, make_plan
@@ -42,10 +44,20 @@ from robustbench_nas.store.live import counting_on
 from robustbench_nas.store.run_folder import RunFolder
 
 # Commands reach the grids through this module.
-__all__ = ["Run", "load_grid", "plan_alone", "plan_grid", "prepare_folder", "read_overrides", "resolve_alone"]
+__all__ = [
+    "Run",
+    "bench_grid",
+    "load_grid",
+    "plan_alone",
+    "plan_grid",
+    "prepare_folder",
+    "read_overrides",
+    "resolve_alone",
+]
 
 _NEEDED = {"models": "a model", "dataset": "a dataset", "eps": "eps"}
-_MOST_NOTES = 12
+_MOST_NOTES, _LONG_SECONDS = 12, 3600
+_WITHOUT_A_GRID = "best"
 
 
 class Timing(NamedTuple):
@@ -63,6 +75,8 @@ class Run:
     inputs: Inputs | None = None
     sibling: "Run | None" = None
     """Another profile's run, whose data and timings serve this one too."""
+    replan: Callable[[], Plan] | None = None
+    """Plans again, once the stages have run that a time budget waits for."""
     _costs: dict[str, float] = field(default_factory=dict)
     _manifest: Manifest | None = None
     """The manifest is kept, because another command may replace the stored one meanwhile."""
@@ -73,6 +87,8 @@ class Run:
 
     @cached_property
     def yardstick(self) -> Yardstick:
+        if self.plan.budget:
+            return self.plan.budget.yardstick
         if self.sibling:
             return self.sibling.yardstick
         return Yardstick(pick_device(self._devices[0]), self.execution.data_dir, brief=True)
@@ -100,6 +116,10 @@ class Run:
                 f"Estimated time: {time} with {counted(workers, 'worker')}, as timed on {hardware}.",
                 soft_wrap=True,
             )
+        if seconds > _LONG_SECONDS and not self.grid.time_budget:
+            console.print(
+                "To fit it into the time that you have, give a time budget, such as --time-budget 20m."
+            )
         if unknown := len(costs) - len(self._costs):
             console.print(
                 f"{unknown:,} of the stages could not be timed, and are in no estimate.", soft_wrap=True
@@ -124,6 +144,30 @@ class Run:
 
     def start(self, command: str, console: Console) -> Summary:
         self.refuse_to_start()
+        before = 0
+        while (budget := self.plan.budget) and self.replan:
+            budget.save()
+            if not budget.waits_for:
+                break
+            if (summary := self._start(command, console, list(budget.waits_for))).failed:
+                self._count(summary, console)
+                return summary
+            before, told = before + summary.computed, set(self._notes())
+            self._take(self.replan())
+            for note in (note for note in self._notes() if note not in told and not budget.waits_for):
+                console.print(printable(note), soft_wrap=True)
+        summary = self._start(command, console)
+        summary.computed, summary.reused = summary.computed + before, summary.reused - before
+        self._count(summary, console)
+        return summary
+
+    def _take(self, plan: Plan) -> None:
+        self.plan = plan
+        for name in ("pending", "timing"):
+            vars(self).pop(name, None)
+        self._costs = {key: cost for key, cost in self.timing.seconds.items() if not math.isnan(cost)}
+
+    def _start(self, command: str, console: Console, only: Sequence[str] = ()) -> Summary:
         spread, costs = self._spread()
         with counting_on(self.folder, spread.specs):
             self._manifest = store_manifest(
@@ -132,20 +176,22 @@ class Run:
             self._warn_of_reused(console)
             store_shards(self.folder, spread)
             costs = {stage.key: costs.get(stage.key, 1.0) for stage in spread.stages}
-            summary = run_stages(
+            return run_stages(
                 self.folder,
-                spread.stages,
+                [stage for stage in spread.stages if stage.key in only or not only],
                 self.execution,
                 costs=costs,
                 console=console,
                 processes=spread.processes,
                 shards=spread.shards,
             )
+
+    @staticmethod
+    def _count(summary: Summary, console: Console) -> None:
         console.print(
             f"{summary.computed} computed, {summary.reused} reused, "
             f"{len(summary.failed)} failed, {len(summary.skipped)} skipped."
         )
-        return summary
 
     def report(self) -> Report:
         # Evaluations that ran meanwhile have added their rows, and the last to end writes them all.
@@ -240,8 +286,31 @@ def plan_grid(
         out or Path("runs", "-".join(filter(None, [grid.name, grid.profile]))), grid, execution
     )
     inputs = (sibling and sibling.inputs) or Inputs(execution.data_dir)
-    plan = make_plan(grid, only, execution.data_dir, inputs=inputs, run=folder)
-    return Run(folder, grid, plan, execution, inputs, sibling)
+    if only and grid.time_budget:
+        raise InputError("A time budget is divided among a whole grid. Leave it out, or run all tables.")
+    make = partial(make_plan, grid, only, execution.data_dir, inputs=inputs, run=folder)
+    plan = _planner(make, grid, folder, execution)
+    return Run(folder, grid, plan(), execution, inputs, sibling, plan)
+
+
+def _planner(
+    make: Callable[..., Plan],
+    grid: Grid,
+    folder: RunFolder,
+    execution: Execution,
+    only_searches: bool = False,
+) -> Callable[[], Plan]:
+    if grid.time_budget is None:
+        return make
+    if execution.slurm or any(block.processes > 1 for one in grid.tables for block in one.blocks.values()):
+        raise InputError(
+            "A time budget rests on timing each training here, in one process. With Slurm or several "
+            "processes, set train.epochs in its place."
+        )
+    yardstick = Yardstick(pick_device(devices_named(execution.device)[0]), execution.data_dir)
+    file, workers = folder.budget_file(grid.digest), len(worker_devices(execution))
+    budget = Budget(grid.time_budget, file, yardstick, workers)
+    return partial(plan_within, budget, grid, partial(make, budget=budget), only_searches=only_searches)
 
 
 def plan_alone(
@@ -251,12 +320,39 @@ def plan_alone(
     grid = resolve_alone(kind, keys, overrides, seed)
     folder = prepare_folder(out, grid, execution)
     inputs = Inputs(execution.data_dir, is_tested=False)
-    whole = make_plan(grid, (), execution.data_dir, inputs=inputs, run=folder)
-    rows = [row for table in whole.tables for row in table.rows]
-    if len(rows) > 1:
-        raise InputError(f"These settings describe {len(rows)} models. For more than one, write a grid.")
-    (wanted,) = rows[0].runs
-    return Run(folder, grid, whole.leading_to(wanted.search or wanted.model), execution)
+
+    def make(budget: Budget | None = None) -> Plan:
+        whole = make_plan(grid, (), execution.data_dir, inputs=inputs, run=folder, budget=budget)
+        rows = [row for table in whole.tables for row in table.rows]
+        if len(rows) > 1:
+            raise InputError(f"These settings describe {len(rows)} models. For more than one, write a grid.")
+        (wanted,) = rows[0].runs
+        return whole.leading_to(wanted.search or wanted.model)
+
+    plan = _planner(make, grid, folder, execution, only_searches=kind == "search")
+    return Run(folder, grid, plan(), execution, replan=plan)
+
+
+def bench_grid(
+    source: Document | str | None,
+    keys: Layer,
+    profile: str | None,
+    overrides: Layer,
+    seeds: int | list[int] | None,
+    execution: Execution,
+) -> Grid:
+    """`keys` change a grid. Without one, they make a grid in which rbnas chooses the network."""
+    keys = {key: value for key, value in keys.items() if value is not None}
+    if twice := sorted(keys.keys() & overrides.keys()):
+        raise InputError(f"{twice[0]} has an argument of its own, which a setting cannot replace. Use that.")
+    if source is None:
+        if missing := [key for key in ("dataset", "eps", "time_budget") if key not in keys | overrides]:
+            raise InputError(
+                f"Name a grid, or give a dataset, eps and a time budget. {missing[0]} is missing."
+            )
+        source, keys = Document(keys, Path(_WITHOUT_A_GRID)), {}
+    document = read_grid(source) if isinstance(source, str) else source
+    return resolve_grid(document, profile, overrides | keys, seeds, has_gpu=execution.will_use_gpu)
 
 
 def resolve_alone(kind: LoneStage, keys: Layer, overrides: Layer, seed: int) -> Grid:

@@ -12,23 +12,26 @@ import torch
 from torch import nn
 
 from robustbench_nas.api.arguments import Arguments
-from robustbench_nas.api.runs import Run, plan_alone, plan_grid
+from robustbench_nas.api.runs import Run, bench_grid, plan_alone, plan_grid
 from robustbench_nas.core.errors import UselessModelError
 from robustbench_nas.core.genotype import GenotypeNetwork
 from robustbench_nas.core.paths import PathLike, user_path
 from robustbench_nas.core.records import Record
 from robustbench_nas.core.results import ModelResult, SearchResult
 from robustbench_nas.grids.effects import LoneStage
-from robustbench_nas.grids.grid import resolve_grid
-from robustbench_nas.grids.reading import Document, checked_document, overrides_from, read_grid
+from robustbench_nas.grids.reading import Document, checked_document, overrides_from
 from robustbench_nas.plugins.objects import without_numbers
 from robustbench_nas.reporting.report import Report
 from robustbench_nas.stages.inputs import finished_model
 
 
 def bench(
-    grid: PathLike | Mapping[str, Any],
+    grid: PathLike | Mapping[str, Any] | None = None,
     *,
+    dataset: Any = None,
+    eps: float | str | None = None,
+    norm: Any = None,
+    time_budget: str | float | None = None,
     out: PathLike | None = None,
     name: str = "grid",
     profile: str | None = None,
@@ -47,6 +50,9 @@ def bench(
     wherever a name does. A dict is called `name`, which tells it from other grids in the folder. `set`
     changes keys. A stage that fails gives a warning, and a gap in the report.
 
+    `time_budget`, such as "15m", sets the lengths that are left out. With `dataset` and `eps` it needs no
+    grid: rbnas then chooses the network and the defense, and `rb.load_model(out)` gives the winner.
+
     >>> grid = {"dataset": "digits", "eps": 0.1, "models": ["lenet:width=0.1"], "ranking_attack": "fgsm"}
     >>> report = rb.bench(grid, out="runs/a", set={"train.epochs": 1}, workers=1, progress=False)
     >>> [record["attack"] for record in report.records()]
@@ -54,19 +60,20 @@ def bench(
     """
     arguments = Arguments(lone_split="test")
     changes, seeds = arguments.changes(set), arguments.layer({"seeds": seeds}, "seeds").get("seeds")
-    if isinstance(grid, str | os.PathLike):
-        shown, source = repr(os.fspath(grid)), read_grid(os.fspath(grid))
-    else:
+    given = {"dataset": dataset, "eps": eps, "norm": norm, "time_budget": time_budget}
+    problem = arguments.layer(given, "The arguments")
+    source: Document | str | None = os.fspath(grid) if isinstance(grid, str | os.PathLike) else None
+    shown = [repr(source)] if source else []
+    if grid is not None and source is None:
         keys, path = arguments.layer(grid, "The grid"), Path(f"{name}.toml")
-        shown, source = repr(keys), Document(checked_document(keys, path), path)
+        shown, source = [repr(keys)], Document(checked_document(keys, path), path)
     execution = arguments.execution(device, data_dir, workers, slurm)
-    overrides = overrides_from(changes.items())
-    resolved = resolve_grid(source, profile, overrides, seeds, has_gpu=execution.will_use_gpu)
+    resolved = bench_grid(source, problem, profile, overrides_from(changes.items()), seeds, execution)
     for warning in resolved.warnings:
         warnings.warn(warning, stacklevel=2)
     tables = [only] if isinstance(only, str) else list(only)
-    keywords = {"profile": profile, "set": changes, "seeds": seeds, "only": tables}
-    call = ", ".join([shown, *(f"{key}={value!r}" for key, value in keywords.items() if value)])
+    keywords = problem | {"profile": profile, "set": changes, "seeds": seeds, "only": tables}
+    call = ", ".join([*shown, *(f"{key}={value!r}" for key, value in keywords.items() if value)])
     with arguments.calling(progress, stored=True) as console:
         run = plan_grid(resolved, tables, None if out is None else user_path(out), execution)
         arguments.check_stays_here(run)
@@ -87,6 +94,7 @@ def train(
     norm: Any = None,
     defense: Any = None,
     recipe: Any = None,
+    time_budget: str | float | None = None,
     seed: int = 0,
     set: Mapping[str, Any] | None = None,
     out: PathLike | None = None,
@@ -98,7 +106,8 @@ def train(
 
     `model` is a name, a search's find, a function that makes a network, or a module, of which a copy is
     trained. `defense` defaults to "pgd". A `recipe` fills in whatever is left out, the network too if `model`
-    is None. With `out`, the training is stored in that folder, and the same call resumes it.
+    is None. `time_budget`, such as "10m", sets the length. With `out`, the training is stored in that folder,
+    and the same call resumes it.
 
     >>> trained = rb.train(model, dataset=(images, labels), eps=0.1, set={"train.epochs": 1}, progress=False)
     >>> trained(images).shape[1]
@@ -111,6 +120,7 @@ def train(
         "norm": norm,
         "defenses": defense,
         "recipe": recipe,
+        "time_budget": time_budget,
     }
     with _alone("train", keys, seed, set, out, device, data_dir, progress) as (run, _):
         run.folder.stage(run.last_key).digest()  # This refuses a damaged file.
@@ -124,6 +134,7 @@ def search(
     norm: Any = None,
     strategy: Any = None,
     defense: Any = None,
+    time_budget: str | float | None = None,
     seed: int = 0,
     set: Mapping[str, Any] | None = None,
     out: PathLike | None = None,
@@ -147,6 +158,7 @@ def search(
         "eps": eps,
         "norm": norm,
         "strategies": strategy,
+        "time_budget": time_budget,
         "search": {"defense": defense},
     }
     with _alone("search", keys, seed, set, out, device, data_dir, progress) as (run, record):

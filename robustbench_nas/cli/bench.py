@@ -1,5 +1,6 @@
 """rbnas bench."""
 
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -8,11 +9,18 @@ import typer
 
 from robustbench_nas.cli.launch import Launch
 from robustbench_nas.cli.options import Cluster, Machine, stdout, tell
+from robustbench_nas.cli.single_stage import Problem
 from robustbench_nas.core.errors import InputError
 
 
 def bench(
-    grid: Annotated[str, typer.Option(metavar="NAME|FILE", help="A built-in grid, or a TOML file.")],
+    grid: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME|FILE",
+            help="A built-in grid, or a TOML file. Without one, give --dataset, --eps and --time-budget.",
+        ),
+    ] = None,
     profile: Annotated[
         str | None,
         typer.Option(
@@ -29,17 +37,19 @@ def bench(
         str | None, typer.Option(metavar="N|LIST", help="Seeds 0 to N - 1, or a list: 3,7 or [3].")
     ] = None,
     *,
+    problem: Problem,
     launch: Launch,
     machine: Machine,
     cluster: Cluster,
 ) -> None:
-    """Search, train and attack what a grid names, then report. The same command resumes."""
-    from robustbench_nas.api.runs import Run, load_grid, plan_grid
-    from robustbench_nas.reporting.terminal import print_summary
+    """Run what a grid names, or find the most robust network for your data. The same command resumes."""
+    from robustbench_nas.api.runs import Run, bench_grid, plan_grid
+    from robustbench_nas.reporting.terminal import print_summary, print_winners
 
     execution = cluster.execution(machine)
-    load = partial(load_grid, grid, settings=launch.settings or (), seeds=_seeds(seeds))
-    resolved = load(profile, has_gpu=execution.will_use_gpu)
+    keys, changes = asdict(problem), launch.overrides()
+    load = partial(bench_grid, grid, keys, overrides=changes, seeds=_seeds(seeds), execution=execution)
+    resolved = load(profile)
     for warning in resolved.warnings:
         tell(f"Warning: {warning}", "yellow")
     run = plan_grid(resolved, only or (), out, execution)
@@ -49,7 +59,9 @@ def bench(
 
     others = [] if profile else [other for other in resolved.profiles if other != resolved.profile]
     is_done = launch.start(run, {other: partial(planned, other) for other in others})
-    print_summary(run.report(), stdout(), run.folder)
+    print_summary(report := run.report(), stdout(), run.folder)
+    if any(block.has_a_race for table in resolved.tables for block in table.blocks.values()):
+        print_winners(report, stdout(), run.folder)
     if not is_done:
         raise typer.Exit(1)
 

@@ -54,9 +54,9 @@ class Launch:
         run.refuse_to_start()
         seconds = run.estimate(stderr())
         # A grid's profile for the CPU is its author's answer to that question.
-        if seconds > ASK_ABOVE_HOURS * 3600 and not (self.yes or run.grid.is_for_cpu):
-            others = " or ".join(f"--profile {name}" for name in run.grid.smaller_profiles)
-            advice = f" For a shorter run, try {others}." if others else ""
+        if seconds > ASK_ABOVE_HOURS * 3600 and not (self.yes or run.grid.is_for_cpu or run.grid.time_budget):
+            others = [*(f"--profile {name}" for name in run.grid.smaller_profiles), "--time-budget 1h"]
+            advice = f" For a shorter run, try {' or '.join(others)}."
             message = f"This plan will take about {seconds / 3600:,.0f} hours.{advice}"
             if not sys.stdin.isatty():
                 raise InputError(f"{message} To start it as it is, add --yes.")

@@ -21,6 +21,9 @@ class Problem:
     norm: Annotated[
         str | None, typer.Option(help="linf, l2, l1, l0, patch or a plugin.", show_default="linf")
     ] = None
+    time_budget: Annotated[
+        str | None, typer.Option(metavar="TIME", help="How long the command may take, such as 15m or 2h.")
+    ] = None
 
 
 @dataclass(frozen=True, kw_only=True)

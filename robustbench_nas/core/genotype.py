@@ -1,6 +1,6 @@
 """A genotype: the JSON value that describes one network of a search space."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, cast, get_args
 
 from pydantic import Discriminator, Field, JsonValue, Tag, model_validator
 
@@ -8,6 +8,8 @@ from robustbench_nas.core.component import StoredComponent
 from robustbench_nas.core.values import Count, Frozen, Positive
 
 PAPER_OPS = ("max3", "avg3", "skip", "dil3", "dil5", "sep3", "sep5", "gabor", "denoise")
+EXTRAS = ("none", "gabor", "denoise")
+"""What may end a stage in the space `residual`, beside the ops that a user adds."""
 DartsOp = Literal[
     "none",
     "max_pool_3x3",
@@ -58,9 +60,9 @@ class DartsGenotype(Frozen):
     """Two cells of two inputs each. Nodes 0 and 1 are those, and each later node sums two (op, source)."""
 
     format: Literal[1] = 1
-    normal: tuple[tuple[DartsOp, int], ...]
+    normal: tuple[tuple[str, int], ...]
     normal_concat: tuple[int, ...]
-    reduce: tuple[tuple[DartsOp, int], ...]
+    reduce: tuple[tuple[str, int], ...]
     reduce_concat: tuple[int, ...]
 
     @model_validator(mode="after")
@@ -76,6 +78,11 @@ class DartsGenotype(Frozen):
                 raise ValueError(f"{name}_concat must list nodes from 2 to {node}, each at most once")
         return self
 
+    @property
+    def ops(self) -> list[str]:
+        """Those that are not DARTS's own."""
+        return sorted({op for op, _ in (*self.normal, *self.reduce)} - set(get_args(DartsOp)))
+
     def __str__(self) -> str:
         """The text that DARTS's code reads."""
         parts = (f"{name}={list(value)}" for name, value in self if name != "format")
@@ -88,6 +95,15 @@ class SpaceGenotype(Frozen):
     format: Literal[1] = 1
     space: StoredComponent
     values: dict[str, JsonValue]
+
+    @property
+    def ops(self) -> list[str]:
+        """The op plugins in a network of the space `residual`."""
+        stages = self.values.get("stages") if self.space.name == "residual" else None
+        parts = [stage for stage in stages if isinstance(stage, dict)] if isinstance(stages, list) else []
+        return sorted(
+            {cast(str, op) for stage in parts if isinstance(op := stage.get("extra"), str)} - {*EXTRAS}
+        )
 
 
 def _kind(genotype: Any) -> str:
@@ -129,4 +145,4 @@ class GenotypeNetwork(Frozen):
     @property
     def ops(self) -> list[str]:
         """The op plugins that it needs."""
-        return self.genotype.ops if isinstance(self.genotype, Genotype) else []
+        return self.genotype.ops

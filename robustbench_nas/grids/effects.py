@@ -117,7 +117,7 @@ class KeyEffects:
 def why_no_search_uses(key: str, space: str, scorer: str) -> str | None:
     scorer = PluginRef.parse(scorer).name
     sizes = () if space == "darts" else ("channels", "cells", "stem_stride")
-    if key in ("ops", "more_ops", "nodes", "reductions", *sizes) and space not in CELL_SPACES:
+    if key in ("ops", "nodes", "reductions", *sizes) and space not in CELL_SPACES:
         return "it describes the paper's cells. Leave it out; other spaces take options, as in darts:nodes=3."
     trains = key in ("defense", "check_steps", *LoopSettings.model_fields) and key != "held_out"
     if trains and scorer in available("scorers") and not open_scorer(resolve("scorers", scorer)).trains:

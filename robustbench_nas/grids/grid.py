@@ -61,6 +61,7 @@ class Grid:
     profiles: tuple[str, ...]
     seeds: tuple[int, ...]
     reduced: str | None
+    time_budget: float | None
     digest: str
     text: str | None
     tables: tuple[GridTable, ...]
@@ -151,6 +152,7 @@ def resolve_grid(
         profile=profile,
         profiles=tuple(profiles),
         seeds=head.seeds,
+        time_budget=head.time_budget,
         reduced=" ".join(filter(None, [*notes, changed])) or None,
         digest=digest(repr([*layers[:2], overrides | {"seeds": whole.get("seeds", 1)}])),
         text=text,
@@ -237,16 +239,18 @@ def _table(
         replaced.update(replaced_keys(_block_values(written, setup, name, row), values))
         for x in head.sweep or [None]:
             at = place if x is None else f"{place} at {x!r}"
-            blocks[at] = _block(values if x is None else substituted(values, x), path.parent, at)
+            blocks[at] = _block(
+                values if x is None else substituted(values, x), path.parent, at, "time_budget" in whole
+            )
             effects.note(blocks[at], [_parts(layer, setup, name, row) for layer in written])
             if x is not None:
                 points[at] = SweepPoint(name=head.sweep_name, value=x)
     return GridTable(name, head, blocks, points, frozenset(replaced), published)
 
 
-def _block(values: Layer, folder: Path, where: str) -> Block:
+def _block(values: Layer, folder: Path, where: str, has_a_budget: bool) -> Block:
     try:
-        values = with_recipe(values, folder)
+        values = with_recipe(values, folder, keeps_length=not has_a_budget)
     except InputError as error:
         raise InputError(f"{where}: {error}") from None
     return _validated(Block, values, where)

@@ -12,13 +12,17 @@ from robustbench_nas.plugins.objects import label
 from robustbench_nas.plugins.options import PluginRef
 from robustbench_nas.plugins.registry import available
 
+_LENGTH = ("epochs", "epoch_images")
 
-def with_recipe(values: Layer, folder: Path) -> Layer:
+
+def with_recipe(values: Layer, folder: Path, *, keeps_length: bool = True) -> Layer:
     """Returns a block's keys, completed by the recipe that they name."""
     if not (name := values.get("recipe")):
         return values
     keys = recipe_keys(name, folder)
     keys = _for_these(values, keys, label(name))
+    if not keeps_length and "train" in keys:
+        keys["train"] = {key: value for key, value in keys["train"].items() if key not in _LENGTH}
     if values.get("strategies"):
         keys.pop("models", None)  # The search gives the network.
     if "defenses" not in values and len(defenses := keys.get("defenses", ())) == 1:

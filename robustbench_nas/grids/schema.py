@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BeforeValidator, Field
 
+from robustbench_nas.core.durations import Duration
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.genotype import NetworkSize
 from robustbench_nas.core.manifest import Layout, TableName, Target
@@ -192,6 +193,11 @@ class Block(Setup):
         return self.pretrained or self.weights is not None
 
     @property
+    def has_a_race(self) -> bool:
+        """Whether it names no network, so that rbnas must choose one within a time budget."""
+        return not (self.models or self.strategies or self.is_given)
+
+    @property
     def columns(self) -> list[AttackColumn]:
         """The attacks' columns, of which the ranking attack's comes last."""
         names = [*(name for name in self.attacks if name != self.ranking_attack), self.ranking_attack]
@@ -262,6 +268,9 @@ class GridHead(Frozen):
     """The version of the grid file format."""
     seeds: Annotated[tuple[int, ...], BeforeValidator(_seed_list)] = (0,)
     """The seeds with which every row is repeated: a count, starting at seed 0, or a list such as `[3, 7]`."""
+    time_budget: Duration | None = None
+    """How long the whole command may take, such as `"15m"` or `"1h30m"`. It sets the lengths that you leave
+    out. For rows that name no network, rbnas also chooses that, and the defense."""
     reduced: str | None = None
     """A note in your own words on how this run was cut down, such as `"Two epochs only."`. Every table shows
     the note; it changes no computation."""

@@ -10,6 +10,7 @@ from robustbench_nas.core.shipped import published_tables
 from robustbench_nas.grids.grid import Grid, GridTable
 from robustbench_nas.grids.schema import Block
 from robustbench_nas.grids.sweep import check_sweep_changes
+from robustbench_nas.planning.budget.budget import Budget
 from robustbench_nas.planning.resolving.inputs import Inputs
 from robustbench_nas.planning.resolving.names import ResolvedBlock, resolve_block, with_checkpoints_told_apart
 from robustbench_nas.planning.rows.held_out_loss import check_losses_compare
@@ -32,6 +33,7 @@ def make_plan(
     inputs: Inputs | None = None,
     run: RunFolder | None = None,
     reports: bool = False,
+    budget: Budget | None = None,
 ) -> Plan:
     """A plan that only `reports` is not going to be run."""
     tables = grid.only(only)
@@ -41,9 +43,14 @@ def make_plan(
     # Every name is checked before any data is read or downloaded.
     for place, block in blocks.items():
         with errors_at(place):
+            if block.has_a_race and not budget:
+                raise InputError(
+                    'There is nothing to run. Add strategies = ["abandit"] or models = ["lenet"], or a '
+                    "time_budget, within which rbnas chooses the network."
+                )
             resolved[place] = resolve_block(block, grid.folder)
     resolved = with_checkpoints_told_apart(resolved)
-    plan = Plan(run=run, tracer=Tracer(data_dir, run, grid.digest, reports=reports))
+    plan = Plan(run=run, tracer=Tracer(data_dir, run, grid.digest, reports=reports), budget=budget)
     data = inputs or Inputs(data_dir)
     for table in tables:
         rows: list[Row] = []

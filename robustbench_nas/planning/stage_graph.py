@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from torch import nn
 
 from robustbench_nas.core.manifest import ImageSet, PlannedStage, Table
+from robustbench_nas.planning.budget.budget import Budget
 from robustbench_nas.stages.specs import Stage
 from robustbench_nas.stages.tracer import Tracer
 from robustbench_nas.store.run_folder import RunFolder
@@ -30,6 +31,7 @@ class Plan:
     adds_up: bool = False
     """Whether its rows join those that earlier commands left in the folder."""
     tracer: Tracer | None = None
+    budget: Budget | None = None
 
     def add(self, spec: Stage, title: str, note: str = "", *, opened: nn.Module | None = None) -> str:
         """`opened` is the model of a load stage."""
@@ -57,7 +59,9 @@ class Plan:
             [],
             {k: self.specs[k] for k in needed},
             [s for s in self.stages if s.key in needed],
+            run=self.run,
             notes=self.notes,
             processes={key: self.processes[key]} if key in self.processes else {},
             advice=self.advice,
+            budget=self.budget,
         )

@@ -55,6 +55,27 @@ def print_search(stage: StageFolder, console: Console) -> None:
     console.print(Text(printable("\n".join(lines))), soft_wrap=True)
 
 
+def print_winners(report: RunResults, console: Console, run: RunFolder) -> None:
+    """Ends a race: how each entrant did, the winner's lead, and its file."""
+    for entry in (entry for ranking in report.leaderboard for entry in ranking.rows):
+        stage = run.stage(entry.models[0])
+        if not ((record := stage.record()) and (race := getattr(record.result, "selection", None))):
+            continue
+        found = {name: one.robust for name, one in race.candidates.items() if one.robust is not None}
+        best, images = found[race.winner], race.candidates[race.winner].images
+        lines = [
+            f"\nRobust accuracy on {images:,} held-out images, after short trainings of equal time:",
+            *(
+                f"  {found[name]:6.1%}  {name}"
+                + f"  ({100 * (best - found[name]):.1f} behind)" * (name != race.winner)
+                for name in sorted(found, key=lambda name: (name != race.winner, -found[name]))
+            ),
+            f"The winner, {race.winner}, was then trained with the rest of the time.",
+            f"Its model: {stage.model_file}",
+        ]
+        console.print(Text(printable("\n".join(lines))), soft_wrap=True)
+
+
 def print_leaderboard(report: RunResults, console: Console) -> None:
     print_table(leaderboard_table(report), console, report.run.provenance)
 

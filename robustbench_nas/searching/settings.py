@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from robustbench_nas.core.genotype import PAPER_OPS, DartsGenotype, Genotype, NetworkSize
 from robustbench_nas.core.keys import NOT_KEYED
@@ -25,6 +25,10 @@ CELL_KEYS = (
 )
 
 
+def _listed(ops: Any) -> Any:
+    return [ops] if isinstance(ops, str) else ops
+
+
 class SearchSettings(LoopSettings):
     batch_size: Annotated[int, Field(ge=2)] = 512
     """The largest batch size. A trial's images are cut into equal batches of at most this many."""
@@ -34,8 +38,8 @@ class SearchSettings(LoopSettings):
     ops: tuple[str, ...] = Field(default=PAPER_OPS, min_length=1)
     """The ops that an edge may have in the paper's cells; `rbnas list ops` shows the names. The op `none`
     leaves an edge out."""
-    more_ops: Annotated[tuple[str, ...], NOT_KEYED] = Field((), exclude=True)
-    """Ops to add to `ops`, such as one of your own beside the paper's nine."""
+    more_ops: Annotated[tuple[str, ...], BeforeValidator(_listed), NOT_KEYED] = Field((), exclude=True)
+    """Ops to add to a built-in space, such as one of your own. In `"residual"`, one may end each stage."""
     space: str = "edges"
     """The networks to choose among: `"residual"`, `"darts"`, the paper's cells (`"edges"`, `"all-edges"` or
     `"nodes"`), or a plugin. By default, the paper's three bandits search `"edges"`, as does any strategy
@@ -61,20 +65,11 @@ class SearchSettings(LoopSettings):
     """A cap on the final network's parameter count. A larger trial's reward is scaled by cap / size, and the
     best network that fits is taken."""
 
-    @model_validator(mode="before")
-    @classmethod
-    def _has_its_further_ops(cls, keys: Any) -> Any:
-        if not (isinstance(keys, dict) and keys.get("more_ops")):
-            return keys
-        lists = (keys.get("ops", PAPER_OPS), keys["more_ops"])
-        ops = [op for given in lists for op in (given if isinstance(given, list | tuple) else [given])]
-        return keys | {"ops": ops, "more_ops": ()}
-
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
         if self.space.strip() in CELL_SPACES and any(cell >= self.cells for cell in self.reductions):
             raise ValueError(f"reductions {list(self.reductions)} must name cells from 0 to {self.cells - 1}")
-        if len(set(self.ops)) < len(self.ops):
+        if any(len(set(ops)) < len(ops) for ops in (self.ops, self.more_ops)):
             raise ValueError("ops names an op twice")
         if self.max_parameters and self.space == "edges" and self.scorer_name.startswith(SHARED_WEIGHTS):
             raise ValueError('max_parameters needs space = "nodes", where a trial\'s size is the final size')

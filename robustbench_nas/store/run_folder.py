@@ -44,6 +44,9 @@ class RunFolder:
                 return self.root / "reports" / name
         return self.root / "report"
 
+    def budget_file(self, grid_digest: str) -> Path:
+        return self.root / "plans" / "budgets" / f"{grid_digest}.json"
+
     def stage(self, key: str) -> StageFolder:
         return StageFolder(self.root / "stages" / key)
 

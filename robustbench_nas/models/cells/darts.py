@@ -1,13 +1,15 @@
 """The network of DARTS (Liu, Simonyan and Yang 2019), without its auxiliary head and path dropout."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from robustbench_nas.core.data_info import DataInfo
-from robustbench_nas.core.genotype import DartsGenotype, DartsOp, NetworkSize
+from robustbench_nas.core.genotype import DartsGenotype, NetworkSize
 from robustbench_nas.ops import basic, convs
+from robustbench_nas.ops.building import build_op
 from robustbench_nas.ops.conv_bn import ConvBN
 from robustbench_nas.runtime.contiguous import avoid_known_faults
 
@@ -20,7 +22,7 @@ def _factorised_7x7(channels: int, stride: int) -> nn.Module:
     return nn.Sequential(nn.ReLU(), across, down, nn.BatchNorm2d(channels))
 
 
-_OPS: dict[DartsOp, Callable[[int, int], nn.Module]] = {
+_OPS: dict[str, Callable[[int, int], nn.Module]] = {
     "none": basic.Zero,
     "max_pool_3x3": lambda _, stride: nn.MaxPool2d(3, stride, 1),
     "avg_pool_3x3": lambda _, stride: basic.PaddedAvgPool(3, stride, 1, count_include_pad=False),
@@ -73,7 +75,7 @@ class _Cell(nn.Module):
     def __init__(
         self,
         entries: Sequence[nn.Module],
-        edges: Sequence[tuple[DartsOp, int]],
+        edges: Sequence[tuple[str, int]],
         joined: Sequence[int],
         channels: int,
         reduction: bool,
@@ -82,7 +84,8 @@ class _Cell(nn.Module):
         self.entries, self.joined = nn.ModuleList(entries), joined
         self.sources = [source for _, source in edges]
         self.ops = nn.ModuleList(
-            _OPS[op](channels, 2 if reduction and source < 2 else 1) for op, source in edges
+            _OPS.get(op, partial(build_op, op))(channels, 2 if reduction and source < 2 else 1)
+            for op, source in edges
         )
 
     def forward(self, *inputs: Tensor) -> Tensor:

@@ -1,5 +1,7 @@
 """The networks of the search space `residual`: a stem, stages of residual blocks, and a head."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Annotated, Literal
 
 from pydantic import Field
@@ -9,6 +11,7 @@ from torch.nn import functional as F
 from robustbench_nas.core.data_info import DataInfo
 from robustbench_nas.core.values import Count, Frozen, Whole
 from robustbench_nas.ops.basic import grid_means, spatial_mean
+from robustbench_nas.ops.building import build_op
 from robustbench_nas.ops.conv_bn import ConvBN
 from robustbench_nas.ops.denoise import Denoise
 from robustbench_nas.ops.gabor import Gabor
@@ -18,11 +21,10 @@ Block = Literal["single", "basic", "pre-activation", "bottleneck", "inverted"]
 Activation = Literal["relu", "silu", "gelu"]
 Downsampling = Literal["stride", "average", "max"]
 Head = Literal["mean", "quarters", "dense"]
-Extra = Literal["none", "gabor", "denoise"]
 MOST_BLOCKS, MOST_STAGES, MOST_CHANNELS = 32, 6, 8192
 
 _ACTIVATIONS = {"relu": nn.ReLU, "silu": nn.SiLU, "gelu": nn.GELU}
-_EXTRAS = {"gabor": Gabor, "denoise": Denoise}
+_EXTRAS: dict[str, Callable[[int, int], nn.Module]] = {"gabor": Gabor, "denoise": Denoise}
 _SMALLEST_HALVED = 4
 _EXPANSION, _SQUEEZE = 3, 4
 _GRID_SIDES = {"mean": 1, "quarters": 2, "dense": 4}
@@ -34,7 +36,8 @@ class Stage(Frozen):
     width: Annotated[Count, Field(le=MOST_CHANNELS)]
     blocks: Annotated[Whole, Field(le=MOST_BLOCKS)]
     kernel: Literal[3, 5]
-    extra: Extra
+    extra: str
+    """One of `EXTRAS`, or the name of an op."""
 
 
 class Layout(Frozen):
@@ -63,7 +66,7 @@ class ResidualNetwork(nn.Module):
             if stage.blocks and layout.block == "pre-activation":
                 layers += [nn.BatchNorm2d(stage.width), activation()]
             if stage.extra != "none":
-                layers.append(_EXTRAS[stage.extra](stage.width, 1))
+                layers.append(_EXTRAS.get(stage.extra, partial(build_op, stage.extra))(stage.width, 1))
             inputs = stage.width
         self.body, self.grid_side = nn.Sequential(*layers), min(side, _GRID_SIDES[layout.head])
         features = inputs * self.grid_side**2

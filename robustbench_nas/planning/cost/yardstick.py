@@ -34,7 +34,7 @@ class Yardstick:
 
     def __init__(self, device: torch.device, data_dir: Path | None = None, *, brief: bool = False) -> None:
         """A `brief` one times no short work, and stops after `BRIEF_SECONDS`, as a plan's estimate must."""
-        self.device, self._data_dir, self.count = device, data_dir, Counting()
+        self.device, self.data_dir, self.count = device, data_dir, Counting()
         self._is_brief, self._left = brief, BRIEF_SECONDS if brief else math.inf
         self._timed: dict[tuple[str, str], BatchTime | None] = {}
         self._corrections: list[float] = []
@@ -64,7 +64,7 @@ class Yardstick:
         self, specs: Mapping[str, Stage], keys: Iterable[str], *, timed: bool = True, only_steps: bool = False
     ) -> dict[str, list[Passes] | None]:
         """Counts and times the work of these stages. A broken plugin gives None, and fails its own stages."""
-        planned, found = Planned(specs, self._data_dir), dict[str, list[Passes] | None].fromkeys(keys)
+        planned, found = Planned(specs, self.data_dir), dict[str, list[Passes] | None].fromkeys(keys)
         networks: dict[str, dict[str, list[Passes]]] = {}
         with seeded_globals(0), plain_checkpoints():
             for key in found:

@@ -168,8 +168,10 @@ def _check_threats(resolved: ResolvedBlock) -> None:
 
 def _check_combination(block: Block) -> None:
     networks = len(block.strategies) + len(block.models)
-    if networks == 0:
-        raise InputError('There is nothing to run. Add strategies = ["abandit"] or models = ["lenet"].')
+    if block.has_a_race and (block.candidates.count or block.judge_epochs or block.has_black_box):
+        raise InputError("candidates, judge_epochs and black-box attacks need a network that you name.")
+    if block.has_a_race and block.train.held_out == 0:
+        raise InputError("train.held_out = 0 leaves no images to choose the network on. Raise it.")
     if not block.defenses:
         raise InputError('defenses is empty. For plain training, write defenses = ["standard"].')
     if (block.label is not None or block.weights is not None) and networks > 1:

@@ -16,6 +16,8 @@ from robustbench_nas.evaluation.attacker_files import LEARNED, outside_a_grid
 from robustbench_nas.evaluation.measurements.protocol import open_measurement
 from robustbench_nas.grids.schema import AttackColumn, Block
 from robustbench_nas.models.building import Architecture
+from robustbench_nas.planning.budget.race import Race
+from robustbench_nas.planning.budget.searches import within_budget
 from robustbench_nas.planning.resolving.inputs import Inputs
 from robustbench_nas.planning.resolving.names import ResolvedBlock
 from robustbench_nas.planning.rows.candidates import candidates_of, labels_of, settings_tried
@@ -58,7 +60,8 @@ class RowPlanner:
             plan, resolved, data, self.dataset.info, [block.train for block in swept]
         )
         self._candidates = {name: (candidate, planner(candidate)) for name, candidate in candidates.items()}
-        self.test = data.test_images(resolved.dataset, self.block.test_images)
+        limit = self.block.test_images or (plan.budget.test_images if plan.budget else None)
+        self.test = data.test_images(resolved.dataset, limit)
         if data.is_tested and self.test.fingerprint not in plan.test_sets:
             used = self.test.limit or len(self.dataset.load("test"))
             plan.test_sets[self.test.fingerprint] = describe_test_images(resolved.dataset, self.dataset, used)
@@ -76,6 +79,14 @@ class RowPlanner:
         for name, strategy in resolved.strategies.items():
             found = {seed: self._searched(strategy, name, seed) for seed in seeds}
             yield from self._trained_rows(name, found, label(strategy.name))
+        for defense in resolved.defenses if self.block.has_a_race else ():
+            self._training_data("train", self.block.train.held_out)
+            race = Race(self.plan, resolved, self.data, defense, tuple(seeds))
+            tested, runs = str(winner := race.winner), []
+            for seed in seeds:
+                runs.append(self._judged(race.chosen(seed, self._where(tested, seed)), tested, seed, None))
+            row = self._row(winner.name, defense, None, runs)
+            yield row.model_copy(update={"defense": winner.defense_name + row.defense.removeprefix(defense)})
 
     def _trained_rows(
         self, name: str, networks: Mapping[int, SearchedNetwork | Architecture], strategy: str | None
@@ -124,16 +135,17 @@ class RowPlanner:
     def _searched(self, strategy: Component, name: str, seed: int) -> SearchedNetwork:
         search, space = self._search
         seed //= self.block.seeds_per_search
-        spec, chosen = search_spec(
-            search,
-            self.block,
-            strategy,
+        plain = partial(
+            search_spec,
+            block=self.block,
+            strategy=strategy,
             kind=space.kind,
             data=self._training_data("search", self.block.search.held_out),
             traits=self.data.traits(self.resolved.dataset),
             threat=self.resolved.threat,
             seed=seed,
         )
+        spec, chosen = within_budget(self.plan.budget, search, plain) if self.plan.budget else plain(search)
         named = {"space": self.block.search.space, "scorer": label(spec.settings.scorer_name)}
         self.plan.advice |= dict.fromkeys(ops_left_out(spec))
         note = note_on(spec.threat, spec.defense, named | chosen)
@@ -147,9 +159,11 @@ class RowPlanner:
         spec, note = self._trainings.spec(network, defense, data, seed)
         return self._spread(self.plan.add(spec, f"train {title}", note))
 
-    def _spread(self, key: str) -> str:
-        """Note how many processes the training `key` has."""
-        if self.block.processes > 1:
+    def _spread(self, key: str, *, is_training: bool = True) -> str:
+        """Note how many processes the training `key` has, and whether a time budget sets its length."""
+        if self.plan.budget and self._trainings.is_open:
+            self.plan.budget.open_stages.add(key)
+        if self.block.processes > 1 and is_training:
             self.plan.processes[key] = self.block.processes
         return key
 
@@ -181,7 +195,7 @@ class RowPlanner:
             candidates=tuple(keys),
             trainings=tuple(trainings),
         )
-        key = self.plan.add(chosen, f"choose {title}")
+        key = self._spread(self.plan.add(chosen, f"choose {title}"), is_training=False)
         for training in trainings:
             self._spread(asked_for_by(self.plan.specs[key], training).key)
         return key

@@ -53,9 +53,11 @@ def resolve_search(block: Block, settings: SearchSettings, folder: Path) -> Reso
     own = None if "defense" in settings.model_fields_set else open_scorer(scorer).default_defense()
     defense = resolve_defense(block, folder, own or settings.defense)
     is_the_papers = scorer.name == SHARED_WEIGHTS and scorer.options["objective"] is None
-    ops = settings.ops if in_cells else ()
+    # Outside the paper's cells, a stored search's `ops` are those that were added, if any were.
+    ops = tuple(dict.fromkeys((*settings.ops * in_cells, *settings.more_ops)))
+    folded = {"ops": ops, "more_ops": ()} if settings.more_ops else {}
     return ResolvedSearch(
-        settings=settings.model_copy(update={"space": space.name}),
+        settings=settings.model_copy(update={"space": space.name} | folded),
         space=None if in_cells else space,
         scorer=None if is_the_papers else scorer,
         defense=defense,
@@ -115,8 +117,6 @@ def ops_left_out(spec: SearchSpec) -> list[str]:
     installed = [name for name, (plugin, *_) in available("ops").items() if plugin.provider != BUILT_IN]
     if not (names := [name for name in installed if name not in used]):
         return []
-    where = "" if spec.ops else " and search.space=edges, for the paper's cells"
     return [
-        f"Installed, but not in this search: {', '.join(names)}. To add one, set "
-        f"search.more_ops={names[0]}{where}."
+        f"Installed, but not in this search: {', '.join(names)}. To add one, set search.more_ops={names[0]}."
     ]

@@ -8,6 +8,7 @@ from robustbench_nas.core.component import Component
 from robustbench_nas.core.data_info import DataInfo
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.genotype import GenotypeNetwork
+from robustbench_nas.core.results import SearchResult
 from robustbench_nas.models.building import Architecture
 from robustbench_nas.planning.resolving.inputs import Inputs
 from robustbench_nas.planning.resolving.names import ResolvedBlock, ops_of, space_of
@@ -18,6 +19,7 @@ from robustbench_nas.stages.kinds.searching import SearchSpec
 from robustbench_nas.stages.kinds.training import TrainSpec
 from robustbench_nas.stages.specs import DataRef, FineTuning, SearchedNetwork
 from robustbench_nas.stages.training_files import TrainingFiles, training_files
+from robustbench_nas.training.choosing.defaults import Keys
 from robustbench_nas.training.settings import TrainSettings
 
 
@@ -29,17 +31,58 @@ class TrainingPlanner:
         inputs: Inputs,
         info: DataInfo,
         compared: Sequence[TrainSettings],
+        *,
+        in_grid: bool = True,
     ) -> None:
         """`compared` are the settings of all points of its sweep, and of all its candidates."""
         self._plan, self._resolved, self._inputs, self._info = plan, resolved, inputs, info
-        self._compared = compared
+        self._compared, self._in_grid = compared, in_grid and inputs.is_tested
         self._typical: GenotypeNetwork | None = None
 
+    @property
+    def is_open(self) -> bool:
+        """Whether a time budget sets the length."""
+        return self._plan.budget is not None and "epochs" not in self._resolved.block.train.model_fields_set
+
     def spec(
-        self, network: SearchedNetwork | Architecture, defense: Component, data: DataRef, seed: int
+        self,
+        network: SearchedNetwork | Architecture,
+        defense: Component,
+        data: DataRef,
+        seed: int,
+        seconds: float | None = None,
     ) -> tuple[TrainSpec, str]:
-        """The spec, and a note on what was chosen for it."""
+        """The spec, and a note on what was chosen for it. `seconds` replaces its part of a time budget."""
+        length: Keys = {}
+        if self._plan.budget and self.is_open:
+            timed, images = self._as_far_as_known(network), self._inputs.traits(data.dataset).images
+            available = images - self._resolved.block.train.held_out_images(images)
+            length = self._plan.budget.length(
+                lambda keys: self._spec(timed, defense, data, 0, keys)[0], available, seconds
+            )
+        return self._spec(network, defense, data, seed, length)
+
+    def _as_far_as_known(self, network: SearchedNetwork | Architecture) -> Architecture:
+        """Networks of one space differ severalfold in speed, so the plan waits for the search."""
+        if not isinstance(network, SearchedNetwork):
+            return network
+        assert self._plan.run and self._plan.budget
+        typical = self._stand_in_for(network)
+        if (record := self._plan.run.stage(network.search).record()) is None:
+            self._plan.budget.waits_for[network.search] = None
+            return typical
+        return GenotypeNetwork(genotype=cast(SearchResult, record.result).genotype, size=network.size)
+
+    def _spec(
+        self,
+        network: SearchedNetwork | Architecture,
+        defense: Component,
+        data: DataRef,
+        seed: int,
+        length: Keys,
+    ) -> tuple[TrainSpec, str]:
         block, threat, inputs = self._resolved.block, self._resolved.threat, self._inputs
+        block = block.model_copy(update={"train": block.train.model_copy(update=length)})
         if isinstance(network, SearchedNetwork):
             named, is_masked = Network(self._stand_in_for(network), self._info), False
         else:
@@ -53,9 +96,8 @@ class TrainingPlanner:
                 "The network's SyncBatchNorm layers would exchange statistics inside every attack. Use "
                 "plain batch norm. On CUDA, train.sync_batch_norm = true then synchronises the loss alone."
             )
-        in_grid = inputs.is_tested
         settings, chosen = training_settings(
-            block, inputs.traits(data.dataset), traits, threat, self._compared, in_grid=in_grid
+            block, inputs.traits(data.dataset), traits, threat, self._compared, in_grid=self._in_grid
         )
         keeps_scales = traits.is_trained and settings.optimizer == "muon"
         fine_tuning = fine_tuning.model_copy(update={"keeps_scales": keeps_scales, "sees_through": is_masked})
@@ -72,10 +114,10 @@ class TrainingPlanner:
             settings=settings,
             seed=seed,
             fine_tuning=None if fine_tuning == FineTuning() else fine_tuning,
-            keeps_defense=in_grid and settings.recover,
+            keeps_defense=self._in_grid and settings.recover,
             **self._files,
         )
-        return spec, note_on(threat, defense, chosen, findings)
+        return spec, note_on(threat, defense, length | chosen, findings)
 
     @cached_property
     def _files(self) -> TrainingFiles:

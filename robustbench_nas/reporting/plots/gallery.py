@@ -14,7 +14,7 @@ from robustbench_nas.reporting.details.effects import searches_of
 from robustbench_nas.reporting.plots.accuracy import TradeOff, brackets, intervals, sweep_curves, trade_offs
 from robustbench_nas.reporting.plots.canvas import Plot, finished, styled
 from robustbench_nas.reporting.plots.details import accuracy_by_eps, confusions, success_by_passes
-from robustbench_nas.reporting.plots.drawings import cell_drawings, listing
+from robustbench_nas.reporting.plots.drawings import drawing
 from robustbench_nas.reporting.plots.progress import MOST_CURVES, rewards, training_curves
 from robustbench_nas.reporting.results.leaderboard import LeaderboardRow
 from robustbench_nas.reporting.results.run_results import RunResults
@@ -218,13 +218,12 @@ def _searches(report: RunResults, run: RunFolder) -> Iterator[_Draft]:
         search, name, table = record.result, names[record.key], tables.get(record.key)
         assert isinstance(search, SearchResult)
         alerts = [f"Warning: {warning.code}." for warning in search.warnings]
-        if isinstance(search.genotype, Genotype):
-            caption = f"The cells found by {name}. Node 0 is a cell's input; its output joins the others."
-            yield _Draft(f"cells-{number}", caption, cell_drawings(search.genotype), alerts, table)
-        else:
-            yield _Draft(
-                f"cells-{number}", f"The network found by {name}.", listing(search.genotype), alerts, table
-            )
+        caption = (
+            f"The cells found by {name}. Node 0 is a cell's input; its output joins the others."
+            if isinstance(search.genotype, Genotype)
+            else f"The network found by {name}."
+        )
+        yield _Draft(f"cells-{number}", caption, drawing(search.genotype), alerts, table)
         if len(search.trials) > 1 and not search.ops:
             yield _Draft(f"search-{number}", f"Rewards: {name}.", rewards(search), alerts, table)
         elif search.trials and search.ops:

@@ -25,7 +25,7 @@ from robustbench_nas.training.settings import LoopSettings, TrainSettings
 
 HALVING = 3
 """Each further rung keeps one network in this many, and trains it this many times as long."""
-_IMAGES, _BOUNDED_AT_ONCE = 11_520, 128
+TRIAL_IMAGES, _BOUNDED_AT_ONCE = 11_520, 128
 _HELD_OUT, _HELD_OUT_UNTRAINED, _CHECK_STEPS = 1000, 256, 3
 
 
@@ -117,7 +117,7 @@ class TrainingScorer(Scoring):
         return [trials, *(max(2, math.ceil(trials / HALVING**rung)) for rung in range(1, self.rungs))]
 
     def schedule(self, settings: SearchSettings, rung: int, available: int) -> TrainSettings:
-        images = (self.images or settings.epoch_images or _IMAGES) * HALVING**rung
+        images = (self.images or settings.epoch_images or TRIAL_IMAGES) * HALVING**rung
         epochs = math.ceil(images / available)
         length = {"epochs": epochs, "epoch_images": max(2, images // epochs), "held_out": 0}
         return TrainSettings(**settings.model_dump(include=set(LoopSettings.model_fields)) | length)

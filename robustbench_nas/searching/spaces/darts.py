@@ -30,21 +30,27 @@ class DartsSpace(SearchSpace):
     def __init__(self, info: DataInfo, *, nodes: Annotated[Count, Field(le=16)] = 4) -> None:
         self._nodes = tuple(range(2, 2 + nodes))
         self._pairs = [list(combinations(range(node), 2)) for node in self._nodes]
-        self.choices = 2 * tuple(n for pairs in self._pairs for n in (len(pairs), len(_OPS), len(_OPS)))
+        self.add_ops(())
+
+    def add_ops(self, names: Sequence[str]) -> None:
+        self._ops = ops = tuple(dict.fromkeys((*_OPS, *names)))
+        self.choices = 2 * tuple(n for pairs in self._pairs for n in (len(pairs), len(ops), len(ops)))
         self.names = [
             named
             for cell in ("normal cell", "reducing cell")
             for node, pairs in zip(self._nodes, self._pairs, strict=True)
             for named in (
                 (f"{cell}, sources of node {node}", [f"{a} and {b}" for a, b in pairs]),
-                *[(f"{cell}, op", _OPS)] * 2,
+                *[(f"{cell}, op", ops)] * 2,
             )
         ]
 
     def genotype(self, choice: Sequence[int], seed: int) -> DartsGenotype:
         options = iter(choice)
         normal, reduce = (
-            tuple((_OPS[next(options)], source) for pairs in self._pairs for source in pairs[next(options)])
+            tuple(
+                (self._ops[next(options)], source) for pairs in self._pairs for source in pairs[next(options)]
+            )
             for _ in range(2)
         )
         return DartsGenotype(

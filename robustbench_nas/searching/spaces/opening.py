@@ -7,8 +7,8 @@ from typing import Any
 
 from robustbench_nas.core.component import Component
 from robustbench_nas.core.data_info import DataInfo
-from robustbench_nas.core.errors import PluginError
-from robustbench_nas.core.genotype import SpaceGenotype
+from robustbench_nas.core.errors import InputError, PluginError
+from robustbench_nas.core.genotype import PAPER_OPS, SpaceGenotype
 from robustbench_nas.models.genotype_networks import blamed_on
 from robustbench_nas.plugins.components import create
 from robustbench_nas.plugins.objects import label
@@ -22,7 +22,14 @@ def open_space(component: Component | None, settings: SearchSettings, info: Data
     if component is None:
         return CellSpace(settings)
     with blamed_on(component):
-        return as_search_space(create("spaces", component, info), component)
+        plugin = create("spaces", component, info)
+        if settings.ops != PAPER_OPS:
+            if not hasattr(plugin, "add_ops"):
+                raise InputError(
+                    f"The space {label(component.name)!r} takes no ops. Leave search.more_ops out."
+                )
+            plugin.add_ops(settings.ops)
+        return as_search_space(plugin, component)
 
 
 def as_search_space(plugin: Any, component: Component) -> SearchSpace:

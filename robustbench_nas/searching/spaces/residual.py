@@ -1,5 +1,6 @@
 """The space of residual networks. Every choice is made as wide as the cap allows, so none is too large."""
 
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Annotated, Any, get_args
 
@@ -9,15 +10,21 @@ from torch import nn
 
 from robustbench_nas.core.data_info import DataInfo
 from robustbench_nas.core.errors import InputError, first_reason
+from robustbench_nas.core.genotype import EXTRAS
 from robustbench_nas.core.values import Count, Positive
-from robustbench_nas.models.cost import count_parameters, widest
+from robustbench_nas.models.cost import count_multiply_adds, count_parameters, image_shape, widest
 from robustbench_nas.models.zoo import residual
 from robustbench_nas.models.zoo.residual import Layout, ResidualNetwork, Stage
+from robustbench_nas.runtime.seeding import seeded_globals
 
 _MULTIPLY_ADDS_A_PIXEL = 25e6 / 32**2  # At this default, a network for CIFAR-10 costs what fastnet does.
 _RELATIVE_WIDTHS = (2, 3, 4, 6)
 _GROWTH = 1.5
 _CHANNEL_STEP = 4
+
+
+def default_cap(info: DataInfo) -> float:
+    return _MULTIPLY_ADDS_A_PIXEL * info.height * info.width
 
 
 class Residual:
@@ -36,13 +43,13 @@ class Residual:
         denoise: bool = True,
     ) -> None:
         if max_multiply_adds is None and max_parameters is None:
-            max_multiply_adds = _MULTIPLY_ADDS_A_PIXEL * info.height * info.width
+            max_multiply_adds = default_cap(info)
         self._info, self._caps, self._stages = info, (max_multiply_adds, max_parameters), stages
         of_a_stage = {
             "width": _RELATIVE_WIDTHS,
             "blocks": tuple(range(max_blocks + 1)),
             "kernel": (3, 5),
-            "extra": tuple(extra for extra in get_args(residual.Extra) if denoise or extra != "denoise"),
+            "extra": tuple(extra for extra in EXTRAS if denoise or extra != "denoise"),
         }
         self.decisions: dict[str, tuple[Any, ...]] = {
             "stem": get_args(residual.Stem),
@@ -52,6 +59,12 @@ class Residual:
             "squeeze_excite": (False, True),
             "head": get_args(residual.Head),
         } | {f"{key} {n}": options for n in range(1, stages + 1) for key, options in of_a_stage.items()}
+
+    def add_ops(self, names: Sequence[str]) -> None:
+        for number in range(1, self._stages + 1):
+            self.decisions[f"extra {number}"] = tuple(
+                dict.fromkeys((*self.decisions[f"extra {number}"], *names))
+            )
 
     def genotype(self, chosen: dict[str, Any]) -> dict[str, Any]:
         stages = [
@@ -63,7 +76,9 @@ class Residual:
             # A kernel without a block changes nothing, and equal networks should share their trials.
             stage["kernel"] = stage["kernel"] if stage["blocks"] else 3
         shape = Layout(**{key: chosen[key] for key in Layout.model_fields if key != "stages"}, stages=stages)
-        return _fitted(shape, self._info, *self._caps).model_dump(mode="json")
+        # The user's op may be another one by the next call.
+        fit = fitted.__wrapped__ if _has_ops(shape) else fitted
+        return fit(shape, self._info, *self._caps).model_dump(mode="json")
 
     def network(self, values: dict[str, Any]) -> nn.Module:
         try:
@@ -77,14 +92,20 @@ class Residual:
 
 
 @lru_cache(maxsize=4096)
-def _fitted(shape: Layout, info: DataInfo, multiply_adds: float | None, parameters: float | None) -> Layout:
+def fitted(shape: Layout, info: DataInfo, multiply_adds: float | None, parameters: float | None) -> Layout:
     """`shape`, whose widths are only proportions, at the largest scale within both caps."""
 
     def load(channels: int) -> float:
-        with torch.device("meta"):
+        # The user's op may need its values.
+        with seeded_globals(0) if _has_ops(shape) else torch.device("meta"):
             outline = ResidualNetwork(_scaled(shape, channels), info)
+            counted = (
+                count_multiply_adds(outline, image_shape(info))
+                if _has_ops(shape)
+                else outline.multiply_adds(info.height, info.width)
+            )
         return max(
-            outline.multiply_adds(info.height, info.width) / multiply_adds if multiply_adds else 0,
+            counted / multiply_adds if multiply_adds else 0,
             count_parameters(outline) / parameters if parameters else 0,
         )
 
@@ -94,7 +115,11 @@ def _fitted(shape: Layout, info: DataInfo, multiply_adds: float | None, paramete
         raise InputError(
             f"The cap of the space residual is too low: its least networks need {load(1):.2g} times as much."
         )
-    return _fitted(plainer, info, multiply_adds, parameters)
+    return fitted.__wrapped__(plainer, info, multiply_adds, parameters)
+
+
+def _has_ops(shape: Layout) -> bool:
+    return any(stage.extra not in EXTRAS for stage in shape.stages)
 
 
 def _plainer(shape: Layout) -> Layout:

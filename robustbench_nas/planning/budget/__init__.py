@@ -1,0 +1,1 @@
+"""Turning a time budget into sizes and lengths."""

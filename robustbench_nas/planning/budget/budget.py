@@ -1,0 +1,101 @@
+"""A run's time budget, and what it has been turned into. Each choice is made once, and stored."""
+
+import json
+import math
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from robustbench_nas.core.errors import InputError
+from robustbench_nas.planning.cost.yardstick import Yardstick
+from robustbench_nas.stages.kinds.searching import SearchSpec
+from robustbench_nas.stages.kinds.training import TrainSpec
+from robustbench_nas.store.atomic import write_atomically
+from robustbench_nas.training.choosing.defaults import Keys
+
+Found = TypeVar("Found")
+_START_AND_END = 6.0  # So many seconds go to importing torch and to writing the report.
+_FIRST_GUESS, _FEWEST_IMAGES, _REFINEMENTS = 20_000, 256, 3
+_FEWEST_TRIALS, _TRAINED_FOR_EACH_JUDGED = 6, 12
+
+
+class Budget:
+    """Only a run that starts stores anything, so a dry run binds no later one."""
+
+    def __init__(self, seconds: float, file: Path, yardstick: Yardstick, workers: int) -> None:
+        self.seconds, self.yardstick, self.workers, self._file = seconds, yardstick, workers, file
+        try:
+            self._stored: dict[str, Any] = json.loads(file.read_bytes()) if file.exists() else {}
+        except ValueError:
+            raise InputError(f"{file} is damaged. Delete it, and the budget is divided anew.") from None
+        self.is_new = not self._stored
+        self._start = time.monotonic() - self._stored.get("spent", 0) - _START_AND_END
+        self.is_draft = False
+        """Whether trainings have a length only so that the rest can be counted."""
+        self.search_seconds = self.typical_seconds = self.training_seconds = seconds
+        """The time of each search or race, and that of each training: roughly, and then as it is known."""
+        self.test_images: int | None = None
+        self.open_stages: set[str] = set()
+        """The stages that take `training_seconds`."""
+        self.waits_for: dict[str, None] = {}
+        """The searches and candidates whose results the plan must know before it is final."""
+
+    @property
+    def left(self) -> float:
+        """Time that was spent on stages that a kill cut short does not count."""
+        return self.seconds - (time.monotonic() - self._start)
+
+    def known(self, name: str) -> Any:
+        return self._stored.get(name)
+
+    def once(self, name: str, choose: Callable[[], Found]) -> Found:
+        if name not in self._stored:
+            self._stored[name] = choose()
+        return self._stored[name]
+
+    def save(self) -> None:
+        self.is_new, spent = False, {"format": 1, "spent": self.seconds - self.left}
+        write_atomically(self._file, json.dumps(self._stored | spent, indent=1))
+
+    def length(self, training: Callable[[Keys], TrainSpec], available: int, seconds: float | None) -> Keys:
+        """Returns the keys with which `training` takes `seconds`, or by default its part of the budget."""
+
+        def keys_for(images: float) -> Keys:
+            if own := training({}).settings.epoch_images:
+                return {"epochs": max(1, round(images / min(own, available)))}
+            epochs = math.ceil(images / available)
+            return {"epochs": epochs, "epoch_images": int(images / epochs)}
+
+        def fitted() -> Keys:
+            images = float(_FIRST_GUESS)
+            for _ in range(_REFINEMENTS):
+                # A broken plugin has no time, and fails its own stage.
+                if math.isnan(taken := self.yardstick.seconds(training(keys_for(images)))):
+                    break
+                images = max(_FEWEST_IMAGES, images * wanted / taken)
+            return keys_for(images)
+
+        wanted = seconds or self.training_seconds
+        if self.is_draft and seconds is None:
+            return fitted()
+        return self.once(f"{training({}).key} in {wanted:.1f} s", fitted)
+
+    def search_length(self, search: Callable[[Keys], SearchSpec], trials: int, images: int) -> Keys:
+        """Scales the number of trials and their length alike, from `trials` of so many `images`."""
+
+        def fitted() -> Keys:
+            ratio = self.search_seconds / self.yardstick.seconds(search({}))
+            if math.isnan(ratio):
+                return {}
+            count, size = max(_FEWEST_TRIALS, round(trials * math.sqrt(ratio))), float(images)
+            for _ in range(_REFINEMENTS + 1):
+                keys = {"trials": count, "epoch_images": int(size)}
+                if size < images:
+                    keys["held_out"] = max(32, int(size / _TRAINED_FOR_EACH_JUDGED))
+                ratio = self.search_seconds / self.yardstick.seconds(search(keys))
+                size = max(_FEWEST_IMAGES, size * ratio)
+            # A user's keys may have fixed the length, and then the number must make up for it.
+            return keys | {"trials": max(2, round(count * ratio))}
+
+        return self.once(search({}).key, fitted)

@@ -1,0 +1,137 @@
+"""Choosing a network and a defense for rows that name no network, by short trainings of equal time."""
+
+import math
+from dataclasses import replace
+from typing import NamedTuple, cast
+
+from robustbench_nas.core.component import Component
+from robustbench_nas.core.data_info import DataInfo
+from robustbench_nas.core.results import ModelResult
+from robustbench_nas.models.building import Architecture
+from robustbench_nas.planning.budget.families import FAMILIES, best_size
+from robustbench_nas.planning.resolving.inputs import Inputs
+from robustbench_nas.planning.resolving.names import ResolvedBlock
+from robustbench_nas.planning.resolving.plugins import resolve_defense
+from robustbench_nas.planning.rows.trainings import TrainingPlanner
+from robustbench_nas.planning.stage_graph import Plan
+from robustbench_nas.plugins.components import resolve
+from robustbench_nas.stages.kinds.choosing import CandidateSpec, ChosenSpec
+from robustbench_nas.stages.kinds.training import TrainSpec
+from robustbench_nas.stages.specs import DataRef
+from robustbench_nas.training.choosing.defaults import Keys
+
+_DEFENSES = ("fgsm-rs:gce=0.3", "fgsm-rs:gce=0.7", "pgd:steps=2")
+_DEFENSES_BEYOND_NORMS = ("pgd:steps=3", "pgd:steps=7")
+_JUDGE = "cascade:effort=0.2"
+_JUDGING_FRACTION = 0.15
+_JUDGED_IMAGES, _WATCHED_IMAGES = 500, 128
+_REFERENCE_SIZE = 5e6 / 32**2  # This is in multiply-adds for each pixel.
+_MOST_THREADS = 4
+
+
+class Entrant(NamedTuple):
+    name: str
+    network: Architecture
+    defense_name: str
+    defense: Component
+
+    def __str__(self) -> str:
+        return f"{self.name} + {self.defense_name}"
+
+
+class Race:
+    """First the networks race, and then the defenses, on the leader. No test image is read."""
+
+    def __init__(
+        self, plan: Plan, resolved: ResolvedBlock, inputs: Inputs, defense: str, seeds: tuple[int, ...]
+    ) -> None:
+        assert plan.budget is not None
+        self._plan, self._budget, self._resolved, self._inputs = plan, plan.budget, resolved, inputs
+        self._info: DataInfo = inputs.dataset(resolved.dataset).info
+        self._data: DataRef = inputs.training_images(resolved.dataset)[0]
+        self._images, self._seeds = inputs.traits(resolved.dataset).images, seeds
+        block, names = resolved.block, _DEFENSES if resolved.threat.kind.order else _DEFENSES_BEYOND_NORMS
+        self._defenses = (
+            {defense: resolved.defenses[defense]}
+            if "defenses" in block.model_fields_set
+            else {name: resolve_defense(block, resolved.folder, name) for name in names}
+        )
+        self._entrants: dict[str, Entrant] = {}
+        """By the keys of their stages."""
+        self.winner = self._run()
+
+    def chosen(self, seed: int, title: str) -> str:
+        """Adds the stage that trains the winner with the time that is left, and returns its key."""
+        ranked = sorted(self._entrants.items(), key=lambda pair: pair[1] != self.winner)
+        keys = {"held_out": min(_WATCHED_IMAGES, max(2, self._images // 20))}
+        training, note = self._training(self.winner, keys, seed, None, self._threads)
+        spec = ChosenSpec(
+            data=self._data,
+            threads=training.threads,
+            labels=tuple(str(entrant) for _, entrant in ranked),
+            candidates=tuple(key for key, _ in ranked),
+            trainings=(training,) * len(ranked),
+        )
+        self._budget.open_stages.add(key := self._plan.add(spec, f"train {title}", note))
+        return key
+
+    @property
+    def _threads(self) -> int:
+        """Workers that would stand idle lend their cores."""
+        budget, block = self._budget, self._resolved.block
+        if "threads" in block.model_fields_set or budget.yardstick.device.type != "cpu":
+            return block.threads
+        idle = budget.workers // (len(self._seeds) * len(block.defenses))
+        return budget.once("threads", lambda: min(max(1, idle), _MOST_THREADS))
+
+    def _run(self) -> Entrant:
+        budget, (first, *others) = self._budget, self._defenses.items()
+        turns = sum(math.ceil(count / budget.workers) for count in (len(FAMILIES), len(others)))
+        seconds = budget.once(f"race of {turns}", lambda: budget.search_seconds / turns)
+        cap = budget.once(f"size for {self._data.fingerprint} {first[0]}", lambda: self._size(*first))
+        leader = self._round([Entrant(*family(cap, self._info), *first) for family in FAMILIES], seconds)
+        return self._round([Entrant(leader.name, leader.network, *other) for other in others], seconds)
+
+    def _size(self, defense_name: str, defense: Component) -> float:
+        size = _REFERENCE_SIZE * self._info.height * self._info.width
+        reference = Entrant(*FAMILIES[0](size, self._info), defense_name, defense)
+        spec = self._planner({"epochs": 1}, self._threads).spec(reference.network, defense, self._data, 0)[0]
+        pace = self._budget.yardstick.seconds_an_image(spec)
+        if math.isnan(pace):  # A broken defense fails its own stages.
+            return size
+        return best_size(size * self._budget.typical_seconds / pace, self._info, self._images)
+
+    def _round(self, entrants: list[Entrant], seconds: float) -> Entrant:
+        """Adds their stages, and returns the leader of all so far. Until that is known, it is the first."""
+        keys = {"held_out": min(_JUDGED_IMAGES, max(2, self._images // 5)), "recover": False}
+        is_guess = any(key in self._budget.waits_for for key in self._entrants)
+        for entrant in entrants:
+            training, _ = self._training(entrant, keys, self._seeds[0], (1 - _JUDGING_FRACTION) * seconds)
+            attack = resolve("attacks", _JUDGE)
+            spec = CandidateSpec(data=self._data, threads=training.threads, training=training, attack=attack)
+            self._entrants[key := self._plan.add(spec, f"try {entrant}")] = entrant
+            if self._merit(key) is None and not is_guess:
+                self._budget.waits_for[key] = None
+        return self._entrants[max(self._entrants, key=lambda key: self._merit(key) or (-1, -1))]
+
+    def _merit(self, key: str) -> tuple[float, float] | None:
+        assert self._plan.run is not None
+        if (record := self._plan.run.stage(key).record()) is None:
+            return None
+        found = cast(ModelResult, record.result).validation
+        assert found is not None
+        return (-1, -1) if found.failure else (found.robust or 0, found.clean or 0)
+
+    def _training(
+        self, entrant: Entrant, keys: Keys, seed: int, seconds: float | None, threads: int | None = None
+    ) -> tuple[TrainSpec, str]:
+        planner = self._planner(keys, threads or self._resolved.block.threads, is_trial=seconds is not None)
+        return planner.spec(entrant.network, entrant.defense, self._data, seed, seconds)
+
+    def _planner(self, keys: Keys, threads: int, *, is_trial: bool = True) -> TrainingPlanner:
+        """The user's keys win over `keys`, but a trial takes no length from them."""
+        block = self._resolved.block
+        written = block.train.model_dump(exclude_unset=True, exclude={"epochs"} if is_trial else None)
+        train = type(block.train)(**keys | written)
+        own = replace(self._resolved, block=block.model_copy(update={"train": train, "threads": threads}))
+        return TrainingPlanner(self._plan, own, self._inputs, self._info, (), in_grid=False)
