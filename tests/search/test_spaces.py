@@ -154,3 +154,32 @@ def test_a_model_file_does_not_run_a_space_that_the_user_has_not_named(tmp_path,
     monkeypatch.setattr("robustbench_nas.plugins.components._trusted", {})
     with pytest.raises(rb.InputError, match="needs the space"):
         rb.load_model(next(tmp_path.glob("stages/*/model.safetensors")))
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"search.space": "residual:max_multiply_adds=3e4,stages=2"},
+        {"search.space": "darts:nodes=2", "search.channels": 2, "search.cells": 2, "network.channels": 2},
+    ],
+)
+@pytest.mark.filterwarnings("ignore:training-")
+def test_a_users_op_enters_a_built_in_space_and_its_network_trains_and_reopens(tmp_path, keys):
+    (tmp_path / "mine.py").write_text(
+        "from torch import nn\nclass Mine(nn.Conv2d):\n    pass\n"
+        "def op(channels, stride): return Mine(channels, channels, 3, stride, 1)"
+    )
+
+    def has_the_op(model):
+        return any(type(part).__name__ == "Mine" for part in model.modules())
+
+    def prefers_the_op(model, x, y, threat, generator):
+        return float(has_the_op(model))
+
+    op = f"{tmp_path / 'mine.py'}:op"
+    keys = keys | {"search.more_ops": op, "search.scorer": prefers_the_op, "search.trials": 8}
+    network = rb.search(dataset="digits", eps=0.1, strategy="random", set=keys, progress=False)
+    assert network.ops == [op]
+    rb.train(network, dataset="digits", eps=0.1, defense="standard", set=QUICK, out=tmp_path, progress=False)
+    (file,) = tmp_path.glob("stages/train-*/model.safetensors")
+    assert has_the_op(rb.load_model(file, plugins=[op]))
