@@ -16,8 +16,7 @@ torch.set_num_threads(1)
 
 
 def pytest_runtest_setup(item):
-    is_looked_at = item.get_closest_marker("figures") or item.get_closest_marker("slow")
-    gallery.draw_plots = DRAW_PLOTS if is_looked_at else lambda *_: []
+    gallery.draw_plots = DRAW_PLOTS if item.get_closest_marker("figures") else lambda *_: []
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
 

@@ -7,6 +7,7 @@ from pydantic import ValidationError
 from robustbench_nas.core.errors import InputError, first_reason
 from robustbench_nas.core.paths import user_path
 from robustbench_nas.core.published import Published, load_published
+from robustbench_nas.core.threat import ThreatModel
 from robustbench_nas.grids.reading import parse_toml, read_grid_text
 
 
@@ -19,6 +20,8 @@ def quoted_rows(name: str, layout: str, folder: Path) -> Published:
     for number, row in enumerate(published.rows, start=1):
         if layout == "attacks" and not 1 < max((row.clean or 0, *row.attacks.values())) <= 100:
             raise InputError(f"write the accuracies in row {number} of {name} in percent, such as 53.08.")
+        if row.threat:
+            ThreatModel.parse(row.threat.eps, row.threat.norm, folder)
         if len({"clean", *map(str.casefold, row.attacks)}) <= len(row.attacks):
             raise InputError(
                 f"in row {number} of {name}, each attack needs a name of its own, and not clean."

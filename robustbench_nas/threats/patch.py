@@ -15,7 +15,7 @@ from robustbench_nas.threats.sparse import Sparse, changed, corner, direction, g
 
 _NEW_PLACE_RATES, _NEXT_PLACE_RATES, _POLISHING_RATE = (0.6, 0.4, 0.3), (0.3, 0.2), 0.3
 _MOMENTUM = 0.5
-_FOCUS = 6  # A place is drawn with odds that are this power of what a linear model would gain there.
+_FOCUS = 3  # A place is drawn with odds that are this power of what a linear model would gain there.
 _TRIED = 1000  # This puts a place behind all others.
 
 

@@ -54,6 +54,7 @@ def test_the_real_profiles_plan(profile, data_dir):
 
 
 @pytest.mark.slow
+@pytest.mark.figures
 @pytest.mark.parametrize("grid", OTHER_GRIDS)
 def test_every_other_grid_runs_as_a_shortened_demo(grid, tmp_path):
     # With fewer, a deep network stays constant, and each attack spends seconds looking for hidden logits.

@@ -52,7 +52,7 @@ def test_without_gradients_a_distance_is_still_found_and_still_true():
 
 def test_an_unknown_norm_is_refused():
     with pytest.raises(rb.InputError, match="Choose from: linf, l2, l1"):
-        rb.distances(nn.Flatten(), torch.zeros(1, 1, 2, 2), torch.zeros(1), norm="l0")
+        rb.distances(nn.Flatten(), torch.zeros(1, 1, 2, 2), torch.zeros(1), norm="l3")
 
 
 @pytest.mark.slow

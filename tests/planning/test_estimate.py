@@ -67,7 +67,8 @@ def test_a_trainings_estimate_includes_its_checks(defense):
     estimate, started = Yardstick(CPU).seconds(spec), CLOCK.now
     changes = {f"train.{key}": value for key, value in keys.items()}
     rb.train("mine.py:net", dataset="digits", eps=0.1, defense=defense, set=changes, progress=False)
-    assert estimate == pytest.approx(CLOCK.now - started, rel=0.3)
+    # The last check's cascade makes many small calls, which the count takes for full ones.
+    assert 0.6 < estimate / (CLOCK.now - started) < 1.1
 
 
 def test_other_lengths_and_weights_of_the_same_training_are_not_timed_again():

@@ -10,7 +10,11 @@ import pytest
 
 from tests.reporting.runs import span
 
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.figures,
+    pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium"),
+]
 
 CLICKS = """<script>
 const table = document.querySelector("table");

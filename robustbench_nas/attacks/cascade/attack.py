@@ -1,7 +1,7 @@
 """The cascade: cheap attacks on every image, and costly ones only where an image can still be broken."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Annotated, ClassVar, NamedTuple
 
@@ -41,7 +41,8 @@ class _Search:
 _CAREFUL = Gait(stride=0.5, momentum=0.5)
 _QUICK = _Search((_Round(25, 0.15, _CAREFUL), _Round(100, 0.05)), _Round(20, 0.05, _CAREFUL), 8)
 _THOROUGH = _Search((_Round(20, 0.5), _Round(100, 0.1)), _Round(30, 0.1), 32)
-_WIDE = _Search((_Round(8, 2), _Round(25, 0.6), _Round(60, 0.15)), _Round(20, 0.2), 8)
+_FIRST_WIDE = _Round(8, 2)
+_WIDE = _Search((_Round(25, 0.6), _Round(120, 0.1)), _Round(20, 0.2), 2)
 _OPENING_STEPS = 2
 _SCREENING, _SHORT_CLIMB = _Round(3, 2), _Round(8, 0.6, _CAREFUL)
 _SURVEY_STEPS = 5
@@ -78,7 +79,7 @@ class Cascade:
 
     @property
     def passes(self) -> float:
-        return 8 + 14 * self.effort
+        return 10 + 24 * self.effort
 
     def __call__(
         self, model: nn.Module, x: Tensor, y: Tensor, threat: ThreatModel, generator: ImageGenerator
@@ -109,6 +110,9 @@ class Cascade:
         """Gradients see too little of such a threat, so what a random search adds is no sign of masking."""
         pool = margins.pool
         self._open(margins)
+        self._round(margins, margins.climb, _FIRST_WIDE, _QUICK.group)
+        if pool.x.is_cpu:  # The next climbs are too long to fill their calls with hopeless pairs.
+            margins.sizing = replace(margins.sizing, least_group=0)
         self._climb(margins, _WIDE)
         pool.progress(0.6)
         blind = margins.without_gradient()
