@@ -33,7 +33,7 @@ def network_traits(network: nn.Module, *, is_trained: bool = False) -> NetworkTr
     own = [
         dict(layer.named_parameters(recurse=False))
         for layer in network.modules()
-        if isinstance(layer, nn.Conv2d)
+        if isinstance(layer, nn.Conv2d) or getattr(layer, "has_a_kernel", False)
     ]
     kernels = {weights["weight"] for weights in own if "weight" in weights}
     others = [weight for weight in network.parameters() if weight.dim() > 1 and weight not in kernels]

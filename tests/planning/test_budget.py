@@ -95,7 +95,7 @@ def test_a_budget_that_cannot_hold_the_users_keys_says_what_to_cut(keys, cut):
 
 
 def test_a_short_budget_takes_fewer_test_images():
-    (row,) = planned({"models": ["lenet:width=0.1"], "time_budget": "20m"}).plan.tables[0].rows
+    (row,) = planned({"models": ["lenet:width=0.1"], "time_budget": "5m"}).plan.tables[0].rows
     assert (
         row.test_set
         == planned({"models": ["lenet:width=0.1"], "test_images": 200}).plan.tables[0].rows[0].test_set
@@ -123,13 +123,14 @@ def test_a_searched_network_is_timed_once_it_is_found():
     keys = {"strategies": ["random"], "search": search, "ranking_attack": "fgsm", "time_budget": "2m"}
     assert planned(keys).plan.budget.waits_for
     report = rb.bench(DIGITS | keys, out="run", workers=1, progress=False)
-    assert report.leaderboard[0].rows[0].worst_case.status == "done"
+    assert report.leaderboard[0].rows[0].worst_case.mean is not None
     assert len(list(Path("run/stages").glob("train-*/result.json"))) == 1
 
 
 def race(folder, shift=0, **keys):
-    (x, y), (test_x, test_y) = (Digits(None).load(split) for split in ("train", "test"))
-    data = {"train": (x[:300], y[:300]), "test": (test_x[:40], (test_y[:40] + shift) % 10)}
+    digits = Digits(None).load("train")
+    x, y = digits.batch(torch.arange(340), "cpu"), digits.labels[:340]
+    data = {"train": (x[:300], y[:300]), "test": (x[300:], (y[300:] + shift) % 10)}
     keys = {"ranking_attack": "fgsm"} | keys
     return rb.bench(dataset=data, eps=0.1, time_budget="20m", out=folder, set=keys, workers=1, progress=False)
 

@@ -139,6 +139,8 @@ def _branch(block: Block, width: int, kernel: int, activation: type[nn.Module]) 
 class _DenseHead(nn.Module):
     """Its hidden weight has a kernel's shape, because Muon moves only kernels."""
 
+    has_a_kernel = True
+
     def __init__(self, features: int, hidden: int, classes: int, activation: nn.Module) -> None:
         super().__init__()
         self.weight = nn.Conv2d(features, hidden, 1, bias=False).weight

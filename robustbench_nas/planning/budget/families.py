@@ -15,7 +15,7 @@ from robustbench_nas.models.zoo.residual import MOST_STAGES, Layout
 from robustbench_nas.plugins.components import resolve
 from robustbench_nas.searching.spaces.residual import fitted
 
-_WIDTH_STEP, _MOST_STEPS = 1 / 32, 256
+_WIDTH_STEP, _MOST_STEPS = 1 / 64, 512
 # For 32 x 32 pixels, a network of so many multiply-adds is best trained on one image for each of these.
 _MULTIPLY_ADDS_AN_IMAGE = 20
 _MOST_EPOCHS = 60
@@ -38,7 +38,7 @@ def _standard(name: str, cap: float, info: DataInfo) -> Named:
             outline = unchecked_network(resolve("models", text(steps)), info)
         return count_multiply_adds(outline, image_shape(info)) / cap
 
-    chosen = text(max(2, widest(load, _MOST_STEPS)))
+    chosen = text(max(3, widest(load, _MOST_STEPS)))
     return chosen, resolve("models", chosen)
 
 
