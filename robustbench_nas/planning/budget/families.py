@@ -60,10 +60,12 @@ def _in_the_space(
     return f"{name} {widths}", GenotypeNetwork(genotype=genotype, size=NetworkSize())
 
 
-_SMOOTH = {"block": "single", "activation": "silu", "downsampling": "average"}
-STANDARD = ("fastnet", "resnet18", "vgg16")
+_PLAIN = {"stem": "3x3", "block": "single", "activation": "relu", "downsampling": "stride", "head": "dense"}
+_STRIDED = _PLAIN | {"stem": "6x6/2", "activation": "silu", "downsampling": "average"}
+_DEEP = _PLAIN | {"block": "basic", "activation": "silu", "head": "quarters"}
 FAMILIES: list[Callable[[float, DataInfo], Named]] = [
-    *(partial(_standard, name) for name in STANDARD),
-    partial(_in_the_space, "convnet", (0, 0, 0), _SMOOTH | {"stem": "3x3", "head": "dense"}),
-    partial(_in_the_space, "strided convnet", (0, 1, 0), _SMOOTH | {"stem": "6x6/2", "head": "dense"}),
+    *(partial(_standard, name) for name in ("fastnet", "resnet18", "vgg16")),
+    partial(_in_the_space, "convnet", (0, 0, 0), _PLAIN),
+    partial(_in_the_space, "strided convnet", (0, 0, 0), _STRIDED),
+    partial(_in_the_space, "narrow resnet", (1, 2, 2), _DEEP),
 ]

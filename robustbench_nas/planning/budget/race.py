@@ -20,7 +20,7 @@ from robustbench_nas.stages.kinds.training import TrainSpec
 from robustbench_nas.stages.specs import DataRef
 from robustbench_nas.training.choosing.defaults import Keys
 
-_DEFENSES = ("fgsm-rs:gce=0.3", "fgsm-rs:gce=0.7", "pgd:steps=2")
+_DEFENSES = ("fgsm-rs:gce=0.5", "fgsm-rs:gce=0.8", "pgd:steps=2")
 _DEFENSES_BEYOND_NORMS = ("pgd:steps=3", "pgd:steps=7")
 _JUDGE = "cascade:effort=0.2"
 _JUDGING_FRACTION = 0.15
