@@ -15,10 +15,12 @@ markdown_extensions:
 nav:
   - README.md
   - Tutorials:
+      - docs/tutorials/budget.md
       - docs/tutorials/evaluate.md
       - docs/tutorials/defense.md
       - docs/tutorials/op.md
   - How to:
+      - docs/time-budgets.md
       - docs/evaluating.md
       - docs/inputs.md
       - docs/threats.md

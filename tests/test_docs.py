@@ -144,7 +144,7 @@ def run_script(script, folder, **variables):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["evaluate", "defense", "op"])
+@pytest.mark.parametrize("name", ["evaluate", "defense", "op", "budget"])
 def test_a_tutorial_runs_from_an_empty_folder_to_its_report(tmp_path, name):
     page = f"docs/tutorials/{name}.md"
     run_script("\n".join(blocks(page, "sh")), tmp_path)
