@@ -1,6 +1,5 @@
 """rbnas bench."""
 
-from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -47,7 +46,7 @@ def bench(
     from robustbench_nas.reporting.terminal import print_summary, print_winners
 
     execution = cluster.execution(machine)
-    keys, changes = asdict(problem), launch.overrides()
+    keys, changes = problem.keys(), launch.overrides()
     load = partial(bench_grid, grid, keys, overrides=changes, seeds=_seeds(seeds), execution=execution)
     resolved = load(profile)
     for warning in resolved.warnings:

@@ -17,13 +17,17 @@ class Problem:
     """The fields are keys of a grid."""
 
     dataset: Annotated[str | None, typer.Option(help="A dataset's name, an image folder or a file.")] = None
-    eps: Annotated[str | None, typer.Option(help="The perturbation budget, such as 0.3 or 8/255.")] = None
+    eps: Annotated[str | None, typer.Option(help="The budget, such as 0.3, 8/255 or patch:5.")] = None
     norm: Annotated[
         str | None, typer.Option(help="linf, l2, l1, l0, patch or a plugin.", show_default="linf")
     ] = None
     time_budget: Annotated[
         str | None, typer.Option(metavar="TIME", help="How long the command may take, such as 15m or 2h.")
     ] = None
+
+    def keys(self) -> dict[str, Any]:
+        norm, _, eps = (self.eps or "").rpartition(":")
+        return asdict(self) | ({"norm": norm.strip(), "eps": eps} if norm else {})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,7 +56,7 @@ def search(
     from robustbench_nas.reporting.terminal import print_search
 
     keys = {"strategies": strategy, "search": None if defense is None else {"defense": defense}}
-    stage = _finished("search", asdict(problem) | keys, seed, out, launch, machine.execution())
+    stage = _finished("search", problem.keys() | keys, seed, out, launch, machine.execution())
     print_search(stage, stderr())
     print(stage.genotype_file)
 
@@ -72,7 +76,7 @@ def train(
     from robustbench_nas.api.torchrun import leading
 
     with leading() as processes:
-        keys = asdict(training) | {"models": model, "processes": processes if processes > 1 else None}
+        keys = training.keys() | {"models": model, "processes": processes if processes > 1 else None}
         execution = replace(machine.execution(), is_rank_zero=processes > 1)
         print(_finished("train", keys, seed, out, launch, execution).model_file)
 

@@ -78,16 +78,27 @@ class ThreatModel(Frozen):
         return cast("Norm", self.kind)
 
     @property
+    def is_empty(self) -> bool:
+        """Whether it allows only the clean image. A user's kind may allow more even at eps 0."""
+        return self.eps == 0 and self.plugin is None
+
+    @property
     def for_probes(self) -> ThreatModel:
         """The ball in which the model's own gradients are examined."""
-        return self if self.kind.order else ThreatModel(norm="linf", eps=8 / 255 * bool(self.eps))
+        return self if self.kind.order else ThreatModel(norm="linf", eps=0 if self.is_empty else 8 / 255)
 
     def refuse_unless_served(self, plugin: object, what: str) -> None:
         """Raises InputError if `plugin` lists its `threats`, and this is not among them."""
-        served = getattr(plugin, "threats", None)
-        served = (served,) if isinstance(served, str) else served
-        if served is not None and (self.plugin.name if self.plugin else self.norm) not in served:
-            raise InputError(f"{what} works in {', '.join(served)}, but not in {self.norm}.")
+        if not self.is_served_by(plugin):
+            names = (getattr(one, "__name__", str(one)) for one in _served(plugin))
+            raise InputError(f"{what} works in {', '.join(names)}, but not in {self.norm}.")
+
+    def is_served_by(self, plugin: object) -> bool:
+        name, served = self.plugin.name if self.plugin else self.norm, _served(plugin)
+        return not served or any(
+            one.__name__ == type(self.kind).__name__ if isinstance(one, type) else one == name
+            for one in served
+        )
 
     def smoothed(self, sigma: float | str | None) -> ThreatModel:
         """The same threat to the classifier that is smoothed with `sigma`. None changes nothing."""
@@ -162,3 +173,8 @@ class ThreatModel(Frozen):
         pixels = x_adv.flatten(1)
         in_range = (pixels.amin(1) >= -PIXEL_TOLERANCE) & (pixels.amax(1) <= 1 + PIXEL_TOLERANCE)
         return in_range & self.kind.allows(x_adv, x, self.eps)
+
+
+def _served(plugin: object) -> tuple[object, ...]:
+    served = getattr(plugin, "threats", None) or ()
+    return (served,) if isinstance(served, str | type) else tuple(served)

@@ -159,7 +159,7 @@ class Session:
 
     @cached_property
     def _surrogates(self) -> Surrogates:
-        if not self.see_through or self.threat.eps == 0:
+        if not self.see_through or self.threat.is_empty:
             return Surrogates()
         x = sample_of(self.images, self.device, _TRIED_IMAGES)
         base = ModelUnderTest(self.tested.model, self.tested.traits)

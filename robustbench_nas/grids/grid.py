@@ -154,7 +154,7 @@ def resolve_grid(
         seeds=head.seeds,
         time_budget=head.time_budget,
         reduced=" ".join(filter(None, [*notes, changed])) or None,
-        digest=digest(repr([*layers[:2], overrides | {"seeds": whole.get("seeds", 1)}])),
+        digest=digest(without_numbers(repr([*layers[:2], overrides | {"seeds": whole.get("seeds", 1)}]))),
         text=text,
         tables=tables,
         is_for_cpu=is_for_cpu,

@@ -167,6 +167,7 @@ def test_the_command_ends_with_the_race_and_the_models_file_and_resumes(machine)
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
+        (["--dataset=digits", "--eps=patch:2", "--time-budget=9m", "--set=train.epochs=9999"], "cannot hold"),
         (["--dataset=digits", "--eps=0.1"], "time_budget is missing"),
         (["--grid=paper_tables", "--time-budget=1h", "--only=table1"], "whole grid"),
         (["--dataset=digits", "--eps=0.1", "--time-budget=1h", "--set=processes=2"], "in one process"),

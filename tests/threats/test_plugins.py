@@ -37,6 +37,21 @@ def test_the_example_finds_what_trying_every_pose_finds():
     assert len(EXAMPLE.read_text().splitlines()) < 50
 
 
+def test_a_users_threat_is_attacked_at_eps_0_too():
+    result = rb.evaluate(*linear_problem(10), norm=f"{EXAMPLE}:Spatial", eps=0, attacks="cascade:effort=0.02")
+    assert result.robust_accuracy < 0.5
+
+
+def test_a_row_that_is_unreliable_under_one_threat_has_no_joint_rank(tmp_path):
+    (model, x, y), budgets = linear_problem(), {"linf": 0.02, "l0": 1}
+    for label in "ab":
+        model[1].bias[0] += 0.1
+        rb.evaluate(model, x, y, eps=budgets, attacks="pgd:steps=2,step=0.02", out=tmp_path, label=label)
+    rb.evaluate(model, x, y, eps=0.1, norm="l1", attacks="fgsm", out=tmp_path, label="b")
+    (joint,) = rb.load_report(tmp_path).joint_leaderboard
+    assert [(row.rank_range, row.unreliable) for row in joint.rows] == [(None, ("short-reach",))] * 2
+
+
 def test_a_users_attack_is_held_to_the_threat():
     def corner(model, x, y, threat, generator):
         x[..., :3, :3] = 1
@@ -46,8 +61,8 @@ def test_a_users_attack_is_held_to_the_threat():
     assert rb.evaluate(*problem, norm="patch", eps=3, attacks=corner).robust_accuracy < 1
     with pytest.raises(Exception, match="outside the threat model"):
         rb.evaluate(*problem, norm="patch", eps=2, attacks=corner)
-    corner.threats = ["patch"]
-    with pytest.raises(rb.InputError, match="corner works in patch, but not in l0"):
+    corner.threats = ["patch", rb.Threat]
+    with pytest.raises(rb.InputError, match="corner works in patch, Threat, but not in l0"):
         rb.evaluate(*problem, norm="l0", eps=9, attacks=corner)
 
 

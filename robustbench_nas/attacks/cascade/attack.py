@@ -87,7 +87,7 @@ class Cascade:
         return self.attack_pool(Pool(model, x, y, threat, generator, batch_size=len(x))).x_adv
 
     def attack_pool(self, pool: Pool) -> Findings:
-        if pool.threat.eps == 0:
+        if pool.threat.is_empty:
             return Findings(pool.x)
         margins, kind = PoolMargins(pool), pool.threat.kind
         if not kind.is_continuous:

@@ -17,6 +17,7 @@ from robustbench_nas.training.choosing.defaults import Keys
 Found = TypeVar("Found")
 _START_AND_END = 6.0  # So many seconds go to importing torch and to writing the report.
 _FIRST_GUESS, _FEWEST_IMAGES, _REFINEMENTS = 20_000, 256, 3
+_MOST_EPOCHS = 2000  # With very few images, a training ends early.
 _FEWEST_TRIALS, _TRAINED_FOR_EACH_JUDGED = 6, 12
 
 
@@ -73,7 +74,7 @@ class Budget:
                 # A broken plugin has no time, and fails its own stage.
                 if math.isnan(taken := self.yardstick.seconds(training(keys_for(images)))):
                     break
-                images = max(_FEWEST_IMAGES, images * wanted / taken)
+                images = max(_FEWEST_IMAGES, min(images * wanted / taken, _MOST_EPOCHS * available))
             return keys_for(images)
 
         wanted = seconds or self.training_seconds

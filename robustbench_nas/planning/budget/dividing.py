@@ -41,7 +41,7 @@ def _planned(budget: Budget, make: Callable[[], Plan]) -> Plan:
     budget.open_stages, budget.waits_for = set(), {}
     plan = make()
     budget.open_stages &= plan.specs.keys()
-    if not budget.open_stages:
+    if not plan.tables and not budget.open_stages:  # A lone search has nothing that waits for it.
         budget.waits_for = {}
     return plan
 
@@ -91,7 +91,7 @@ def _too_short(budget: Budget, plan: Plan, costs: dict[str, float], least: float
     by_cut["rows or seeds"] = len(budget.open_stages) * _SHORTEST_TRAINING
     for key, cost in costs.items():
         spec = plan.specs[key]
-        by_cut[cuts.get(spec.kind) or cuts[spec.data.split]] += cost
+        by_cut[cuts["search" if spec.kind == "search" else spec.data.split]] += cost
     return (
         f"The time budget of {in_words(budget.seconds)} cannot hold this plan, which needs about "
         f"{in_words(least + budget.seconds - budget.left)}. Raise it, or cut what costs most: "

@@ -18,7 +18,7 @@ from robustbench_nas.searching.spaces.residual import fitted
 _WIDTH_STEP, _MOST_STEPS = 1 / 64, 512
 # For 32 x 32 pixels, a network of so many multiply-adds is best trained on one image for each of these.
 _MULTIPLY_ADDS_AN_IMAGE = 20
-_MOST_EPOCHS = 60
+_MOST_EPOCHS, _MOST_GROWTH = 60, 3  # With few images, a larger network takes the place of further epochs.
 
 Named = tuple[str, Architecture]
 
@@ -26,7 +26,7 @@ Named = tuple[str, Architecture]
 def best_size(work: float, info: DataInfo, images: int) -> float:
     """Returns the multiply-adds of a network whose training may do `work`: that number times its images."""
     balanced = math.sqrt(work * _MULTIPLY_ADDS_AN_IMAGE * info.height * info.width / 32**2)
-    return max(balanced, work / (_MOST_EPOCHS * images))
+    return min(max(balanced, work / (_MOST_EPOCHS * images)), _MOST_GROWTH * balanced)
 
 
 def _standard(name: str, cap: float, info: DataInfo) -> Named:

@@ -20,7 +20,7 @@ from robustbench_nas.stages.kinds.training import TrainSpec
 from robustbench_nas.stages.specs import DataRef
 from robustbench_nas.training.choosing.defaults import Keys
 
-_DEFENSES = ("fgsm-rs:gce=0.5", "fgsm-rs:gce=0.8", "pgd:steps=2")
+_DEFENSES: tuple[str, ...] = ("fgsm-rs:gce=0.5", "fgsm-rs:gce=0.8", "pgd:steps=2")
 _DEFENSES_BEYOND_NORMS = ("pgd:steps=3", "pgd:steps=7")
 _JUDGE = "cascade:effort=0.2"
 _JUDGING_FRACTION = 0.15
@@ -51,6 +51,7 @@ class Race:
         self._data: DataRef = inputs.training_images(resolved.dataset)[0]
         self._images, self._seeds = inputs.traits(resolved.dataset).images, seeds
         block, names = resolved.block, _DEFENSES if resolved.threat.kind.order else _DEFENSES_BEYOND_NORMS
+        names = ("gaussian",) if block.sigma else names
         self._defenses = (
             {defense: resolved.defenses[defense]}
             if "defenses" in block.model_fields_set
@@ -72,7 +73,9 @@ class Race:
             candidates=tuple(key for key, _ in ranked),
             trainings=(training,) * len(ranked),
         )
-        self._budget.open_stages.add(key := self._plan.add(spec, f"train {title}", note))
+        key = self._plan.add(spec, f"train {title}", note)
+        if "epochs" not in self._resolved.block.train.model_fields_set:
+            self._budget.open_stages.add(key)
         return key
 
     @property
@@ -87,7 +90,7 @@ class Race:
     def _run(self) -> Entrant:
         budget, (first, *others) = self._budget, self._defenses.items()
         turns = sum(math.ceil(count / budget.workers) for count in (len(FAMILIES), len(others)))
-        seconds = budget.once(f"race of {turns}", lambda: budget.search_seconds / turns)
+        seconds = budget.once(f"race of {len(FAMILIES) + len(others)}", lambda: budget.search_seconds / turns)
         cap = budget.once(f"size for {self._data.fingerprint} {first[0]}", lambda: self._size(*first))
         leader = self._round([Entrant(*family(cap, self._info), *first) for family in FAMILIES], seconds)
         return self._round([Entrant(leader.name, leader.network, *other) for other in others], seconds)

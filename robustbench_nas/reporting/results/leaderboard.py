@@ -86,11 +86,18 @@ def _joined(split: list[tuple[ModelGroup, list[Row]]]) -> Iterator[tuple[ModelGr
         if not (threat := group.setting.threat).smoothing:
             by_images.setdefault(group.setting.test_set, {}).setdefault(threat.norm, []).append((group, rows))
     for by_kind in by_images.values():
-        for (first, rows), *others in islice(product(*by_kind.values()), MOST_COMBINATIONS):
-            joint = first.joined([group for group, _ in others]) if others else None
-            faced = [row for row in rows if joint and all(run.model in joint.models for run in row.runs)]
-            if joint and len(_listed_once(faced)) > 1:
-                yield joint, faced
+        kinds_of: dict[str, dict[str, None]] = {}
+        for kind, settings in by_kind.items():
+            for model in (model for group, _ in settings for model in group.models):
+                kinds_of.setdefault(model, {})[kind] = None
+        for kinds in dict.fromkeys(tuple(kinds) for kinds in kinds_of.values() if len(kinds) > 1):
+            for (first, rows), *others in islice(
+                product(*map(by_kind.__getitem__, kinds)), MOST_COMBINATIONS
+            ):
+                joint = first.joined([group for group, _ in others])
+                faced = [row for row in rows if all(run.model in joint.models for run in row.runs)]
+                if len(_listed_once(faced)) > 1:
+                    yield joint, faced
 
 
 def _listed_once(rows: Sequence[Row]) -> list[Row]:
@@ -139,6 +146,9 @@ def _unranked_row(
         )
     worst_case = results.accuracy(attacked, not_run=spared)
     certified = results.certified({seed: model.proof for seed, model in by_seed.items() if model.proof})
+    judged = [
+        keys for one in models.values() if one.outcomes in masks for keys in one.by_threat or [one.outcomes]
+    ]
     entry = LeaderboardRow(
         network=row.network,
         defense=row.defense,
@@ -151,7 +161,7 @@ def _unranked_row(
         models=tuple(models),
         model_by_seed={run.seed: run.model for run in row.runs},
         searches=tuple(dict.fromkeys(run.search for run in row.runs if run.search)),
-        unreliable=tuple(sorted({code for keys in masks for code in unreliable(results.outcomes(keys))})),
+        unreliable=tuple(sorted({code for keys in judged for code in unreliable(results.outcomes(keys))})),
         warnings=distinct(
             group.warnings(row) + worst_case.warnings + (certified.warnings if certified else ())
         ),

@@ -50,6 +50,8 @@ class ModelStages:
     """The column name of each attack, by its stage key."""
     earlier: dict[str, None] = field(default_factory=dict)
     proof: str | None = None
+    by_threat: tuple[tuple[str, ...], ...] = ()
+    """If it joins several threats, these are its outcomes under each. Attacks compare only within one."""
 
     @property
     def outcomes(self) -> tuple[str, ...]:
@@ -91,7 +93,10 @@ class ModelGroup:
                     for stage, name in group.models[key].attacks.items()
                 }
                 earlier = {stage: None for group in groups for stage in group.models[key].earlier}
-                joint.models[key] = replace(model, attacks=attacks, earlier=earlier, proof=None)
+                parts = tuple(group.models[key].outcomes for group in groups)
+                joint.models[key] = replace(
+                    model, attacks=attacks, earlier=earlier, proof=None, by_threat=parts
+                )
                 joint.warnings_by_model[key] = [one for group in groups for one in group.model_warnings(key)]
         return joint
 

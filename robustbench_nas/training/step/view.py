@@ -93,7 +93,7 @@ def _view(tested: ModelUnderTest, x: Tensor, threat: ThreatModel, classes: int) 
         gives_one_probability=tested.model.gives_one_probability,
         gives_probabilities=seen.traits.gives_probabilities,
         surrogates=surrogates,
-        has_gradient=bool(gradient.nan_to_num().any()) or threat.eps == 0,
+        has_gradient=bool(gradient.nan_to_num().any()) or threat.is_empty,
     )
 
 
