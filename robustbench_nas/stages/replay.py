@@ -84,7 +84,7 @@ class Replay:
             with suppress(Exception):  # The stages will use the caller's own object.
                 plugin = deepcopy(plugin)
         if self.kind == "defenses":
-            introduce(plugin, len(self.images), self.info.classes, self._batch[1].shape[1:])
+            introduce(plugin, len(self._batch[0]), self.info.classes, self._batch[1].shape[1:])
         return plugin.cpu() if isinstance(plugin, nn.Module) else plugin
 
     @cached_property
@@ -139,7 +139,8 @@ class Replay:
             yield found
 
     def _training(self, defense: Any) -> Iterator[Any]:
-        (rows, x, y), model = self._batch, self._small_network()
+        (_, x, y), model = self._batch, self._small_network()
+        rows = torch.arange(len(x))  # These images are its whole training set.
         # TRADES subtracts two nearly equal answers, which without this noise would leave mostly rounding.
         model.register_forward_hook(lambda _model, _x, logits: logits + 2 * torch.rand(logits.shape))
         model = defense.wrap(model) if hasattr(defense, "wrap") else model
