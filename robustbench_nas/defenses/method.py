@@ -21,6 +21,8 @@ class Method(nn.Module):
 
     examples: int
     """How many rows the training split has, with any extra images. Each index is below this."""
+    rows: Tensor
+    """For each index, the row in your training set. They differ only if test images were left out of it."""
     classes: int
     """How many classes there are."""
     image_shape: tuple[int, ...]
@@ -75,10 +77,13 @@ class Method(nn.Module):
         return self.loss(model, x, y, threat, generator, generator.image_ids)
 
 
-def introduce(defense: object, examples: int, classes: int, image_shape: tuple[int, ...]) -> None:
+def introduce(
+    defense: object, examples: int, classes: int, image_shape: tuple[int, ...], rows: Tensor | None = None
+) -> None:
     """Tell a defense of its data, if it is one that asks."""
     if isinstance(defense, Method):
         defense.examples, defense.classes, defense.image_shape = examples, classes, tuple(image_shape)
+        defense.rows = torch.arange(examples) if rows is None else rows
         defense.setup()
 
 

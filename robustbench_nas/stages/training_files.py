@@ -27,7 +27,7 @@ def open_examples(data: DataRef, data_dir: Path | None) -> tuple[DataInfo, Examp
     whole, test = (
         load_split(open_dataset(data.dataset, data_dir), split, None) for split in ("train", "test")
     )
-    return info, Examples(images, rows_not_in(test, whole), len(whole))
+    return info, Examples.of(images)._replace(rows=rows_not_in(test, whole))
 
 
 class TrainingFiles(TypedDict):

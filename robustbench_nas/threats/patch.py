@@ -1,5 +1,6 @@
 """One square, anywhere. A place is the number of the square's first pixel, counted row by row."""
 
+import math
 from collections.abc import Iterable
 
 import torch
@@ -14,9 +15,8 @@ from robustbench_nas.threats.base import TINY, Eps
 from robustbench_nas.threats.sparse import Sparse, changed, corner, direction, gain
 
 _NEW_PLACE_RATES, _NEXT_PLACE_RATES, _POLISHING_RATE = (0.6, 0.4, 0.3), (0.3, 0.2), 0.3
-_MOMENTUM = 0.5
-_FOCUS = 3  # A place is drawn with odds that are this power of what a linear model would gain there.
-_TRIED = 1000  # This puts a place behind all others.
+_MOMENTUM, _FOCUS = 0.5, 3
+_PAINTED, _SLID = 0.36, 6  # So many places are taken for each step of a climb.
 
 
 class Patch(Sparse):
@@ -33,8 +33,9 @@ class Patch(Sparse):
         return _square(_sums(gains, eps).argmax(1), gains, eps)
 
     def search(self, climb: Climb) -> Tensor:
-        """Paints promising places briefly, then the neighbours of the best, and then that one at length."""
+        """Paints promising places, slides the best patch over the image, and polishes it where it fits best."""
         x, eps, best = climb.x, climb.threat.eps, BestIterate(climb.x)
+        count = math.ceil(_PAINTED * climb.steps)
 
         def paint(colours: Tensor, place: Tensor, rates: Iterable[float]) -> None:
             mask, velocity = _square(place, x, eps), torch.zeros_like(x)
@@ -47,16 +48,27 @@ class Patch(Sparse):
             with torch.no_grad():
                 best.offer(point, climb.loss(point))
 
+        def drawn(focus: float, number: int) -> Tensor:
+            """Draws places, with odds that are the power `focus` of what a linear model gains there."""
+            luck = -(-climb.generator.uniform(gains.shape[1]).log()).log()
+            # The squares that had to move inward repeat others.
+            ranks = (focus * gains.log() + luck).masked_fill(~_fits(x, eps), -torch.inf)
+            return ranks.topk(
+                min(number, math.prod(max(1, size - int(eps) + 1) for size in x.shape[2:]))
+            ).indices
+
         gradient = direction(climb.loss, climb.start)
-        colours = corner(gradient, x)
-        gains = _sums(gain(gradient, colours - x), eps).clamp_min(TINY)
-        luck = -(-climb.generator.uniform(gains.shape[1]).log()).log()
-        # The squares that had to move inward repeat others.
-        ranks = (_FOCUS * gains.log() + luck).masked_fill(~_fits(x, eps), -torch.inf)
-        for _ in range(climb.steps):
-            paint(colours, place := ranks.argmax(1), _NEW_PLACE_RATES)
-            ranks = ranks - _TRIED * _square(_shifted(place, -1, -1, x), x, 3).flatten(1)
-        for draw in climb.generator.uniform(2 * climb.steps // 3, 2).unbind(1):
+        gains = _sums(gain(gradient, corner(gradient, x) - x), eps).clamp_min(TINY)
+        for place in drawn(_FOCUS, count).T:
+            paint(corner(gradient, x), place, _NEW_PLACE_RATES)
+        # What was painted in one place mostly works in others too, and trying it there needs no gradient.
+        found, here, places = best.points, _place(best.points, x, eps), drawn(1, _SLID * climb.steps)
+        with torch.no_grad():
+            slid = (torch.where(_square(one, x, eps), _moved(found, here, one), x) for one in places.T)
+            values = torch.stack([climb.loss(point) for point in slid], 1)
+        for place in places.gather(1, values.topk(min(count, places.shape[1])).indices).T:
+            paint(_moved(found, here, place), place, _NEW_PLACE_RATES)
+        for draw in climb.generator.uniform(count, 2).unbind(1):
             down, across = ((3 * draw).long() - 1).unbind(1)
             paint(best.points, _shifted(_place(best.points, x, eps), down, across, x), _NEXT_PLACE_RATES)
         fading = (_POLISHING_RATE * (1 - index / climb.steps) for index in range(climb.steps))
@@ -95,6 +107,13 @@ def _square(place: Tensor, like: Tensor, eps: Eps) -> Tensor:
     height, width = like.shape[2:]
     rows, columns = _spans(height, eps, like)[place // width], _spans(width, eps, like)[place % width]
     return rows[:, None, :, None] & columns[:, None, None, :]
+
+
+def _moved(image: Tensor, start: Tensor, end: Tensor) -> Tensor:
+    """Moves each image, so that what was at the place `start` is at `end`."""
+    pixels = image.shape[2:].numel()
+    sources = (torch.arange(pixels, device=image.device) + (start - end)[:, None]) % pixels
+    return image.flatten(2).gather(2, sources[:, None].expand(-1, image.shape[1], -1)).view_as(image)
 
 
 def _place(x_adv: Tensor, x: Tensor, eps: Eps) -> Tensor:

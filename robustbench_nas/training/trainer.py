@@ -104,7 +104,7 @@ class Trainer:
             is_shared = wrapper is not None and parameters_to_train(wrapper)
             instance = cast(Defense, wrapper if is_shared else create("defenses", defense))
             count = examples.total + (len(extra_images) if extra_images else 0)
-            introduce(instance, count, classes, first_images(examples.images).shape[1:])
+            introduce(instance, count, classes, first_images(examples.images).shape[1:], examples.rows)
         check_defense(instance, defense.name, settings)
         self.threat = checked_under(instance, threat)
         state_of(instance).to(device)

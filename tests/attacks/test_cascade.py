@@ -91,9 +91,9 @@ def test_a_sound_model_costs_few_passes_and_effort_scales_them():
         counting = Counting(model)
         Cascade(effort=effort)(counting, x, y, threat, generator_for(x))
         passes[effort] = sum(counting.sizes) / len(x)
-    assert passes[1] < 100  # AutoAttack spends about 7,000 on each image that survives
-    assert passes[0.2] < 0.7 * passes[1]  # The survey of 5 steps never takes fewer than 3.
-    assert passes[3] > 2.5 * passes[1]
+    assert passes[1] < 40  # AutoAttack spends about 7,000 on each image that survives
+    assert passes[0.2] < 0.9 * passes[1]  # The screening takes one gradient for each pair in any case.
+    assert passes[3] > 1.5 * passes[1]
 
 
 def test_the_boundary_walk_finds_the_nearest_point_of_a_half_space():

@@ -64,6 +64,7 @@ def test_a_training_is_checked_under_its_noise_and_gives_no_false_alarm(tmp_path
 
 
 @pytest.mark.slow
+@pytest.mark.figures
 def test_candidates_and_sweeps_of_sigma(tmp_path):
     table = {"sweep": [0.15, 0.25], "sweep_name": "sigma", "sigma": "{x}"}
     grid = GRID | {"candidates": {"defense": {"consistency": [0, 5]}}, "tables": {"noise": table}}

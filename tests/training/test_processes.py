@@ -334,10 +334,11 @@ def test_a_defenses_own_optimiser_resumes(tmp_path):
     torch.testing.assert_close(trained(tmp_path, name)[0].state_dict(), whole.state_dict(), rtol=0, atol=0)
 
 
-def test_an_index_is_the_row_in_the_dataset_whatever_is_held_or_left_out():
+def test_an_index_leads_to_the_row_in_the_dataset_whatever_is_held_or_left_out():
     class LookingUp(methods.Method):
         def loss(self, model, x, y, threat, generator, index):
-            assert self.examples == 200 and torch.equal(y, IMAGES.labels[index]) and index.min() >= 20
+            rows = self.rows[index]
+            assert self.examples == 180 and torch.equal(y, IMAGES.labels[rows]) and rows.min() >= 20
             return methods.cross_entropy(model(x), y).mean()
 
     data = {

@@ -42,7 +42,7 @@ _CAREFUL = Gait(stride=0.5, momentum=0.5)
 _QUICK = _Search((_Round(25, 0.15, _CAREFUL), _Round(100, 0.05)), _Round(20, 0.05, _CAREFUL), 8)
 _THOROUGH = _Search((_Round(20, 0.5), _Round(100, 0.1)), _Round(30, 0.1), 32)
 _FIRST_WIDE = _Round(8, 2)
-_WIDE = _Search((_Round(25, 0.6), _Round(120, 0.1)), _Round(20, 0.2), 2)
+_WIDE = _Search((_Round(25, 0.6), _Round(70, 0.15)), _Round(20, 0.2), 4)
 _OPENING_STEPS = 2
 _SCREENING, _SHORT_CLIMB = _Round(3, 2), _Round(8, 0.6, _CAREFUL)
 _SURVEY_STEPS = 5

@@ -12,16 +12,20 @@ from robustbench_nas.data.splits import held_out_rows
 class Examples(NamedTuple):
     images: Images
     ids: Tensor
-    """Each image's row in the dataset's training split."""
-    total: int
-    """How many rows that split has."""
+    """Each image's place in the training split."""
+    rows: Tensor
+    """For each place, its row in the dataset as it was given, before any test image was left out."""
 
     @classmethod
     def of(cls, images: Images) -> "Examples":
-        return cls(images, torch.arange(len(images)), len(images))
+        return cls(images, torch.arange(len(images)), torch.arange(len(images)))
 
-    def subset(self, rows: Tensor) -> "Examples":
-        return Examples(self.images.subset(rows), self.ids[rows], self.total)
+    @property
+    def total(self) -> int:
+        return len(self.rows)
+
+    def subset(self, places: Tensor) -> "Examples":
+        return Examples(self.images.subset(places), self.ids[places], self.rows)
 
     def hold_out(self, count: int, seed: int) -> tuple["Examples", Images]:
         """The examples that remain, in their old order, and `count` other images."""

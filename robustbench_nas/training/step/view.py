@@ -105,7 +105,7 @@ def for_defense(
         return view
     x = first_images(examples.images).to(device_of(model))
     y, ids = (column[: len(x)].to(x.device) for column in (examples.images.labels, examples.ids))
-    introduce(defense, examples.total, view.classes, x.shape[1:])
+    introduce(defense, examples.total, view.classes, x.shape[1:], examples.rows)
     state_of(defense).to(x.device)
     try:
         with seeded_globals(0, x.device), kept_as_it_is(model):
