@@ -38,8 +38,7 @@ class Feature(NamedTuple):
 
 def bare_passes(model: nn.Module, x: Tensor, y: Tensor) -> None:
     """As many passes as the last call made, half of them backward, in full batches."""
-    rows = torch.arange(BATCH) % len(x)
-    for _ in range(round(Counted.passes / 2 / BATCH)):
+    for rows in (torch.arange(Counted.passes // 2) % len(x)).split(BATCH):
         batch = x[rows].requires_grad_()
         torch.autograd.grad(functional.cross_entropy(model(batch), y[rows]), batch)
 

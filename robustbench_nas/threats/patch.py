@@ -33,7 +33,7 @@ class Patch(Sparse):
         return _square(_sums(gains, eps).argmax(1), gains, eps)
 
     def search(self, climb: Climb) -> Tensor:
-        """Paints promising places, slides the best patch over the image, and polishes it where it fits best."""
+        """Paints promising places, slides the best patch over the image, and polishes it."""
         x, eps, best = climb.x, climb.threat.eps, BestIterate(climb.x)
         count = math.ceil(_PAINTED * climb.steps)
 
