@@ -41,8 +41,8 @@ class _Search:
 _CAREFUL = Gait(stride=0.5, momentum=0.5)
 _QUICK = _Search((_Round(25, 0.15, _CAREFUL), _Round(100, 0.05)), _Round(20, 0.05, _CAREFUL), 8)
 _THOROUGH = _Search((_Round(20, 0.5), _Round(100, 0.1)), _Round(30, 0.1), 32)
-_FOR_EVERY_IMAGE = (6, 12)
-_WIDE = _Search((_Round(8, 2), _Round(50, 0.3)), _Round(20, 0.2), 4)
+_WIDE_SURVEY = _Round(6, 0.4)
+_WIDE = _Search((_Round(16, 1), _Round(50, 0.3)), _Round(20, 0.2), 4)
 _OPENING_STEPS = 2
 _SCREENING, _SHORT_CLIMB = _Round(3, 2), _Round(8, 0.6, _CAREFUL)
 _SURVEY_STEPS = 5
@@ -110,9 +110,11 @@ class Cascade:
         """Gradients see too little of such a threat, so what a random search adds is no sign of masking."""
         pool = margins.pool
         self._open(margins)
-        # A few gradient steps rank the images too badly here for any to be passed over.
-        for steps in _FOR_EVERY_IMAGE:
-            margins.climb(margins.best_pairs(margins.closest_images(), 1).flatten(), self._scaled(steps))
+        # A few gradient steps rank too badly here for any image, or a close image's classes, to be left out.
+        steps = self._scaled(_WIDE_SURVEY.steps)
+        margins.climb(margins.best_pairs(margins.closest_images(), 1).flatten(), steps)
+        close = margins.closest_images()[: max(_WIDE.group, int(_WIDE_SURVEY.hope * _left(margins)))]
+        margins.climb(margins.best_pairs(close, _BLOCK)[:, 1:].flatten(), steps)
         if pool.x.is_cpu:  # The next climbs are too long to fill their calls with hopeless pairs.
             margins.sizing = replace(margins.sizing, least_group=0)
         self._climb(margins, _WIDE)
