@@ -69,6 +69,7 @@ def test_the_example_plugins_reach_the_leaderboard_together(tmp_path, install_pl
     assert rb.create_model(found, dataset="brightness").model[1].out_features in (16, 32, 64)
 
 
+@pytest.mark.slow
 def test_the_python_example_goes_from_objects_to_a_data_frame(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     source, scope = blocks("docs/python.md", "python")[0], {}

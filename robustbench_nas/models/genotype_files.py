@@ -26,7 +26,8 @@ def read_genotype(path: Path) -> AnyGenotype:
         text = path.read_text(encoding="utf-8-sig")
         if text.lstrip().startswith("{") or path.suffix.lower() == ".json":
             return trusted_genotype(_GENOTYPE.validate_json(text), path.parent)
-        return _GENOTYPE.validate_python({name: _flat(value) for name, value in darts_fields(text).items()})
+        fields = {name: _flat(value) for name, value in darts_fields(text).items()}
+        return trusted_genotype(_GENOTYPE.validate_python(fields), path.parent)
     except OSError as error:
         raise InputError(f"Cannot read the genotype {path}: {error.strerror}.") from None
     except UnicodeDecodeError:
@@ -41,12 +42,12 @@ def read_genotype(path: Path) -> AnyGenotype:
 
 def trusted_genotype(genotype: AnyGenotype, folder: Path) -> AnyGenotype:
     """The user has named the genotype's file, so it may use ops or a space from the files in `folder`."""
+    for op in genotype.ops:
+        _refuse_outside("ops", op, folder)
+    components.trust("ops", genotype.ops, [components.resolve("ops", op, folder) for op in genotype.ops])
     if isinstance(genotype, DartsGenotype):
         return genotype
     if isinstance(genotype, Genotype):
-        for op in genotype.ops:
-            _refuse_outside("ops", op, folder)
-        components.trust("ops", genotype.ops, [components.resolve("ops", op, folder) for op in genotype.ops])
         if not set(genotype.denoise_after) <= set(range(len(genotype.cells))):
             raise InputError(f"denoise_after must name cells from 0 to {len(genotype.cells) - 1}.")
         return genotype

@@ -91,6 +91,7 @@ def test_the_call_and_the_command_share_a_stage(tmp_path):
     assert torch.equal(rb.load_model(done.out.strip())(X), model(X))
 
 
+@pytest.mark.slow
 def test_an_object_is_reused_only_while_it_is_the_same(tmp_path):
     module = linear()
     run = partial(train, module, dataset=(X, Y), eps=0.1, out=tmp_path, set=SHORT)

@@ -72,6 +72,7 @@ def test_torchscript_is_bounded_too(problem):
 @pytest.mark.parametrize(
     "name", ["lenet:width=0.25", "resnet:width=0.25", "fastnet:width=0.1", "interval-net"]
 )
+@pytest.mark.slow
 def test_our_own_networks_are_bounded(name):
     model, x = rb.create_model(name, dataset="digits").eval(), torch.rand(2, 1, 8, 8)
     result = rb.evaluate(model, x, model(x).argmax(1), eps=1e-6, attacks="fgsm", certify=True)

@@ -82,6 +82,7 @@ def test_a_diverged_training_is_reported_as_diverged(bench):
     assert "diverged" in result.out
 
 
+@pytest.mark.slow
 def test_tables_run_one_at_a_time_add_up_to_one_report(bench, tmp_path):
     (tmp_path / "tiny.toml").write_text(TINY_GRID + '[tables.a]\n[tables.b]\nattacks = ["bim (black-box)"]')
     assert "6 computed" in bench("--only", "b").err
@@ -145,6 +146,7 @@ def test_a_lost_model_is_attacked_again_only_if_its_successor_differs(bench, tmp
     assert "4 computed, 1 reused" in bench().err
 
 
+@pytest.mark.slow
 def test_a_defense_that_draws_from_numpy_or_python_repeats(bench, tmp_path, install_plugin):
     source = (
         "import random, numpy\n"

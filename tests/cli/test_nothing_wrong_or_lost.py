@@ -117,6 +117,7 @@ def test_an_unreliable_row_has_no_rank():
 
 
 @pytest.mark.parametrize("model", ["from_file", "from_variable"])
+@pytest.mark.slow
 def test_a_result_belongs_to_what_its_model_read(model, monkeypatch):
     def clean_accuracy(tilt):
         Path("tilt.json").write_text(str(tilt))

@@ -30,6 +30,7 @@ def test_a_folder_without_a_run_is_bad_input(tmp_path):
 
 
 @pytest.mark.figures
+@pytest.mark.slow
 def test_report_gives_the_same_bytes_in_any_process_and_imports_no_torch(tmp_path):
     paper_like(tmp_path, seeds=2).save()
     script = (

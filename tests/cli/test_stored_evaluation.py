@@ -57,6 +57,7 @@ def details(name, folder="run"):
         return {(line["row"], line["column"]): float(line["mean"]) for line in csv.DictReader(file)}
 
 
+@pytest.mark.slow
 def test_a_stored_evaluation_is_the_direct_one_and_is_not_computed_twice(problem):
     flags = ("--eps", 0.04, "--attack", "pgd", "--target", "random", "--json")
     direct = json.loads(evaluate(*flags, "--save-images", "direct", workers=()).out)
@@ -75,6 +76,7 @@ def test_a_stored_evaluation_is_the_direct_one_and_is_not_computed_twice(problem
 
 
 @pytest.mark.figures
+@pytest.mark.slow
 def test_checkpoints_budgets_and_norms_go_in_one_command(problem):
     model, x, y = problem
     flags = ("--weights", "b.pth", "--label", "A", "--label", "B", "--eps", 0.04, "--eps", "l1:0.6")

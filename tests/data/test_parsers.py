@@ -119,6 +119,7 @@ def test_a_checkpoint_with_a_wrong_byte_is_refused_or_unharmed(file, place, chan
         assert torch.equal(read_saved(file)["weights"], weights)
 
 
+@pytest.mark.slow
 def test_absurd_values_are_refused(tmp_path):
     shaded(tmp_path)
     (tmp_path / "labels.csv").write_text(f"0.png,0\n1.png,1\n2.png,{10**20}\n")

@@ -177,6 +177,7 @@ def test_another_norm_or_a_bad_sigma_is_refused_before_any_work(call, wrong):
 
 
 @pytest.mark.figures
+@pytest.mark.slow
 def test_a_run_folder_keeps_the_smoothed_model_apart_from_its_base(tmp_path):
     problem, common = at_distances(0.02, 0.08, 0.15, 0.3), {"attacks": "pgd", "out": tmp_path}
     rb.evaluate(*problem, eps=0.01, **common)

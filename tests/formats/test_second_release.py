@@ -55,6 +55,7 @@ def test_with_fixed_defaults_only_distances_and_corruptions_are_computed_again(c
     assert counts in rbnas(*command, FIXED).err
 
 
+@pytest.mark.slow
 def test_the_checkpoint_of_an_averaged_training_resumes():
     training = Path("run/stages/train-5365059216ea2f2b")
     stored = json.loads((training / "result.json").read_text())["result"]["epochs"]

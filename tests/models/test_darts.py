@@ -45,6 +45,7 @@ def test_a_shipped_genotype_is_the_published_one(name, data_dir):
 
 
 @pytest.mark.parametrize("name", PUBLISHED)
+@pytest.mark.slow
 def test_every_weight_of_a_published_network_trains(name):
     small = f"{name}:channels=2,cells=4"
     model = rb.train(small, dataset="digits", eps=0.1, defense="fgsm-rs", set=QUICK, progress=False)
@@ -86,7 +87,7 @@ def test_the_text_is_read_as_people_save_it(written, tmp_path):
         (TEXT.replace("range(2, 4)", "open('touched', 'w')"), "only lists"),
         (TEXT.replace("range(2, 4)", f"range(2, {10**15})"), "normal_concat must list nodes from 2 to 3"),
         (TEXT.replace(", reduce_concat=[2, 3]", ""), "each once"),
-        (TEXT.replace("none", "gabor"), "normal.1.0"),
+        (TEXT.replace("none", "conv_9x9"), "Unknown op 'conv_9x9'"),
         (TEXT.replace("7x7', 2", "7x7', 3"), "node 3 can read only nodes 0 to 2"),
         (TEXT.replace("('none', 1), ", ""), "two edges for each"),
     ],

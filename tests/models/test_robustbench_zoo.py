@@ -123,6 +123,7 @@ def test_only_real_weights_are_cached_and_robustbenchs_own_folder_comes_first(dr
         robustbench.published_model(SMALL, None)
 
 
+@pytest.mark.slow
 def test_weights_that_miss_the_published_accuracy_are_unreliable_and_get_no_place(drive, data_dir):
     torch.save(network(SMALL.layout, 10).state_dict(), "random.pt")
     words = ["--weights=random.pt", "--dataset=cifar10", "--limit=10", "--attack=fgsm", "--eps=8/255"]

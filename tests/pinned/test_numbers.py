@@ -149,6 +149,7 @@ def test_a_search_gives_its_rewards_and_genotype(tmp_path):
 
 
 @pytest.mark.parametrize(("recipe", "losses"), PINNED["recipes"].items(), ids=PINNED["recipes"])
+@pytest.mark.slow
 def test_a_recipe_gives_its_losses(recipe, losses, tmp_path):
     assert recipe_losses(recipe, tmp_path) == pytest.approx(losses, rel=ROUNDING)
 

@@ -118,6 +118,7 @@ def test_lengths_are_chosen_once_and_a_dry_run_chooses_none(machine):
     assert (again.out, "0 computed, 1 reused" in again.err) == (first.out, True)
 
 
+@pytest.mark.slow
 def test_a_searched_network_is_timed_once_it_is_found():
     search = {"trials": 2, "scorer": "parameters", "space": "residual:max_multiply_adds=3e4"}
     keys = {"strategies": ["random"], "search": search, "ranking_attack": "fgsm", "time_budget": "2m"}
@@ -135,6 +136,7 @@ def race(folder, shift=0, **keys):
     return rb.bench(dataset=data, eps=0.1, time_budget="20m", out=folder, set=keys, workers=1, progress=False)
 
 
+@pytest.mark.slow
 def test_the_winner_is_the_best_on_held_out_images_whatever_the_test_labels():
     (row,), (other,) = (
         race(folder, shift).tables[0].measured[0].rows for folder, shift in (("a", 0), ("b", 3))

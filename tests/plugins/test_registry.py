@@ -57,6 +57,7 @@ def test_a_broken_plugin_breaks_only_what_uses_it(install_plugin):
         resolve("ops", "broken")
 
 
+@pytest.mark.slow
 def test_the_example_plugin_installs_and_is_searched_over(tmp_path, monkeypatch, request):
     source = shutil.copytree(shipped("registry") / "example_plugin", tmp_path / "source")
     pip = [sys.executable, "-m", "pip", "install", "--no-index", "--no-deps", "--no-build-isolation"]

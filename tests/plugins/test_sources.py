@@ -69,6 +69,7 @@ def keys(grid, run=None):
         ),
     ],
 )
+@pytest.mark.slow
 def test_equal_files_keep_their_own_helpers_and_notice_edits_to_them(helper, imports):
     for value in (1, 2):
         net(f"repo{value}/net.py", **imports)

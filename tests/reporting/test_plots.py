@@ -24,6 +24,7 @@ def test_an_option_is_in_play_until_its_last_trial():
     assert options_in_play(SEARCH) == [[2, 1, 0, 0], [3, 2, 2, 2]]
 
 
+@pytest.mark.slow
 def test_figures_keep_names_as_text_say_what_was_reduced_and_go_when_stale(run):
     stages = {"search": SEARCH, "model": MODEL, "A": span(50)}
     run.table(run.row("_$\\x{$ <b>", stages, strategy="abandit"), run.row("网络", {"A": span(9)}))

@@ -110,6 +110,7 @@ def test_networks_that_end_alike_are_not_blamed_on_the_scorer():
     assert "ended alike" in found.verdict and found.scorers[0].verdict == "nothing to rank"
 
 
+@pytest.mark.slow
 def test_a_sample_outlives_a_version_of_residual_and_diverged_trials_are_named(tmp_path):
     flags = ["--space=residual:max_multiply_adds=5e4,max_blocks=1", "--scorer=parameters", "--seeds=1"]
     rbnas("audit-search", *flags, *DATA, *QUICK, "--out", tmp_path)
@@ -130,6 +131,7 @@ def test_a_runaway_loss_counts_as_the_next_worst():
     assert "counts as the next worst: 1." in found.warnings[0]
 
 
+@pytest.mark.slow
 def test_an_audit_writes_its_files_and_a_later_one_reuses_the_sample_without_training(tmp_path):
     space = f"--space={PLUGINS}:Widths"
     flags = [*DATA, *QUICK, "--set=search.epoch_images=64", "--json"]

@@ -41,6 +41,7 @@ def found(space, scorer="parameters", strategy="random", **keys):
 
 @settings(max_examples=12)
 @given(st.integers(0, 10**6), st.sampled_from([3, 9, 32]))
+@pytest.mark.slow
 def test_a_residual_network_uses_most_of_its_cap_and_no_more(seed, side):
     network = drawn("residual:max_multiply_adds=4e6", seed, info(side))
     assert network.multiply_adds(side, side + 1) == count_multiply_adds(network, (3, side, side + 1))
@@ -64,6 +65,7 @@ def test_a_cap_that_one_choice_fits_is_met_by_all():
         assert drawn("residual:max_multiply_adds=4500", seed, info(8)).multiply_adds(8, 9) <= 4500
 
 
+@pytest.mark.slow
 def test_both_caps_hold_even_where_blocks_have_to_go():
     for seed in range(4):
         network = drawn("residual:max_multiply_adds=1e6,max_parameters=900,max_blocks=6", seed, info())
@@ -164,6 +166,7 @@ def test_a_model_file_does_not_run_a_space_that_the_user_has_not_named(tmp_path,
     ],
 )
 @pytest.mark.filterwarnings("ignore:training-")
+@pytest.mark.slow
 def test_a_users_op_enters_a_built_in_space_and_its_network_trains_and_reopens(tmp_path, keys):
     (tmp_path / "mine.py").write_text(
         "from torch import nn\nclass Mine(nn.Conv2d):\n    pass\n"

@@ -227,6 +227,7 @@ def test_a_change_to_a_file_that_a_space_reads_runs_its_search_again(tmp_path):
     assert {search["result"]["genotype"]["values"]["hidden"] for search in searches} == {5, 50}
 
 
+@pytest.mark.slow
 def test_a_table_pairs_held_out_losses_by_seed_and_counts_a_search_once(tmp_path):
     top = {"seeds_per_search": 2, "models": "lenet:width=0.25", "tables": {"t": {"show_loss": True}}}
     bench(tmp_path, seeds=6, top=top, scorer="parameters")

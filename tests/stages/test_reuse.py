@@ -292,6 +292,7 @@ def test_a_file_that_is_edited_while_a_run_goes_on_stops_it():
         compute_stage(run.folder, run.plan.stages[0].key, device="cpu", data_dir=None, progress=print)
 
 
+@pytest.mark.slow
 def test_trials_and_a_winners_training_belong_to_the_plugins_behaviour(monkeypatch):
     write_grid(
         SEARCH
@@ -334,6 +335,7 @@ def test_the_weights_of_a_module_that_is_passed_count():
         assert len(stages()) == expected
 
 
+@pytest.mark.slow
 def test_rounding_neither_computes_a_folder_again_nor_keeps_shards_apart(monkeypatch):
     write_grid({"models": ["own.py:loading"], "defenses": ["own.py:loss"], "attacks": ["own.py:attack"]})
     for out, setting, seeds in (("a", "1", "[0, 1]"), ("b", "1.0000003", "[1, 2]"), ("c", "1.01", "[3]")):

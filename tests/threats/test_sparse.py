@@ -72,6 +72,7 @@ def test_every_move_stays_within_the_threat(norm, eps, seed):
 
 
 @pytest.mark.parametrize(("norm", "eps"), [("l0", 4), ("patch", 2)])
+@pytest.mark.slow
 def test_a_model_without_gradients_is_still_attacked_and_flagged(norm, eps):
     model, x, y = linear_problem(20)
     bare = rb.evaluate(model, x, y, norm=norm, eps=eps, attacks="cascade:effort=0.1")

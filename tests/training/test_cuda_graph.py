@@ -85,6 +85,7 @@ class Hides(nn.Module):
     ("layer", "reason"),
     [(Counts, "Counts.calls"), (Draws, "`random`"), (Reads, "waits for the GPU"), (Hides, "other weights")],
 )
+@pytest.mark.slow
 def test_a_model_that_a_graph_would_freeze_trains_eagerly_and_says_why(kind, replays, layer, reason, capsys):
     if layer is Hides:  # The capture takes two of its counts, so it trains on, but not as it would have.
         weights_after(make=lambda: nn.Sequential(*small_network(), layer()))
@@ -103,6 +104,7 @@ def test_a_defense_that_follows_the_progress_is_never_frozen(kind, replays, caps
 
 @pytest.mark.parametrize("kind", DEVICES)
 @pytest.mark.filterwarnings("ignore:search-near-chance")
+@pytest.mark.slow
 def test_a_search_captures_each_trials_network(kind, replays, tmp_path):
     keys = {"cells": 1, "nodes": 2, "reductions": [], "channels": 4, "ops": ["dil3", "skip"], "trials": 2}
     keys |= {

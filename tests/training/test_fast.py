@@ -89,6 +89,7 @@ def test_every_length_has_whole_batches(length):
     assert keys["epoch_images"] <= 50_000 - keys["held_out"]
 
 
+@pytest.mark.slow
 def test_the_recipe_learns_digits():
     settings = {"train.flip": False, "train.epochs": 4, "train.batch_size": 64}
     model = rb.train(

@@ -41,6 +41,7 @@ def tuned(model, dataset=(X, Y), out=None, **keys):
 @pytest.mark.parametrize("optimizer", ["adam", "muon"])
 @pytest.mark.parametrize("is_normalised", [False, True])
 @pytest.mark.parametrize("from_a_file", [False, True])
+@pytest.mark.slow
 def test_at_no_rate_the_answers_stay(tmp_path, optimizer, is_normalised, from_a_file):
     images = (X - MEAN) / STD if is_normalised else X
     start, keys = fitted(images, norm=False), {"train.optimizer": optimizer}
@@ -55,6 +56,7 @@ def test_at_no_rate_the_answers_stay(tmp_path, optimizer, is_normalised, from_a_
     torch.testing.assert_close(model(X), expected, atol=1e-3, rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_a_mean_and_std_that_are_given_or_noted_in_the_checkpoint_are_used(tmp_path):
     start = fitted((X - 0.5) / 0.25, norm=False)
     torch.save({"model": start.state_dict(), "args": {"mean": [0.5], "std": [0.25]}}, tmp_path / "start.pth")
@@ -67,6 +69,7 @@ def test_a_mean_and_std_that_are_given_or_noted_in_the_checkpoint_are_used(tmp_p
 
 @pytest.mark.parametrize("is_normalised", [False, True])
 @pytest.mark.parametrize("how", ["module", "file", "file for a factory of ten"])
+@pytest.mark.slow
 def test_other_classes_get_a_new_last_layer_and_batch_norm_tells_the_normalisation(
     tmp_path, is_normalised, how
 ):
@@ -89,6 +92,7 @@ def test_a_checkpoint_that_differs_in_more_than_its_classes_is_refused(tmp_path)
 
 
 @pytest.mark.parametrize("is_in_train_mode", [False, True])
+@pytest.mark.slow
 def test_frozen_layers_keep_their_weights_and_statistics(is_in_train_mode):
     start = fitted(X).train(is_in_train_mode)
     start[:2].requires_grad_(False)

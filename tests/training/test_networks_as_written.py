@@ -66,6 +66,7 @@ FORMS = {
 
 
 @pytest.mark.parametrize("form", FORMS)
+@pytest.mark.slow
 def test_a_disguised_network_learns_the_weights_that_the_plain_one_does(plain, form):
     torch.testing.assert_close(train(partial(Written, **FORMS[form])).state_dict(), plain, atol=2e-3, rtol=0)
 
@@ -244,6 +245,7 @@ def test_an_average_leaves_masks_and_caches_alone():
 
 
 @pytest.mark.parametrize("reads_features", [False, True])
+@pytest.mark.slow
 def test_a_users_loss_gets_the_logits_or_the_whole_output_that_it_was_written_for(reads_features):
     def loss(model, x, y, threat, generator):
         logits, features = model(x) if reads_features else (model(x), x)

@@ -165,6 +165,7 @@ def alone(folder):
     return models_of(folder, "alone")
 
 
+@pytest.mark.slow
 def test_accumulation_gives_the_weights_of_whole_batches(folder, alone):
     found = models_of(folder, "parts", train={"batch_parts": 3})
     assert_alike(found, alone)

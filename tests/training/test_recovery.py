@@ -81,6 +81,7 @@ def test_a_training_that_went_back_resumes_exactly(tmp_path, reviews, stopped_af
     torch.testing.assert_close(resumed.state_dict(), whole.state_dict(), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_reviews_that_find_nothing_change_no_weight(tmp_path, monkeypatch):
     monkeypatch.setattr(final, "FEWEST_IMAGES", 0)
     monkeypatch.setattr(amounts, "_FEWEST_IMAGES_BETWEEN", 1)
@@ -126,6 +127,7 @@ def row_of(tmp_path, **keys):
 
 
 @pytest.mark.parametrize("keys", [{}, {"train.recover": True}])
+@pytest.mark.slow
 def test_a_grid_keeps_its_defense_and_shows_catastrophic_overfitting_as_a_result(tmp_path, reviews, keys):
     reviews += [FOOLED] * 9
     row = row_of(tmp_path, **keys)
