@@ -73,7 +73,7 @@ class Race:
             candidates=tuple(key for key, _ in ranked),
             trainings=(training,) * len(ranked),
         )
-        key = self._plan.add(spec, f"train {title}", note)
+        key = self._plan.add(spec, title, note)
         if "epochs" not in self._resolved.block.train.model_fields_set:
             self._budget.open_stages.add(key)
         return key
