@@ -132,7 +132,7 @@ def test_the_readmes_example_evaluates_a_checkpoint(tmp_path, monkeypatch, data_
     monkeypatch.chdir(tmp_path)
     Path("net.py").write_text("from benchmarks.reference_models import small_mnist as build")
     Path("net.pth").symlink_to(data_dir / "checkpoints" / "fast_adversarial_mnist_fgsm.pth")
-    command = blocks("README.md", "sh")[1].replace("--limit 1000", "--limit 100")
+    command = blocks("README.md", "sh")[2].replace("--limit 1000", "--limit 100")
     result = rbnas(*command.split()[1:], "--data-dir", data_dir)
     assert 70 < float(re.search(r"robust +([\d.]+)%", result.out)[1]) < 90
 
