@@ -26,7 +26,7 @@ from robustbench_nas.execution.options import (
 )
 from robustbench_nas.execution.scheduler import Summary, run_stages
 from robustbench_nas.grids.effects import LoneStage
-from robustbench_nas.grids.grid import Grid, load_grid, resolve_grid
+from robustbench_nas.grids.grid import Grid, resolve_grid
 from robustbench_nas.grids.reading import Document, Layer, flattened, read_grid, read_overrides
 from robustbench_nas.planning.budget.budget import Budget
 from robustbench_nas.planning.budget.dividing import plan_within
@@ -47,7 +47,6 @@ from robustbench_nas.store.run_folder import RunFolder
 __all__ = [
     "Run",
     "bench_grid",
-    "load_grid",
     "plan_alone",
     "plan_grid",
     "prepare_folder",
@@ -64,6 +63,10 @@ class Timing(NamedTuple):
     seconds: dict[str, float]
     """The seconds of each stage, or NaN for one that could not be timed."""
     hardware: str
+
+    @property
+    def known(self) -> dict[str, float]:
+        return {key: cost for key, cost in self.seconds.items() if not math.isnan(cost)}
 
 
 @dataclass
@@ -104,7 +107,7 @@ class Run:
     def estimate(self, console: Console, *, briefly: bool = False) -> float:
         """Time the networks, say how long the run will take, and return that in seconds."""
         costs, hardware = self.timing
-        self._costs = {key: cost for key, cost in costs.items() if not math.isnan(cost)}
+        self._costs = self.timing.known
         workers = 1 if self.execution.slurm else self._workers
         # A training's helpers take the places of other workers, and come on top if those are too few.
         seconds = sum(cost / max(workers, self._width(key)) for key, cost in self._costs.items())
@@ -165,7 +168,7 @@ class Run:
         self.plan = plan
         for name in ("pending", "timing"):
             vars(self).pop(name, None)
-        self._costs = {key: cost for key, cost in self.timing.seconds.items() if not math.isnan(cost)}
+        self._costs = self.timing.known
 
     def _start(self, command: str, console: Console, only: Sequence[str] = ()) -> Summary:
         spread, costs = self._spread()
@@ -343,8 +346,7 @@ def bench_grid(
 ) -> Grid:
     """`keys` change a grid. Without one, they make a grid in which rbnas chooses the network."""
     keys = {key: value for key, value in keys.items() if value is not None}
-    if twice := sorted(keys.keys() & overrides.keys()):
-        raise InputError(f"{twice[0]} has an argument of its own, which a setting cannot replace. Use that.")
+    _refuse_set_twice(keys.keys() & overrides.keys())
     if source is None:
         if missing := [key for key in ("dataset", "eps", "time_budget") if key not in keys | overrides]:
             raise InputError(
@@ -360,14 +362,18 @@ def resolve_alone(kind: LoneStage, keys: Layer, overrides: Layer, seed: int) -> 
     changed = flattened(overrides)
     if kind == "train" and "weights" in changed:
         raise InputError("To start a training from weights, set train.start_from in place of weights.")
-    if twice := sorted(changed.keys() & {"seeds", *flattened(keys)}):
-        raise InputError(f"{twice[0]} has an argument of its own, which a setting cannot replace. Use that.")
+    _refuse_set_twice(changed.keys() & {"seeds", *flattened(keys)})
     given = {*keys, *changed, *(["models"] if kind != "train" else [])}
     if kind == "search":
         keys = {"strategies": "abandit" if changed.get("defaults") == "fixed" else DEFAULT_STRATEGY} | keys
     if "recipe" not in given and (missing := [_NEEDED[key] for key in _NEEDED if key not in given]):
         raise InputError(f"Give {' and '.join(missing)}{'' if kind == 'search' else ', or a recipe'}.")
     return resolve_grid(Document(keys, Path(f"rbnas {kind}")), None, overrides, [seed], lone=kind)
+
+
+def _refuse_set_twice(keys: set[str]) -> None:
+    if keys:
+        raise InputError(f"{min(keys)} has an argument of its own, which a setting cannot replace. Use that.")
 
 
 def prepare_folder(out: Path, grid: Grid, execution: Execution) -> RunFolder:

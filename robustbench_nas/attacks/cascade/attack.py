@@ -102,7 +102,7 @@ class Cascade:
             blind = blind[margins.unbroken[blind]]
             self._climb(margins, _THOROUGH)
         pool.progress(0.6)
-        is_faulty = len(blind) > max(1, FAULTY_FRACTION * len(pool.x))
+        is_faulty = _are_too_many(blind, pool)
         needs_square = is_faulty if is_random(pool.model) else len(blind) or gain > _NOTABLE_GAIN
         return self._use_square(margins, blind, is_faulty) if needs_square else Findings(margins.points)
 
@@ -120,7 +120,7 @@ class Cascade:
         self._climb(margins, _WIDE)
         pool.progress(0.6)
         blind = margins.without_gradient()
-        is_faulty = len(blind) > max(1, FAULTY_FRACTION * len(pool.x))
+        is_faulty = _are_too_many(blind, pool)
         if queries := _SQUARE_QUERIES if is_faulty else pool.threat.kind.samples:
             margins.search_afresh(margins.closest_images(), self._scaled(queries))
         else:
@@ -260,6 +260,11 @@ class Cascade:
 
     def _scaled(self, budget: int, least: int = 3) -> int:
         return max(least, round(budget * self.effort))
+
+
+def _are_too_many(blind: Tensor, pool: Pool) -> bool:
+    """Whether so many images lack a gradient that the model's gradients are useless."""
+    return len(blind) > max(1, FAULTY_FRACTION * len(pool.x))
 
 
 def _controls(ranked: Tensor, most: int) -> tuple[Tensor, Tensor]:
