@@ -28,7 +28,6 @@ class Code(StrEnum):
     """The model has one output more than the data has classes."""
     OTHER_IMAGE_SIZE = auto()
     """Pretrained weights are for another size of image."""
-
     PUBLISHED_ACCURACY = auto()
     """A model of RobustBench's zoo misses its published clean accuracy, by more than the choice of images
     explains. The weights are not that model's."""
