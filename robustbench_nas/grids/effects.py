@@ -100,6 +100,8 @@ class KeyEffects:
             return "a model that comes with weights is not trained. Leave it out."
         if key == "train" and inner in block.candidates.train:
             return f"candidates.train.{inner} takes its place. Leave one out."
+        if whole_key == "search.trials" and block.has_a_race:
+            return None
         if key in ("search", "seeds_per_search") and not block.strategies:
             return "nothing is searched. Leave it out, or add strategies."
         # An audit has several scorers, and asks this of each.

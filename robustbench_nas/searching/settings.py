@@ -58,7 +58,8 @@ class SearchSettings(LoopSettings):
     stem_stride: Literal[1, 2] = 1
     """The stride of the first convolution in a trial's network: 1, or 2 to halve the resolution."""
     trials: Count | None = None
-    """The largest number of trials to run. By default the strategy follows its own schedule."""
+    """The largest number of trials to run. By default the strategy follows its own schedule. For rows that
+    name no network, it is how many neighbours of the race's leader are tried; by default, none."""
     check_steps: Count = 10
     """The number of PGD steps with which a trial is attacked on held-out images."""
     max_parameters: Count | None = None

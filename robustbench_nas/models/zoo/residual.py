@@ -17,7 +17,7 @@ from robustbench_nas.ops.denoise import Denoise
 from robustbench_nas.ops.gabor import Gabor
 
 Stem = Literal["3x3", "3x3/2", "6x6/2"]
-Block = Literal["single", "basic", "pre-activation", "bottleneck", "inverted"]
+Block = Literal["single", "basic", "pre-activation", "bottleneck", "inverted", "plain"]
 Activation = Literal["relu", "silu", "gelu"]
 Downsampling = Literal["stride", "average", "max"]
 Head = Literal["mean", "quarters", "dense"]
@@ -118,13 +118,14 @@ class _Block(nn.Module):
         if layout.squeeze_excite:
             self.branch.append(_SqueezeExcite(width, activation()))
         self.after = activation() if layout.block in ("basic", "bottleneck") else nn.Identity()
+        self.has_a_shortcut = layout.block != "plain"
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.after(x + self.branch(x))
+        return self.after(x + self.branch(x)) if self.has_a_shortcut else self.branch(x)
 
 
 def _branch(block: Block, width: int, kernel: int, activation: type[nn.Module]) -> list[nn.Module]:
-    if block == "single":
+    if block in ("single", "plain"):
         return [ConvBN(width, width, kernel), activation()]
     if block == "basic":
         return [ConvBN(width, width, kernel), activation(), ConvBN(width, width, kernel)]

@@ -10,7 +10,7 @@ from robustbench_nas.planning.budget.budget import Budget
 from robustbench_nas.planning.stage_graph import Plan
 from robustbench_nas.stages.inputs import open_data
 
-_FOR_SEARCHES, _FOR_RACES, _FOR_A_LONE_SEARCH, _FOR_TESTS = 0.35, 0.22, 0.9, 0.06
+_FOR_SEARCHES, _FOR_RACES, _FOR_A_LONE_SEARCH, _FOR_TESTS = 0.35, 0.17, 0.9, 0.06
 _FEWEST_TEST_IMAGES = 200
 _SHORTEST_TRAINING = 3.0
 _SHARES = "shares"
@@ -53,8 +53,9 @@ def _first_shares(budget: Budget, grid: Grid, only_searches: bool) -> tuple[floa
     searches = sum(len(block.strategies) * math.ceil(seeds / block.seeds_per_search) for block in blocks)
     races = sum(len(block.defenses) for block in blocks if block.has_a_race)
     rows = sum(max(1, len(block.models) + len(block.strategies)) * len(block.defenses) for block in blocks)
+    is_searched = searches or any(block.search.trials for block in blocks if block.has_a_race)
     fraction = (
-        _FOR_A_LONE_SEARCH if only_searches else _FOR_SEARCHES if searches else _FOR_RACES * bool(races)
+        _FOR_A_LONE_SEARCH if only_searches else _FOR_SEARCHES if is_searched else _FOR_RACES * bool(races)
     )
     # A race's entrants run at once, whereas most of a search's trials wait for the one before.
     turns = math.ceil(searches / budget.workers) + races

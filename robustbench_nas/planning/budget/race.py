@@ -8,7 +8,7 @@ from robustbench_nas.core.component import Component
 from robustbench_nas.core.data_info import DataInfo
 from robustbench_nas.core.results import ModelResult
 from robustbench_nas.models.building import Architecture
-from robustbench_nas.planning.budget.families import FAMILIES, best_size
+from robustbench_nas.planning.budget.families import FAMILIES, Family, best_size
 from robustbench_nas.planning.resolving.inputs import Inputs
 from robustbench_nas.planning.resolving.names import ResolvedBlock
 from robustbench_nas.planning.resolving.plugins import resolve_defense
@@ -16,31 +16,37 @@ from robustbench_nas.planning.rows.trainings import TrainingPlanner
 from robustbench_nas.planning.stage_graph import Plan
 from robustbench_nas.plugins.components import resolve
 from robustbench_nas.stages.kinds.choosing import CandidateSpec, ChosenSpec
-from robustbench_nas.stages.kinds.training import TrainSpec
 from robustbench_nas.stages.specs import DataRef
 from robustbench_nas.training.choosing.defaults import Keys
 
-_DEFENSES: tuple[str, ...] = ("fgsm-rs:gce=0.5", "fgsm-rs:gce=0.8", "pgd:steps=2")
+_DEFENSES: tuple[str, ...] = ("fgsm-rs:gce=0.4", "pgd:steps=2")
 _DEFENSES_BEYOND_NORMS = ("pgd:steps=3", "pgd:steps=7")
 _JUDGE = "cascade:effort=0.2"
 _JUDGING_FRACTION = 0.15
 _JUDGED_IMAGES, _WATCHED_IMAGES = 500, 128
 _REFERENCE_SIZE = 5e6 / 32**2  # This is in multiply-adds for each pixel.
 _MOST_THREADS = 4
+_FINALISTS, _LONGER = 2, 3
+_MANY_EPOCHS = 25  # From here on, weight perturbation is a better use of the time than further epochs.
 
 
 class Entrant(NamedTuple):
+    family: Family
     name: str
     network: Architecture
     defense_name: str
     defense: Component
+    is_finalist: bool = False
 
     def __str__(self) -> str:
-        return f"{self.name} + {self.defense_name}"
+        return f"{self.name} + {self.defense_name}" + f", {_LONGER} times as long" * self.is_finalist
 
 
 class Race:
-    """First the networks race, and then the defenses, on the leader. No test image is read."""
+    """First the networks race, and then the defenses, on the leader. No test image is read.
+
+    With `search.trials`, so many of the leader's neighbours follow, and the best meets it in a longer final.
+    """
 
     def __init__(
         self, plan: Plan, resolved: ResolvedBlock, inputs: Inputs, defense: str, seeds: tuple[int, ...]
@@ -64,8 +70,15 @@ class Race:
     def chosen(self, seed: int, title: str) -> str:
         """Adds the stage that trains the winner with the time that is left, and returns its key."""
         ranked = sorted(self._entrants.items(), key=lambda pair: pair[1] != self.winner)
-        keys = {"held_out": min(_WATCHED_IMAGES, max(2, self._images // 20))}
-        training, note = self._training(self.winner, keys, seed, None, self._threads)
+        keys: Keys = {"held_out": min(_WATCHED_IMAGES, max(2, self._images // 20))}
+        network, defense = self.winner.network, self.winner.defense
+        planner = self._planner(keys, self._threads, is_trial=False)
+        training, note = planner.spec(network, defense, self._data, seed)
+        if self._regularises and training.settings.epochs >= _MANY_EPOCHS:
+            side = min(self._info.height, self._info.width)
+            keys |= {"awp": 0.01, "awp_from": 0.2, "pad": side // 16, "pad_mode": "reflect"}
+            planner = self._planner(keys, self._threads, is_trial=False)
+            training, note = planner.spec(network, defense, self._data, seed)
         spec = ChosenSpec(
             data=self._data,
             threads=training.threads,
@@ -74,9 +87,15 @@ class Race:
             trainings=(training,) * len(ranked),
         )
         key = self._plan.add(spec, title, note)
-        if "epochs" not in self._resolved.block.train.model_fields_set:
+        if planner.is_open:
             self._budget.open_stages.add(key)
         return key
+
+    @property
+    def _regularises(self) -> bool:
+        """Short trials cannot show overfitting, so a rule decides. A user's defense may not allow AWP."""
+        block = self._resolved.block
+        return block.chooses and not ("defenses" in block.model_fields_set or block.sigma)
 
     @property
     def _threads(self) -> int:
@@ -89,33 +108,63 @@ class Race:
 
     def _run(self) -> Entrant:
         budget, (first, *others) = self._budget, self._defenses.items()
-        turns = sum(math.ceil(count / budget.workers) for count in (len(FAMILIES), len(others)))
-        seconds = budget.once(f"race of {len(FAMILIES) + len(others)}", lambda: budget.search_seconds / turns)
+        trials = min(self._resolved.block.search.trials or 0, len(FAMILIES[0].neighbours(0)))
+        turns = sum(math.ceil(count / budget.workers) for count in (len(FAMILIES), len(others), trials))
+        turns += bool(trials) * _LONGER * math.ceil(_FINALISTS / budget.workers)
+        seconds = budget.once(f"race with {len(others)}, {trials}", lambda: budget.search_seconds / turns)
         cap = budget.once(f"size for {self._data.fingerprint} {first[0]}", lambda: self._size(*first))
-        leader = self._round([Entrant(*family(cap, self._info), *first) for family in FAMILIES], seconds)
-        return self._round([Entrant(leader.name, leader.network, *other) for other in others], seconds)
+
+        def entered(family: Family, defense: tuple[str, Component]) -> Entrant:
+            return Entrant(family, *family.sized(cap, self._info), *defense)
+
+        self._round([entered(family, first) for family in FAMILIES], seconds)
+        self._round([entered(self._leader.family, other) for other in others], seconds)
+        if trials:
+            raced = self._leader
+            families = raced.family.neighbours(self._seeds[0])[:trials]
+            found = self._round(
+                [entered(one, (raced.defense_name, raced.defense)) for one in families], seconds
+            )
+            self._round([one._replace(is_finalist=True) for one in (raced, found)], _LONGER * seconds)
+        return self._leader
+
+    @property
+    def _leader(self) -> Entrant:
+        return self._best_of(list(self._entrants))
+
+    def _best_of(self, keys: list[str]) -> Entrant:
+        """Until their results are known, it is the first."""
+        return self._entrants[max(keys, key=lambda key: self._merit(key) or (-1, -1))]
 
     def _size(self, defense_name: str, defense: Component) -> float:
         size = _REFERENCE_SIZE * self._info.height * self._info.width
-        reference = Entrant(*FAMILIES[0](size, self._info), defense_name, defense)
-        spec = self._planner({"epochs": 1}, self._threads).spec(reference.network, defense, self._data, 0)[0]
+        reference = FAMILIES[0].sized(size, self._info)[1]
+        spec = self._planner({"epochs": 1}, self._threads).spec(reference, defense, self._data, 0)[0]
         pace = self._budget.yardstick.seconds_an_image(spec)
         if math.isnan(pace):  # A broken defense fails its own stages.
             return size
         return best_size(size * self._budget.typical_seconds / pace, self._info, self._images)
 
     def _round(self, entrants: list[Entrant], seconds: float) -> Entrant:
-        """Adds their stages, and returns the leader of all so far. Until that is known, it is the first."""
+        """Adds their stages, and returns the best of them."""
         keys = {"held_out": min(_JUDGED_IMAGES, max(2, self._images // 5)), "recover": False}
-        is_guess = any(key in self._budget.waits_for for key in self._entrants)
+        planner = self._planner(keys, self._resolved.block.threads)
+        is_guess, added = any(key in self._budget.waits_for for key in self._entrants), []
         for entrant in entrants:
-            training, _ = self._training(entrant, keys, self._seeds[0], (1 - _JUDGING_FRACTION) * seconds)
+            training, _ = planner.spec(
+                entrant.network,
+                entrant.defense,
+                self._data,
+                self._seeds[0],
+                (1 - _JUDGING_FRACTION) * seconds,
+            )
             attack = resolve("attacks", _JUDGE)
             spec = CandidateSpec(data=self._data, threads=training.threads, training=training, attack=attack)
-            self._entrants[key := self._plan.add(spec, f"try {entrant}")] = entrant
+            added.append(key := self._plan.add(spec, f"try {entrant}"))
+            self._entrants.setdefault(key, entrant)
             if self._merit(key) is None and not is_guess:
                 self._budget.waits_for[key] = None
-        return self._entrants[max(self._entrants, key=lambda key: self._merit(key) or (-1, -1))]
+        return self._best_of(added or list(self._entrants))
 
     def _merit(self, key: str) -> tuple[float, float] | None:
         assert self._plan.run is not None
@@ -124,12 +173,6 @@ class Race:
         found = cast(ModelResult, record.result).validation
         assert found is not None
         return (-1, -1) if found.failure else (found.robust or 0, found.clean or 0)
-
-    def _training(
-        self, entrant: Entrant, keys: Keys, seed: int, seconds: float | None, threads: int | None = None
-    ) -> tuple[TrainSpec, str]:
-        planner = self._planner(keys, threads or self._resolved.block.threads, is_trial=seconds is not None)
-        return planner.spec(entrant.network, entrant.defense, self._data, seed, seconds)
 
     def _planner(self, keys: Keys, threads: int, *, is_trial: bool = True) -> TrainingPlanner:
         """The user's keys win over `keys`, but a trial takes no length from them."""

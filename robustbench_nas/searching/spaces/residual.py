@@ -30,7 +30,7 @@ def default_cap(info: DataInfo) -> float:
 class Residual:
     """Depth and width by stage, kind of block, kernel, activation, stem, downsampling and head."""
 
-    version = 2
+    version = 3
 
     def __init__(
         self,

@@ -33,6 +33,7 @@ from robustbench_nas.stages.specs import Planned, Stage
 from robustbench_nas.stages.work import Passes, passes_of
 from robustbench_nas.store.arrays import read_arrays, write_arrays
 from robustbench_nas.store.stage_folder import StageFolder
+from robustbench_nas.training.choosing.defaults import is_large
 
 _MOST_SHARDS = 16  # Each opens the model and classifies all clean images anew.
 _EXAMINING_PASSES, _PROBING_PASSES = 30, 150
@@ -98,7 +99,9 @@ class EvaluateSpec(_Attacking):
     def cost(self, planned: Planned) -> list[Passes]:
         if self.attack is None:
             return self._passes(planned, self.model, 0, _PROBING_PASSES)
-        return self._passes(planned, self.source or self.model, passes_of(self.attack) + 0.4)
+        # Under a large eps, most networks are rugged enough to keep the cascade going for longer.
+        is_long = self.attack.name == "cascade" and is_large(self.threat)
+        return self._passes(planned, self.source or self.model, (1 + is_long) * passes_of(self.attack) + 0.4)
 
     def shards(self, data_dir: Path | None) -> list["ShardSpec"]:
         """Cuts it by its data alone, so that a run may go on with other workers."""

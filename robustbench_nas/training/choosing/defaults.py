@@ -1,6 +1,6 @@
 """Choosing the settings that a user leaves out, from the network, the data and the threat model.
 
-Each function gives the keys that it chose. docs/training.md has the rules and their reasons in one table.
+Each function gives the keys that it chose.
 """
 
 import math
