@@ -35,9 +35,9 @@ def print_bill(
     if every_stage:
         _list_stages(run, console, is_timed=gpu is None)
     if gpu:
-        run.describe(console, briefly=not every_stage)
+        run.describe(console, in_full=every_stage)
     else:
-        run.estimate(console, briefly=not every_stage)
+        run.estimate(console, in_full=every_stage)
     for profile, plan in [(run.grid.profile, lambda: run), *others.items()]:
         try:
             own = plan()

@@ -104,7 +104,7 @@ class Run:
         seconds = self.yardstick.estimate(self.plan.specs, self.pending)
         return Timing(seconds, hardware_name(self.yardstick.device))
 
-    def estimate(self, console: Console, *, briefly: bool = False) -> float:
+    def estimate(self, console: Console, *, in_full: bool = False) -> float:
         """Time the networks, say how long the run will take, and return that in seconds."""
         costs, hardware = self.timing
         self._costs = self.timing.known
@@ -112,7 +112,7 @@ class Run:
         # A training's helpers take the places of other workers, and come on top if those are too few.
         seconds = sum(cost / max(workers, self._width(key)) for key, cost in self._costs.items())
         seconds = max(seconds, self._longest_chain())
-        self.describe(console, briefly=briefly)
+        self.describe(console, in_full=in_full)
         if any(self._costs.values()):
             time = clock_time(math.ceil(seconds))
             console.print(
@@ -129,15 +129,15 @@ class Run:
             )
         return seconds
 
-    def describe(self, console: Console, *, briefly: bool = False) -> None:
+    def describe(self, console: Console, *, in_full: bool = False) -> None:
         grid, stages = self.grid, self.plan.stages
         kinds = Counter(self.plan.specs[stage.key].kind for stage in stages)
         name = f"{grid.name}, profile {grid.profile}" if grid.profile else grid.name
         counts = ", ".join(f"{count:,} {kind}" for kind, count in kinds.items())
         size = f"{name}: {len(stages):,} stages ({counts}); {len(self.pending):,} to run."
         reasons = reasons_to_run_again(self.folder, self.plan, set(self.pending))
-        notes = self._notes()
-        lines = [size, *([] if briefly and len(notes) > 1 else notes), *self.plan.advice, *reasons]
+        notes = self._notes(in_full=in_full)
+        lines = [size, *notes, *self.plan.advice, *reasons]
         if grid.is_for_cpu:
             lines.insert(
                 0, f"There is no GPU, so this run takes the profile {grid.profile}. --profile names another."
@@ -155,10 +155,8 @@ class Run:
             if (summary := self._start(command, console, list(budget.waits_for))).failed:
                 self._count(summary, console)
                 return summary
-            before, told = before + summary.computed, set(self._notes())
+            before += summary.computed
             self._take(self.replan())
-            for note in (note for note in self._notes() if note not in told and not budget.waits_for):
-                console.print(printable(note), soft_wrap=True)
         summary = self._start(command, console)
         summary.computed, summary.reused = summary.computed + before, summary.reused - before
         self._count(summary, console)
@@ -199,8 +197,8 @@ class Run:
     def report(self) -> Report:
         # Evaluations that ran meanwhile have added their rows, and the last to end writes them all.
         with self.folder.plans_locked():
-            report = load_report(self.folder, None if self.plan.adds_up else self._manifest)
-            write_report(report, self.folder)
+            manifest = None if self.plan.adds_up else self._manifest
+            write_report(report := load_report(self.folder, manifest), self.folder, manifest=manifest)
         for warning in (
             one for ranking in report.leaderboard for row in ranking.rows for one in row.warnings
         ):
@@ -249,11 +247,14 @@ class Run:
     def _spread(self) -> tuple[Plan, dict[str, float]]:
         return with_shards(self.plan, self._costs, self._workers, self.execution.data_dir)
 
-    def _notes(self) -> list[str]:
+    def _notes(self, *, in_full: bool = False) -> list[str]:
+        """A run with tables leaves its settings to the report."""
         labels: dict[str, list[str]] = {}
         for stage in self.plan.stages:
-            if stage.key in self.plan.notes and stage.key in self.pending:
-                labels.setdefault(self.plan.notes[stage.key], []).append(stage.label)
+            if (note := self.plan.notes.get(stage.key)) and stage.key in self.pending:
+                parts = [*[note.settings] * (in_full or not self.plan.tables), *note.findings]
+                labels.setdefault("; ".join(parts), []).append(stage.label)
+        labels.pop("", None)
         lines = [
             f"{first}{f', and {len(rest)} more' if rest else ''}: {note}."
             for note, (first, *rest) in labels.items()
@@ -282,7 +283,13 @@ class Run:
 
 
 def plan_grid(
-    grid: Grid, only: Sequence[str], out: Path | None, execution: Execution, sibling: Run | None = None
+    grid: Grid,
+    only: Sequence[str],
+    out: Path | None,
+    execution: Execution,
+    sibling: Run | None = None,
+    *,
+    is_dry: bool = False,
 ) -> Run:
     execution = replace(execution, threads=grid.threads(only))
     folder = prepare_folder(
@@ -292,7 +299,7 @@ def plan_grid(
     if only and grid.time_budget:
         raise InputError("A time budget is divided among a whole grid. Leave it out, or run all tables.")
     make = partial(make_plan, grid, only, execution.data_dir, inputs=inputs, run=folder)
-    plan = _planner(make, grid, folder, execution)
+    plan = _planner(make, grid, folder, execution, is_dry=is_dry)
     return Run(folder, grid, plan(), execution, inputs, sibling, plan)
 
 
@@ -301,18 +308,22 @@ def _planner(
     grid: Grid,
     folder: RunFolder,
     execution: Execution,
+    *,
     only_searches: bool = False,
+    is_dry: bool = False,
 ) -> Callable[[], Plan]:
-    if grid.time_budget is None:
+    if not (grid.time_budget or grid.shortest_training):
         return make
-    if execution.slurm or any(block.processes > 1 for one in grid.tables for block in one.blocks.values()):
+    is_wide = any(block.processes > 1 for table in grid.tables for block in table.blocks.values())
+    if grid.time_budget and (execution.slurm or is_wide):
         raise InputError(
             "A time budget rests on timing each training here, in one process. With Slurm or several "
             "processes, set train.epochs in its place."
         )
-    yardstick = Yardstick(pick_device(devices_named(execution.device)[0]), execution.data_dir)
-    file, workers = folder.budget_file(grid.digest), len(worker_devices(execution))
-    budget = Budget(grid.time_budget, file, yardstick, workers)
+    device = pick_device(devices_named("auto" if execution.slurm else execution.device)[0])
+    yardstick = Yardstick(device, execution.data_dir, brief=is_dry and not grid.time_budget)
+    workers = len(worker_devices(execution)) if grid.time_budget else 1
+    budget = Budget(grid, folder.budget_file(grid.digest), yardstick, workers)
     return partial(plan_within, budget, grid, partial(make, budget=budget), only_searches=only_searches)
 
 

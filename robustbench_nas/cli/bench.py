@@ -51,16 +51,16 @@ def bench(
     resolved = load(profile)
     for warning in resolved.warnings:
         tell(f"Warning: {warning}", "yellow")
-    run = plan_grid(resolved, only or (), out, execution)
+    run = plan_grid(resolved, only or (), out, execution, is_dry=launch.is_dry)
 
     def planned(other: str) -> Run:
-        return plan_grid(load(other), only or (), out, execution, sibling=run)
+        return plan_grid(load(other), only or (), out, execution, sibling=run, is_dry=True)
 
     others = [] if profile else [other for other in resolved.profiles if other != resolved.profile]
     is_done = launch.start(run, {other: partial(planned, other) for other in others})
     print_summary(report := run.report(), stdout(), run.folder)
-    if any(block.has_a_race for table in resolved.tables for block in table.blocks.values()):
-        print_winners(report, stdout(), run.folder)
+    if raced := [block for table in resolved.tables for block in table.blocks.values() if block.has_a_race]:
+        print_winners(report, stdout(), run.folder, is_plain=not any(block.search.trials for block in raced))
     if not is_done:
         raise typer.Exit(1)
 

@@ -37,6 +37,10 @@ class Launch:
     ] = None
     yes: Annotated[bool, typer.Option("--yes", help="Start a plan of many hours without asking.")] = False
 
+    @property
+    def is_dry(self) -> bool:
+        return bool(self.dry_run or self.every_stage or self.estimate_for)
+
     def overrides(self) -> dict[str, Any]:
         from robustbench_nas.api.runs import read_overrides
 
@@ -44,7 +48,7 @@ class Launch:
 
     def start(self, run: "Run", other_profiles: Mapping[str, Callable[[], "Run"]] | None = None) -> bool:
         """Shows the plan and runs it. Returns whether every stage ended well."""
-        if self.dry_run or self.every_stage or self.estimate_for:
+        if self.is_dry:
             from robustbench_nas.api.bills import print_bill
 
             print_bill(

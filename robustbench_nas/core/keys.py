@@ -86,7 +86,7 @@ LEFT_OUT_OPTIONS: dict[tuple[str, str], dict[str, Any]] = {
         ("defenses", name): {"start": "authors"}
         for name in ("pgd", "trades", "mart", "rnn-adv", "rnn-trades", "me-net")
     },
-    ("spaces", "residual"): {"denoise": True},
+    ("spaces", "residual"): {"denoise": True, "plain": False},
     ("models", "hf"): {"template": None, "class_names": None},
     ("models", "preact-resnet18"): {"shortcut": "raw"},
 }

@@ -115,9 +115,10 @@ class Table(Frozen):
     layout: Layout = "attacks"
     columns: tuple[str, ...]
     show_cost: bool = True
-    """Whether to show parameters, search cost and search method."""
+    """Whether to show the sizes of the networks, and the cost of training and searching."""
     show_minimum: bool = False
     show_loss: bool = False
+    expected_order: tuple[str, ...] = ()
     published: str | Published | None = None
     """The entry of published.toml to show below the measured rows, or the rows of a user's file."""
     rows: tuple[Row, ...]

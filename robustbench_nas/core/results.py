@@ -136,6 +136,8 @@ class ModelResult(Frozen):
 
     kind: Literal["model"] = "model"
     parameters: int
+    multiply_adds: int | None = Field(None, exclude_if=lambda count: count is None)
+    """Those of its convolutions and matrix products for one image, if they could be counted."""
     epochs: tuple[Epoch, ...] = ()
     kept_epoch: int | None = None
     """The epoch, counted from 1, whose weights were saved."""

@@ -1,5 +1,7 @@
 """Text for people: users' own made safe to print, and counts."""
 
+import re
+
 
 def printable(text: str) -> str:
     """`text` with control characters spelt out, so that it cannot steer a terminal. Newlines stay."""
@@ -8,3 +10,7 @@ def printable(text: str) -> str:
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def first_sentence(title: str) -> str:
+    return re.split(r"(?<!Fig)\. ", title)[0]

@@ -5,6 +5,7 @@ add in quadrature. More seeds never count as more images.
 """
 
 from collections.abc import Sequence
+from copy import copy
 from functools import cache
 from itertools import product
 from math import hypot, sqrt
@@ -71,6 +72,15 @@ class Sample:
             packed = np.frombuffer(mask.to_bytes(-(-images // 8), "little"), np.uint8)
             self.counts += np.unpackbits(packed, count=images, bitorder="little")
 
+    @staticmethod
+    def mean_of(samples: Sequence["Sample"]) -> "Sample":
+        """The mean of several rows. They may share a search's luck, so their seeds' margins do not shrink."""
+        joined = copy(samples[0])
+        joined.seeds, joined.mean = len(samples), fmean(sample.mean for sample in samples)
+        joined.counts = np.sum([sample.counts / sample.seeds for sample in samples], axis=0)
+        joined.seed_margin = fmean(sample.seed_margin for sample in samples)
+        return joined
+
     def interval(self) -> tuple[float, float]:
         """Wilson's interval over the images, widened by Student's over the seeds."""
         pull = _Z**2 / self.images
@@ -85,6 +95,15 @@ class Sample:
         squared_differences = np.square(self.counts / self.seeds - other.counts / other.seeds).sum()
         gap, seed_margin = abs(self.mean - other.mean), hypot(self.seed_margin, other.seed_margin)
         return bool(_is_clear(gap, squared_differences, seed_margin, self.images))
+
+
+def effect_intervals(samples: Sequence[Sample]) -> list[tuple[float, float]]:
+    """For how far each sample is above the mean of all, paired by image."""
+    weights = np.eye(len(samples)) - 1 / len(samples)
+    gaps = weights @ np.stack([sample.counts / sample.seeds for sample in samples])
+    over_seeds = np.linalg.norm(weights * [sample.seed_margin for sample in samples], axis=1)
+    margins = np.hypot(_Z * gaps.std(1) / sqrt(samples[0].images), over_seeds)
+    return list(zip((gaps.mean(1) - margins).tolist(), (gaps.mean(1) + margins).tolist(), strict=True))
 
 
 def _is_clear(lead: Any, squared_differences: Any, seed_margin: Any, images: int) -> Any:

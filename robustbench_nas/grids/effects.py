@@ -91,7 +91,7 @@ class KeyEffects:
                 "it sizes searched cells and genotype files alone. Leave it out; a named model takes "
                 "options, as in abanditnas-6:channels=8."
             )
-        if key in ("defenses", "train") and block.is_given and not block.has_black_box:
+        if key in ("defenses", "train", "training_time") and block.is_given and not block.has_black_box:
             return (
                 "a model that comes with weights is evaluated as it is. Leave it out or, to train from those "
                 "weights, give them as train.start_from."
@@ -102,6 +102,8 @@ class KeyEffects:
             return f"candidates.train.{inner} takes its place. Leave one out."
         if whole_key == "search.trials" and block.has_a_race:
             return None
+        if key == "training_time" and "epochs" in block.train.model_fields_set:
+            return "train.epochs sets the length. Leave one out."
         if key in ("search", "seeds_per_search") and not block.strategies:
             return "nothing is searched. Leave it out, or add strategies."
         # An audit has several scorers, and asks this of each.

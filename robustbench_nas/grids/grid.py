@@ -59,7 +59,6 @@ class Grid:
     """What the grid's relative paths start from."""
     profile: str | None
     profiles: tuple[str, ...]
-    seeds: tuple[int, ...]
     reduced: str | None
     time_budget: float | None
     digest: str
@@ -81,6 +80,11 @@ class Grid:
             if name not in known:
                 raise InputError(f"The grid {self.name} has no table {name!r}. {suggest(name, known)}")
         return tuple(table for table in self.tables if not names or table.name in names)
+
+    @property
+    def shortest_training(self) -> float | None:
+        """The least `training_time` of its rows."""
+        return min(filter(None, (block.training_time for block in _blocks(self.tables))), default=None)
 
     def threads(self, names: Sequence[str]) -> int:
         """Returns the most that any stage of these tables uses."""
@@ -151,7 +155,6 @@ def resolve_grid(
         folder=path.parent.resolve(),
         profile=profile,
         profiles=tuple(profiles),
-        seeds=head.seeds,
         time_budget=head.time_budget,
         reduced=" ".join(filter(None, [*notes, changed])) or None,
         digest=digest(without_numbers(repr([*layers[:2], overrides | {"seeds": whole.get("seeds", 1)}]))),
@@ -250,7 +253,7 @@ def _table(
 
 def _block(values: Layer, folder: Path, where: str, has_a_budget: bool) -> Block:
     try:
-        values = with_recipe(values, folder, keeps_length=not has_a_budget)
+        values = with_recipe(values, folder, keeps_length=not (has_a_budget or "training_time" in values))
     except InputError as error:
         raise InputError(f"{where}: {error}") from None
     return _validated(Block, values, where)

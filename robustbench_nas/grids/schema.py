@@ -31,6 +31,16 @@ def _target(value: Any) -> Any:
     return value
 
 
+def _seed_list(value: Any) -> Any:
+    """Lists the seeds. A count stands for the seeds from 0."""
+    seeds = range(value) if type(value) is int and value <= MAX_SEEDS else value
+    if not isinstance(seeds, range | list) or not 1 <= len(seeds) <= MAX_SEEDS:
+        raise ValueError(f"give a count from 1 to {MAX_SEEDS:,}, or a list such as [3, 7]")
+    if any(type(seed) is not int or not 0 <= seed < 2**63 for seed in seeds) or len(set(seeds)) < len(seeds):
+        raise ValueError("seeds are whole numbers from 0 up, each listed once")
+    return tuple(seeds)
+
+
 Names = Annotated[tuple[str, ...], BeforeValidator(_as_list)]
 Numbers = Annotated[tuple[Number, ...], BeforeValidator(_as_list)]
 
@@ -96,6 +106,8 @@ class Setup(Frozen):
     """How many test images are attacked at once. By default, a number that suits their size."""
     strategies: Names = ()
     """The search strategies to run. Each finds a network, which is then trained as `models` are."""
+    seeds: Annotated[tuple[int, ...], BeforeValidator(_seed_list)] = (0,)
+    """The seeds with which each row is repeated: a count, starting at seed 0, or a list such as `[3, 7]`."""
     seeds_per_search: Count = 1
     """How many consecutive seeds share one search. With `seeds = 6` and a value of 3, two searches run, and
     each network found is trained three times. Intervals count the mean of those three trainings as one
@@ -159,6 +171,9 @@ class Setup(Frozen):
     """For a model that comes with weights: the mean to subtract from its input pixels."""
     std: Numbers | None = None
     """For a model that comes with weights: the standard deviation to divide its input pixels by."""
+    training_time: Duration | None = None
+    """How long each training takes in one process on this machine, such as `"5m"`, unless you set
+    `train.epochs`. Under a `time_budget`, these times are only proportions."""
     threads: Annotated[Count, Field(le=256)] = 1
     """CPU threads for each stage. The number affects rounding, so a change computes everything again."""
     processes: Annotated[Count, Field(le=1024)] = 1
@@ -238,7 +253,7 @@ class TableHead(Frozen):
     """What the columns are: `"attacks"` has one for each attack, `"cross"` one for each defense, and `"time"`
     gives seconds."""
     show_cost: bool = True
-    """Whether to add columns for the parameter count and the search cost."""
+    """Whether to add columns for the parameters, the multiply-adds, and the time of training and search."""
     show_minimum: bool = False
     """Whether to add a column for the lowest accuracy among a row's attacks."""
     show_loss: bool = False
@@ -248,26 +263,17 @@ class TableHead(Frozen):
     `test_eps = "{x}"`."""
     sweep_name: str = "x"
     """What the table calls the number that `sweep` varies."""
+    expected_order: Names = ()
+    """Names of the table's networks, best first, as a paper ranks them. The report says whether that order
+    holds."""
     published: str | None = None
     """Published rows to show below the measured ones: an entry of `benchmarks/published.toml`, or a `.toml`
     file of yours."""
 
 
-def _seed_list(value: Any) -> Any:
-    """Lists the seeds. A count stands for the seeds from 0."""
-    seeds = range(value) if type(value) is int and value <= MAX_SEEDS else value
-    if not isinstance(seeds, range | list) or not 1 <= len(seeds) <= MAX_SEEDS:
-        raise ValueError(f"give a count from 1 to {MAX_SEEDS:,}, or a list such as [3, 7]")
-    if any(type(seed) is not int or not 0 <= seed < 2**63 for seed in seeds) or len(set(seeds)) < len(seeds):
-        raise ValueError("seeds are whole numbers from 0 up, each listed once")
-    return tuple(seeds)
-
-
 class GridHead(Frozen):
     format: Literal[1] = 1
     """The version of the grid file format."""
-    seeds: Annotated[tuple[int, ...], BeforeValidator(_seed_list)] = (0,)
-    """The seeds with which every row is repeated: a count, starting at seed 0, or a list such as `[3, 7]`."""
     time_budget: Duration | None = None
     """How long the whole command may take, such as `"15m"` or `"1h30m"`. It sets the lengths that you leave
     out. For rows that name no network, rbnas also chooses that, and the defense."""

@@ -43,7 +43,7 @@ def make_plan(
     # Every name is checked before any data is read or downloaded.
     for place, block in blocks.items():
         with errors_at(place):
-            if block.has_a_race and not budget:
+            if block.has_a_race and not grid.time_budget:
                 raise InputError(
                     'There is nothing to run. Add strategies = ["abandit"] or models = ["lenet"], or a '
                     "time_budget, within which rbnas chooses the network."
@@ -59,7 +59,7 @@ def make_plan(
             swept = list(table.blocks.values())[number - number % points :][:points]
             with errors_at(place):
                 planner = RowPlanner(plan, resolved[place], data, table.points.get(place), swept)
-                rows += planner.rows(grid.seeds)
+                rows += planner.rows()
         own_blocks = [resolved[place] for place in table.blocks]
         with errors_at(f"{grid.name}, table {table.name}"):
             check_sweep_changes(rows)
@@ -78,8 +78,11 @@ def errors_at(place: str) -> Iterator[None]:
 
 
 def _refuse_huge(grid: Grid, blocks: Sequence[Block]) -> None:
-    stages = len(grid.seeds) * sum(
-        (len(block.strategies) + len(block.models)) * len(block.defenses) * (len(block.attacks) + 3)
+    stages = sum(
+        len(block.seeds)
+        * len(block.strategies + block.models)
+        * len(block.defenses)
+        * (len(block.attacks) + 3)
         for block in blocks
     )
     if stages > MAX_STAGES:
@@ -102,6 +105,7 @@ def _table(table: GridTable, blocks: Sequence[ResolvedBlock], rows: Sequence[Row
         show_cost=table.head.show_cost,
         show_minimum=table.head.show_minimum,
         show_loss=table.head.show_loss,
+        expected_order=table.head.expected_order,
         published=table.head.published if table.head.published in published_tables() else table.published,
         rows=tuple(rows),
     )

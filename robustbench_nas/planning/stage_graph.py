@@ -1,6 +1,7 @@
 """A plan: stages by their keys, and the tables that they fill."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from torch import nn
 
@@ -11,6 +12,15 @@ from robustbench_nas.stages.tracer import Tracer
 from robustbench_nas.store.run_folder import RunFolder
 
 
+class Note(NamedTuple):
+    """What the terminal may say of a search or a training."""
+
+    settings: str
+    """Its threat model, its defense and the keys that were chosen. A report's method has these too."""
+    findings: tuple[str, ...]
+    """What rbnas noticed about the user's code."""
+
+
 @dataclass
 class Plan:
     tables: list[Table] = field(default_factory=list)
@@ -19,8 +29,7 @@ class Plan:
     """Parents come before their children."""
     run: RunFolder | None = None
     """The folder that it is for, which may hold stages under earlier keys."""
-    notes: dict[str, str] = field(default_factory=dict)
-    """For each search and training: its threat model, and what was chosen for it."""
+    notes: dict[str, Note] = field(default_factory=dict)
     processes: dict[str, int] = field(default_factory=dict)
     """For each training that is to run in several."""
     shards: dict[str, list[str]] = field(default_factory=dict)
@@ -33,7 +42,9 @@ class Plan:
     tracer: Tracer | None = None
     budget: Budget | None = None
 
-    def add(self, spec: Stage, title: str, note: str = "", *, opened: nn.Module | None = None) -> str:
+    def add(
+        self, spec: Stage, title: str, note: Note | None = None, *, opened: nn.Module | None = None
+    ) -> str:
         """`opened` is the model of a load stage."""
         if self.tracer:
             spec = self.tracer.traced(spec, opened)

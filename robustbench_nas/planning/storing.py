@@ -8,6 +8,7 @@ from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.manifest import ADDING_UP, Manifest, Row
 from robustbench_nas.core.text import printable
 from robustbench_nas.grids.grid import Grid
+from robustbench_nas.planning.budget.budget import Budget
 from robustbench_nas.planning.plan import make_plan
 from robustbench_nas.planning.stage_graph import Plan
 from robustbench_nas.store.atomic import write_atomically
@@ -46,7 +47,9 @@ def store_manifest(run: RunFolder, plan: Plan, grid: Grid, command: str, data_di
     if earlier and earlier.grid_digest == grid.digest:
         planned = [table.name for table in plan.tables]
         if others := [table.name for table in earlier.tables if table.name not in planned]:
-            kept = _manifest_of(_planned_anew(run, grid, others, data_dir), grid, earlier.command)
+            kept = _manifest_of(
+                _planned_anew(run, grid, others, data_dir, plan.budget), grid, earlier.command
+            )
             manifest, order = joiner.join(kept, manifest), [table.name for table in grid.tables]
             tables = sorted(manifest.tables, key=lambda table: order.index(table.name))
             manifest = manifest.model_copy(update={"tables": tuple(tables)})
@@ -121,10 +124,12 @@ def _without_given_up(run: RunFolder, row: Row, running: set[str]) -> Row:
     return row.model_copy(update={"runs": (stages.model_copy(update=kept),)})
 
 
-def _planned_anew(run: RunFolder, grid: Grid, tables: list[str], data_dir: Path | None) -> Plan:
+def _planned_anew(
+    run: RunFolder, grid: Grid, tables: list[str], data_dir: Path | None, budget: Budget | None
+) -> Plan:
     """Plans the tables again, since their weights, data or plugins may have changed."""
     try:
-        return make_plan(grid, tables, data_dir, run=run, reports=True)
+        return make_plan(grid, tables, data_dir, run=run, reports=True, budget=budget)
     except InputError as error:
         log.warning(
             "The report leaves out %s; the results are kept. %s", ", ".join(tables), printable(str(error))

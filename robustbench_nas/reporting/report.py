@@ -14,11 +14,13 @@ from robustbench_nas.core.manifest import Manifest, TableName
 from robustbench_nas.core.text import counted
 from robustbench_nas.reporting.details.gathering import gather_details
 from robustbench_nas.reporting.details.wording import detail_csv, detail_text
+from robustbench_nas.reporting.findings import findings_of, reservations
 from robustbench_nas.reporting.formats.csv import leaderboard_csv, table_csv
 from robustbench_nas.reporting.formats.html import as_html, as_notebook_html
-from robustbench_nas.reporting.formats.latex import as_latex
-from robustbench_nas.reporting.formats.markdown import as_markdown
+from robustbench_nas.reporting.formats.latex import as_latex, prose_as_latex
+from robustbench_nas.reporting.formats.markdown import as_markdown, prose_as_markdown
 from robustbench_nas.reporting.formats.records import flat_records
+from robustbench_nas.reporting.method import Paragraph, method_of
 from robustbench_nas.reporting.results.leaderboard import rank_models
 from robustbench_nas.reporting.results.model_groups import ModelGroups
 from robustbench_nas.reporting.results.run_results import RunInfo, RunResults
@@ -35,7 +37,7 @@ if TYPE_CHECKING:
 
 _SUFFIXES = ("md", "tex", "csv", "json")
 _OUR_FIGURE = re.compile(
-    r"(sweep-.+|training(-.+)?|intervals|brackets|trade-offs|cells|search|distances|attacks|classes)-\d+\.(svg|pdf)"
+    r"(sweep-.+|training(-.+)?|intervals|brackets|trade-offs|cells|search|distances|attacks|classes|examples)-\d+\.(svg|pdf)"
 )
 
 
@@ -106,14 +108,17 @@ def load_report(run: RunFolder, manifest: Manifest | None = None) -> Report:
     )
 
 
-def write_report(report: Report, run: RunFolder, out: Path | None = None) -> Path:
+def write_report(
+    report: Report, run: RunFolder, out: Path | None = None, manifest: Manifest | None = None
+) -> Path:
     """Write the report's files to `out`, or else to its grid's report folder. Returns the folder."""
     # matplotlib is slow to import, and the leaderboard alone needs none of it.
     from robustbench_nas.reporting.plots.gallery import draw_plots
 
-    folder = out or RunFolder(run.root, report.run.grid).report_folder
-    plots = draw_plots(report, run)
-    files = list(_files(report, plots))
+    own = RunFolder(run.root, report.run.grid)
+    folder, manifest = out or own.report_folder, manifest or own.manifest()
+    plots = draw_plots(report, run, manifest)
+    files = list(_files(report, plots, method_of(manifest, run)))
     taken = [name for name, _ in files if (folder / name).exists()]
     if out and taken and not _tables_written_before(folder):
         raise InputError(
@@ -139,7 +144,9 @@ def _text_tables(report: Report) -> list[TextTable]:
     ]
 
 
-def _files(report: Report, plots: Sequence["Plot"]) -> Iterator[tuple[str, str | bytes]]:
+def _files(
+    report: Report, plots: Sequence["Plot"], method: Sequence[Paragraph]
+) -> Iterator[tuple[str, str | bytes]]:
     # This file comes first, so that it names every table on disk even if writing stops halfway.
     yield "results.json", report.to_json()
     tables = _text_tables(report)
@@ -156,7 +163,12 @@ def _files(report: Report, plots: Sequence["Plot"]) -> Iterator[tuple[str, str |
     for plot in plots:
         yield f"figures/{plot.name}.svg", plot.svg
         yield f"figures/{plot.name}.pdf", plot.pdf
-    yield "index.html", as_html(report, tables, plots)
+    found = [*map(str, findings_of(report)), " ".join(reservations(report))]
+    reduced = [f"Reduced run: {report.run.reduced}"] * bool(report.run.reduced)
+    yield "text/findings.md", prose_as_markdown("Findings", ((text, ()) for text in (*found, *reduced)))
+    yield "text/method.md", prose_as_markdown("Method", method)
+    yield "text/method.tex", prose_as_latex(method)
+    yield "index.html", as_html(report, tables, plots, method)
 
 
 class _NamedTable(BaseModel):

@@ -55,8 +55,8 @@ def print_search(stage: StageFolder, console: Console) -> None:
     console.print(Text(printable("\n".join(lines))), soft_wrap=True)
 
 
-def print_winners(report: RunResults, console: Console, run: RunFolder) -> None:
-    """Ends a race: how each entrant did, the winner's lead, and its file."""
+def print_winners(report: RunResults, console: Console, run: RunFolder, *, is_plain: bool) -> None:
+    """Ends a race: how each entrant did, the winner's lead, and its file. A plain one had no search."""
     for entry in (entry for ranking in report.leaderboard for entry in ranking.rows):
         stage = run.stage(entry.models[0])
         if not ((record := stage.record()) and (race := getattr(record.result, "selection", None))):
@@ -71,6 +71,7 @@ def print_winners(report: RunResults, console: Console, run: RunFolder) -> None:
                 for name in sorted(found, key=lambda name: (name != race.winner, -found[name]))
             ),
             f"The winner, {race.winner}, was then trained with the rest of the time.",
+            *["Only known networks raced. To search onward from the leader, set search.trials."] * is_plain,
             f"Its model: {stage.model_file}",
         ]
         console.print(Text(printable("\n".join(lines))), soft_wrap=True)

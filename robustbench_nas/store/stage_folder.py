@@ -28,6 +28,8 @@ class StageFolder:
         self.checkpoint_file, self.digest_file = path / "checkpoint.pt", path / "digest.txt"
         self.model_file, self.genotype_file = path / "model.safetensors", path / "genotype.json"
         self.per_image_file = path / "per-image.npz"
+        self.examples_file = path / "examples.npz"
+        """The first few images that an attack broke, before and after, for the report's page."""
         self.trials_file = path / "trials.json"
         """The keys of the stages that a search has asked for."""
 

@@ -50,7 +50,10 @@ def test_the_real_profiles_plan(profile, data_dir):
         {"cifar10"},
         {"mnist"},
     ]
-    assert sum(spec.kind == "search" for spec in plan.specs.values()) == 4 + 3
+    assert (
+        sum(spec.kind == "search" for spec in plan.specs.values())
+        == 4 * (3 if profile == "laptop" else 1) + 3
+    )
 
 
 @pytest.mark.slow

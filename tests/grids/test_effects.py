@@ -55,7 +55,9 @@ def test_a_repeated_flag_is_refused(flag):
 
 
 def test_seeds_are_a_count_or_a_list(load):
-    assert [load(f'models = ["lenet"]\nseeds = {seeds}').seeds for seeds in (2, [7, 3])] == [(0, 1), (7, 3)]
+    rows = "tables.t.rows = { a = { seeds = [7, 3] }, b = { label = 'b' } }"
+    (table,) = load(f'models = ["lenet"]\nseeds = 2\n{rows}').tables
+    assert [block.seeds for block in table.blocks.values()] == [(7, 3), (0, 1)]
     for seeds in ("0", "[]", "[1, 1]", "[-1]", "[0.5]", "true", "10_001"):
         with pytest.raises(InputError, match="seeds"):
             load(f'models = ["lenet"]\nseeds = {seeds}')

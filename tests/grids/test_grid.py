@@ -62,8 +62,8 @@ profiles.laptop.aliases.defenses.pgd = "pgd:steps=5"
     ("profile", "settings", "replaced"),
     [
         ("paper", [], set()),
-        ("laptop", [], {"train.epoch_images", "train.held_out"}),
-        ("laptop", ["train.epoch_images=640"], {"train.held_out"}),
+        ("laptop", [], {"train.held_out"}),
+        ("laptop", ["train.held_out=10"], set()),
         ("demo", [], {"train.held_out", "train.epochs", "eps"}),
     ],
 )

@@ -71,6 +71,30 @@ def test_all_open_trainings_get_equal_time_and_the_plan_fills_the_budget(workers
     assert sum(run.timing.seconds.values()) == pytest.approx(5 * 3600 * workers, rel=0.05)
 
 
+@pytest.mark.parametrize("whole", [{}, {"time_budget": "9h"}])
+def test_a_training_time_holds_for_every_network_and_a_budget_scales_it(whole):
+    rows = {"short": {"training_time": "20m"}, "long": {"training_time": "1h", "defenses": ["fgsm-rs"]}}
+    run = planned({"models": ["lenet:width=0.1", "lenet:width=0.3"], "tables": {"t": {"rows": rows}}} | whole)
+    times = sorted(seconds_by_kind(run, "train"))
+    assert [seconds / times[0] for seconds in times] == pytest.approx([1, 1, 3, 3], rel=0.05)
+    if whole:
+        assert sum(run.timing.seconds.values()) == pytest.approx(9 * 3600, rel=0.05)
+    else:
+        assert times[0] == pytest.approx(1200, rel=0.05)
+
+
+def test_tables_with_a_training_time_can_be_run_one_by_one(machine):
+    tables = "tables.a.defenses = 'standard'\ntables.b.defenses = 'fgsm-rs'"
+    keys = (
+        "dataset = 'digits'\neps = 0.1\nmodels = 'lenet:width=0.1'\nranking_attack = 'fgsm'\ntest_images = 9"
+    )
+    Path("grid.toml").write_text(f"{keys}\ntraining_time = '30s'\n{tables}")
+    for table in "ab":
+        assert rbnas("bench", "--grid=grid.toml", "--out=run", "--workers=1", f"--only={table}").code == 0
+        machine.speed *= 3
+    assert [table.rows[0].worst_case.seeds for table in rb.load_report("run").tables] == [1, 1]
+
+
 def test_a_users_length_wins_and_a_recipes_does_not():
     rows = {
         "own": {"label": "own", "train": {"epochs": 2}},
@@ -147,6 +171,32 @@ def test_the_winner_is_the_best_on_held_out_images_whatever_the_test_labels():
     assert other.selection == row.selection and other.clean.mean < row.clean.mean
     weights = [rb.load_model(folder).state_dict() for folder in "ab"]
     torch.testing.assert_close(*weights, rtol=0, atol=0)
+
+
+@pytest.mark.slow
+def test_a_search_goes_on_from_the_leader_and_ends_in_a_longer_final():
+    (row,) = race("run", **{"search.trials": 2, "train.epochs": 1}).tables[0].rows
+    found = {name: one.robust or 0 for name, one in row.selection.candidates.items()}
+    finalists = {name.removesuffix(", 3 times as long") for name in found if name.endswith("as long")}
+    neighbours = {name for name in found if " with " in name and not name.endswith("as long")}
+    raced = {name for name in found if " with " not in name and not name.endswith("as long")}
+    assert len(neighbours) == 2
+    assert sorted(map(found.get, finalists)) == sorted(
+        max(map(found.get, one)) for one in (raced, neighbours)
+    )
+
+
+@pytest.mark.parametrize(
+    ("keys", "awp"),
+    [
+        ({"time_budget": "9h"}, 0.01),
+        ({"time_budget": "20m"}, 0),
+        ({"time_budget": "9h", "train": {"awp": 0}}, 0),
+    ],
+)
+def test_only_a_winner_with_many_epochs_is_regularised(keys, awp):
+    (chosen,) = (spec for spec in planned(keys).plan.specs.values() if spec.kind == "chosen")
+    assert chosen.trainings[0].settings.awp == awp
 
 
 def test_a_race_keeps_the_users_defense_and_keys():

@@ -94,7 +94,10 @@ def test_a_users_published_rows_are_kept_in_the_run_and_none_of_their_figures_is
     Path("theirs.toml").unlink()
     assert rbnas("report", "run").code == 0
     latex = Path("run/report/t.tex").read_text()
-    assert r"Theirs & - & 90.0 & 61.5 & 55.25 & - \\" in latex and r"\caption{At $\epsilon = 0.1$}" in latex
+    assert (
+        r"Theirs & - & 90.0 & 61.5 & 55.25 & - & - & - \\" in latex
+        and r"\caption{At $\epsilon = 0.1$}" in latex
+    )
     assert "Search" not in latex and "0.000" not in latex
     assert (
         "55.25" in Path("run/report/t.csv").read_text()

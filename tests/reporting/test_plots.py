@@ -6,6 +6,7 @@ import pytest
 from robustbench_nas.core.manifest import SweepPoint
 from robustbench_nas.core.results import Epoch, ModelResult, ResultWarning, SearchResult, Trial
 from robustbench_nas.reporting.plots.accuracy import sweep_curves
+from robustbench_nas.reporting.plots.canvas import Looks
 from robustbench_nas.reporting.plots.progress import options_in_play
 from tests.reporting.runs import GENOTYPE, span
 
@@ -58,7 +59,7 @@ def test_curves_mark_doubtful_points_and_never_join_two_rows(run):
         for index, result in enumerate([short, span(10), span(70), span(5)])
     ]
     run.table(*rows)
-    axes = sweep_curves(run.report().tables[0].rows, "steps", "digits").axes[0]
+    axes = sweep_curves(run.report().tables[0].rows, "steps", "digits", Looks()).axes[0]
     drawn = {(*map(round, line.get_ydata()), line.get_markerfacecolor() == "white") for line in axes.lines}
     assert {(80, 70, False), (10, 5, False), (80, True)} <= drawn
     run.files()

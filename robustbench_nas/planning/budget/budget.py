@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from robustbench_nas.core.errors import InputError
+from robustbench_nas.grids.grid import Grid
+from robustbench_nas.grids.schema import Block
 from robustbench_nas.planning.cost.yardstick import Yardstick
 from robustbench_nas.stages.kinds.searching import SearchSpec
 from robustbench_nas.stages.kinds.training import TrainSpec
@@ -24,8 +26,10 @@ _FEWEST_TRIALS, _TRAINED_FOR_EACH_JUDGED = 6, 12
 class Budget:
     """Only a run that starts stores anything, so a dry run binds no later one."""
 
-    def __init__(self, seconds: float, file: Path, yardstick: Yardstick, workers: int) -> None:
-        self.seconds, self.yardstick, self.workers, self._file = seconds, yardstick, workers, file
+    def __init__(self, grid: Grid, file: Path, yardstick: Yardstick, workers: int) -> None:
+        self.yardstick, self.workers, self._file = yardstick, workers, file
+        self.seconds, self._unit = grid.time_budget or 0, grid.shortest_training
+        """That of the whole run, or 0 if only some trainings have a time."""
         try:
             self._stored: dict[str, Any] = json.loads(file.read_bytes()) if file.exists() else {}
         except ValueError:
@@ -34,7 +38,7 @@ class Budget:
         self._start = time.monotonic() - self._stored.get("spent", 0) - _START_AND_END
         self.is_draft = False
         """Whether trainings have a length only so that the rest can be counted."""
-        self.search_seconds = self.typical_seconds = self.training_seconds = seconds
+        self.search_seconds = self.typical_seconds = self.training_seconds = self._unit or self.seconds
         """The time of each search or race, and that of each training: roughly, and then as it is known."""
         self.test_images: int | None = None
         self.open_stages: set[str] = set()
@@ -46,6 +50,10 @@ class Budget:
     def left(self) -> float:
         """Time that was spent on stages that a kill cut short does not count."""
         return self.seconds - (time.monotonic() - self._start)
+
+    def weight(self, block: Block) -> float:
+        """Returns how many times `training_seconds` each of the block's trainings takes."""
+        return block.training_time / self._unit if block.training_time and self._unit else 1
 
     def known(self, name: str) -> Any:
         return self._stored.get(name)
@@ -59,8 +67,10 @@ class Budget:
         self.is_new, spent = False, {"format": 1, "spent": self.seconds - self.left}
         write_atomically(self._file, json.dumps(self._stored | spent, indent=1))
 
-    def length(self, training: Callable[[Keys], TrainSpec], available: int, seconds: float | None) -> Keys:
-        """Returns the keys with which `training` takes `seconds`, or by default its part of the budget."""
+    def length(
+        self, training: Callable[[Keys], TrainSpec], available: int, block: Block, seconds: float | None
+    ) -> Keys:
+        """Returns the keys with which `training` takes `seconds`, or by default the time of its `block`."""
 
         def keys_for(images: float) -> Keys:
             if own := training({}).settings.epoch_images:
@@ -77,7 +87,7 @@ class Budget:
                 images = max(_FEWEST_IMAGES, min(images * wanted / taken, _MOST_EPOCHS * available))
             return keys_for(images)
 
-        wanted = seconds or self.training_seconds
+        wanted = seconds or self.training_seconds * self.weight(block)
         if self.is_draft and seconds is None:
             return fitted()
         return self.once(f"{training({}).key} in {wanted:.1f} s", fitted)

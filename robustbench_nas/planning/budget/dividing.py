@@ -21,6 +21,8 @@ def plan_within(budget: Budget, grid: Grid, make: Callable[[], Plan], *, only_se
 
     While `budget.waits_for` has stages, the plan is a forecast. Run those, and plan again.
     """
+    if not budget.seconds:
+        return _planned(budget, make)
     budget.search_seconds, budget.typical_seconds = budget.once(
         "first shares", lambda: _first_shares(budget, grid, only_searches)
     )
@@ -32,7 +34,8 @@ def plan_within(budget: Budget, grid: Grid, make: Callable[[], Plan], *, only_se
     budget.is_draft, (budget.training_seconds, budget.test_images) = bool(budget.waits_for), shares
     plan = _planned(budget, make)
     if budget.open_stages:
-        advice = f"Of the time budget, each training whose length was left open gets {in_words(shares[0])}."
+        advice = f"Of the time budget, each training whose length was left open gets {in_words(shares[0])}"
+        advice += ", or more in proportion to its training_time." if grid.shortest_training else "."
         plan.advice[advice] = None
     return plan
 
@@ -49,10 +52,12 @@ def _planned(budget: Budget, make: Callable[[], Plan]) -> Plan:
 def _first_shares(budget: Budget, grid: Grid, only_searches: bool) -> tuple[float, float]:
     """Returns the seconds of each search or race, and roughly those of each training."""
     blocks = [block for table in grid.tables for block in table.blocks.values() if not block.is_given]
-    seeds = len(grid.seeds)
-    searches = sum(len(block.strategies) * math.ceil(seeds / block.seeds_per_search) for block in blocks)
+    searches = sum(len(one.strategies) * math.ceil(len(one.seeds) / one.seeds_per_search) for one in blocks)
     races = sum(len(block.defenses) for block in blocks if block.has_a_race)
-    rows = sum(max(1, len(block.models) + len(block.strategies)) * len(block.defenses) for block in blocks)
+    trainings = sum(
+        max(1, len(one.models + one.strategies)) * len(one.defenses) * len(one.seeds) * budget.weight(one)
+        for one in blocks
+    )
     is_searched = searches or any(block.search.trials for block in blocks if block.has_a_race)
     fraction = (
         _FOR_A_LONE_SEARCH if only_searches else _FOR_SEARCHES if is_searched else _FOR_RACES * bool(races)
@@ -62,7 +67,7 @@ def _first_shares(budget: Budget, grid: Grid, only_searches: bool) -> tuple[floa
     training = budget.left * (1 if only_searches else 1 - fraction - _FOR_TESTS)
     return (
         max(_SHORTEST_TRAINING, fraction * budget.left / max(1, turns)),
-        max(_SHORTEST_TRAINING, training / max(1, math.ceil(rows * seeds / budget.workers))),
+        max(_SHORTEST_TRAINING, training / max(1, math.ceil(trainings / budget.workers))),
     )
 
 

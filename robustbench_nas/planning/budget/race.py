@@ -48,14 +48,12 @@ class Race:
     With `search.trials`, so many of the leader's neighbours follow, and the best meets it in a longer final.
     """
 
-    def __init__(
-        self, plan: Plan, resolved: ResolvedBlock, inputs: Inputs, defense: str, seeds: tuple[int, ...]
-    ) -> None:
+    def __init__(self, plan: Plan, resolved: ResolvedBlock, inputs: Inputs, defense: str) -> None:
         assert plan.budget is not None
         self._plan, self._budget, self._resolved, self._inputs = plan, plan.budget, resolved, inputs
         self._info: DataInfo = inputs.dataset(resolved.dataset).info
         self._data: DataRef = inputs.training_images(resolved.dataset)[0]
-        self._images, self._seeds = inputs.traits(resolved.dataset).images, seeds
+        self._images, self._seeds = inputs.traits(resolved.dataset).images, resolved.block.seeds
         block, names = resolved.block, _DEFENSES if resolved.threat.kind.order else _DEFENSES_BEYOND_NORMS
         names = ("gaussian",) if block.sigma else names
         self._defenses = (

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from robustbench_nas.models.classifier import as_classifier
-from robustbench_nas.models.cost import count_parameters, image_shape
+from robustbench_nas.models.cost import count_parameters, image_shape, operations_of
 from robustbench_nas.runtime.memory import kept_bytes
 from robustbench_nas.runtime.torch_internals import Dispatching
 from robustbench_nas.stages.work import Effort, Passes, Workload
@@ -61,8 +61,6 @@ class Counting:
     def _watched(
         self, call: Callable[[Tensor], object], x: Tensor, own: Iterable[Tensor], size: int
     ) -> Counts:
-        from torch.utils.flop_counter import flop_registry  # It takes a while to import.
-
         moved, operations, weights = list[int](), list[int](), set(own)
 
         def watch(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -71,8 +69,7 @@ class Counting:
             result = self._shaped(function, args, kwargs) if x.is_meta else function(*args, **kwargs)
             parts = (*args, *(result if isinstance(result, tuple) else [result]))
             moved.append(sum(one.nbytes for one in parts if isinstance(one, Tensor) and one not in weights))
-            if formula := flop_registry.get(function.overloadpacket):
-                operations.append(formula(*args, **kwargs, out_val=result))
+            operations.append(operations_of(function, args, kwargs, result))
             return result
 
         with Dispatching(watch):

@@ -9,6 +9,7 @@ from robustbench_nas.data.traits import DataTraits
 from robustbench_nas.grids.schema import Block
 from robustbench_nas.models.traits import NetworkTraits
 from robustbench_nas.planning.resolving.plugins import TRAINED
+from robustbench_nas.planning.stage_graph import Note
 from robustbench_nas.plugins.objects import label
 from robustbench_nas.training.choosing.defaults import Keys, for_training, typical_of
 from robustbench_nas.training.settings import LoopSettings, TrainSettings
@@ -47,14 +48,14 @@ def training_settings(
     return completed(written, chosen, data)
 
 
-def note_on(threat: ThreatModel, defense: Component, chosen: Keys, findings: Sequence[str] = ()) -> str:
+def note_on(threat: ThreatModel, defense: Component, chosen: Keys, findings: Sequence[str] = ()) -> Note:
     options = _written({key: value for key, value in defense.options.items() if value is not None})
     findings = [
         *findings,
         *(["the defense's own parameters are trained too"] if TRAINED in defense.uses else []),
     ]
-    parts = [f"{threat}, with {label(defense.name)}{f' ({options})' if options else ''}", *findings]
-    return "; ".join([*parts, f"chosen: {_written(chosen)}"] if chosen else parts)
+    settings = f"{threat}, with {label(defense.name)}{f' ({options})' if options else ''}"
+    return Note(settings + f"; chosen: {_written(chosen)}" * bool(chosen), tuple(findings))
 
 
 def _written(keys: Keys) -> str:

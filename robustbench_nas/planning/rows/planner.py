@@ -68,8 +68,8 @@ class RowPlanner:
         if isinstance(target := self.block.target, int) and target >= (classes := self.dataset.info.classes):
             raise InputError(f"There are {classes} classes, so a target is from 0 to {classes - 1}.")
 
-    def rows(self, seeds: Sequence[int]) -> Iterator[Row]:
-        resolved = self.resolved
+    def rows(self) -> Iterator[Row]:
+        resolved, seeds = self.resolved, self.block.seeds
         for name, given in resolved.given.items():
             key, first_defense = self._loaded(given, name), next(iter(resolved.defenses))
             runs = [self._judged(key, name, seed, self._source(None, first_defense, seed)) for seed in seeds]
@@ -81,7 +81,7 @@ class RowPlanner:
             yield from self._trained_rows(name, found, label(strategy.name))
         for defense in resolved.defenses if self.block.has_a_race else ():
             self._training_data("train", self.block.train.held_out)
-            race = Race(self.plan, resolved, self.data, defense, tuple(seeds))
+            race = Race(self.plan, resolved, self.data, defense)
             tested, runs = str(winner := race.winner), []
             for seed in seeds:
                 runs.append(self._judged(race.chosen(seed, self._where(tested, seed)), tested, seed, None))
@@ -145,7 +145,8 @@ class RowPlanner:
             threat=self.resolved.threat,
             seed=seed,
         )
-        spec, chosen = within_budget(self.plan.budget, search, plain) if self.plan.budget else plain(search)
+        budget = self.plan.budget
+        spec, chosen = within_budget(budget, search, plain) if budget and budget.seconds else plain(search)
         named = {"space": self.block.search.space, "scorer": label(spec.settings.scorer_name)}
         self.plan.advice |= dict.fromkeys(ops_left_out(spec))
         note = note_on(spec.threat, spec.defense, named | chosen)

@@ -14,7 +14,7 @@ from robustbench_nas.planning.resolving.inputs import Inputs
 from robustbench_nas.planning.resolving.names import ResolvedBlock, ops_of, space_of
 from robustbench_nas.planning.rows.choices import note_on, training_settings
 from robustbench_nas.planning.rows.networks import Network
-from robustbench_nas.planning.stage_graph import Plan
+from robustbench_nas.planning.stage_graph import Note, Plan
 from robustbench_nas.stages.kinds.searching import SearchSpec
 from robustbench_nas.stages.kinds.training import TrainSpec
 from robustbench_nas.stages.specs import DataRef, FineTuning, SearchedNetwork
@@ -41,8 +41,10 @@ class TrainingPlanner:
 
     @property
     def is_open(self) -> bool:
-        """Whether a time budget sets the length."""
-        return self._plan.budget is not None and "epochs" not in self._resolved.block.train.model_fields_set
+        """Whether a time sets the length."""
+        budget, block = self._plan.budget, self._resolved.block
+        has_a_time = bool(budget and (budget.seconds or block.training_time))
+        return has_a_time and "epochs" not in block.train.model_fields_set
 
     def spec(
         self,
@@ -51,14 +53,17 @@ class TrainingPlanner:
         data: DataRef,
         seed: int,
         seconds: float | None = None,
-    ) -> tuple[TrainSpec, str]:
+    ) -> tuple[TrainSpec, Note]:
         """The spec, and a note on what was chosen for it. `seconds` replaces its part of a time budget."""
         length: Keys = {}
         if self._plan.budget and self.is_open:
             timed, images = self._as_far_as_known(network), self._inputs.traits(data.dataset).images
             available = images - self._resolved.block.train.held_out_images(images)
             length = self._plan.budget.length(
-                lambda keys: self._spec(timed, defense, data, 0, keys)[0], available, seconds
+                lambda keys: self._spec(timed, defense, data, 0, keys)[0],
+                available,
+                self._resolved.block,
+                seconds,
             )
         return self._spec(network, defense, data, seed, length)
 
@@ -80,7 +85,7 @@ class TrainingPlanner:
         data: DataRef,
         seed: int,
         length: Keys,
-    ) -> tuple[TrainSpec, str]:
+    ) -> tuple[TrainSpec, Note]:
         block, threat, inputs = self._resolved.block, self._resolved.threat, self._inputs
         block = block.model_copy(update={"train": block.train.model_copy(update=length)})
         if isinstance(network, SearchedNetwork):

@@ -31,6 +31,7 @@ def detail_text(table: DetailTable, run: RunInfo) -> TextTable:
         warnings=legend.warnings(),
         notes=[*table.notes, *legend.notes()],
         name=f"details/{table.name}",
+        quiet=legend.quiet(),
     )
 
 

@@ -37,17 +37,18 @@ class _Slot:
     def lines(self, cell: Cell, console: Console, style: Style | None) -> list[_Line]:
         """Returns the cell in lines of this slot's width."""
         marks = f" {cell.marks}" if cell.marks else ""
+        alert = _ALERT if cell.is_loud else _DIM
         if self.header.numeric:
             return [
                 [
                     Segment(_blanks(text, self.width - self.marks) + text, style),
-                    Segment(marks.ljust(self.marks), _ALERT),
+                    Segment(marks.ljust(self.marks), alert),
                 ]
                 for text in _wrap(cell.text, self.width - self.marks, console)
             ]
-        # A name that has a warning is coloured whole, since its marks may wrap.
+        # The name of an unreliable row is coloured whole, since its marks may wrap.
         return [
-            [Segment(text, _ALERT if marks else style), Segment(_blanks(text, self.width))]
+            [Segment(text, _ALERT if marks and cell.is_loud else style), Segment(_blanks(text, self.width))]
             for text in _wrap(cell.text + marks, self.width, console)
         ]
 
@@ -154,7 +155,7 @@ def _lines(table: TextTable, console: Console, provenance: Sequence[str]) -> Ite
     yield []
     for alert in table.alerts:
         yield from _paragraph(alert, _ALERT, console)
-    for note in (*table.notes, *provenance):
+    for note in (*table.all_notes, *provenance):
         yield from _paragraph(note, _DIM, console)
 
 

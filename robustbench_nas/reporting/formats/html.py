@@ -1,12 +1,13 @@
 """The report as one page that works offline, and as a fragment for notebooks."""
 
-import re
 from base64 import b64encode
 from collections.abc import Sequence
 from functools import cache
 from typing import TYPE_CHECKING
 
-from robustbench_nas.core.text import printable
+from robustbench_nas.core.text import first_sentence, printable
+from robustbench_nas.reporting.findings import findings_of, reservations
+from robustbench_nas.reporting.method import Paragraph
 from robustbench_nas.reporting.results.run_results import RunResults
 from robustbench_nas.reporting.results.tables import describe_hardware
 from robustbench_nas.reporting.tables.legend import heading
@@ -18,9 +19,25 @@ if TYPE_CHECKING:
     from robustbench_nas.reporting.plots.canvas import Plot
 
 
-def as_html(report: RunResults, tables: Sequence[TextTable], plots: Sequence["Plot"]) -> str:
-    page = _templates().get_template("page.html.jinja")
-    return page.render(run=report.run, tables=tables, plots=plots, warnings=_rows_by_warning(report))
+def as_html(
+    report: RunResults, tables: Sequence[TextTable], plots: Sequence["Plot"], method: Sequence[Paragraph]
+) -> str:
+    """`tables` starts with the leaderboard. A grid of several tables shows those before it."""
+    own = len(report.tables) + 1
+    return (
+        _templates()
+        .get_template("page.html.jinja")
+        .render(
+            run=report.run,
+            findings=findings_of(report),
+            reservations=list(reservations(report)),
+            tables=[*tables[1:own], tables[0], *tables[own:]] if len(report.tables) > 1 else tables,
+            plots=plots,
+            method=method,
+            warnings=_rows_by_warning(report),
+            loud={code for ranking in report.leaderboard for row in ranking.rows for code in row.unreliable},
+        )
+    )
 
 
 def as_notebook_html(tables: Sequence[TextTable]) -> str:
@@ -55,7 +72,7 @@ def _templates() -> "Environment":
         printable=printable,
         hardware=describe_hardware,
         base64=lambda content: b64encode(content).decode(),
-        first_sentence=lambda title: re.split(r"(?<!Fig)\. ", title)[0],
+        first_sentence=first_sentence,
     )
     templates.tests["opens_its_table"] = lambda name: name.startswith("intervals-")
     return templates

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from robustbench_nas.reporting.tables.text_table import Cell, TextTable, one_line
 
@@ -103,9 +103,18 @@ def _float(table: TextTable, page: int, lines: list[str], notes: list[str]) -> s
 def as_latex(table: TextTable, provenance: Sequence[str]) -> str:
     notes = [rf"\textbf{{{_escape(alert)}}}" for alert in table.alerts]
     bold = [_BOLD_NOTE] if any(section.best_cells() for section in table.sections) else []
-    notes += map(_escape, (*table.notes, *bold))
+    notes += map(_escape, (*table.all_notes, *bold))
     floats = [_float(table, page, lines, notes) for page, lines in enumerate(_pages(table))]
     needs = "Needs \\usepackage{booktabs}. With graphicx too, a wide table shrinks to fit."
     # TeX would read ^^M as the end of a comment.
     comments = (f"% {one_line(line).replace('^^', '^ ^')}\n" for line in (needs, *provenance))
     return "".join(comments) + "\\clearpage\n".join(floats)
+
+
+def prose_as_latex(paragraphs: Iterable[tuple[str, Sequence[str]]]) -> str:
+    """Each paragraph may end in a list."""
+    lines = []
+    for text, items in paragraphs:
+        listed = [r"\begin{itemize}", *(rf"\item {_escape(item)}" for item in items), r"\end{itemize}"]
+        lines += [_escape(text), *listed * bool(items), ""]
+    return "\n".join(lines)

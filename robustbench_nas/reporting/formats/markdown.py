@@ -1,7 +1,7 @@
 """A table as Markdown."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from tabulate import tabulate
 
@@ -25,5 +25,13 @@ def as_markdown(table: TextTable, provenance: Sequence[str]) -> str:
         disable_numparse=True,
     )
     notes = [f"- **{_escape(alert).strip()}**" for alert in table.alerts]
-    notes += (f"- {_escape(note)}" for note in (*table.notes, *provenance))
+    notes += (f"- {_escape(note)}" for note in (*table.all_notes, *provenance))
     return "\n".join([f"## {_escape(table.title)}", "", grid, "", *notes, ""])
+
+
+def prose_as_markdown(title: str, paragraphs: Iterable[tuple[str, Sequence[str]]]) -> str:
+    """Each paragraph may end in a list."""
+    blocks = [f"## {title}"]
+    for text, items in paragraphs:
+        blocks += filter(None, [_escape(text), "\n".join(f"- {_escape(item)}" for item in items)])
+    return "\n\n".join(blocks) + "\n"

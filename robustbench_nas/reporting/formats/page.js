@@ -24,5 +24,5 @@ function sortBy(heading) {
 }
 
 function amount(text) {
-  return parseFloat(text) * (/ h on /.test(text) ? 3600 : / min on /.test(text) ? 60 : 1);
+  return parseFloat(text) * (/ h\b/.test(text) ? 3600 : / min\b/.test(text) ? 60 : 1);
 }

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from matplotlib.figure import Figure
 
-from robustbench_nas.reporting.plots.canvas import MARKERS, add_legend, new_figure, short, use_log_x
+from robustbench_nas.reporting.plots.canvas import Look, Looks, add_legend, new_figure, short, use_log_x
 from robustbench_nas.reporting.results.leaderboard import LeaderboardRow
 from robustbench_nas.reporting.results.tables import MeasuredRow
 
@@ -26,20 +26,21 @@ class _Point(NamedTuple):
     doubtful: bool
 
 
-def trade_offs(rows: Sequence[TradeOff]) -> Figure:
+def trade_offs(rows: Sequence[TradeOff], looks: Looks) -> Figure:
     """Plots worst-case accuracy, with its interval, against size and cost."""
     figure = new_figure(9, 3.6)
     by_size, by_cost = figure.subplots(1, 2, sharey=True)
     by_size.set(xlabel="Parameters", ylabel="Worst-case accuracy (%)", xscale="log")
     by_cost.set(xlabel="Minutes of search and training")
-    for index, (_, entry, parameters, minutes) in enumerate(rows):
+    for name, entry, parameters, minutes in rows:
+        look = looks.of(name)
         assert entry.worst_case.mean is not None and entry.interval is not None
         mean, (low, high) = 100 * entry.worst_case.mean, (100 * end for end in entry.interval)
         fill = "white" if entry.warnings or entry.worst_case.missing else None
         for axes, x in ((by_size, parameters), (by_cost, minutes)):
-            axes.plot([x or None], [mean], _marker(index), color=f"C{index}", markerfacecolor=fill)
+            axes.plot([x or None], [mean], look.marker, color=look.colour, markerfacecolor=fill)
             if x:
-                axes.vlines(x, low, high, color=f"C{index}", alpha=0.4)
+                axes.vlines(x, low, high, color=look.colour, alpha=0.4)
     sizes = [row.parameters for row in rows if row.parameters] or [1]
     by_size.set_xlim(min(sizes) / 3, 3 * max(sizes))
     use_log_x(by_size)
@@ -48,16 +49,17 @@ def trade_offs(rows: Sequence[TradeOff]) -> Figure:
     return figure
 
 
-def intervals(rows: Sequence[tuple[str, LeaderboardRow]]) -> Figure:
+def intervals(rows: Sequence[tuple[str, LeaderboardRow]], looks: Looks) -> Figure:
     figure = new_figure(7.5, 1.1 + 0.3 * len(rows))
     axes = figure.subplots()
     axes.set(xlabel="Worst-case accuracy (%)", ylim=(len(rows) - 0.5, -0.5))
     axes.set_yticks(range(len(rows)), [short(name) for name, _ in rows])
-    for place, (_, entry) in enumerate(rows):
+    for place, (name, entry) in enumerate(rows):
+        look = looks.of(name)
         assert entry.worst_case.mean is not None and entry.interval is not None
-        axes.hlines(place, 100 * entry.interval[0], 100 * entry.interval[1], color="C0")
+        axes.hlines(place, 100 * entry.interval[0], 100 * entry.interval[1], color=look.colour)
         fill = "white" if entry.warnings or entry.worst_case.missing else None
-        axes.plot(100 * entry.worst_case.mean, place, "o", color="C0", markerfacecolor=fill)
+        axes.plot(100 * entry.worst_case.mean, place, look.marker, color=look.colour, markerfacecolor=fill)
     return figure
 
 
@@ -78,19 +80,22 @@ def brackets(rows: Sequence[tuple[str, LeaderboardRow]]) -> Figure:
     return figure
 
 
-def sweep_curves(rows: Sequence[MeasuredRow], sweep: str, title: str) -> Figure:
+def sweep_curves(rows: Sequence[MeasuredRow], sweep: str, title: str, looks: Looks) -> Figure:
     """Plots accuracy along a sweep. Error bars are the standard deviation between seeds."""
     curves, handles = _curves(rows), []
     figure = new_figure(6.5, 3.6)
     axes = figure.subplots()
     axes.set(xlabel=short(sweep), ylabel="Accuracy (%)", title=short(title))
-    for index, points in enumerate(curves.values()):
+    columns = list(dict.fromkeys(name.partition(": ")[0] for name in curves))
+    for name, points in curves.items():
+        # Among several rows, the colour is the row's, and the marker the attack's.
+        column, _, row = name.partition(": ")
+        own = Look.numbered(columns.index(column))
+        colour, dashes = (looks.of(row).colour, looks.of(row).dashes) if row else (own.colour, "-")
         x, y, spread, _ = zip(*sorted(points), strict=True)
-        handles.append(axes.errorbar(x, y, spread, marker=_marker(index), color=f"C{index}")[0])
+        handles.append(axes.errorbar(x, y, spread, marker=own.marker, color=colour, linestyle=dashes)[0])
         for point in filter(lambda point: point.doubtful, points):
-            axes.plot(
-                point.x, point.mean, _marker(index), color=f"C{index}", markerfacecolor="white", zorder=3
-            )
+            axes.plot(point.x, point.mean, own.marker, color=colour, markerfacecolor="white", zorder=3)
     add_legend(figure, handles, list(curves))
     return figure
 
@@ -112,7 +117,3 @@ def _curves(rows: Sequence[MeasuredRow]) -> dict[str, list[_Point]]:
                     _Point(x, 100 * result.mean, 100 * (result.sd or 0), doubtful)
                 )
     return curves
-
-
-def _marker(index: int) -> str:
-    return MARKERS[index % len(MARKERS)]

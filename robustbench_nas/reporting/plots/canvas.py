@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from textwrap import fill
-from typing import Any
+from typing import Any, NamedTuple
 
 from matplotlib import rc_context
 from matplotlib.artist import Artist
@@ -27,6 +27,8 @@ _STYLE: Any = {
     "axes.spines.right": False,
 }
 MARKERS = "osD^vP*X<>"
+_COLOURS, _DASHES = 10, ("-", "--", ":", "-.")
+MOST_LOOKS = _COLOURS * len(_DASHES)
 _CHARACTERS_AN_INCH = 18
 
 
@@ -39,6 +41,27 @@ class Plot:
     pdf: bytes
     table: str | None = None
     """The name of the table that it belongs to."""
+
+
+class Look(NamedTuple):
+    colour: str
+    marker: str
+    dashes: str
+
+    @classmethod
+    def numbered(cls, number: int) -> "Look":
+        turn, colour = divmod(number, _COLOURS)
+        return cls(f"C{colour}", MARKERS[(colour + turn) % len(MARKERS)], _DASHES[turn % len(_DASHES)])
+
+
+class Looks(dict[str, Look]):
+    """Each row's look, by its name, so that it is the same in every figure of a report."""
+
+    def __missing__(self, name: str) -> Look:
+        return self.setdefault(name, Look.numbered(len(self)))
+
+    def of(self, name: str) -> Look:
+        return self[name.removesuffix(" (failed)").removesuffix(" + pretrained")]
 
 
 @contextmanager

@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from robustbench_nas.reporting.details.table import DetailRow
-from robustbench_nas.reporting.plots.canvas import add_legend, new_figure, short, use_log_x
+from robustbench_nas.reporting.plots.canvas import Looks, add_legend, new_figure, short, use_log_x
 from robustbench_nas.reporting.tables.text_table import one_line
 
 _NEARLY_NONE = 0.02
@@ -15,12 +15,12 @@ _MATRICES_A_LINE = 3
 _MOST_TICKS, _MOST_NAMES = 10, 20
 
 
-def accuracy_by_eps(rows: Sequence[DetailRow]) -> Figure:
+def accuracy_by_eps(rows: Sequence[DetailRow], looks: Looks) -> Figure:
     figure = new_figure(7, 3.6)
     axes, handles, ends = figure.subplots(), [], [0.0]
-    for index, row in enumerate(rows):
+    for row in rows:
         assert row.curve is not None
-        x, y, color = np.array(row.curve.x), np.array(row.curve.y), f"C{index}"
+        x, y, color = np.array(row.curve.x), np.array(row.curve.y), looks.of(row.name).colour
         handles += axes.step(x, 100 * y, where="post", color=color, linestyle="--" if row.warnings else "-")
         if row.curve.upper:
             axes.fill_between(x, 100 * y, 100 * np.array(row.curve.upper), color=color, alpha=0.15, lw=0)
@@ -35,7 +35,7 @@ def accuracy_by_eps(rows: Sequence[DetailRow]) -> Figure:
     return figure
 
 
-def success_by_passes(rows: Sequence[DetailRow]) -> Figure:
+def success_by_passes(rows: Sequence[DetailRow], _: Looks) -> Figure:
     figure = new_figure(7, 3.6)
     axes = figure.subplots()
     for row in rows:
@@ -48,7 +48,7 @@ def success_by_passes(rows: Sequence[DetailRow]) -> Figure:
     return figure
 
 
-def confusions(rows: Sequence[DetailRow]) -> Figure:
+def confusions(rows: Sequence[DetailRow], _: Looks) -> Figure:
     across, down = min(len(rows), _MATRICES_A_LINE), -(-len(rows) // _MATRICES_A_LINE)
     figure = new_figure(1.2 + 2.7 * max(across, 1.5), 0.4 + 2.9 * down)
     for place, row in enumerate(rows, start=1):

@@ -1,6 +1,6 @@
 """Which figures a run gets. A large run gets them for its best rows only."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from statistics import fmean
 from typing import NamedTuple
@@ -8,18 +8,22 @@ from typing import NamedTuple
 from matplotlib.figure import Figure
 
 from robustbench_nas.core.genotype import Genotype
+from robustbench_nas.core.manifest import ImageSet, Manifest
 from robustbench_nas.core.records import Record
 from robustbench_nas.core.results import ModelResult, ResultWarning, SearchResult
 from robustbench_nas.reporting.details.effects import searches_of
+from robustbench_nas.reporting.details.table import DetailRow
 from robustbench_nas.reporting.plots.accuracy import TradeOff, brackets, intervals, sweep_curves, trade_offs
-from robustbench_nas.reporting.plots.canvas import Plot, finished, styled
+from robustbench_nas.reporting.plots.canvas import MOST_LOOKS, Looks, Plot, finished, styled
 from robustbench_nas.reporting.plots.details import accuracy_by_eps, confusions, success_by_passes
 from robustbench_nas.reporting.plots.drawings import drawing
-from robustbench_nas.reporting.plots.progress import MOST_CURVES, rewards, training_curves
+from robustbench_nas.reporting.plots.examples import examples
+from robustbench_nas.reporting.plots.progress import rewards, training_curves
 from robustbench_nas.reporting.results.leaderboard import LeaderboardRow
 from robustbench_nas.reporting.results.run_results import RunResults
 from robustbench_nas.reporting.results.tables import MeasuredRow
 from robustbench_nas.reporting.tables.legend import heading
+from robustbench_nas.store.arrays import read_arrays
 from robustbench_nas.store.run_folder import RunFolder
 from robustbench_nas.store.stage_folder import StageFolder
 
@@ -27,7 +31,7 @@ MOST_ROWS = 10
 MOST_RANKINGS = 4
 FEWEST_SEARCHES, MOST_SEARCHES = 4, 8
 MOST_SECTIONS = 6
-_DETAIL_PLOTS = {
+_DETAIL_PLOTS: dict[str, tuple[Callable[[Sequence[DetailRow], Looks], Figure], str]] = {
     "distances": (accuracy_by_eps, "Robust accuracy at every ε, with a dot for the attacks at one ε"),
     "certify": (accuracy_by_eps, "Proved accuracy at every radius, under a band of the undecided images"),
     "classes": (confusions, "What each class is taken for under attack"),
@@ -43,17 +47,19 @@ class _Draft(NamedTuple):
     table: str | None = "leaderboard"
 
 
-def draw_plots(report: RunResults, run: RunFolder) -> list[Plot]:
+def draw_plots(report: RunResults, run: RunFolder, manifest: Manifest) -> list[Plot]:
+    looks = Looks()
     reduced = [f"Reduced run: {report.run.reduced}"] if report.run.reduced else []
     with styled():
         drafts = (
-            *_intervals(report),
+            *_intervals(report, looks),
             *_brackets(report),
-            *_details(report),
-            *_sweeps(report),
-            *_rankings(report, run),
-            *_trainings(report, run),
-            *_searches(report, run),
+            *_details(report, looks),
+            *_sweeps(report, looks),
+            *_rankings(report, run, looks),
+            *_examples(report, run, manifest),
+            *_trainings(report, run, looks),
+            *_searches(report, run, manifest),
         )
         return [
             finished(figure, name, caption, [*alerts, *reduced], table)
@@ -66,7 +72,7 @@ def _doubts(warnings: Iterable[ResultWarning], lacks_seeds: bool) -> list[str]:
     return [f"Hollow points are doubtful; see their table: {', '.join(reasons)}."] if reasons else []
 
 
-def _intervals(report: RunResults) -> Iterator[_Draft]:
+def _intervals(report: RunResults, looks: Looks) -> Iterator[_Draft]:
     rankings = [
         ranking for ranking in report.leaderboard if sum(bool(entry.rank_range) for entry in ranking.rows) > 1
     ]
@@ -87,7 +93,7 @@ def _intervals(report: RunResults) -> Iterator[_Draft]:
         yield _Draft(
             f"intervals-{number}",
             f"Worst-case accuracy with its 95% interval: {where}.",
-            intervals(rows),
+            intervals(rows, looks),
             alerts,
         )
 
@@ -104,7 +110,7 @@ def _brackets(report: RunResults) -> Iterator[_Draft]:
             yield _Draft(f"brackets-{number}", caption, brackets(rows[: 3 * MOST_ROWS]))
 
 
-def _details(report: RunResults) -> Iterator[_Draft]:
+def _details(report: RunResults, looks: Looks) -> Iterator[_Draft]:
     for table in (table for table in report.details if table.name in _DETAIL_PLOTS):
         draw, caption = _DETAIL_PLOTS[table.name]
         for number, (section, rows) in enumerate(islice(table.sections().items(), MOST_SECTIONS), start=1):
@@ -113,13 +119,13 @@ def _details(report: RunResults) -> Iterator[_Draft]:
                 yield _Draft(
                     f"{table.name}-{number}",
                     f"{caption}: {section}.",
-                    draw(drawn),
+                    draw(drawn, looks),
                     doubts,
                     f"details/{table.name}",
                 )
 
 
-def _sweeps(report: RunResults) -> Iterator[_Draft]:
+def _sweeps(report: RunResults, looks: Looks) -> Iterator[_Draft]:
     for table in report.tables:
         by_dataset: dict[str, list[MeasuredRow]] = {}
         for group in table.measured:
@@ -132,11 +138,11 @@ def _sweeps(report: RunResults) -> Iterator[_Draft]:
             if table.sweep_name and any(row.clean.mean is not None for row in rows):
                 warnings = (warning for row in rows for warning in row.warnings + row.worst_case.warnings)
                 alerts = _doubts(warnings, any(row.worst_case.missing for row in rows))
-                figure = sweep_curves(rows, table.sweep_name, dataset)
+                figure = sweep_curves(rows, table.sweep_name, dataset, looks)
                 yield _Draft(f"sweep-{table.name}-{number}", table.title, figure, alerts, table.name)
 
 
-def _rankings(report: RunResults, run: RunFolder) -> Iterator[_Draft]:
+def _rankings(report: RunResults, run: RunFolder, looks: Looks) -> Iterator[_Draft]:
     drawn: set[frozenset[str]] = set()
     for number, ranking in enumerate(report.leaderboard, start=1):
         best = [
@@ -155,12 +161,44 @@ def _rankings(report: RunResults, run: RunFolder) -> Iterator[_Draft]:
             yield _Draft(
                 f"trade-offs-{number}",
                 f"Accuracy against size and against cost, with 95% intervals: {where}.",
-                trade_offs([_trade_off(*row, run) for row in best]),
+                trade_offs([_trade_off(*row, run) for row in best], looks),
                 _doubts(warnings, any(entry.worst_case.missing for _, entry, _ in best)),
             )
 
 
-def _trainings(report: RunResults, run: RunFolder) -> Iterator[_Draft]:
+def _examples(report: RunResults, run: RunFolder, manifest: Manifest) -> Iterator[_Draft]:
+    """Shows what the last attack on each leader did, which is usually the strongest."""
+    seeds = {
+        (row.test_set, row.threat, seed.model): seed
+        for table in reversed(manifest.tables)
+        for row in table.rows
+        for seed in row.runs
+    }
+    leaders = [
+        (ranking.setting, ranking.rows[0]) for ranking in report.leaderboard if ranking.rows[0].rank_range
+    ]
+    for number, (setting, entry) in enumerate(leaders[:MOST_RANKINGS], start=1):
+        seed = seeds[setting.test_set, setting.threat, entry.models[0]]
+        names = dict(enumerate(manifest.test_sets.get(setting.test_set, ImageSet()).class_names))
+        for column, key in reversed(seed.attacks.items()):
+            stage, clean = run.stage(key), run.stage(seed.clean)
+            found = read_arrays(stage.examples_file) if stage.record() and clean.record() else {}
+            if len(rows := found.get("rows", ())):
+                labels = (
+                    read_arrays(clean.per_image_file)["label"],
+                    read_arrays(stage.per_image_file)["predicted"],
+                )
+                true, answers = ([names.get(one, str(one)) for one in part[rows].tolist()] for part in labels)
+                caption = f"The first images on which {column} fooled {entry.name}: {heading(setting)}."
+                yield _Draft(
+                    f"examples-{number}",
+                    caption,
+                    examples(found["clean"], found["adversarial"], true, answers),
+                )
+                break
+
+
+def _trainings(report: RunResults, run: RunFolder, looks: Looks) -> Iterator[_Draft]:
     for table in report.tables:
         by_dataset: dict[str, dict[str, MeasuredRow]] = {}
         for group in table.measured:
@@ -171,7 +209,7 @@ def _trainings(report: RunResults, run: RunFolder) -> Iterator[_Draft]:
         pages = []
         for dataset, rows in by_dataset.items():
             is_swept = len({(row.network, row.defense) for row in rows.values()}) < len(rows)
-            stages = ((row, run.stage(key)) for key, row in islice(rows.items(), MOST_SECTIONS * MOST_CURVES))
+            stages = ((row, run.stage(key)) for key, row in islice(rows.items(), MOST_SECTIONS * MOST_LOOKS))
             trained = [
                 curve
                 for row, stage in stages
@@ -180,12 +218,13 @@ def _trainings(report: RunResults, run: RunFolder) -> Iterator[_Draft]:
                 ].epochs
             ]
             pages += [
-                (dataset, trained[first : first + MOST_CURVES])
-                for first in range(0, len(trained), MOST_CURVES)
+                (dataset, trained[first : first + MOST_LOOKS]) for first in range(0, len(trained), MOST_LOOKS)
             ]
         for number, (dataset, page) in enumerate(pages, start=1):
             caption = f"Training on {dataset}, first seed; a dot marks the epoch kept."
-            yield _Draft(f"training-{table.name}-{number}", caption, training_curves(page), table=table.name)
+            yield _Draft(
+                f"training-{table.name}-{number}", caption, training_curves(page, looks), table=table.name
+            )
 
 
 def _curve(name: str, stage: StageFolder) -> tuple[str, ModelResult]:
@@ -197,7 +236,7 @@ def _curve(name: str, stage: StageFolder) -> tuple[str, ModelResult]:
     )
 
 
-def _searches(report: RunResults, run: RunFolder) -> Iterator[_Draft]:
+def _searches(report: RunResults, run: RunFolder, manifest: Manifest) -> Iterator[_Draft]:
     names: dict[str, str] = {}
     best_of_table: dict[str, str] = {}
     for ranking in report.leaderboard:
@@ -213,7 +252,7 @@ def _searches(report: RunResults, run: RunFolder) -> Iterator[_Draft]:
         if entry.searches
     }
     if not report.tables:
-        chosen = list(names := searches_of(run.manifest()))
+        chosen = list(names := searches_of(manifest))
     for number, record in enumerate(_records(run, chosen), start=1):
         search, name, table = record.result, names[record.key], tables.get(record.key)
         assert isinstance(search, SearchResult)

@@ -8,13 +8,12 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from robustbench_nas.core.results import Epoch, ModelResult, SearchResult
-from robustbench_nas.reporting.plots.canvas import add_legend, new_figure, short
+from robustbench_nas.reporting.plots.canvas import Looks, add_legend, new_figure, short
 
-_ACROSS, _COLOURS, _DASHES = 3, 10, ("-", "--", ":", "-.")
-MOST_CURVES = _COLOURS * len(_DASHES)
+_ACROSS = 3
 
 
-def training_curves(models: Sequence[tuple[str, ModelResult]]) -> Figure:
+def training_curves(models: Sequence[tuple[str, ModelResult]], looks: Looks) -> Figure:
     """Draws a panel for each number that any model has. A dot marks the epoch whose weights were kept."""
     numbers = [list(map(_numbers, model.epochs)) for _, model in models]
     titles = list(dict.fromkeys(title for epochs in numbers for epoch in epochs for title in epoch))[
@@ -25,7 +24,7 @@ def training_curves(models: Sequence[tuple[str, ModelResult]]) -> Figure:
     for place, title in enumerate(titles, start=1):
         axes = figure.add_subplot(down, min(len(titles), _ACROSS), place, title=short(title), xlabel="Epoch")
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
-        for index, ((_, model), epochs) in enumerate(zip(models, numbers, strict=True)):
+        for (name, model), epochs in zip(models, numbers, strict=True):
             values, kept = (
                 [epoch.get(title, math.nan) for epoch in epochs],
                 [model.kept_epoch - 1] if model.kept_epoch else [],
@@ -36,7 +35,8 @@ def training_curves(models: Sequence[tuple[str, ModelResult]]) -> Figure:
                 marker="o",
                 markersize=4,
                 markevery=kept,
-                linestyle=_DASHES[index // _COLOURS],
+                color=looks.of(name).colour,
+                linestyle=looks.of(name).dashes,
             )
     add_legend(figure, figure.axes[0].lines, [name for name, _ in models])
     return figure

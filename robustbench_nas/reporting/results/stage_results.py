@@ -17,6 +17,7 @@ from robustbench_nas.core.results import (
     ResultWarning,
     SearchResult,
 )
+from robustbench_nas.core.uncertainty import Sample
 from robustbench_nas.core.verdict import beside_proof, broken_proof, worst_case, worst_case_accuracy
 from robustbench_nas.core.warning_codes import Code
 from robustbench_nas.reporting.results.statistic import Missing, Statistic, most_telling
@@ -33,6 +34,8 @@ class StageSummary:
     seconds: float
     environment: Environment
     parameters: int | None
+    multiply_adds: int | None
+    is_trained: bool
     held_out: float | None
     """The kept epoch's accuracy under the training's own PGD check."""
     held_out_loss: float | None
@@ -55,6 +58,9 @@ class StageResults:
             if inherited := next(filter(None, map(faults.get, stage.parents)), None):
                 faults[stage.key] = inherited
             if record := folder.record():
+                # Taking another epoch of a training costs nothing, but its model cost that training.
+                if stage.key.startswith("epoch-") and (source := self._summaries.get(stage.parents[0])):
+                    record = record.model_copy(update={"seconds": source.seconds})
                 self._keep(stage.key, _with_fault(record, faults))
             elif failure := folder.failure():
                 self._missing[stage.key] = Missing(
@@ -111,6 +117,8 @@ class StageResults:
                 record.seconds,
                 environment,
                 parameters,
+                result.multiply_adds if isinstance(result, ModelResult) else None,
+                isinstance(result, ModelResult) and bool(result.epochs),
                 held_out,
                 loss,
                 selection,
@@ -148,12 +156,14 @@ class StageResults:
             }
         )
 
-    def held_out_loss(self, keys: Mapping[int, str]) -> Statistic | None:
-        """Returns the loss, or None if a finished training has none, as without held-out images."""
+    def known(
+        self, keys: Mapping[int, str], amount: Callable[[StageSummary], float | None]
+    ) -> Statistic | None:
+        """Returns an amount that a stage may lack, or None if a finished one does."""
         done = (found for found in map(self.summary, keys.values()) if not isinstance(found, Missing))
-        if any(summary.held_out_loss is None for summary in done):
+        if any(amount(summary) is None for summary in done):
             return None
-        return self.cost(keys, lambda summary: summary.held_out_loss or 0)
+        return self.cost(keys, lambda summary: amount(summary) or 0)
 
     def pace(self, keys: Mapping[int, str], units: int = 1) -> Statistic | None:
         """Returns the seconds for so many epochs or images, or None if the stages had nothing to time."""
@@ -196,6 +206,14 @@ class StageResults:
         keys = list(keys)
         outcomes = self.outcomes(keys)
         return worst_case(outcomes) if len(outcomes) == len(keys) else self._why_missing(*keys)
+
+    def sample(self, searches: Mapping[tuple[str, ...], str | None], images: int | None) -> Sample | None:
+        """Returns the survivors of the finished seeds. `searches` has each seed's outcomes and its search."""
+        masks = {keys: mask for keys in searches if not isinstance(mask := self.survivors(keys), Missing)}
+        if not (masks and images):
+            return None
+        noise = max(found.noise for keys in searches for found in self.outcomes(keys))
+        return Sample(list(masks.values()), images, noise, [searches[keys] for keys in masks])
 
     def accuracy(self, seeds: Mapping[int, tuple[str, ...]], not_run: Iterable[int] = ()) -> Statistic:
         """Returns the fraction of images that are correct in all of a seed's stages, given their keys."""

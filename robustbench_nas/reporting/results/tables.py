@@ -6,9 +6,13 @@ from robustbench_nas.core.manifest import CERTIFY, Layout, Row, SweepPoint, Tabl
 from robustbench_nas.core.published import Published, load_published
 from robustbench_nas.core.records import Environment
 from robustbench_nas.core.results import Contest, ResultWarning
+from robustbench_nas.core.text import first_sentence
 from robustbench_nas.core.values import Frozen
+from robustbench_nas.core.verdict import unreliable
+from robustbench_nas.reporting.results.costs import Costs, costs_of
 from robustbench_nas.reporting.results.model_groups import ModelGroup, ModelGroups, Setting
 from robustbench_nas.reporting.results.stage_results import StageResults
+from robustbench_nas.reporting.results.standings import Entry, Standings, standings_of
 from robustbench_nas.reporting.results.statistic import Missing, Statistic
 
 
@@ -24,7 +28,7 @@ class Timing(Frozen):
     """The seconds that each attack takes for 100 images."""
 
 
-class MeasuredRow(Frozen):
+class MeasuredRow(Costs):
     network: str
     defense: str
     transfer_source: str | None
@@ -46,6 +50,8 @@ class MeasuredRow(Frozen):
     timing: Timing | None
     """The timing, which only the rows of a table of times have."""
     warnings: tuple[ResultWarning, ...]
+    unreliable: tuple[str, ...] = Field((), exclude_if=lambda codes: not codes)
+    """The codes of any warnings for which its worst case says nothing of its robustness."""
     warnings_by_seed: dict[int, tuple[ResultWarning, ...]] = Field(exclude=True)
     models: dict[int, str]
     """The stage key of each seed's model."""
@@ -54,6 +60,10 @@ class MeasuredRow(Frozen):
     @property
     def label(self) -> str:
         return f"{self.network} ({self.sweep})" if self.sweep else self.network
+
+    @property
+    def name(self) -> str:
+        return f"{self.label} + {self.defense}"
 
     @property
     def minimum(self) -> Statistic | None:
@@ -66,6 +76,7 @@ class MeasuredRow(Frozen):
 class RowGroup(Frozen):
     setting: Setting
     rows: tuple[MeasuredRow, ...]
+    standings: Standings = Standings()
 
 
 class TableResult(Frozen):
@@ -80,8 +91,13 @@ class TableResult(Frozen):
     show_cost: bool
     show_minimum: bool
     show_loss: bool = Field(False, exclude=True)
+    expected_order: tuple[str, ...] = Field((), exclude=True)
     measured: tuple[RowGroup, ...]
     published: Published | None
+
+    @property
+    def short_title(self) -> str:
+        return first_sentence(self.title)
 
     @property
     def rows(self) -> list[MeasuredRow]:
@@ -115,12 +131,9 @@ def measure_table(table: Table, groups: ModelGroups, results: StageResults) -> T
         show_cost=table.show_cost,
         show_minimum=table.show_minimum,
         show_loss=table.show_loss,
+        expected_order=table.expected_order,
         measured=tuple(
-            RowGroup(
-                setting=group.setting,
-                rows=tuple(_measure_row(row, table, group, results) for row in rows),
-            )
-            for group, rows in groups.split(table.rows)
+            _measure_group(rows, table, group, results) for group, rows in groups.split(table.rows)
         ),
         published=load_published(table.published) if isinstance(table.published, str) else table.published,
     )
@@ -137,6 +150,26 @@ def _is_black_box(column: str, table: Table, results: StageResults) -> bool:
     return any(outcome.family == "transfer" for outcome in results.outcomes(keys))
 
 
+def _measure_group(rows: list[Row], table: Table, group: ModelGroup, results: StageResults) -> RowGroup:
+    measured, entries = tuple(_measure_row(row, table, group, results) for row in rows), dict[str, Entry]()
+    for row, found in zip(rows, measured, strict=True):
+        attacked = _attacked(row, results)
+        searches = {attacked[run.seed]: run.search for run in row.runs if run.seed in attacked}
+        if not found.unreliable and (sample := results.sample(searches, group.setting.images)):
+            entries.setdefault(repr(list(searches)), Entry(found.label, row.defense, sample))
+    standings = standings_of(list(entries.values()), table.expected_order)
+    return RowGroup(setting=group.setting, rows=measured, standings=standings)
+
+
+def _attacked(row: Row, results: StageResults) -> dict[int, tuple[str, ...]]:
+    """Without an attack there is no worst case: clean accuracy must not stand in for it."""
+    return {
+        run.seed: (run.clean, *run.attacks.values(), *results.done(run.earlier))
+        for run in row.runs
+        if run.attacks
+    }
+
+
 def _measure_row(row: Row, table: Table, group: ModelGroup, results: StageResults) -> MeasuredRow:
     models = {run.seed: run.model for run in row.runs}
     stages = {
@@ -144,13 +177,11 @@ def _measure_row(row: Row, table: Table, group: ModelGroup, results: StageResult
         for column in dict.fromkeys(column for run in row.runs for column in run.attacks)
     }
     cleans = {run.seed: (run.clean,) for run in row.runs}
-    # Without an attack there is no worst case: clean accuracy must not stand in for it.
-    attacked = {
-        run.seed: (run.clean, *run.attacks.values(), *results.done(run.earlier))
-        for run in row.runs
-        if run.attacks
-    }
+    attacked = _attacked(row, results)
+    finished = (results.outcomes(keys) for keys in attacked.values() if results.done(keys) == list(keys))
     return MeasuredRow(
+        **costs_of(models, results),
+        unreliable=tuple(sorted({code for outcomes in finished for code in unreliable(outcomes)})),
         network=row.network,
         defense=row.defense,
         transfer_source=row.transfer_source,
@@ -167,7 +198,7 @@ def _measure_row(row: Row, table: Table, group: ModelGroup, results: StageResult
         certified=results.certified(
             {run.seed: run.measurements[CERTIFY] for run in row.runs if CERTIFY in run.measurements}
         ),
-        held_out_loss=results.held_out_loss(models) if table.show_loss else None,
+        held_out_loss=results.known(models, lambda stage: stage.held_out_loss) if table.show_loss else None,
         parameters=results.cost(models, lambda stage: stage.parameters or 0),
         search_cost=_search_cost(row, results),
         search_method=_search_method(row.strategy),

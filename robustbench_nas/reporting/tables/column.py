@@ -29,6 +29,9 @@ class Column(Generic[Row_contra]):
     def fields(self, row: Row_contra) -> Fields:
         return dict(zip(self.field_names, self.values(row), strict=False))
 
+    def has_a_number(self, row: Row_contra) -> bool:
+        return any(isinstance(value, float) for value in self.values(row))
+
     def published_cell(self, row: PublishedRow) -> Cell:
         value = self.published(row)
         return BLANK if value is None else Cell(str(value))

@@ -6,6 +6,7 @@ from math import floor, log10
 from operator import attrgetter
 
 from robustbench_nas.core.published import PublishedRow
+from robustbench_nas.reporting.results.costs import Costs
 from robustbench_nas.reporting.results.leaderboard import LeaderboardRow
 from robustbench_nas.reporting.results.statistic import Statistic
 from robustbench_nas.reporting.results.tables import MeasuredRow, TableResult
@@ -17,6 +18,8 @@ _OUR_FIELDS = (
     "Clean",
     "Worst case",
     "Params",
+    "Multiply-adds",
+    "Training time",
     "Search time",
     "Min",
     "Epoch",
@@ -93,13 +96,22 @@ def _seconds(statistic: Statistic, writer: RowWriter) -> Cell:
     return Cell(writer.number(statistic, 1, 1 if (statistic.mean or 0) >= 100 else 3))
 
 
+def _duration(seconds: Statistic, writer: RowWriter, where: str = "") -> Cell:
+    mean = seconds.mean or 0
+    unit, length = ("h", 3600) if mean >= 3600 else ("min", 60) if mean >= 60 else ("s", 1)
+    return Cell(writer.number(seconds, 1 / length, 2 if unit == "h" else 1, f" {unit}{where}"))
+
+
 def _search_cost(row: MeasuredRow, writer: RowWriter) -> Cell:
     if (cost := row.search_cost) is None:
         return BLANK
-    seconds = cost.seconds.mean or 0
-    unit, length = ("h", 3600) if seconds >= 3600 else ("min", 60) if seconds >= 60 else ("s", 1)
     devices = "/".join(sorted({"CPU" if device == "cpu" else "GPU" for device in cost.devices}))
-    return Cell(writer.number(cost.seconds, 1 / length, 2 if unit == "h" else 1, f" {unit} on {devices}"))
+    return _duration(cost.seconds, writer, f" on {devices}")
+
+
+def _three_digits(statistic: Statistic, writer: RowWriter) -> Cell:
+    statistic = statistic.model_copy(update={"sd": statistic.sd or None})
+    return Cell(writer.number(statistic, 1e-6, max(0, 8 - floor(log10(statistic.mean or 1e8)))))
 
 
 def _time(
@@ -176,6 +188,25 @@ EPOCH_TIME = _time(
     lambda row: row.timing.epoch if row.timing else None,
     lambda row: row.epoch_seconds,
 )
+SHARED_COSTS: list[Column[Costs]] = [
+    statistic_column(
+        Header("Mult-adds (M)", block="cost"),
+        lambda row: row.multiply_adds,
+        _three_digits,
+        name="Multiply-adds",
+        unit="M",
+        scale=1e-6,
+    ),
+    statistic_column(
+        Header("Training", block="cost"),
+        lambda row: row.training_seconds,
+        _duration,
+        name="Training time",
+        unit="s",
+        scale=1,
+    ),
+]
+"""The leaderboard has these too."""
 COSTS: list[RowColumn] = [
     statistic_column(
         Header("Params (M)", block="cost"),
@@ -186,6 +217,7 @@ COSTS: list[RowColumn] = [
         unit="M",
         scale=1e-6,
     ),
+    *SHARED_COSTS,
     replace(
         _time(
             Header("Search cost", block="cost"),

@@ -3,10 +3,13 @@
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from itertools import chain
 
 from robustbench_nas.core.published import PublishedRow
 from robustbench_nas.core.text import counted
+from robustbench_nas.reporting.results.costs import unlike_costs
 from robustbench_nas.reporting.results.run_results import RunInfo
+from robustbench_nas.reporting.results.standings import Standing
 from robustbench_nas.reporting.results.tables import MeasuredRow, RowGroup, TableResult
 from robustbench_nas.reporting.tables import columns
 from robustbench_nas.reporting.tables.column import Column, Fields
@@ -48,7 +51,10 @@ class Layout(ABC):
 
     def lines(self, group: RowGroup, legend: Legend) -> list[list[Cell]]:
         shown = self.shown()
-        return [[column.cell(row, writer) for column in shown] for row, writer in self._rows(group, legend)]
+        return [
+            legend.line((column.cell(row, writer) for column in shown), row.unreliable)
+            for row, writer in self._rows(group, legend)
+        ]
 
     def measured_sections(self, legend: Legend) -> list[Section]:
         lines: dict[tuple[str, str], list[list[Cell]]] = {}
@@ -98,7 +104,10 @@ class AttacksLayout(Layout):
         is_searched = any(row.search_cost for row in self.table.rows) or any(
             row.search_cost or row.search_method for row in published
         )
-        silent = () if is_searched else columns.COSTS[1:]
+        silent = [
+            *(() if is_searched else columns.COSTS[-2:]),
+            *(one for one in columns.SHARED_COSTS if not any(map(one.has_a_number, self.table.rows))),
+        ]
         return [
             self.network,
             columns.DEFENSE,
@@ -114,7 +123,7 @@ class AttacksLayout(Layout):
             *columns.BALANCED * self._is_unequal,
         ]
         loss = [columns.HELD_OUT_LOSS] if self.table.show_loss else []
-        return [*self._sweep(), *accuracies, *loss, *(columns.COSTS if self.table.show_cost else [])]
+        return [*self._sweep(), *accuracies, *loss, *columns.COSTS * self.table.show_cost]
 
     @property
     def _is_unequal(self) -> bool:
@@ -160,26 +169,52 @@ class CrossLayout(Layout):
             columns.WORST_CASE,
             *self._minimum(),
             *[columns.PROVED] * self.table.has_proofs,
+            *columns.SHARED_COSTS * self.table.show_cost,
         ]
 
     def headers(self) -> list[Header]:
-        return [self.network.header, *(Header(defense, block="defenses") for defense in self._defenses())]
+        return [
+            self.network.header,
+            *(Header(defense, block="defenses") for defense in self._defenses()),
+            *[Header("Mean effect", block="effect")] * self._has_effects,
+            *(column.header for column in self._costs()),
+        ]
+
+    @property
+    def _has_effects(self) -> bool:
+        return any(group.standings.networks for group in self.table.measured)
+
+    def _costs(self) -> Columns:
+        """A network has one size with every defense. Times differ, and the leaderboard has them."""
+        size = columns.SHARED_COSTS[0]
+        return [size] if self.table.show_cost and any(map(size.has_a_number, self.table.rows)) else []
 
     def lines(self, group: RowGroup, legend: Legend) -> list[list[Cell]]:
         _, accuracies = self.shown()
         lines: dict[tuple[str, int], dict[str, Cell]] = {}
+        costs: dict[tuple[str, int], list[Cell]] = {}
         repeats: Counter[tuple[str, str]] = Counter()
+        shown_costs, defenses, has_effects = self._costs(), self._defenses(), self._has_effects
         for row, writer in self._rows(group, legend):
             # Rows with the same names get a line each, or one would hide the other.
             network = self.network_name(row)
             repeats[network, row.defense] += 1
-            line = lines.setdefault((network, repeats[network, row.defense]), {})
-            line[row.defense] = accuracies.cell(row, writer)
-        defenses = self._defenses()
-        return [
-            [Cell(network), *(line.get(defense, BLANK) for defense in defenses)]
-            for (network, _), line in lines.items()
+            line = lines.setdefault(place := (network, repeats[network, row.defense]), {})
+            (line[row.defense],) = legend.line([accuracies.cell(row, writer)], row.unreliable)
+            if place not in costs:
+                costs[place] = [column.cell(row, writer) for column in shown_costs]
+        of_networks, of_defenses = _effects(group.standings.networks), _effects(group.standings.defenses)
+        body = [
+            [
+                Cell(place[0]),
+                *(line.get(defense, BLANK) for defense in defenses),
+                *[of_networks.get(place[0], BLANK)] * has_effects,
+                *costs[place],
+            ]
+            for place, line in lines.items()
         ]
+        last = [Cell("Mean effect"), *(of_defenses.get(defense, BLANK) for defense in defenses), BLANK]
+        return [*body, last + [BLANK] * len(shown_costs)] if of_defenses else body
 
     def published_sections(self) -> list[Section]:
         return []  # A paper's row gives no worst case per image to put in a cell.
@@ -187,6 +222,11 @@ class CrossLayout(Layout):
     def notes(self) -> Iterator[str]:
         attacks = self._listed(self.table.columns)
         yield f"Clean / worst-case accuracy in percent. The worst case is per image, over: {attacks}."
+        if self._has_effects:
+            yield (
+                "A mean effect is how many points the worst cases of a network or a defense lie above the "
+                "average, with a paired 95% interval. Only defenses with a result for every network count."
+            )
         if self.table.has_proofs:
             yield f"A third result is the proved accuracy. {columns.PROVED_NOTE}"
         for row in self.table.rows:
@@ -198,6 +238,13 @@ class CrossLayout(Layout):
 
     def _listed(self, attacks: Iterable[str]) -> str:
         return ", ".join(columns.attack_title(name, self.table) for name in attacks) or "no attack"
+
+
+def _effects(standings: Iterable[Standing]) -> dict[str, Cell]:
+    return {
+        one.name: Cell("{:+.1f} ({:+.1f} to {:+.1f})".format(*(100 * x for x in (one.effect, *one.interval))))
+        for one in standings
+    }
 
 
 class TimeLayout(Layout):
@@ -241,7 +288,9 @@ def layout_of(table: TableResult) -> Layout:
 def text_table(table: TableResult, run: RunInfo) -> TextTable:
     layout, legend = layout_of(table), Legend()
     sections = [*layout.measured_sections(legend), *layout.published_sections()]
-    notes = [*layout.notes(), *dict.fromkeys(_choices(table)), *legend.notes()]
+    unlike = (unlike_costs([(row.name, row) for row in group.rows]) for group in table.measured)
+    unfair = () if table.layout == "time" else chain.from_iterable(unlike)
+    notes = [*layout.notes(), *dict.fromkeys([*unfair, *_choices(table)]), *legend.notes()]
     if table.published:
         notes += [f"Published rows: {table.published.source}.", *table.published.footnotes]
     return TextTable(
@@ -254,6 +303,7 @@ def text_table(table: TableResult, run: RunInfo) -> TextTable:
         table.name,
         table.caption,
         table.latex_caption,
+        legend.quiet(),
     )
 
 

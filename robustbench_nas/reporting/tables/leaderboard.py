@@ -5,12 +5,13 @@ from collections.abc import Iterable, Iterator
 
 from robustbench_nas.core.robustbench import WHY_AN_ESTIMATE
 from robustbench_nas.core.text import counted
+from robustbench_nas.reporting.results.costs import unlike_costs
 from robustbench_nas.reporting.results.leaderboard import LeaderboardRow, Ranking
 from robustbench_nas.reporting.results.model_groups import Setting
 from robustbench_nas.reporting.results.run_results import RunResults
 from robustbench_nas.reporting.results.statistic import Statistic
 from robustbench_nas.reporting.tables.column import Column, statistic_column
-from robustbench_nas.reporting.tables.columns import DEFENSE, PROVED_NOTE
+from robustbench_nas.reporting.tables.columns import DEFENSE, PROVED_NOTE, SHARED_COSTS
 from robustbench_nas.reporting.tables.legend import BLANK, Legend, RowWriter, heading, percent_decimals
 from robustbench_nas.reporting.tables.text_table import Cell, Header, Section, TextTable
 
@@ -67,11 +68,12 @@ _ROBUSTBENCH: Column[LeaderboardRow] = Column(
 )
 
 
-def columns_of(report: RunResults) -> list[Column[LeaderboardRow]]:
+def columns_of(report: RunResults, *, with_costs: bool = True) -> list[Column[LeaderboardRow]]:
     rows = [row for ranking in report.rankings for row in ranking.rows]
-    optional = (
+    optional: tuple[tuple[Column[LeaderboardRow], bool], ...] = (
         (_PROVED, any(row.certified for row in rows)),
         (_ROBUSTBENCH, any(row.robustbench for row in rows)),
+        *((cost, with_costs and any(map(cost.has_a_number, rows))) for cost in SHARED_COSTS),
     )
     return [*_COLUMNS, *(column for column, is_needed in optional if is_needed)]
 
@@ -92,12 +94,20 @@ def leaderboard_table(report: RunResults) -> TextTable:
     notes = [
         *_method_notes(report.rankings),
         *_rank_notes(sections),
+        *_cost_notes(report.rankings),
         *dict.fromkeys(_placing_notes(report.rankings)),
         *legend.notes(),
     ]
     headers = [column.header for column in columns_of(report)]
     return TextTable(
-        "Leaderboard", headers, sections, report.run.reduced, legend.warnings(), notes, name="leaderboard"
+        "Leaderboard",
+        headers,
+        sections,
+        report.run.reduced,
+        legend.warnings(),
+        notes,
+        name="leaderboard",
+        quiet=legend.quiet(),
     )
 
 
@@ -108,26 +118,35 @@ def leaderboard_top(report: RunResults, most_rows: int, most_rankings: int) -> T
     for ranking in reversed(longest):  # A short ranking leaves its spare lines to the longer ones.
         even = (most_rows - sum(lines_of.values())) // (len(longest) - len(lines_of))
         lines_of[ranking.setting] = min(len(ranking.rows), even)
-    legend, sections = Legend(), []
+    legend, sections, columns = Legend(), [], columns_of(report, with_costs=False)
     for ranking in (ranking for ranking in report.rankings if ranking.setting in lines_of):
-        section, lines = _section(ranking, legend, columns_of(report)), lines_of[ranking.setting]
+        section, lines = _section(ranking, legend, columns), lines_of[ranking.setting]
         cut = f"; the top {lines} of {len(ranking.rows):,} rows" * (len(ranking.rows) > lines)
         sections.append(Section(section.heading + cut, section.rows[:lines]))
     notes = ["Accuracy in percent; the worst case is per image, and an upper bound.", *_rank_notes(sections)]
-    notes += dict.fromkeys(_placing_notes(longest))
-    alerts = list(_brief_alerts(report.rankings, legend))
+    notes += [*_cost_notes(longest), *dict.fromkeys(_placing_notes(longest))]
+    alerts, notes = list(_brief_alerts(report.rankings)), [*_brief_warnings(report.rankings, legend), *notes]
     if left_out := len(report.rankings) - len(longest):
         notes.append(f"Not shown: {counted(left_out, 'more ranking')}.")
-    headers = [column.header for column in columns_of(report)]
+    headers = [column.header for column in columns]
     return TextTable("Leaderboard", headers, sections, report.run.reduced, alerts, notes + legend.notes())
 
 
-def _brief_alerts(rankings: tuple[Ranking, ...], legend: Legend) -> Iterator[str]:
+def _cost_notes(rankings: Iterable[Ranking]) -> list[str]:
+    ranked = ([(row.name, row) for row in ranking.rows if row.rank_range] for ranking in rankings)
+    return list(dict.fromkeys(note for rows in ranked for note in unlike_costs(rows)))
+
+
+def _brief_warnings(rankings: tuple[Ranking, ...], legend: Legend) -> Iterator[str]:
     rows = [row for ranking in rankings for row in ranking.rows]
     codes = Counter(code for row in rows for code in dict.fromkeys(warning.code for warning in row.warnings))
     if codes:
         listed = (f"{legend.mark(code)} {code} ({counted(count, 'row')})" for code, count in codes.items())
         yield f"Warnings: {', '.join(listed)}."
+
+
+def _brief_alerts(rankings: tuple[Ranking, ...]) -> Iterator[str]:
+    rows = [row for ranking in rankings for row in ranking.rows]
     gaps = Counter(row.worst_case.status for row in rows if row.worst_case.missing)
     if gaps:
         listed = (f"{counted(count, 'row')} {status}" for status, count in gaps.items())
@@ -143,7 +162,7 @@ def _section(ranking: Ranking, legend: Legend, columns: list[Column[LeaderboardR
     for row, network in zip(ranking.rows, ranking.networks(), strict=True):
         named = row.model_copy(update={"network": network})
         writer = RowWriter(legend, named.name, ranking.setting)
-        lines.append([column.cell(named, writer) for column in columns])
+        lines.append(legend.line((column.cell(named, writer) for column in columns), row.unreliable))
     return Section(heading(ranking.setting), lines)
 
 

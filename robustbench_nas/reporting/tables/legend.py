@@ -1,7 +1,7 @@
 """Wording numbers as cells, and gathering the notes that those cells need."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, replace
 from string import ascii_lowercase
 
 from robustbench_nas.core.manifest import SweepPoint
@@ -9,7 +9,7 @@ from robustbench_nas.core.results import ResultWarning
 from robustbench_nas.core.text import counted
 from robustbench_nas.reporting.results.model_groups import Setting
 from robustbench_nas.reporting.results.statistic import Statistic, distinct
-from robustbench_nas.reporting.tables.text_table import Cell, Score
+from robustbench_nas.reporting.tables.text_table import Cell, QuietWarning, Score
 
 BLANK = Cell("-")
 _LONGEST_FAILURE = 200
@@ -47,6 +47,7 @@ class Legend:
         self._letters: dict[str, str] = {}
         self._warnings: dict[str, dict[str, list[str]]] = {}
         self._failures: dict[str, dict[str, list[str]]] = {}
+        self._loud: set[str] = set()
         self._has_spread = False
         self._has_partial = False
 
@@ -79,9 +80,23 @@ class Legend:
             return f"{text}{unit} ({statistic.seeds}/{statistic.planned})"
         return text + unit
 
+    def line(self, cells: Iterable[Cell], unreliable: Collection[str]) -> list[Cell]:
+        """Makes a row's cells loud, with the codes for which it is `unreliable`, if there are any."""
+        self._loud.update(unreliable)
+        return [replace(cell, is_loud=True) if unreliable and cell.marks else cell for cell in cells]
+
+    def _explained(self) -> list[QuietWarning]:
+        return [
+            QuietWarning(self.mark(code), code, _explain(f"{self.mark(code)} {code}", found))
+            for code, found in self._warnings.items()
+        ]
+
+    def quiet(self) -> tuple[QuietWarning, ...]:
+        return tuple(warning for warning in self._explained() if warning.code not in self._loud)
+
     def warnings(self) -> list[str]:
         return [
-            *(_explain(f"{self.mark(code)} {code}", found) for code, found in self._warnings.items()),
+            *(warning.note for warning in self._explained() if warning.code in self._loud),
             *(_explain(status.capitalize(), found) for status, found in self._failures.items()),
         ]
 

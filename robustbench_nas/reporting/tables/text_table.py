@@ -25,6 +25,8 @@ class Cell:
     """The marks that point to the notes on the cell's warnings."""
     score: Score | None = None
     """The cell's score, which only a measured accuracy has."""
+    is_loud: bool = False
+    """Whether its row is unreliable, so that its marks must catch the eye."""
 
     def __str__(self) -> str:
         return f"{self.text} {self.marks}" if self.marks else self.text
@@ -60,6 +62,12 @@ class Section:
         return best
 
 
+class QuietWarning(NamedTuple):
+    mark: str
+    code: str
+    note: str
+
+
 @dataclass(frozen=True)
 class TextTable:
     title: str
@@ -67,13 +75,20 @@ class TextTable:
     sections: list[Section]
     reduced: str | None
     warnings: list[str]
+    """Those of unreliable rows and of failures."""
     notes: list[str]
     name: str = "table"
     """The stem of its files, and its label in LaTeX."""
     caption: str | None = None
     latex_caption: str | None = None
+    quiet: tuple[QuietWarning, ...] = ()
 
     @property
     def alerts(self) -> list[str]:
         """What a reader must not miss."""
         return [f"Reduced run: {self.reduced}", *self.warnings] if self.reduced else self.warnings
+
+    @property
+    def all_notes(self) -> list[str]:
+        """The notes of a table that stands alone, and so must explain its own marks."""
+        return [*(warning.note for warning in self.quiet), *self.notes]

@@ -30,7 +30,7 @@ def default_cap(info: DataInfo) -> float:
 class Residual:
     """Depth and width by stage, kind of block, kernel, activation, stem, downsampling and head."""
 
-    version = 3
+    version = 2
 
     def __init__(
         self,
@@ -41,6 +41,7 @@ class Residual:
         stages: Annotated[Count, Field(le=residual.MOST_STAGES)] = 3,
         max_blocks: Annotated[Count, Field(le=residual.MOST_BLOCKS)] = 3,
         denoise: bool = True,
+        plain: bool = False,
     ) -> None:
         if max_multiply_adds is None and max_parameters is None:
             max_multiply_adds = default_cap(info)
@@ -53,7 +54,7 @@ class Residual:
         }
         self.decisions: dict[str, tuple[Any, ...]] = {
             "stem": get_args(residual.Stem),
-            "block": get_args(residual.Block),
+            "block": tuple(block for block in get_args(residual.Block) if plain or block != "plain"),
             "activation": get_args(residual.Activation),
             "downsampling": get_args(residual.Downsampling),
             "squeeze_excite": (False, True),

@@ -32,11 +32,13 @@ from robustbench_nas.stages.inputs import finished_model, open_data
 from robustbench_nas.stages.specs import Planned, Stage
 from robustbench_nas.stages.work import Passes, passes_of
 from robustbench_nas.store.arrays import read_arrays, write_arrays
+from robustbench_nas.store.atomic import write_atomically
 from robustbench_nas.store.stage_folder import StageFolder
 from robustbench_nas.training.choosing.defaults import is_large
 
 _MOST_SHARDS = 16  # Each opens the model and classifies all clean images anew.
 _EXAMINING_PASSES, _PROBING_PASSES = 30, 150
+_EXAMPLES = 6
 
 
 class _Attacking(Stage):
@@ -89,6 +91,8 @@ class EvaluateSpec(_Attacking):
             outcome, per_image = outcome_of(session, attack, extras, columns)
         pace, seconds = extras.stopwatch.pace, context.checkpoints.seconds()
         if is_joined:
+            if folders[0].examples_file.exists():
+                write_atomically(context.folder.examples_file, folders[0].examples_file.read_bytes())
             paces = [shard.pace for shard in shards if shard.pace]
             pace, seconds = median(paces) if paces else None, seconds + sum(shard.seconds for shard in shards)
         _store(context.folder.per_image_file, per_image)
@@ -193,7 +197,14 @@ def _attacking(
     assert attack is not None
 
     def keep(rows: Tensor, x_adv: Tensor, broken: Tensor) -> None:
-        _store(context.folder.images_file(int(rows[0])), {"rows": rows[broken], "images": x_adv[broken]})
+        if spec.keeps_images:
+            _store(context.folder.images_file(int(rows[0])), {"rows": rows[broken], "images": x_adv[broken]})
+        if rows[0] == 0:
+            few = broken.nonzero()[:_EXAMPLES, 0]
+            shown = {"clean": images.batch(few, "cpu") if len(few) else x_adv[few], "adversarial": x_adv[few]}
+            _store(
+                context.folder.examples_file, {"rows": few} | {name: x.half() for name, x in shown.items()}
+            )
 
     with ExitStack() as stack:
         session = stack.enter_context(opened(_model(spec.model, context), images, spec.threat, conditions))
@@ -208,7 +219,7 @@ def _attacking(
             source=source,
             targets=targets,
             counts_passes=spec.counts_passes,
-            receive=keep if spec.keeps_images else None,
+            receive=keep,
             needs_strong_images=spec.keeps_images,
             progress=context.progress,
             saver=context.checkpoints,

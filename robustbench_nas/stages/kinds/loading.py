@@ -3,12 +3,13 @@
 from pathlib import Path
 from typing import Literal
 
+import torch
 from torch import nn
 
 from robustbench_nas.core.errors import InputError
 from robustbench_nas.core.results import ModelResult
 from robustbench_nas.data.datasets import open_dataset
-from robustbench_nas.models.cost import count_parameters
+from robustbench_nas.models.cost import count_parameters, watched_multiply_adds
 from robustbench_nas.models.io.checkpoints import split_key
 from robustbench_nas.stages.context import Computed, Context
 from robustbench_nas.stages.inputs import open_data, open_given
@@ -23,7 +24,12 @@ class LoadSpec(ModelStage):
     fingerprint: str
 
     def run(self, context: Context) -> Computed:
-        return Computed(ModelResult(parameters=count_parameters(self.model(context.run, context.data_dir))))
+        model, (info, images) = (
+            self.model(context.run, context.data_dir),
+            open_data(self.data, context.data_dir),
+        )
+        counted = watched_multiply_adds(model, images.batch(torch.arange(1), "cpu"), info.classes)
+        return Computed(ModelResult(parameters=count_parameters(model), multiply_adds=counted))
 
     def model(self, run: RunFolder, data_dir: Path | None) -> nn.Module:
         model, fingerprint = open_given(self.path, open_dataset(self.data.dataset, data_dir))

@@ -23,6 +23,7 @@ from robustbench_nas.data.reading.extra_images import ExtraImages
 from robustbench_nas.defenses.protocol import is_adversarial
 from robustbench_nas.models.borrowing import kept_as_it_is, plain_checkpoints
 from robustbench_nas.models.building import Architecture
+from robustbench_nas.models.cost import watched_multiply_adds
 from robustbench_nas.models.defended import with_wrapper, wraps
 from robustbench_nas.models.genotype_networks import within_cap
 from robustbench_nas.models.io.files import Header, read_header, save_model
@@ -98,8 +99,9 @@ class TrainSpec(TrainedStage):
                 "has_gpu": context.device.type == "cuda",
             }
             group.next_job(job)
-        trained = _Work(self, context, group).run()
-        return Computed(trained.result, context.folder.model_file, trained.seconds_per_epoch)
+        trained = (work := _Work(self, context, group)).run()
+        result = trained.result.model_copy(update={"multiply_adds": work.multiply_adds()})
+        return Computed(result, context.folder.model_file, trained.seconds_per_epoch)
 
     def cost(self, planned: Planned) -> list[Passes]:
         network = self.workload(planned)
@@ -190,6 +192,11 @@ class _Work:
             raise
         self.group.is_broken = False
         return trained
+
+    def multiply_adds(self) -> int | None:
+        assert self._restored is not None
+        image = self._examples.images.batch(torch.arange(1), "cpu")
+        return watched_multiply_adds(self._restored, image, self._info.classes)
 
     def _run(self) -> Trained:
         self._info, self._examples = open_examples(self.spec.data, self.context.data_dir)

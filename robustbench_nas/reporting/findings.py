@@ -1,0 +1,119 @@
+"""The sentences that open a report: what leads, by how much, and what is a tie."""
+
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from typing import NamedTuple
+
+from robustbench_nas.core.text import counted
+from robustbench_nas.reporting.results.costs import unlike_costs
+from robustbench_nas.reporting.results.run_results import RunResults
+from robustbench_nas.reporting.results.standings import Gap, Standing
+from robustbench_nas.reporting.results.tables import RowGroup, TableResult
+from robustbench_nas.reporting.tables.legend import heading
+
+_MOST_FINDINGS, _MOST_NAMES = 6, 3
+
+
+class Finding(NamedTuple):
+    subject: str
+    sentences: list[str]
+
+    def __str__(self) -> str:
+        return f"{self.subject}. {' '.join(self.sentences)}"
+
+
+def findings_of(report: RunResults) -> list[Finding]:
+    """A table whose models are all in a larger one has nothing to add."""
+    groups = [(table, group) for table in report.tables for group in table.measured if group.standings.rows]
+    models = [
+        {(group.setting, key) for row in group.rows for key in row.models.values()} for _, group in groups
+    ]
+    own = (
+        (table, group)
+        for number, (table, group) in enumerate(groups)
+        if group.standings.expected
+        or not (models[number] in models[:number] or any(models[number] < other for other in models))
+    )
+    return [
+        Finding(_subject(table, group, len(report.tables)), list(_sentences(table, group)))
+        for table, group in islice(own, _MOST_FINDINGS)
+    ]
+
+
+def reservations(report: RunResults) -> Iterator[str]:
+    """Yields what holds for all findings."""
+    rows = [row for ranking in report.leaderboard for row in ranking.rows]
+    if unreliable := sum(bool(row.unreliable) for row in rows):
+        yield f"Left out as unreliable: {counted(unreliable, 'row')}."
+    if unfinished := sum(not (row.unreliable or row.rank_range) for row in rows):
+        yield f"Left out for want of results: {counted(unfinished, 'row')}."
+    yield (
+        "Accuracies are worst cases per image, with 95% intervals, and a stronger attack may lower them. "
+        "A tie is a gap that a paired test at the 5% level cannot tell from chance."
+    )
+
+
+def _subject(table: TableResult, group: RowGroup, tables: int) -> str:
+    return (f"{table.short_title}: " if tables > 1 else "") + heading(group.setting)
+
+
+def _sentences(table: TableResult, group: RowGroup) -> Iterator[str]:
+    standings, best = group.standings, group.standings.rows[0]
+    result = f"{best.mean:.1%} ({100 * best.interval[0]:.1f} to {100 * best.interval[1]:.1f})"
+    if len(standings.rows) == 1:
+        yield f"{best.name} keeps {result} under attack."
+    else:
+        yield f"{best.name} leads with {result}{_margin(standings.rows)}."
+    is_searched = all(row.search_cost for row in group.rows)
+    for kind, means in (
+        ("strategy" if is_searched else "network", standings.networks),
+        ("defense", standings.defenses),
+    ):
+        if means:
+            yield f"The best {kind} on average is {means[0].name}{_margin(means)}."
+    if len(table.expected_order) > 1:
+        yield _verdict(table.expected_order, standings.expected)
+    if len(standings.rows) > 1:
+        yield from _doubts(group)
+
+
+def _margin(ranked: Sequence[Standing]) -> str:
+    (best, *others), parts = ranked, []
+    if ties := [one.name for one in others if not one.is_behind]:
+        more = [f"{len(ties) - _MOST_NAMES} more"] * (len(ties) > _MOST_NAMES)
+        parts.append(f"in a tie with {_listed([*ties[:_MOST_NAMES], *more])}")
+    if beaten := next((one for one in others if one.is_behind), None):
+        parts.append(f"clearly ahead of {beaten.name}, by {100 * (best.mean - beaten.mean):.1f} points")
+    return ", " + ", and ".join(parts)
+
+
+def _verdict(order: Sequence[str], gaps: Sequence[Gap]) -> str:
+    expected = f"The expected order, {' > '.join(order)},"
+    if not gaps:
+        return f"{expected} cannot be checked without one result for each."
+    if upsets := [gap for gap in gaps if gap.is_clear and gap.lead < 0]:
+        found = [f"{gap.worse} beats {gap.better} by {-100 * gap.lead:.1f} points" for gap in upsets]
+        return f"{expected} does not hold here: {_listed(found)}."
+    if not (ties := [gap for gap in gaps if not gap.is_clear]):
+        return f"{expected} holds."
+    found = (
+        ["they all tie"]
+        if len(ties) == len(gaps)
+        else [f"{gap.better} ties with {gap.worse}" for gap in ties]
+    )
+    return f"{expected} is neither shown nor refuted: {_listed(found)}."
+
+
+def _doubts(group: RowGroup) -> Iterator[str]:
+    rows = [row for row in group.rows if row.worst_case.seeds]
+    if len({frozenset(row.attacks) for row in rows}) > 1:
+        yield "Not every row faced the same attacks."
+    trained = [row for row in rows if row.training_seconds]
+    if any(row.worst_case.seeds == 1 for row in trained):
+        luck = "search and training" if any(row.search_cost for row in trained) else "training"
+        yield f"With one seed, a lead may be luck in {luck}."
+    yield from unlike_costs([(row.name, row) for row in rows])
+
+
+def _listed(names: Sequence[str]) -> str:
+    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
