@@ -97,7 +97,11 @@ def _attacks(row: Row, seed: SeedRun, specs: _Specs) -> Iterator[str]:
     for column, key in seed.attacks.items():
         if spec := specs[key]:
             attack = _plugin(spec["attack"])
-            named = attack if attack.startswith(column) else f"{column}, which is {attack},"
+            named = (
+                attack
+                if column.partition(":")[0] == attack.partition(" ")[0]
+                else f"{column}, which is {attack},"
+            )
             yield f"{named} at {row.threat}"
 
 
