@@ -64,6 +64,8 @@ def _sentences(table: TableResult, group: RowGroup) -> Iterator[str]:
         yield f"{best.name} keeps {result} under attack."
     else:
         yield f"{best.name} leads with {result}{_margin(standings.rows)}."
+    if standings.searched:
+        yield f"The best strategy is {standings.searched[0].name}{_margin(standings.searched)}."
     is_searched = all(row.search_cost for row in group.rows)
     for kind, means in (
         ("strategy" if is_searched else "network", standings.networks),

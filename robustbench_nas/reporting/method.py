@@ -41,7 +41,7 @@ def method_of(manifest: Manifest, run: RunFolder) -> list[Paragraph]:
     attacks: dict[str, dict[str, None]] = {}
     for row, seed in ((one, seed) for one in rows[:_MOST_ROWS] for seed in one.runs):
         if clean := specs[seed.clean]:
-            data, limit = _plugin(clean["data"]["dataset"]), clean["data"]["limit"]
+            data, limit = _plugin(clean["data"]["dataset"] | {"name": row.dataset}), clean["data"]["limit"]
             images = f"the first {counted(limit, 'test image')}" if limit else "all test images"
             by_data.setdefault(where := f"On {data}, models were attacked on {images}", {})
             by_data[where].setdefault(seed.model, (row, seed))
@@ -137,7 +137,7 @@ def _training(spec: Spec, result: ModelResult, specs: _Specs) -> Iterator[tuple[
     yield "defense", f"The defense was {_plugin(spec['defense'])}."
     scale = keys["eps_scale"]
     scaled = f"{scale:g} times {threat}, which is {scale * threat.eps:.3g}" if scale != 1 else threat
-    yield "eps", f"Adversarial training was at {scaled}."
+    yield "eps", f"The training's budget was {scaled}."
     optimizer = f"{_OPTIMIZERS[keys['optimizer']]}, with a {keys['schedule']} schedule"
     yield "optimizer", f"The optimiser was {optimizer} and a highest rate of {keys['lr']:g}."
     images = f" of at most {keys['epoch_images']:,} images" if keys["epoch_images"] else ""

@@ -22,7 +22,8 @@ def said(run):
 
 def test_the_leader_is_named_with_its_ties_and_its_lead(run):
     robust = {"c": 40, "a": 80, "b": 78}
-    run.table(*(run.row(name, {"A": span(count)}) for name, count in robust.items()))
+    run.table(*(run.row(name, {"A": span(n)}, strategy=name * (name != "a")) for name, n in robust.items()))
+    assert "The best strategy is b, clearly ahead of c, by 38.0 points." in said(run)
     assert (
         "a + pgd leads with 80.0% (71.1 to 86.7), in a tie with b + pgd, "
         "and clearly ahead of c + pgd, by 40.0 points."
@@ -52,7 +53,7 @@ def test_mean_effects_leave_out_a_defense_that_a_network_lacks(run):
     effects = {one.name: one.effect for one in (*standings.networks, *standings.defenses)}
     assert effects == pytest.approx({"a": 0.15, "b": -0.15, "x": 0.1, "y": -0.1})
     assert "The best defense on average is x, clearly ahead of y, by 20.0 points." in said(run)
-    assert re.search(r"Mean effect +\| +\+10\.0 \(\+\d", run.files()["main.md"])
+    assert re.search(r"Mean effect +\| +\+10\.0 \(±\d", run.files()["main.md"])
 
 
 def test_an_effects_interval_covers_the_truth_as_often_as_it_says():

@@ -14,6 +14,7 @@ class Entry(NamedTuple):
     network: str
     defense: str
     sample: Sample
+    is_searched: bool
 
 
 class Standing(Frozen):
@@ -44,6 +45,8 @@ class Standings(Frozen):
     rows: tuple[Standing, ...] = ()
     networks: tuple[Standing, ...] = ()
     defenses: tuple[Standing, ...] = ()
+    searched: tuple[Standing, ...] = ()
+    """The rows whose networks were searched for, if they stand beside others."""
     expected: tuple[Gap, ...] = ()
 
 
@@ -61,7 +64,9 @@ def standings_of(entries: Sequence[Entry], expected_order: Sequence[str]) -> Sta
     rows = _ranked({f"{network} + {defense}": sample for (network, defense), sample in cells.items()})
     if len(networks) < 2 or len(defenses) < 2:
         lone = {entry.network: entry.sample for entry in entries} if len(networks) == len(cells) else {}
-        return Standings(rows=rows, expected=_gaps(lone, expected_order))
+        found = {entry.network: entry.sample for entry in entries if entry.is_searched and lone}
+        searched = _ranked(found) if 1 < len(found) < len(entries) else ()
+        return Standings(rows=rows, searched=searched, expected=_gaps(lone, expected_order))
     by_network = {one: Sample.mean_of([cells[one, other] for other in defenses]) for one in networks}
     by_defense = {one: Sample.mean_of([cells[other, one] for other in networks]) for one in defenses}
     return Standings(

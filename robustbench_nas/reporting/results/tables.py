@@ -156,7 +156,9 @@ def _measure_group(rows: list[Row], table: Table, group: ModelGroup, results: St
         attacked = _attacked(row, results)
         searches = {attacked[run.seed]: run.search for run in row.runs if run.seed in attacked}
         if not found.unreliable and (sample := results.sample(searches, group.setting.images)):
-            entries.setdefault(repr(list(searches)), Entry(found.label, row.defense, sample))
+            entries.setdefault(
+                repr(list(searches)), Entry(found.label, row.defense, sample, bool(row.strategy))
+            )
     standings = standings_of(list(entries.values()), table.expected_order)
     return RowGroup(setting=group.setting, rows=measured, standings=standings)
 

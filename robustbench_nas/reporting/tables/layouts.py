@@ -225,7 +225,7 @@ class CrossLayout(Layout):
         if self._has_effects:
             yield (
                 "A mean effect is how many points the worst cases of a network or a defense lie above the "
-                "average, with a paired 95% interval. Only defenses with a result for every network count."
+                "average, with its paired 95% margin. Only defenses with a result for every network count."
             )
         if self.table.has_proofs:
             yield f"A third result is the proved accuracy. {columns.PROVED_NOTE}"
@@ -242,7 +242,7 @@ class CrossLayout(Layout):
 
 def _effects(standings: Iterable[Standing]) -> dict[str, Cell]:
     return {
-        one.name: Cell("{:+.1f} ({:+.1f} to {:+.1f})".format(*(100 * x for x in (one.effect, *one.interval))))
+        one.name: Cell(f"{100 * one.effect:+.1f} (±{100 * (one.interval[1] - one.effect):.1f})")
         for one in standings
     }
 
