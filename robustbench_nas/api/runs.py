@@ -152,11 +152,15 @@ class Run:
             budget.save()
             if not budget.waits_for:
                 break
-            if (summary := self._start(command, console, list(budget.waits_for))).failed:
+            summary = self._start(command, console, list(budget.waits_for))
+            if summary.failed and budget.seconds:
                 self._count(summary, console)
                 return summary
             before += summary.computed
             self._take(self.replan())
+            if summary.failed:  # No other row's time depends on it, so those go on.
+                budget.save()
+                break
         summary = self._start(command, console)
         summary.computed, summary.reused = summary.computed + before, summary.reused - before
         self._count(summary, console)
@@ -323,7 +327,7 @@ def _planner(
     device = pick_device(devices_named("auto" if execution.slurm else execution.device)[0])
     yardstick = Yardstick(device, execution.data_dir, brief=is_dry and not grid.time_budget)
     workers = len(worker_devices(execution)) if grid.time_budget else 1
-    budget = Budget(grid, folder.budget_file(grid.digest), yardstick, workers)
+    budget = Budget(grid, folder, yardstick, workers)
     return partial(plan_within, budget, grid, partial(make, budget=budget), only_searches=only_searches)
 
 

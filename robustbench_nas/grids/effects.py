@@ -41,9 +41,10 @@ _ABOUT_EVALUATING = {
     "candidates",
 }
 _UNUSED_ALONE: dict[LoneStage, set[str]] = {
-    "search": _ABOUT_EVALUATING | {"train", "defenses", "models", "recipe", "weights", "processes"},
+    "search": _ABOUT_EVALUATING
+    | {"train", "defenses", "models", "recipe", "weights", "processes", "training_time"},
     "train": _ABOUT_EVALUATING | {"search", "strategies", "pretrained"},
-    "audit": _ABOUT_EVALUATING | {"models", "weights", "pretrained", "processes"},
+    "audit": _ABOUT_EVALUATING | {"models", "weights", "pretrained", "processes", "training_time"},
 }
 _CALLED: dict[LoneStage, str] = {"search": "a search", "train": "a training", "audit": "an audit"}
 _DESCRIBE_A_ROW = ("network", "defenses", "train", "candidates")
@@ -102,7 +103,7 @@ class KeyEffects:
             return f"candidates.train.{inner} takes its place. Leave one out."
         if whole_key == "search.trials" and block.has_a_race:
             return None
-        if key == "training_time" and "epochs" in block.train.model_fields_set:
+        if key == "training_time" and block.has_a_length:
             return "train.epochs sets the length. Leave one out."
         if key in ("search", "seeds_per_search") and not block.strategies:
             return "nothing is searched. Leave it out, or add strategies."

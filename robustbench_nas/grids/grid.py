@@ -83,8 +83,9 @@ class Grid:
 
     @property
     def shortest_training(self) -> float | None:
-        """The least `training_time` of its rows."""
-        return min(filter(None, (block.training_time for block in _blocks(self.tables))), default=None)
+        """The least `training_time` that sets any row's length."""
+        trained = (block for block in _blocks(self.tables) if not (block.is_given or block.has_a_length))
+        return min(filter(None, (block.training_time for block in trained)), default=None)
 
     def threads(self, names: Sequence[str]) -> int:
         """Returns the most that any stage of these tables uses."""
@@ -150,6 +151,9 @@ def resolve_grid(
     if is_users and own_profile and "reduced" in layers[1] and "reduced" not in own_profile:
         # The inherited sentence may no longer hold.
         notes += [f"Changed from that profile: {', '.join(flattened(own_profile))}."]
+    identity: list[object] = [*layers[:2], overrides | {"seeds": whole.get("seeds", 1)}]
+    if len(seed_lists := sorted({block.seeds for block in blocks.values()})) > 1:
+        identity.append(seed_lists)
     return Grid(
         name=path.stem,
         folder=path.parent.resolve(),
@@ -157,7 +161,7 @@ def resolve_grid(
         profiles=tuple(profiles),
         time_budget=head.time_budget,
         reduced=" ".join(filter(None, [*notes, changed])) or None,
-        digest=digest(without_numbers(repr([*layers[:2], overrides | {"seeds": whole.get("seeds", 1)}]))),
+        digest=digest(without_numbers(repr(identity))),
         text=text,
         tables=tables,
         is_for_cpu=is_for_cpu,
@@ -245,6 +249,9 @@ def _table(
             blocks[at] = _block(
                 values if x is None else substituted(values, x), path.parent, at, "time_budget" in whole
             )
+            is_timed = "time_budget" in whole or blocks[at].training_time
+            if head.layout == "time" and is_timed and not (blocks[at].is_given or blocks[at].has_a_length):
+                raise InputError(f"{at}: a table of times needs epochs of one size. Set train.epochs.")
             effects.note(blocks[at], [_parts(layer, setup, name, row) for layer in written])
             if x is not None:
                 points[at] = SweepPoint(name=head.sweep_name, value=x)

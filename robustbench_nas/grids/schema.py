@@ -208,6 +208,11 @@ class Block(Setup):
         return self.pretrained or self.weights is not None
 
     @property
+    def has_a_length(self) -> bool:
+        """Whether `train.epochs` is set, so that no time sets it."""
+        return "epochs" in self.train.model_fields_set
+
+    @property
     def has_a_race(self) -> bool:
         """Whether it names no network, so that rbnas must choose one within a time budget."""
         return not (self.models or self.strategies or self.is_given)

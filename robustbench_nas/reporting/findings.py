@@ -1,11 +1,13 @@
 """The sentences that open a report: what leads, by how much, and what is a tie."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from itertools import islice
+from operator import itemgetter
 from typing import NamedTuple
 
 from robustbench_nas.core.text import counted
 from robustbench_nas.reporting.results.costs import unlike_costs
+from robustbench_nas.reporting.results.leaderboard import LeaderboardRow
 from robustbench_nas.reporting.results.run_results import RunResults
 from robustbench_nas.reporting.results.standings import Gap, Standing
 from robustbench_nas.reporting.results.tables import RowGroup, TableResult
@@ -23,21 +25,23 @@ class Finding(NamedTuple):
 
 
 def findings_of(report: RunResults) -> list[Finding]:
-    """A table whose models are all in a larger one has nothing to add."""
-    groups = [(table, group) for table in report.tables for group in table.measured if group.standings.rows]
-    models = [
-        {(group.setting, key) for row in group.rows for key in row.models.values()} for _, group in groups
-    ]
-    own = (
-        (table, group)
-        for number, (table, group) in enumerate(groups)
-        if group.standings.expected
-        or not (models[number] in models[:number] or any(models[number] < other for other in models))
-    )
     return [
         Finding(_subject(table, group, len(report.tables)), list(_sentences(table, group)))
-        for table, group in islice(own, _MOST_FINDINGS)
+        for table, group in _telling(report)[:_MOST_FINDINGS]
     ]
+
+
+def _telling(report: RunResults) -> list[tuple[TableResult, RowGroup]]:
+    """Each table's first group comes before any second. One whose models are all in another adds nothing."""
+    groups = [(table, group) for table in report.tables for group in table.measured if group.standings.rows]
+    models = [{(group.setting, key) for row in group.compared for key in row.models} for _, group in groups]
+    turns, own = Counter[str](), []
+    for number, (table, group) in enumerate(groups):
+        is_said = models[number] in models[:number] or any(models[number] < other for other in models)
+        if table.expected_order or group.standings.networks or not is_said:
+            turns[table.name] += 1
+            own.append((turns[table.name], table, group))
+    return [(table, group) for _, table, group in sorted(own, key=itemgetter(0))]
 
 
 def reservations(report: RunResults) -> Iterator[str]:
@@ -47,8 +51,11 @@ def reservations(report: RunResults) -> Iterator[str]:
         yield f"Left out as unreliable: {counted(unreliable, 'row')}."
     if unfinished := sum(not (row.unreliable or row.rank_range) for row in rows):
         yield f"Left out for want of results: {counted(unfinished, 'row')}."
+    if (more := len(_telling(report)) - _MOST_FINDINGS) > 0:
+        yield f"The tables have {counted(more, 'further comparison')}."
     yield (
-        "Accuracies are worst cases per image, with 95% intervals, and a stronger attack may lower them. "
+        "Accuracies are worst cases per image over all of a model's attacks, with 95% intervals. "
+        "A stronger attack may lower them. "
         "A tie is a gap that a paired test at the 5% level cannot tell from chance."
     )
 
@@ -73,10 +80,14 @@ def _sentences(table: TableResult, group: RowGroup) -> Iterator[str]:
     ):
         if means:
             yield f"The best {kind} on average is {means[0].name}{_margin(means)}."
+    if standings.left_out:
+        yield f"Those averages leave out {_listed(standings.left_out)}, which some networks lack."
     if len(table.expected_order) > 1:
         yield _verdict(table.expected_order, standings.expected)
+    if partial := sum(bool(row.worst_case.missing) for row in group.compared):
+        yield f"Some seeds failed or are unfinished in {counted(partial, 'row')}, and are left out."
     if len(standings.rows) > 1:
-        yield from _doubts(group)
+        yield from _doubts(group.compared)
 
 
 def _margin(ranked: Sequence[Standing]) -> str:
@@ -106,14 +117,15 @@ def _verdict(order: Sequence[str], gaps: Sequence[Gap]) -> str:
     return f"{expected} is neither shown nor refuted: {_listed(found)}."
 
 
-def _doubts(group: RowGroup) -> Iterator[str]:
-    rows = [row for row in group.rows if row.worst_case.seeds]
+def _doubts(rows: Sequence[LeaderboardRow]) -> Iterator[str]:
     if len({frozenset(row.attacks) for row in rows}) > 1:
-        yield "Not every row faced the same attacks."
-    trained = [row for row in rows if row.training_seconds]
-    if any(row.worst_case.seeds == 1 for row in trained):
-        luck = "search and training" if any(row.search_cost for row in trained) else "training"
-        yield f"With one seed, a lead may be luck in {luck}."
+        yield "Some rows faced more attacks than others."
+    single = {
+        "search": any(len(row.searches) == 1 for row in rows),
+        "training": any(row.training_seconds and row.worst_case.seeds == 1 for row in rows),
+    }
+    if kinds := [f"one {kind}" for kind, is_single in single.items() if is_single]:
+        yield f"With {_listed(kinds)} for a row, a lead may be luck."
     yield from unlike_costs([(row.name, row) for row in rows])
 
 

@@ -3,6 +3,8 @@
 import json
 from collections.abc import Collection, Iterator
 from contextlib import suppress
+from itertools import product
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from pydantic import BaseModel
@@ -37,17 +39,18 @@ class Paragraph(NamedTuple):
 
 def method_of(manifest: Manifest, run: RunFolder) -> list[Paragraph]:
     specs, rows = _Specs(run), [row for table in manifest.tables for row in table.rows]
-    by_data: dict[str, dict[str, tuple[Row, SeedRun]]] = {}
+    by_data: dict[str, list[tuple[Row, SeedRun]]] = {}
     attacks: dict[str, dict[str, None]] = {}
     for row, seed in ((one, seed) for one in rows[:_MOST_ROWS] for seed in one.runs):
         if clean := specs[seed.clean]:
             data, limit = _plugin(clean["data"]["dataset"] | {"name": row.dataset}), clean["data"]["limit"]
             images = f"the first {counted(limit, 'test image')}" if limit else "all test images"
-            by_data.setdefault(where := f"On {data}, models were attacked on {images}", {})
-            by_data[where].setdefault(seed.model, (row, seed))
+            by_data.setdefault(where := f"On {data}, models were attacked on {images}", []).append(
+                (row, seed)
+            )
             attacks.setdefault(where, {}).update(dict.fromkeys(_attacks(row, seed, specs)))
     found = [
-        _paragraph(f"{where}, with {'; '.join(attacks[where]) or 'no attack'}.", list(models.values()), specs)
+        _paragraph(f"{where}, with {'; '.join(attacks[where]) or 'no attack'}.", models, specs)
         for where, models in by_data.items()
     ]
     rest = f" The rows after the first {_MOST_ROWS} are described in their stages' spec.json."
@@ -67,7 +70,9 @@ class _Specs(dict[str, Spec]):
         return self[key]
 
 
-def _paragraph(opening: str, models: list[tuple[Row, SeedRun]], specs: _Specs) -> Paragraph:
+def _paragraph(opening: str, runs: list[tuple[Row, SeedRun]], specs: _Specs) -> Paragraph:
+    firsts = {seed.model: (row, seed) for row, seed in reversed(runs)}
+    models = [firsts[key] for key in dict.fromkeys(seed.model for _, seed in runs)]
     facts = [_facts(seed.model, specs) for _, seed in models]
     shared = {topic: text for topic, text in facts[0].items() if all(one.get(topic) == text for one in facts)}
     seeds: dict[tuple[str, str], list[str]] = {}
@@ -75,12 +80,12 @@ def _paragraph(opening: str, models: list[tuple[Row, SeedRun]], specs: _Specs) -
         name = f"{row.network} + {row.defense}" + (f" ({row.sweep})" if row.sweep else "")
         text = _sentences({topic: text for topic, text in own.items() if topic not in shared})
         seeds.setdefault((name, text), []).append(str(seed.seed))
+    lines = [
+        f"{name}, seed{'s' * (len(numbers) > 1)} {', '.join(numbers)}. {text}".strip()
+        for (name, text), numbers in seeds.items()
+    ]
     return Paragraph(
-        f"{opening} {_sentences(shared)}".strip(),
-        [
-            f"{name}, seed{'s' * (len(all_) > 1)} {', '.join(all_)}. {text}".strip()
-            for (name, text), all_ in seeds.items()
-        ],
+        f"{opening} {_sentences(shared)}".strip(), [*lines, *dict.fromkeys(_helpers(runs, specs))]
     )
 
 
@@ -96,22 +101,34 @@ def _sentences(facts: Facts) -> str:
 def _attacks(row: Row, seed: SeedRun, specs: _Specs) -> Iterator[str]:
     for column, key in seed.attacks.items():
         if spec := specs[key]:
-            attack = _plugin(spec["attack"])
-            named = (
-                attack
-                if column.partition(":")[0] == attack.partition(" ")[0]
-                else f"{column}, which is {attack},"
+            own = {name: spec.get(name) for name in ("target", "averaged_passes")}
+            own["see_through"] = False if spec.get("see_through") is False else None
+            attack = _plugin(spec["attack"] | {"options": spec["attack"]["options"] | own})
+            name = column.partition(":")[0].partition(" (")[0]
+            named = attack if name == attack.partition(" ")[0] else f"{name}, which is {attack},"
+            yield f"{named} at {row.threat}" + ", as a black-box attack" * bool(spec.get("source"))
+
+
+def _helpers(models: list[tuple[Row, SeedRun]], specs: _Specs) -> Iterator[str]:
+    """Describes the other models that attacks used."""
+    roles = {"source": "The source of black-box images", "stand_in": "The surrogate for gradients"}
+    for (row, seed), (field, role) in product(models, roles.items()):
+        for key in dict.fromkeys(filter(None, (specs[one].get(field) for one in seed.attacks.values()))):
+            facts, own = _facts(key, specs), _facts(seed.model, specs)
+            other = _sentences({topic: text for topic, text in facts.items() if own.get(topic) != text})
+            alike = " It was trained like that model, from another seed." * (
+                "length" in facts and "length" in own
             )
-            yield f"{named} at {row.threat}"
+            yield f"{role} for {row.network} + {row.defense}, seed {seed.seed}.{alike} {other}".strip()
 
 
 def _facts(key: str, specs: _Specs) -> Facts:
-    spec = specs[key]
-    record = specs.run.stage(key).record()
+    spec, record = specs[key], specs.run.stage(key).record()
     result = record.result if record and isinstance(record.result, ModelResult) else ModelResult(parameters=0)
+    state = {} if record else {"state": "This was the plan, and the model is not finished."}
     match spec.get("kind"):
         case "load":
-            given = {name: value for name, value in spec["path"].items() if name not in ("name", "size")}
+            given = {name: spec["path"].get(name) for name in ("weights", "mean", "std")}
             model = _plugin({"name": spec["path"]["name"], "options": given})
             return {"network": f"The model {model} came trained."}
         case "epoch":
@@ -121,23 +138,24 @@ def _facts(key: str, specs: _Specs) -> Facts:
             choice = f"It was the best of {counted(len(spec['labels']), 'candidate')} on held-out images."
             return dict(_training(training, result, specs)) | {"choice": choice}
         case "train":
-            return dict(_training(spec, result, specs))
-    return {}
+            return dict(_training(spec, result, specs)) | state
+    return state
 
 
 def _training(spec: Spec, result: ModelResult, specs: _Specs) -> Iterator[tuple[str, str]]:
     yield from _network(spec["network"], specs)
     if start := spec.get("start_from"):
-        yield "start", f"Training started from the weights in {start['name']}."
+        yield "start", f"Training started from the weights in {_name(start['name'])}."
     if extra := spec.get("extra_images"):
-        yield "extra", f"Extra images came from {extra['name']}."
+        yield "extra", f"Extra images came from {_name(extra['name'])}."
     if tuning := _written(spec.get("fine_tuning") or {}, skips_false=True):
         yield "tuning", f"It was set up with {tuning}."
     keys, threat = TrainSettings().model_dump(mode="json") | spec["settings"], ThreatModel(**spec["threat"])
     yield "defense", f"The defense was {_plugin(spec['defense'])}."
     scale = keys["eps_scale"]
     scaled = f"{scale:g} times {threat}, which is {scale * threat.eps:.3g}" if scale != 1 else threat
-    yield "eps", f"The training's budget was {scaled}."
+    if spec["defense"]["name"] != "standard":
+        yield "eps", f"The training's budget was {scaled}."
     optimizer = f"{_OPTIMIZERS[keys['optimizer']]}, with a {keys['schedule']} schedule"
     yield "optimizer", f"The optimiser was {optimizer} and a highest rate of {keys['lr']:g}."
     images = f" of at most {keys['epoch_images']:,} images" if keys["epoch_images"] else ""
@@ -172,14 +190,19 @@ def _changed(section: str, keys: Spec, fixed: BaseModel, said: Collection[str]) 
             yield f"{section}.{key}", _written({key: keys[key]})
 
 
+def _name(text: str) -> str:
+    """A file's folders say more about the user's machine than about the method."""
+    return label(Path(text).name if Path(text).is_absolute() else text)
+
+
 def _plugin(component: Spec) -> str:
-    name, options = label(component["name"]), _written(component["options"])
+    name, options = _name(component["name"]), _written(component["options"])
     return f"{name} ({options})" if options else name
 
 
 def _written(keys: Spec, *, skips_false: bool = False) -> str:
     return ", ".join(
-        f"{key}={label(value) if isinstance(value, str) else json.dumps(value)}"
+        f"{key}={_name(value) if isinstance(value, str) else json.dumps(value)}"
         for key, value in keys.items()
         if value is not None and (value or not skips_false)
     )

@@ -62,9 +62,10 @@ def print_winners(report: RunResults, console: Console, run: RunFolder, *, is_pl
         if not ((record := stage.record()) and (race := getattr(record.result, "selection", None))):
             continue
         found = {name: one.robust for name, one in race.candidates.items() if one.robust is not None}
+        trainings = "short trainings" + " of equal time" * is_plain
         best, images = found[race.winner], race.candidates[race.winner].images
         lines = [
-            f"\nRobust accuracy on {images:,} held-out images, after short trainings of equal time:",
+            f"\nRobust accuracy on {images:,} held-out images, after {trainings}:",
             *(
                 f"  {found[name]:6.1%}  {name}"
                 + f"  ({100 * (best - found[name]):.1f} behind)" * (name != race.winner)

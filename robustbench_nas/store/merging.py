@@ -12,7 +12,7 @@ from robustbench_nas.core.manifest import Manifest
 from robustbench_nas.store.atomic import write_atomically
 from robustbench_nas.store.claims import ClaimedError, claim
 from robustbench_nas.store.joining import PlanJoiner
-from robustbench_nas.store.run_folder import RunFolder
+from robustbench_nas.store.run_folder import RunFolder, read_choices
 from robustbench_nas.store.stage_folder import StageFolder
 
 # These belong to a process that is at work in the source folder.
@@ -42,6 +42,9 @@ def merge_runs(sources: Sequence[Path], out: Path) -> Merged:
     copier = _Copier(target, list(others.values()), plans)
     for plan in plans:
         target.write_manifest(plan)
+    for source in (source for source in others.values() if source.lengths_file.exists()):
+        lengths = read_choices(source.lengths_file) | read_choices(target.lengths_file)
+        target.add_choices(target.lengths_file, lengths)
     return copier.copy_all()
 
 

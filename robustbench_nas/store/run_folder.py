@@ -1,7 +1,8 @@
 """The layout of a run folder: its stages, the plans that use them, and their reports."""
 
+import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -46,6 +47,16 @@ class RunFolder:
 
     def budget_file(self, grid_digest: str) -> Path:
         return self.root / "plans" / "budgets" / f"{grid_digest}.json"
+
+    @property
+    def lengths_file(self) -> Path:
+        """Has the lengths that a `training_time` came to. All grids share them, and so their trainings."""
+        return self.budget_file("lengths")
+
+    def add_choices(self, file: Path, choices: Mapping[str, Any]) -> None:
+        """Stores what a time was turned into, beside what other commands have stored in `file`."""
+        with self.plans_locked():
+            write_atomically(file, json.dumps(read_choices(file) | dict(choices), indent=1))
 
     def stage(self, key: str) -> StageFolder:
         return StageFolder(self.root / "stages" / key)
@@ -172,3 +183,10 @@ def _file_name(grid: str) -> str:
     """Makes a file name that no other grid has, even on a disk that ignores case."""
     plain = re.sub("[^a-z0-9_-]+", "-", grid.lower())[:64]
     return grid if plain == grid else f"{plain}-{digest(grid)[:8]}"
+
+
+def read_choices(file: Path) -> dict[str, Any]:
+    try:
+        return json.loads(file.read_bytes()) if file.exists() else {}
+    except ValueError:
+        raise InputError(f"{file} is damaged. Delete it, and the lengths are chosen anew.") from None

@@ -93,6 +93,9 @@ def test_tables_with_a_training_time_can_be_run_one_by_one(machine):
         assert rbnas("bench", "--grid=grid.toml", "--out=run", "--workers=1", f"--only={table}").code == 0
         machine.speed *= 3
     assert [table.rows[0].worst_case.seeds for table in rb.load_report("run").tables] == [1, 1]
+    assert rbnas("merge", "run", "--out=all").code == 0
+    more = rbnas("bench", "--grid=grid.toml", "--out=all", "--workers=1", "--seeds=2")
+    assert "6 computed, 6 reused" in more.err
 
 
 def test_a_users_length_wins_and_a_recipes_does_not():
@@ -221,6 +224,7 @@ def test_the_command_ends_with_the_race_and_the_models_file_and_resumes(machine)
     [
         (["--dataset=digits", "--eps=patch:2", "--time-budget=9m", "--set=train.epochs=9999"], "cannot hold"),
         (["--dataset=digits", "--eps=0.1"], "time_budget is missing"),
+        (["--grid=learned_optimizer", "--profile=paper", "--time-budget=1h"], "epochs of one size"),
         (["--grid=paper_tables", "--time-budget=1h", "--only=table1"], "whole grid"),
         (["--dataset=digits", "--eps=0.1", "--time-budget=1h", "--set=processes=2"], "in one process"),
     ],

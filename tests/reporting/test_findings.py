@@ -53,7 +53,20 @@ def test_mean_effects_leave_out_a_defense_that_a_network_lacks(run):
     effects = {one.name: one.effect for one in (*standings.networks, *standings.defenses)}
     assert effects == pytest.approx({"a": 0.15, "b": -0.15, "x": 0.1, "y": -0.1})
     assert "The best defense on average is x, clearly ahead of y, by 20.0 points." in said(run)
+    assert "Those averages leave out z" in said(run)
     assert re.search(r"Mean effect +\| +\+10\.0 \(±\d", run.files()["main.md"])
+
+
+def test_a_finding_counts_the_attacks_of_every_table(run):
+    run.table(*(run.row(name, {"PGD": span(count)}) for name, count in (("a", 80), ("b", 50), ("c", 30))))
+    run.table(run.row("a", {"Strong": span(5)}), run.row("b", {"Strong": span(48)}), name="strong")
+    assert "b + pgd leads with 48.0%" in said(run) and "a + pgd leads" not in said(run)
+    assert "Some rows faced more attacks" in said(run)
+
+
+def test_a_finding_tells_of_missing_seeds(run):
+    run.table(run.row("a", {"A": span(80)}, {"A": None}), run.row("b", {"A": span(30)}, {"A": span(31)}))
+    assert "Some seeds failed or are unfinished in 1 row" in said(run)
 
 
 def test_an_effects_interval_covers_the_truth_as_often_as_it_says():
@@ -97,18 +110,20 @@ def test_a_table_says_when_its_rows_differ_much_in_size(run, factor, is_said):
 def test_a_real_run_has_its_method_its_sizes_and_examples(tmp_path):
     keys = {"dataset": "digits", "eps": 0.1, "models": ["wong-mnist"], "defenses": ["fgsm-rs", "pgd:steps=2"]}
     keys |= {"train": {"epochs": 2, "cutout": 2}, "ranking_attack": "pgd:steps=3", "test_images": 30}
+    keys["attacks"] = ["bim:steps=2 (black-box)"]
     report = rb.bench(keys, out=tmp_path, workers=1, progress=False)
     by_hand = 4 * 4 * 16 * 16 + 2 * 2 * 32 * 16 * 16 + 128 * 100 + 100 * 10
     assert [row.multiply_adds.mean for row in report.tables[0].rows] == [by_hand] * 2
-    shared, first, second = (tmp_path / "report/text/method.md").read_text().split("\n- ")
+    shared, first, second, source, _ = (tmp_path / "report/text/method.md").read_text().split("\n- ")
     for words in ("first 30 test images", "1.15 times linf eps 0.1, which is 0.115", "2 epochs", "cutout=2"):
         assert words in shared
+    assert "as a black-box attack" in shared and "from another seed" in source
     assert "defense was fgsm-rs" in first and "defense was pgd (steps=2" in second
     assert "0.115" in (tmp_path / "report/text/method.tex").read_text()
     assert (tmp_path / "report/figures/examples-1.svg").exists()
     files = [np.load(file) for file in tmp_path.glob("stages/*/examples.npz")]
-    assert len(files) == 2
-    for found in files:
+    assert sum(len(found["rows"]) > 0 for found in files) >= 2
+    for found in (found for found in files if len(found["rows"])):
         clean = Digits(Path()).load("test").batch(torch.from_numpy(found["rows"]), "cpu").numpy()
         assert np.abs(found["clean"] - clean).max() < 1e-3
         assert 0.05 < np.abs(found["adversarial"] - clean).max() < 0.101

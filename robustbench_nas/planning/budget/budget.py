@@ -1,19 +1,16 @@
 """A run's time budget, and what it has been turned into. Each choice is made once, and stored."""
 
-import json
 import math
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, TypeVar
 
-from robustbench_nas.core.errors import InputError
 from robustbench_nas.grids.grid import Grid
 from robustbench_nas.grids.schema import Block
 from robustbench_nas.planning.cost.yardstick import Yardstick
 from robustbench_nas.stages.kinds.searching import SearchSpec
 from robustbench_nas.stages.kinds.training import TrainSpec
-from robustbench_nas.store.atomic import write_atomically
+from robustbench_nas.store.run_folder import RunFolder, read_choices
 from robustbench_nas.training.choosing.defaults import Keys
 
 Found = TypeVar("Found")
@@ -26,14 +23,12 @@ _FEWEST_TRIALS, _TRAINED_FOR_EACH_JUDGED = 6, 12
 class Budget:
     """Only a run that starts stores anything, so a dry run binds no later one."""
 
-    def __init__(self, grid: Grid, file: Path, yardstick: Yardstick, workers: int) -> None:
-        self.yardstick, self.workers, self._file = yardstick, workers, file
+    def __init__(self, grid: Grid, run: RunFolder, yardstick: Yardstick, workers: int) -> None:
+        self.yardstick, self.workers, self._run = yardstick, workers, run
+        self._file = run.budget_file(grid.digest) if grid.time_budget else run.lengths_file
         self.seconds, self._unit = grid.time_budget or 0, grid.shortest_training
         """That of the whole run, or 0 if only some trainings have a time."""
-        try:
-            self._stored: dict[str, Any] = json.loads(file.read_bytes()) if file.exists() else {}
-        except ValueError:
-            raise InputError(f"{file} is damaged. Delete it, and the budget is divided anew.") from None
+        self._stored = read_choices(self._file)
         self.is_new = not self._stored
         self._start = time.monotonic() - self._stored.get("spent", 0) - _START_AND_END
         self.is_draft = False
@@ -65,7 +60,7 @@ class Budget:
 
     def save(self) -> None:
         self.is_new, spent = False, {"format": 1, "spent": self.seconds - self.left}
-        write_atomically(self._file, json.dumps(self._stored | spent, indent=1))
+        self._run.add_choices(self._file, self._stored | spent)
 
     def length(
         self, training: Callable[[Keys], TrainSpec], available: int, block: Block, seconds: float | None

@@ -46,9 +46,10 @@ class Family(NamedTuple):
     def neighbours(self, seed: int) -> list["Family"]:
         """Returns the families that differ from it in one decision, in a random order."""
         options, found = self.shape.split(), dict[str, dict[str, Any]]()
+        has_blocks = any(blocks for _, blocks in self.stages)
         for place, decision in enumerate(_DECISIONS):
             for other in get_args(Layout.model_fields[decision].annotation):
-                if other != options[place]:
+                if other != options[place] and (has_blocks or decision != "block"):
                     shape = " ".join([*options[:place], other, *options[place + 1 :]])
                     found[f"{decision} {other}"] = {"shape": shape}
         for place, (width, blocks) in enumerate(self.stages):

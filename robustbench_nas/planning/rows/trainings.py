@@ -44,7 +44,7 @@ class TrainingPlanner:
         """Whether a time sets the length."""
         budget, block = self._plan.budget, self._resolved.block
         has_a_time = bool(budget and (budget.seconds or block.training_time))
-        return has_a_time and "epochs" not in block.train.model_fields_set
+        return has_a_time and not block.has_a_length
 
     def spec(
         self,

@@ -182,7 +182,9 @@ def _examples(report: RunResults, run: RunFolder, manifest: Manifest) -> Iterato
         names = dict(enumerate(manifest.test_sets.get(setting.test_set, ImageSet()).class_names))
         for column, key in reversed(seed.attacks.items()):
             stage, clean = run.stage(key), run.stage(seed.clean)
-            found = read_arrays(stage.examples_file) if stage.record() and clean.record() else {}
+            found = (
+                read_arrays(stage.examples_file) if stage.record() and clean.per_image_file.exists() else {}
+            )
             if len(rows := found.get("rows", ())):
                 labels = (
                     read_arrays(clean.per_image_file)["label"],

@@ -80,6 +80,14 @@ def rank_models(
     return tuple(rankings)
 
 
+def comparable_rows(
+    rows: Sequence[Row], group: ModelGroup, results: StageResults
+) -> list[tuple[LeaderboardRow, Sample]]:
+    """Returns those of a table's rows that the leaderboard ranks, each once, and with all their attacks."""
+    found = (_unranked_row(row, group, results, {}) for row in _listed_once(_told_apart(rows)))
+    return [(entry, sample) for entry, sample in found if sample and not entry.unreliable]
+
+
 def _joined(split: list[tuple[ModelGroup, list[Row]]]) -> Iterator[tuple[ModelGroup, list[Row]]]:
     """Takes one budget of each kind of threat. A ranking needs two models that faced all of them."""
     by_images: dict[str, dict[str, list[tuple[ModelGroup, list[Row]]]]] = {}
@@ -157,7 +165,7 @@ def _unranked_row(
         certified=certified,
         interval=sample.interval() if sample else None,
         attacks=attacks,
-        tables=tuple(dict.fromkeys(name for key in models for name in tables[key])),
+        tables=tuple(dict.fromkeys(name for key in models for name in tables.get(key, ()))),
         models=tuple(models),
         model_by_seed={run.seed: run.model for run in row.runs},
         searches=tuple(dict.fromkeys(run.search for run in row.runs if run.search)),

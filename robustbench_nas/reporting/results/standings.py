@@ -45,6 +45,8 @@ class Standings(Frozen):
     rows: tuple[Standing, ...] = ()
     networks: tuple[Standing, ...] = ()
     defenses: tuple[Standing, ...] = ()
+    left_out: tuple[str, ...] = ()
+    """The defenses that are in no mean."""
     searched: tuple[Standing, ...] = ()
     """The rows whose networks were searched for, if they stand beside others."""
     expected: tuple[Gap, ...] = ()
@@ -73,6 +75,7 @@ def standings_of(entries: Sequence[Entry], expected_order: Sequence[str]) -> Sta
         rows=rows,
         networks=_ranked(by_network, as_effects=True),
         defenses=_ranked(by_defense, as_effects=True),
+        left_out=tuple(dict.fromkeys(defense for _, defense in cells if defense not in defenses)),
         expected=_gaps(by_network, expected_order),
     )
 

@@ -10,6 +10,7 @@ from robustbench_nas.core.text import first_sentence
 from robustbench_nas.core.values import Frozen
 from robustbench_nas.core.verdict import unreliable
 from robustbench_nas.reporting.results.costs import Costs, costs_of
+from robustbench_nas.reporting.results.leaderboard import LeaderboardRow, comparable_rows
 from robustbench_nas.reporting.results.model_groups import ModelGroup, ModelGroups, Setting
 from robustbench_nas.reporting.results.stage_results import StageResults
 from robustbench_nas.reporting.results.standings import Entry, Standings, standings_of
@@ -77,6 +78,8 @@ class RowGroup(Frozen):
     setting: Setting
     rows: tuple[MeasuredRow, ...]
     standings: Standings = Standings()
+    compared: tuple[LeaderboardRow, ...] = Field((), exclude=True)
+    """The rows behind `standings`, as the leaderboard has them."""
 
 
 class TableResult(Frozen):
@@ -151,25 +154,14 @@ def _is_black_box(column: str, table: Table, results: StageResults) -> bool:
 
 
 def _measure_group(rows: list[Row], table: Table, group: ModelGroup, results: StageResults) -> RowGroup:
-    measured, entries = tuple(_measure_row(row, table, group, results) for row in rows), dict[str, Entry]()
-    for row, found in zip(rows, measured, strict=True):
-        attacked = _attacked(row, results)
-        searches = {attacked[run.seed]: run.search for run in row.runs if run.seed in attacked}
-        if not found.unreliable and (sample := results.sample(searches, group.setting.images)):
-            entries.setdefault(
-                repr(list(searches)), Entry(found.label, row.defense, sample, bool(row.strategy))
-            )
-    standings = standings_of(list(entries.values()), table.expected_order)
-    return RowGroup(setting=group.setting, rows=measured, standings=standings)
-
-
-def _attacked(row: Row, results: StageResults) -> dict[int, tuple[str, ...]]:
-    """Without an attack there is no worst case: clean accuracy must not stand in for it."""
-    return {
-        run.seed: (run.clean, *run.attacks.values(), *results.done(run.earlier))
-        for run in row.runs
-        if run.attacks
-    }
+    compared = comparable_rows(rows, group, results)
+    entries = [Entry(row.network, row.defense, sample, bool(row.searches)) for row, sample in compared]
+    return RowGroup(
+        setting=group.setting,
+        rows=tuple(_measure_row(row, table, group, results) for row in rows),
+        standings=standings_of(entries, table.expected_order),
+        compared=tuple(row for row, _ in compared),
+    )
 
 
 def _measure_row(row: Row, table: Table, group: ModelGroup, results: StageResults) -> MeasuredRow:
@@ -179,7 +171,12 @@ def _measure_row(row: Row, table: Table, group: ModelGroup, results: StageResult
         for column in dict.fromkeys(column for run in row.runs for column in run.attacks)
     }
     cleans = {run.seed: (run.clean,) for run in row.runs}
-    attacked = _attacked(row, results)
+    # Without an attack there is no worst case: clean accuracy must not stand in for it.
+    attacked = {
+        run.seed: (run.clean, *run.attacks.values(), *results.done(run.earlier))
+        for run in row.runs
+        if run.attacks
+    }
     finished = (results.outcomes(keys) for keys in attacked.values() if results.done(keys) == list(keys))
     return MeasuredRow(
         **costs_of(models, results),

@@ -185,32 +185,31 @@ class CrossLayout(Layout):
         return any(group.standings.networks for group in self.table.measured)
 
     def _costs(self) -> Columns:
-        """A network has one size with every defense. Times differ, and the leaderboard has them."""
+        """Training times differ along a line, and the leaderboard has them."""
         size = columns.SHARED_COSTS[0]
         return [size] if self.table.show_cost and any(map(size.has_a_number, self.table.rows)) else []
 
     def lines(self, group: RowGroup, legend: Legend) -> list[list[Cell]]:
         _, accuracies = self.shown()
         lines: dict[tuple[str, int], dict[str, Cell]] = {}
-        costs: dict[tuple[str, int], list[Cell]] = {}
+        ends: dict[tuple[str, int], list[Cell]] = {}
         repeats: Counter[tuple[str, str]] = Counter()
         shown_costs, defenses, has_effects = self._costs(), self._defenses(), self._has_effects
+        of_networks, of_defenses = _effects(group.standings.networks), _effects(group.standings.defenses)
         for row, writer in self._rows(group, legend):
             # Rows with the same names get a line each, or one would hide the other.
             network = self.network_name(row)
             repeats[network, row.defense] += 1
             line = lines.setdefault(place := (network, repeats[network, row.defense]), {})
             (line[row.defense],) = legend.line([accuracies.cell(row, writer)], row.unreliable)
-            if place not in costs:
-                costs[place] = [column.cell(row, writer) for column in shown_costs]
-        of_networks, of_defenses = _effects(group.standings.networks), _effects(group.standings.defenses)
-        body = [
-            [
-                Cell(place[0]),
-                *(line.get(defense, BLANK) for defense in defenses),
-                *[of_networks.get(place[0], BLANK)] * has_effects,
-                *costs[place],
+            end = [of_networks.get(row.network, BLANK)] * has_effects
+            end += (column.cell(row, writer) for column in shown_costs)
+            # What differs along a line has no one value to show.
+            ends[place] = [
+                new if new == old else BLANK for new, old in zip(end, ends.get(place, end), strict=True)
             ]
+        body = [
+            [Cell(place[0]), *(line.get(defense, BLANK) for defense in defenses), *ends[place]]
             for place, line in lines.items()
         ]
         last = [Cell("Mean effect"), *(of_defenses.get(defense, BLANK) for defense in defenses), BLANK]
@@ -225,7 +224,8 @@ class CrossLayout(Layout):
         if self._has_effects:
             yield (
                 "A mean effect is how many points the worst cases of a network or a defense lie above the "
-                "average, with its paired 95% margin. Only defenses with a result for every network count."
+                "average, with its paired 95% margin. It counts their attacks in all tables. "
+                "Only defenses with a result for every network count."
             )
         if self.table.has_proofs:
             yield f"A third result is the proved accuracy. {columns.PROVED_NOTE}"
