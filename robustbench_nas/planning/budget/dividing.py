@@ -11,6 +11,8 @@ from robustbench_nas.planning.stage_graph import Plan
 from robustbench_nas.stages.inputs import open_data
 
 _FOR_SEARCHES, _FOR_RACES, _FOR_A_LONE_SEARCH, _FOR_TESTS = 0.35, 0.17, 0.9, 0.06
+# A shorter race is won by whatever leaves chance first, so it takes more of a small budget.
+_SHORTEST_RACE, _MOST_FOR_RACES = 55, 0.5
 _FEWEST_TEST_IMAGES = 200
 _SHORTEST_TRAINING = 3.0
 _SHARES = "shares"
@@ -58,9 +60,12 @@ def _first_shares(budget: Budget, grid: Grid, only_searches: bool) -> tuple[floa
         max(1, len(one.models + one.strategies)) * len(one.defenses) * len(one.seeds) * budget.weight(one)
         for one in blocks
     )
+    for_races = max(
+        _FOR_RACES, min(_MOST_FOR_RACES, races * _SHORTEST_RACE / budget.workers / max(1, budget.left))
+    )
     is_searched = searches or any(block.search.trials for block in blocks if block.has_a_race)
     fraction = (
-        _FOR_A_LONE_SEARCH if only_searches else _FOR_SEARCHES if is_searched else _FOR_RACES * bool(races)
+        _FOR_A_LONE_SEARCH if only_searches else _FOR_SEARCHES if is_searched else for_races * bool(races)
     )
     # A race's entrants run at once, whereas most of a search's trials wait for the one before.
     turns = math.ceil(searches / budget.workers) + races
