@@ -146,15 +146,17 @@ def _unranked_row(
     spared = [seed for seed, model in by_seed.items() if set(attacks) - set(model.attacks.values())]
     attacked = {seed: model.outcomes for seed, model in by_seed.items() if attacks and seed not in spared}
     search_of = {attacked[run.seed]: run.search for run in row.runs if run.seed in attacked}
-    finished = [keys for keys in search_of if not isinstance(results.survivors(keys), Missing)]
-    sample = results.sample(search_of, group.setting.images)
+    masks = {keys: mask for keys in search_of if not isinstance(mask := results.survivors(keys), Missing)}
+    noise = max((found.noise for keys in attacked.values() for found in results.outcomes(keys)), default=0)
+    sample = None
+    if masks and group.setting.images:
+        sample = Sample(
+            list(masks.values()), group.setting.images, noise, [search_of[keys] for keys in masks]
+        )
     worst_case = results.accuracy(attacked, not_run=spared)
     certified = results.certified({seed: model.proof for seed, model in by_seed.items() if model.proof})
     judged = [
-        keys
-        for one in models.values()
-        if one.outcomes in finished
-        for keys in one.by_threat or [one.outcomes]
+        keys for one in models.values() if one.outcomes in masks for keys in one.by_threat or [one.outcomes]
     ]
     entry = LeaderboardRow(
         **costs_of({run.seed: run.model for run in row.runs}, results),
@@ -174,7 +176,7 @@ def _unranked_row(
             group.warnings(row) + worst_case.warnings + (certified.warnings if certified else ())
         ),
     )
-    faced = [{one.attack for one in results.outcomes(keys) if one.family == "suite"} for keys in finished]
+    faced = [{one.attack for one in results.outcomes(keys) if one.family == "suite"} for keys in masks]
     if sample and not (entry.unreliable or group.setting.also) and all(faced):
         is_standard = len(faced) == 1 and AUTOATTACK in faced[0]
         place = placing(

@@ -17,7 +17,6 @@ from robustbench_nas.core.results import (
     ResultWarning,
     SearchResult,
 )
-from robustbench_nas.core.uncertainty import Sample
 from robustbench_nas.core.verdict import beside_proof, broken_proof, worst_case, worst_case_accuracy
 from robustbench_nas.core.warning_codes import Code
 from robustbench_nas.reporting.results.statistic import Missing, Statistic, most_telling
@@ -206,14 +205,6 @@ class StageResults:
         keys = list(keys)
         outcomes = self.outcomes(keys)
         return worst_case(outcomes) if len(outcomes) == len(keys) else self._why_missing(*keys)
-
-    def sample(self, searches: Mapping[tuple[str, ...], str | None], images: int | None) -> Sample | None:
-        """Returns the survivors of the finished seeds. `searches` has each seed's outcomes and its search."""
-        masks = {keys: mask for keys in searches if not isinstance(mask := self.survivors(keys), Missing)}
-        if not (masks and images):
-            return None
-        noise = max(found.noise for keys in searches for found in self.outcomes(keys))
-        return Sample(list(masks.values()), images, noise, [searches[keys] for keys in masks])
 
     def accuracy(self, seeds: Mapping[int, tuple[str, ...]], not_run: Iterable[int] = ()) -> Statistic:
         """Returns the fraction of images that are correct in all of a seed's stages, given their keys."""
