@@ -141,7 +141,7 @@ def models_of(folder, name, rows=ROWS, train=None, **keys):
     with pytest.MonkeyPatch.context() as patches:
         patches.chdir(folder)
         patches.setattr("robustbench_nas.api.runs.Run.estimate", lambda *_: 0)
-        patches.setattr("robustbench_nas.api.runs.write_report", lambda *_: None)
+        patches.setattr("robustbench_nas.api.runs.write_report", lambda *_, **__: None)
         report = rb.bench(grid, out=name, workers=1, progress=False)
     stages = {row.defense: RunFolder(folder / name).stage(row.models[0]) for row in report.tables[0].rows}
     return {
