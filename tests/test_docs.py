@@ -14,6 +14,7 @@ import robustbench_nas as rb
 from docs import make_reference
 from robustbench_nas.cli.main import app
 from robustbench_nas.core.genotype import Genotype
+from robustbench_nas.core.warning_codes import Code
 from robustbench_nas.grids.grid import load_grid
 from robustbench_nas.grids.quoting import quoted_rows
 from robustbench_nas.planning.plan import make_plan
@@ -38,6 +39,10 @@ def test_the_example_grids_plan(tmp_path, index, rows):
 def test_the_reference_is_what_the_code_gives(name):
     """If not, run `python -m docs.make_reference`."""
     assert (make_reference.FOLDER / name).read_text(encoding="utf-8") == make_reference.PAGES[name]()
+
+
+def test_the_reference_explains_every_warning():
+    assert set(re.findall(r"^\| `(.*?)` \|", make_reference.warnings(), re.MULTILINE)) == set(Code)
 
 
 def test_the_example_genotype_is_valid():

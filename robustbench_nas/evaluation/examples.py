@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from robustbench_nas.core.errors import InputError
+from robustbench_nas.core.pictures import draw_examples
 from robustbench_nas.data.images import Images
 from robustbench_nas.evaluation.batching import image_shape, pooled
 from robustbench_nas.evaluation.evaluator import Receiver
@@ -48,20 +49,9 @@ class Examples:
         if not len(rows):
             figure.suptitle("No attack broke an image.")
             return figure
-        for column, row in zip(figure.subplots(3, len(rows), squeeze=False).T, rows, strict=True):
-            clean, attacked = self._images.batch(torch.tensor([row]), "cpu")[0].numpy(), self._pixels[row]
-            change = attacked - clean
-            views = {
-                "clean": clean,
-                "adversarial": attacked,
-                "change, scaled": 0.5 + change / (2 * max(np.abs(change).max(), 1e-12)),
-            }
-            column[0].set_title(f"image {row}\nlabel {self._images.labels[row]}", fontsize=9)
-            for axes, (name, view) in zip(column, views.items(), strict=True):
-                axes.imshow(
-                    view.transpose(1, 2, 0) if len(view) == 3 else view.mean(0), "gray", vmin=0, vmax=1
-                )
-                axes.set(xticks=[], yticks=[], ylabel=name if row == rows[0] else "")
+        clean = self._images.batch(torch.from_numpy(rows), "cpu").numpy()
+        titles = [(f"image {row}\nlabel {self._images.labels[row]}", "") for row in rows]
+        draw_examples(figure, clean, self._pixels[rows], titles)
         return figure
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from math import floor, log10
 from operator import attrgetter
 
@@ -86,10 +87,12 @@ def _clean_and_worst_case(row: MeasuredRow, writer: RowWriter) -> Cell:
     return Cell(text, writer.marks(warnings), writer.score(row.worst_case))
 
 
-def _millions(statistic: Statistic, writer: RowWriter) -> Cell:
-    """Writes millions with three decimals, or as many as it takes to show two digits of a tiny network."""
+def _millions(statistic: Statistic, writer: RowWriter, *, digits: int, decimals: int) -> Cell:
+    """Writes millions with `decimals`, or with as many as it takes to show `digits` of a small number."""
     statistic = statistic.model_copy(update={"sd": statistic.sd or None})  # Most networks have one size.
-    return Cell(writer.number(statistic, 1e-6, max(3, 7 - floor(log10(statistic.mean or 1e6)))))
+    return Cell(
+        writer.number(statistic, 1e-6, max(decimals, 5 + digits - floor(log10(statistic.mean or 1e9))))
+    )
 
 
 def _seconds(statistic: Statistic, writer: RowWriter) -> Cell:
@@ -107,11 +110,6 @@ def _search_cost(row: MeasuredRow, writer: RowWriter) -> Cell:
         return BLANK
     devices = "/".join(sorted({"CPU" if device == "cpu" else "GPU" for device in cost.devices}))
     return _duration(cost.seconds, writer, f" on {devices}")
-
-
-def _three_digits(statistic: Statistic, writer: RowWriter) -> Cell:
-    statistic = statistic.model_copy(update={"sd": statistic.sd or None})
-    return Cell(writer.number(statistic, 1e-6, max(0, 8 - floor(log10(statistic.mean or 1e8)))))
 
 
 def _time(
@@ -192,7 +190,7 @@ SHARED_COSTS: list[Column[Costs]] = [
     statistic_column(
         Header("Mult-adds (M)", block="cost"),
         lambda row: row.multiply_adds,
-        _three_digits,
+        partial(_millions, digits=3, decimals=0),
         name="Multiply-adds",
         unit="M",
         scale=1e-6,
@@ -211,7 +209,7 @@ COSTS: list[RowColumn] = [
     statistic_column(
         Header("Params (M)", block="cost"),
         lambda row: row.parameters,
-        _millions,
+        partial(_millions, digits=2, decimals=3),
         lambda row: row.million_parameters,
         name="Params",
         unit="M",
