@@ -6,6 +6,7 @@ from operator import itemgetter
 from typing import NamedTuple
 
 from robustbench_nas.core.text import counted
+from robustbench_nas.core.warning_codes import Code
 from robustbench_nas.reporting.results.costs import unlike_costs
 from robustbench_nas.reporting.results.leaderboard import LeaderboardRow
 from robustbench_nas.reporting.results.run_results import RunResults
@@ -14,6 +15,7 @@ from robustbench_nas.reporting.results.tables import RowGroup, TableResult
 from robustbench_nas.reporting.tables.legend import heading
 
 _MOST_FINDINGS, _MOST_NAMES = 6, 3
+_OVERFITTED = {Code.TRAINING_COLLAPSED, Code.TRAINING_CHECK_FOOLED}
 
 
 class Finding(NamedTuple):
@@ -93,8 +95,7 @@ def _sentences(table: TableResult, group: RowGroup) -> Iterator[str]:
 def _margin(ranked: Sequence[Standing]) -> str:
     (best, *others), parts = ranked, []
     if ties := [one.name for one in others if not one.is_behind]:
-        more = [f"{len(ties) - _MOST_NAMES} more"] * (len(ties) > _MOST_NAMES)
-        parts.append(f"in a tie with {_listed([*ties[:_MOST_NAMES], *more])}")
+        parts.append(f"in a tie with {_first_few(ties)}")
     if beaten := next((one for one in others if one.is_behind), None):
         parts.append(f"clearly ahead of {beaten.name}, by {100 * (best.mean - beaten.mean):.1f} points")
     return ", " + ", and ".join(parts)
@@ -118,6 +119,8 @@ def _verdict(order: Sequence[str], gaps: Sequence[Gap]) -> str:
 
 
 def _doubts(rows: Sequence[LeaderboardRow]) -> Iterator[str]:
+    if overfitted := [row.name for row in rows if any(one.code in _OVERFITTED for one in row.warnings)]:
+        yield f"Catastrophic overfitting struck {_first_few(overfitted)}, which may explain a gap."
     if len({frozenset(row.attacks) for row in rows}) > 1:
         yield "Some rows faced more attacks than others."
     single = {
@@ -127,6 +130,11 @@ def _doubts(rows: Sequence[LeaderboardRow]) -> Iterator[str]:
     if kinds := [f"one {kind}" for kind, is_single in single.items() if is_single]:
         yield f"With {_listed(kinds)} for a row, a lead may be luck."
     yield from unlike_costs([(row.name, row) for row in rows])
+
+
+def _first_few(names: Sequence[str]) -> str:
+    more = [f"{len(names) - _MOST_NAMES} more"] * (len(names) > _MOST_NAMES)
+    return _listed([*names[:_MOST_NAMES], *more])
 
 
 def _listed(names: Sequence[str]) -> str:

@@ -69,6 +69,15 @@ def test_a_finding_tells_of_missing_seeds(run):
     assert "Some seeds failed or are unfinished in 1 row" in said(run)
 
 
+@pytest.mark.parametrize(
+    ("code", "is_said"), [("training-check-fooled", True), ("training-unchecked", False)]
+)
+def test_a_finding_names_a_row_that_overfitted_catastrophically(run, code, is_said):
+    model = ModelResult(parameters=1, warnings=[ResultWarning(code=code, message="So it went.")])
+    run.table(run.row("a", {"A": span(80)}), run.row("b", {"A": span(3), "model": model}))
+    assert ("Catastrophic overfitting struck b + pgd," in said(run)) == is_said
+
+
 def test_an_effects_interval_covers_the_truth_as_often_as_it_says():
     stream, chances, covered = np.random.default_rng(0), np.array([0.5, 0.6, 0.7]), 0
     for _ in range(400):
