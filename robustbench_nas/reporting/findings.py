@@ -20,15 +20,16 @@ _OVERFITTED = {Code.TRAINING_COLLAPSED, Code.TRAINING_CHECK_FOOLED}
 
 class Finding(NamedTuple):
     subject: str
-    sentences: list[str]
+    claims: list[str]
+    doubts: list[str]
 
     def __str__(self) -> str:
-        return f"{self.subject}. {' '.join(self.sentences)}"
+        return f"{self.subject}. {' '.join([*self.claims, *self.doubts])}"
 
 
 def findings_of(report: RunResults) -> list[Finding]:
     return [
-        Finding(_subject(table, group, len(report.tables)), list(_sentences(table, group)))
+        Finding(_subject(table, group, len(report.tables)), [*_claims(table, group)], [*_doubts(group)])
         for table, group in _telling(report)[:_MOST_FINDINGS]
     ]
 
@@ -66,7 +67,7 @@ def _subject(table: TableResult, group: RowGroup, tables: int) -> str:
     return (f"{table.short_title}: " if tables > 1 else "") + heading(group.setting)
 
 
-def _sentences(table: TableResult, group: RowGroup) -> Iterator[str]:
+def _claims(table: TableResult, group: RowGroup) -> Iterator[str]:
     standings, best = group.standings, group.standings.rows[0]
     result = f"{best.mean:.1%} ({100 * best.interval[0]:.1f} to {100 * best.interval[1]:.1f})"
     if len(standings.rows) == 1:
@@ -86,10 +87,6 @@ def _sentences(table: TableResult, group: RowGroup) -> Iterator[str]:
         yield f"Those averages leave out {_listed(standings.left_out)}, which some networks lack."
     if len(table.expected_order) > 1:
         yield _verdict(table.expected_order, standings.expected)
-    if partial := sum(bool(row.worst_case.missing) for row in group.compared):
-        yield f"Some seeds failed or are unfinished in {counted(partial, 'row')}, and are left out."
-    if len(standings.rows) > 1:
-        yield from _doubts(group.compared)
 
 
 def _margin(ranked: Sequence[Standing]) -> str:
@@ -118,17 +115,24 @@ def _verdict(order: Sequence[str], gaps: Sequence[Gap]) -> str:
     return f"{expected} is neither shown nor refuted: {_listed(found)}."
 
 
-def _doubts(rows: Sequence[LeaderboardRow]) -> Iterator[str]:
-    if overfitted := [row.name for row in rows if any(one.code in _OVERFITTED for one in row.warnings)]:
-        yield f"Catastrophic overfitting struck {_first_few(overfitted)}, which may explain a gap."
-    if len({frozenset(row.attacks) for row in rows}) > 1:
-        yield "Some rows faced more attacks than others."
+def _doubts(group: RowGroup) -> Iterator[str]:
+    if partial := sum(bool(row.worst_case.missing) for row in group.compared):
+        yield f"Some seeds failed or are unfinished in {counted(partial, 'row')}, and are left out."
+    if len(group.standings.rows) > 1:
+        yield from _doubts_of_leads(group.compared)
+
+
+def _doubts_of_leads(rows: Sequence[LeaderboardRow]) -> Iterator[str]:
     single = {
         "search": any(len(row.searches) == 1 for row in rows),
         "training": any(row.training_seconds and row.worst_case.seeds == 1 for row in rows),
     }
     if kinds := [f"one {kind}" for kind, is_single in single.items() if is_single]:
-        yield f"With {_listed(kinds)} for a row, a lead may be luck."
+        yield f"With {_listed(kinds)} for a row, even a clear lead may be the luck of its seed."
+    if overfitted := [row.name for row in rows if any(one.code in _OVERFITTED for one in row.warnings)]:
+        yield f"Catastrophic overfitting struck {_first_few(overfitted)}, which may explain a gap."
+    if len({frozenset(row.attacks) for row in rows}) > 1:
+        yield "Some rows faced more attacks than others."
     yield from unlike_costs([(row.name, row) for row in rows])
 
 

@@ -224,7 +224,8 @@ class CrossLayout(Layout):
         if self._has_effects:
             yield (
                 "A mean effect is how many points the worst cases of a network or a defense lie above the "
-                "average, with its paired 95% margin. It counts their attacks in all tables. "
+                "average, with its paired 95% margin, which with one seed covers only the choice of images. "
+                "It counts their attacks in all tables. "
                 "Only defenses with a result for every network count."
             )
         if self.table.has_proofs:
