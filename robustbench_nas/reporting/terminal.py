@@ -64,6 +64,11 @@ def print_winners(report: RunResults, console: Console, run: RunFolder, *, is_pl
         found = {name: one.robust for name, one in race.candidates.items() if one.robust is not None}
         trainings = "short trainings" + " of equal time" * is_plain
         best, images = found[race.winner], race.candidates[race.winner].images
+        sequel = (
+            "was then trained with the rest of the time"
+            if stage.trial_keys()
+            else "keeps the model of its trial, as no time was left for a longer training"
+        )
         lines = [
             f"\nRobust accuracy on {images:,} held-out images, after {trainings}:",
             *(
@@ -71,7 +76,7 @@ def print_winners(report: RunResults, console: Console, run: RunFolder, *, is_pl
                 + f"  ({100 * (best - found[name]):.1f} behind)" * (name != race.winner)
                 for name in sorted(found, key=lambda name: (name != race.winner, -found[name]))
             ),
-            f"The winner, {race.winner}, was then trained with the rest of the time.",
+            f"The winner, {race.winner}, {sequel}.",
             *["Only known networks raced. To search onward from the leader, set search.trials."] * is_plain,
             f"Its model: {stage.model_file}",
         ]

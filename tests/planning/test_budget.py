@@ -1,6 +1,8 @@
 """Time budgets, on a made-up machine that is slow and whose clock stands still."""
 
+import filecmp
 import json
+import re
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -9,10 +11,12 @@ import torch
 from pydantic import TypeAdapter
 
 import robustbench_nas as rb
+from robustbench_nas.api import runs
 from robustbench_nas.api.runs import bench_grid, plan_alone, plan_grid
 from robustbench_nas.core.durations import Duration
 from robustbench_nas.data.built_in.digits import Digits
 from robustbench_nas.execution.options import Execution
+from robustbench_nas.execution.scheduler import run_stages
 from robustbench_nas.grids.reading import Document
 from robustbench_nas.planning.budget import budget
 from robustbench_nas.planning.cost import yardstick
@@ -189,6 +193,30 @@ def test_a_search_goes_on_from_the_leader_and_ends_in_a_longer_final():
     )
 
 
+@pytest.mark.slow
+def test_a_race_that_overruns_ends_with_its_winners_trial_and_no_shorter_training(machine, monkeypatch):
+    def overrun(*arguments, **keys):
+        machine.now = 3600
+        return run_stages(*arguments, **keys)
+
+    monkeypatch.setattr(runs, "run_stages", overrun)
+    result = rbnas("bench", "--dataset=digits", "--eps=0.1", "--time-budget=20m", "--workers=1", "--seeds=2")
+    assert "keeps the model of its trial" in result.out
+    (best, *_), stages = re.findall(r"([\d.]+)%  ", result.out), Path("runs/best/stages")
+    model = Path(result.out.split()[-1])
+    (trial,) = (one.parent for one in stages.glob(f"candidate-*/{model.name}") if filecmp.cmp(one, model))
+    record = json.loads((trial / "result.json").read_text())
+    assert f"{100 * record['result']['validation']['robust']:.1f}" == best
+    (other_seed,) = (json.loads(one.read_text()) for one in stages.glob("train-*/spec.json"))
+    assert other_seed == json.loads((trial / "spec.json").read_text())["training"] | {"seed": 1}
+
+
+def test_no_trial_is_planned_longer_than_the_training_of_a_seed():
+    run = planned({"time_budget": "9h", "seeds": 60})
+    trial, *_ = (spec.training for spec in run.plan.specs.values() if spec.kind == "candidate")
+    assert run.yardstick.seconds(trial) < min(seconds_by_kind(run, "chosen"))
+
+
 @pytest.mark.parametrize(
     ("keys", "awp"),
     [
@@ -212,6 +240,7 @@ def test_a_race_keeps_the_users_defense_and_keys():
 def test_the_command_ends_with_the_race_and_the_models_file_and_resumes(machine):
     command = ("bench", "--dataset=digits", "--eps=0.1", "--time-budget=30m", "--workers=1")
     result = rbnas(*command)
+    assert "trained with the rest of the time" in result.out
     assert "behind)" in result.out and rb.load_model(result.out.split()[-1])
     machine.speed = 3
     assert rbnas("clean", "runs/best", "--yes").code == 0

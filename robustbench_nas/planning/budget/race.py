@@ -13,9 +13,10 @@ from robustbench_nas.planning.resolving.inputs import Inputs
 from robustbench_nas.planning.resolving.names import ResolvedBlock
 from robustbench_nas.planning.resolving.plugins import resolve_defense
 from robustbench_nas.planning.rows.trainings import TrainingPlanner
-from robustbench_nas.planning.stage_graph import Plan
+from robustbench_nas.planning.stage_graph import Note, Plan
 from robustbench_nas.plugins.components import resolve
 from robustbench_nas.stages.kinds.choosing import CandidateSpec, ChosenSpec
+from robustbench_nas.stages.kinds.training import TrainSpec
 from robustbench_nas.stages.specs import DataRef
 from robustbench_nas.training.choosing.defaults import Keys
 
@@ -36,6 +37,7 @@ class Entrant(NamedTuple):
     network: Architecture
     defense_name: str
     defense: Component
+    seconds: float
     is_finalist: bool = False
 
     def __str__(self) -> str:
@@ -66,13 +68,19 @@ class Race:
         self.winner = self._run()
 
     def chosen(self, seed: int, title: str) -> str:
-        """Adds the stage that trains the winner with the time that is left, and returns its key."""
+        """Adds the stage that trains the winner with the time that is left, and returns its key.
+
+        If that time holds no more images than its trial saw, the trial's own model is the better one.
+        """
         ranked = sorted(self._entrants.items(), key=lambda pair: pair[1] != self.winner)
         keys: Keys = {"held_out": min(_WATCHED_IMAGES, max(2, self._images // 20))}
         network, defense = self.winner.network, self.winner.defense
         planner = self._planner(keys, self._threads, is_trial=False)
         training, note = planner.spec(network, defense, self._data, seed)
-        if self._regularises and training.settings.epochs >= _MANY_EPOCHS:
+        trial, its_note = self._trial(self.winner, seed)
+        if planner.is_open and not self._budget.is_draft and self._seen(training) <= self._seen(trial):
+            training, note = trial, its_note
+        elif self._regularises and training.settings.epochs >= _MANY_EPOCHS:
             side = min(self._info.height, self._info.width)
             keys |= {"awp": 0.01, "awp_from": 0.2, "pad": side // 16, "pad_mode": "reflect"}
             planner = self._planner(keys, self._threads, is_trial=False)
@@ -109,21 +117,22 @@ class Race:
         trials = min(self._resolved.block.search.trials or 0, len(FAMILIES[0].neighbours(0)))
         turns = sum(math.ceil(count / budget.workers) for count in (len(FAMILIES), len(others), trials))
         turns += bool(trials) * _LONGER * math.ceil(_FINALISTS / budget.workers)
-        seconds = budget.once(f"race with {len(others)}, {trials}", lambda: budget.search_seconds / turns)
+        seconds = budget.once(
+            f"race with {len(others)}, {trials}",
+            lambda: min(budget.search_seconds / turns, budget.typical_seconds),
+        )
         cap = budget.once(f"size for {self._data.fingerprint} {first[0]}", lambda: self._size(*first))
 
         def entered(family: Family, defense: tuple[str, Component]) -> Entrant:
-            return Entrant(family, *family.sized(cap, self._info), *defense)
+            return Entrant(family, *family.sized(cap, self._info), *defense, seconds)
 
-        self._round([entered(family, first) for family in FAMILIES], seconds)
-        self._round([entered(self._leader.family, other) for other in others], seconds)
+        self._round([entered(family, first) for family in FAMILIES])
+        self._round([entered(self._leader.family, other) for other in others])
         if trials:
             raced = self._leader
             families = raced.family.neighbours(self._seeds[0])[:trials]
-            found = self._round(
-                [entered(one, (raced.defense_name, raced.defense)) for one in families], seconds
-            )
-            self._round([one._replace(is_finalist=True) for one in (raced, found)], _LONGER * seconds)
+            found = self._round([entered(one, (raced.defense_name, raced.defense)) for one in families])
+            self._round([one._replace(is_finalist=True) for one in (raced, found)])
         return self._leader
 
     @property
@@ -143,26 +152,26 @@ class Race:
             return size
         return best_size(size * self._budget.typical_seconds / pace, self._info, self._images)
 
-    def _round(self, entrants: list[Entrant], seconds: float) -> Entrant:
+    def _round(self, entrants: list[Entrant]) -> Entrant:
         """Adds their stages, and returns the best of them."""
-        keys = {"held_out": min(_JUDGED_IMAGES, max(2, self._images // 5)), "recover": False}
-        planner = self._planner(keys, self._resolved.block.threads)
         is_guess, added = any(key in self._budget.waits_for for key in self._entrants), []
         for entrant in entrants:
-            training, _ = planner.spec(
-                entrant.network,
-                entrant.defense,
-                self._data,
-                self._seeds[0],
-                (1 - _JUDGING_FRACTION) * seconds,
-            )
-            attack = resolve("attacks", _JUDGE)
+            training, attack = self._trial(entrant, self._seeds[0])[0], resolve("attacks", _JUDGE)
             spec = CandidateSpec(data=self._data, threads=training.threads, training=training, attack=attack)
             added.append(key := self._plan.add(spec, f"try {entrant}"))
             self._entrants.setdefault(key, entrant)
             if self._merit(key) is None and not is_guess:
                 self._budget.waits_for[key] = None
         return self._best_of(added or list(self._entrants))
+
+    def _trial(self, entrant: Entrant, seed: int) -> tuple[TrainSpec, Note]:
+        keys = {"held_out": min(_JUDGED_IMAGES, max(2, self._images // 5)), "recover": False}
+        seconds = (1 - _JUDGING_FRACTION) * (entrant.seconds * (_LONGER if entrant.is_finalist else 1))
+        planner = self._planner(keys, self._resolved.block.threads)
+        return planner.spec(entrant.network, entrant.defense, self._data, seed, seconds)
+
+    def _seen(self, training: TrainSpec) -> int:
+        return training.settings.epochs * (training.settings.epoch_images or self._images)
 
     def _merit(self, key: str) -> tuple[float, float] | None:
         assert self._plan.run is not None
