@@ -74,11 +74,12 @@ def _claims(table: TableResult, group: RowGroup) -> Iterator[str]:
         yield f"{best.name} keeps {result} under attack."
     else:
         yield f"{best.name} leads with {result}{_margin(standings.rows)}."
+    # One search shows what its network is worth, and not what its strategy is.
+    searched = "searched network" if any(len(row.searches) == 1 for row in group.compared) else "strategy"
     if standings.searched:
-        yield f"The best strategy is {standings.searched[0].name}{_margin(standings.searched)}."
-    is_searched = all(row.search_cost for row in group.rows)
+        yield f"The best {searched} is {standings.searched[0].name}{_margin(standings.searched)}."
     for kind, means in (
-        ("strategy" if is_searched else "network", standings.networks),
+        (searched if all(row.search_cost for row in group.rows) else "network", standings.networks),
         ("defense", standings.defenses),
     ):
         if means:

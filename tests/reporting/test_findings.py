@@ -23,11 +23,22 @@ def said(run):
 def test_the_leader_is_named_with_its_ties_and_its_lead(run):
     robust = {"c": 40, "a": 80, "b": 78}
     run.table(*(run.row(name, {"A": span(n)}, strategy=name * (name != "a")) for name, n in robust.items()))
-    assert "The best strategy is b, clearly ahead of c, by 38.0 points." in said(run)
+    assert "The best searched network is b, clearly ahead of c, by 38.0 points." in said(run)
     assert (
         "a + pgd leads with 80.0% (71.1 to 86.7), in a tie with b + pgd, "
         "and clearly ahead of c + pgd, by 40.0 points."
     ) in said(run)
+
+
+@pytest.mark.parametrize(("searches", "subject"), [(1, "searched network"), (3, "strategy")])
+def test_only_several_searches_say_which_strategy_is_best(run, searches, subject):
+    cells = {"ax": 80, "ay": 60, "bx": 50, "by": 30}
+    rows = (
+        run.row(name[0], *[{"A": span(count)}] * searches, defense=name[1], strategy=name[0])
+        for name, count in cells.items()
+    )
+    run.table(*rows, layout="cross")
+    assert f"The best {subject} on average is a, clearly ahead of b, by 30.0 points." in said(run)
 
 
 @pytest.mark.parametrize(
@@ -116,6 +127,7 @@ def test_a_table_says_when_its_rows_differ_much_in_size(run, factor, is_said):
 
 @pytest.mark.figures
 @pytest.mark.filterwarnings("ignore:training-")
+@pytest.mark.slow
 def test_a_real_run_has_its_method_its_sizes_and_examples(tmp_path):
     keys = {"dataset": "digits", "eps": 0.1, "models": ["wong-mnist"], "defenses": ["fgsm-rs", "pgd:steps=2"]}
     keys |= {"train": {"epochs": 2, "cutout": 2}, "ranking_attack": "pgd:steps=3", "test_images": 30}
