@@ -1,10 +1,14 @@
+import gc
 import os
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 from hypothesis import settings
 
+from robustbench_nas.data.traits import data_traits
+from robustbench_nas.planning.resolving import inputs
 from robustbench_nas.plugins.registry import available
 from robustbench_nas.reporting.plots import gallery
 
@@ -13,6 +17,11 @@ DRAW_PLOTS = gallery.draw_plots
 settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
 torch.set_num_threads(1)
+
+
+def pytest_collection_finish():
+    """The modules' objects last, and each search of them for cycles would take a third of a second."""
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):
@@ -31,6 +40,20 @@ def no_torch_mode_is_left_on():
     """A stray mode changes later tests, so the test that left it must be the one to fail."""
     yield
     assert not [torch.overrides._pop_mode() for _ in range(torch._C._len_torch_function_stack())]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def equal_images_are_examined_once():
+    """Hundreds of plans would find the same traits of the same digits."""
+    found = {}
+
+    def remembered(images):
+        if (key := images.fingerprint()) not in found:
+            found[key] = data_traits(images)
+        return found[key]
+
+    with mock.patch.object(inputs, "data_traits", remembered):
+        yield
 
 
 @pytest.fixture(scope="session")

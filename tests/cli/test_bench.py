@@ -191,6 +191,7 @@ def test_search_then_train_give_a_model_that_loads(tmp_path):
     assert rb.load_model(trained.out.strip())(torch.rand(3, 1, 8, 8)).shape == (3, 10)
 
 
+@pytest.mark.slow
 def test_help_list_and_reports_never_import_torch(bench, tmp_path):
     bench()
     run = str(tmp_path / "run")

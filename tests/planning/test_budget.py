@@ -87,6 +87,7 @@ def test_a_training_time_holds_for_every_network_and_a_budget_scales_it(whole):
         assert times[0] == pytest.approx(1200, rel=0.05)
 
 
+@pytest.mark.slow
 def test_tables_with_a_training_time_can_be_run_one_by_one(machine):
     tables = "tables.a.defenses = 'standard'\ntables.b.defenses = 'fgsm-rs'"
     keys = (
@@ -140,6 +141,7 @@ def test_a_lone_search_fills_its_budget(strategy):
     assert 0.75 < seconds / (20 * 3600) < 1
 
 
+@pytest.mark.slow
 def test_lengths_are_chosen_once_and_a_dry_run_chooses_none(machine):
     command = ("train", "lenet:width=0.1", "--dataset=digits", "--eps=0.1", "--time-budget=5m", "--out=run")
     assert rbnas(*command, "--dry-run").code == 0 and not Path("run").exists()

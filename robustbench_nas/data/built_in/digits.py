@@ -1,5 +1,6 @@
 """scikit-learn's 8x8 digits, which need no download."""
 
+from functools import cache
 from pathlib import Path
 
 import torch
@@ -31,9 +32,14 @@ class Digits:
         pass
 
     def load(self, split: str) -> Images:
-        from sklearn.datasets import load_digits  # It takes a second to import.
-
-        digits = load_digits()
-        pixels = (torch.from_numpy(digits.images)[:, None] * 255 / _WHITE).round().to(torch.uint8)
-        train, test = hold_out(TensorImages(pixels, torch.from_numpy(digits.target)), _TEST_IMAGES, seed=0)
+        train, test = hold_out(_all_images(), _TEST_IMAGES, seed=0)
         return train if split == "train" else test
+
+
+@cache
+def _all_images() -> Images:
+    from sklearn.datasets import load_digits  # It takes a second to import.
+
+    digits = load_digits()
+    pixels = (torch.from_numpy(digits.images)[:, None] * 255 / _WHITE).round().to(torch.uint8)
+    return TensorImages(pixels, torch.from_numpy(digits.target))
