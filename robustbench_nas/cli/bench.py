@@ -43,7 +43,7 @@ def bench(
 ) -> None:
     """Run what a grid names, or find the most robust network for your data. The same command resumes."""
     from robustbench_nas.api.runs import Run, bench_grid, plan_grid
-    from robustbench_nas.reporting.terminal import print_summary, print_winners
+    from robustbench_nas.reporting.terminal import print_summary, print_winner
 
     execution = cluster.execution(machine)
     keys, changes = problem.keys(), launch.overrides()
@@ -58,9 +58,9 @@ def bench(
 
     others = [] if profile else [other for other in resolved.profiles if other != resolved.profile]
     is_done = launch.start(run, {other: partial(planned, other) for other in others})
-    print_summary(report := run.report(), stdout(), run.folder)
-    if raced := [block for table in resolved.tables for block in table.blocks.values() if block.has_a_race]:
-        print_winners(report, stdout(), run.folder, is_plain=not any(block.search.trials for block in raced))
+    print_summary(run.report(), stdout(), run.folder)
+    for key, is_plain in run.plan.winners.items():
+        print_winner(run.folder.stage(key), stdout(), is_plain=is_plain)
     if not is_done:
         raise typer.Exit(1)
 

@@ -41,6 +41,8 @@ class Plan:
     """Whether its rows join those that earlier commands left in the folder."""
     tracer: Tracer | None = None
     budget: Budget | None = None
+    winners: dict[str, bool] = field(default_factory=dict)
+    """The stage of each race's first seed, and whether only known networks raced."""
 
     def add(
         self, spec: Stage, title: str, note: Note | None = None, *, opened: nn.Module | None = None

@@ -16,6 +16,7 @@ from robustbench_nas.reporting.tables.layouts import text_table
 from robustbench_nas.reporting.tables.leaderboard import leaderboard_table, leaderboard_top
 from robustbench_nas.store.run_folder import RunFolder
 from robustbench_nas.store.stage_folder import StageFolder
+from robustbench_nas.store.stage_folder import StageFolder
 
 _SUMMARY_ROWS = 16
 _SUMMARY_RANKINGS = 4
@@ -55,32 +56,30 @@ def print_search(stage: StageFolder, console: Console) -> None:
     console.print(Text(printable("\n".join(lines))), soft_wrap=True)
 
 
-def print_winners(report: RunResults, console: Console, run: RunFolder, *, is_plain: bool) -> None:
+def print_winner(stage: StageFolder, console: Console, *, is_plain: bool) -> None:
     """Ends a race: how each entrant did, the winner's lead, and its file. A plain one had no search."""
-    for entry in (entry for ranking in report.leaderboard for entry in ranking.rows):
-        stage = run.stage(entry.models[0])
-        if not ((record := stage.record()) and (race := getattr(record.result, "selection", None))):
-            continue
-        found = {name: one.robust for name, one in race.candidates.items() if one.robust is not None}
-        trainings = "short trainings" + " of equal time" * is_plain
-        best, images = found[race.winner], race.candidates[race.winner].images
-        sequel = (
-            "was then trained with the rest of the time"
-            if stage.trial_keys()
-            else "keeps the model of its trial, as no time was left for a longer training"
-        )
-        lines = [
-            f"\nRobust accuracy on {images:,} held-out images, after {trainings}:",
-            *(
-                f"  {found[name]:6.1%}  {name}"
-                + f"  ({100 * (best - found[name]):.1f} behind)" * (name != race.winner)
-                for name in sorted(found, key=lambda name: (name != race.winner, -found[name]))
-            ),
-            f"The winner, {race.winner}, {sequel}.",
-            *["Only known networks raced. To search onward from the leader, set search.trials."] * is_plain,
-            f"Its model: {stage.model_file}",
-        ]
-        console.print(Text(printable("\n".join(lines))), soft_wrap=True)
+    if not ((record := stage.record()) and (race := getattr(record.result, "selection", None))):
+        return
+    found = {name: one.robust for name, one in race.candidates.items() if one.robust is not None}
+    trainings = "short trainings" + " of equal time" * is_plain
+    best, images = found[race.winner], race.candidates[race.winner].images
+    sequel = (
+        "was then trained with the rest of the time"
+        if stage.trial_keys()
+        else "keeps the model of its trial, as no time was left for a longer training"
+    )
+    lines = [
+        f"\nRobust accuracy on {images:,} held-out images, after {trainings}:",
+        *(
+            f"  {found[name]:6.1%}  {name}"
+            + f"  ({100 * (best - found[name]):.1f} behind)" * (name != race.winner)
+            for name in sorted(found, key=lambda name: (name != race.winner, -found[name]))
+        ),
+        f"The winner, {race.winner}, {sequel}.",
+        *["Only known networks raced. To search onward from the leader, set search.trials."] * is_plain,
+        f"Its model: {stage.model_file}",
+    ]
+    console.print(Text(printable("\n".join(lines))), soft_wrap=True)
 
 
 def print_leaderboard(report: RunResults, console: Console) -> None:

@@ -213,6 +213,16 @@ def test_a_race_that_overruns_ends_with_its_winners_trial_and_no_shorter_trainin
     assert other_seed == json.loads((trial / "spec.json").read_text())["training"] | {"seed": 1}
 
 
+def test_a_row_that_tunes_its_keys_beside_a_race_is_no_race():
+    tuned = {"models": "lenet:width=0.1", "candidates": {"train": {"lr": [0.01, 0.1]}}}
+    plan = planned(
+        {"time_budget": "9h", "tables": {"t": {"rows": {"raced": {"seeds": 2}, "tuned": tuned}}}}
+    ).plan
+    raced, other = plan.tables[0].rows
+    assert plan.specs[other.runs[0].model].kind == "chosen"
+    assert plan.winners == {raced.runs[0].model: True}
+
+
 def test_no_trial_is_planned_longer_than_the_training_of_a_seed():
     run = planned({"time_budget": "9h", "seeds": 60})
     trial, *_ = (spec.training for spec in run.plan.specs.values() if spec.kind == "candidate")

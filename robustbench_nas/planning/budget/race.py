@@ -93,6 +93,8 @@ class Race:
             trainings=(training,) * len(ranked),
         )
         key = self._plan.add(spec, title, note)
+        if seed == self._seeds[0]:
+            self._plan.winners[key] = not self._resolved.block.search.trials
         if planner.is_open:
             self._budget.open_stages.add(key)
         return key
