@@ -16,7 +16,6 @@ from robustbench_nas.reporting.tables.layouts import text_table
 from robustbench_nas.reporting.tables.leaderboard import leaderboard_table, leaderboard_top
 from robustbench_nas.store.run_folder import RunFolder
 from robustbench_nas.store.stage_folder import StageFolder
-from robustbench_nas.store.stage_folder import StageFolder
 
 _SUMMARY_ROWS = 16
 _SUMMARY_RANKINGS = 4
