@@ -135,7 +135,8 @@ class Session:
         if is_odd or self.threat.smoothing or self.stand_in or self._surrogates:
             return None
         x = sample_of(self.images, self.device, _TRIED_IMAGES)[:_TRIED_IMAGES]
-        draft = self.batch.fit(lambda size: checked_draft(self._fast_model, x[:size], self.threat.for_probes))
+        attacked = ModelUnderTest(self._fast_model, traits)
+        draft = self.batch.fit(lambda size: checked_draft(attacked, x[:size], self.threat.for_probes))
         return None if draft is None else ModelUnderTest(draft, traits)
 
     def _is_long(self, attack: object) -> bool:

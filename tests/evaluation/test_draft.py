@@ -66,3 +66,13 @@ def test_a_model_that_fails_in_bf16_is_attacked_in_float32():
     assert torch.equal(
         rb.evaluate(model, x, y, eps=0.03, attacks=["cascade:precision=bf16"]).robust, expected
     )
+
+
+def test_a_model_without_gradients_is_attacked_as_if_no_draft_were_asked_for():
+    model, x, y = linear_problem(3, count=20)
+    model.register_forward_hook(lambda _, __, logits: logits.detach())
+    plain, asked = (
+        rb.evaluate(model, x, y, eps=0.03, attacks=[f"pgd:precision={precision}"], see_through=False)
+        for precision in ("fp32", "bf16")
+    )
+    assert torch.equal(asked.robust, plain.robust)

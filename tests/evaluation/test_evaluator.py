@@ -179,7 +179,9 @@ def test_verdicts_are_in_float32_whatever_the_caller_has_set(request):
     request.addfinalizer(partial(setattr, matmul, "fp32_precision", matmul.fp32_precision))
     matmul.fp32_precision = "tf32"
     with torch.inference_mode(), torch.autocast("cpu"):
-        result = rb.evaluate(Masked(model, spy), x.clone(), y.clone(), eps=0.05, attacks=["pgd"])
+        result = rb.evaluate(
+            Masked(model, spy), x.clone(), y.clone(), eps=0.05, attacks=["pgd:precision=fp32"]
+        )
     assert seen == {(torch.float32, "ieee", "ieee")}
     assert torch.backends.cuda.matmul.fp32_precision == "tf32"
     assert torch.equal(result.robust, best_margins(model, x, y, THREAT) <= 0)
