@@ -109,6 +109,9 @@ def joined(rank: int, size: int, store: distributed.Store | None = None) -> Iter
             if rank == 0:
                 group.next_job(None)
             distributed.destroy_process_group()
+            # gloo's threads end only with the last reference to their group. One that still frees a tensor
+            # while Python exits aborts the process.
+            group.on_host = on_host = None
 
 
 def open_rendezvous(size: int, *, on_one_machine: bool) -> tuple[distributed.Store, str]:

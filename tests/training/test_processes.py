@@ -255,6 +255,20 @@ def test_under_torchrun_one_node_keeps_to_loopback_and_a_gpu_is_not_awaited_for_
         pass
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="it finds threads in /proc")
+def test_no_thread_of_gloo_outlasts_a_group_that_is_still_referred_to():
+    def threads():
+        return set(Path("/proc/self/task").iterdir())
+
+    store, _ = open_rendezvous(1, on_one_machine=True)
+    before = threads()
+    with joined(0, 1, store) as group:
+        torch.distributed.all_reduce(torch.ones(3), group=group.on_host)
+        started = threads() - before
+    assert started
+    wait_until(lambda: not started & threads(), seconds=5)
+
+
 class Greedy(nn.Sequential):
     def forward(self, x):
         if len(x) > 10 and torch.is_grad_enabled():
